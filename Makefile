@@ -1,0 +1,77 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python
+PACKAGE := bindings/python/recore
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name Cargo.toml)
+C_SOURCES := $(shell find benches bindings tests -name '*.c' -o -name '*.cpp')
+
+# The path reaches the example through the environment, so the shell never parses it.
+override DATA := $(value DATA)
+export DATA
+
+.PHONY: demo test build lint format test-rust test-c test-python bench bench-tfra header clean
+
+demo: build
+	PYTHONPATH=examples $(BIN)/python -m dlrm --backend both $${DATA:+--data="$$DATA"} $(ARGS)
+
+test: lint test-rust test-c test-python
+
+build: $(PACKAGE)/librecore.so.0 .venv/.demo
+
+lint: build .venv/.test
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
+
+format: .venv/.test
+	cargo fmt
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+test-rust:
+	cargo test --locked -p recore-engine -p recore
+
+test-c: $(PACKAGE)/librecore.so.0
+	mkdir -p build
+	$(CC) -std=c11 -Wall -Wextra -Wpedantic -Werror -g -fsanitize=address,undefined -fno-sanitize-recover=all \
+	    -Iinclude tests/c/abi_test.c $(PACKAGE)/librecore.so.0 -pthread -o build/abi_test
+	LD_LIBRARY_PATH=$(PACKAGE) build/abi_test
+
+test-python: build .venv/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: build
+	PYTHONPATH=benches $(BIN)/python -m race $(ARGS)
+
+# TFRA needs an older TensorFlow, and so an environment of its own. Once it exists, `make bench` uses it.
+bench-tfra: .venv-tfra/.tfra
+	$(MAKE) bench
+
+header:
+	RECORE_WRITE_HEADER=1 cargo test --locked -p recore --test abi header_is_current
+
+clean:
+	rm -rf target build .venv .venv-tfra $(PACKAGE)/*.so* $(PACKAGE)/include
+
+$(BIN)/uv:
+	scripts/system-packages $(PYTHON)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.%: pyproject.toml $(BIN)/uv
+	$(INSTALL) .venv --group $*
+	touch $@
+
+.venv-tfra/.tfra: pyproject.toml $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python 3.11 .venv-tfra
+	$(INSTALL) .venv-tfra --group tfra
+	touch $@
+
+$(PACKAGE)/librecore.so.0: $(RUST_SOURCES) include/recore.h pyproject.toml $(BIN)/uv
+	cargo build --release --locked
+	$(INSTALL) .venv --reinstall-package recore --editable .
+	touch $@

@@ -1,0 +1,1 @@
+"""Races recore against its peers. `docs/performance.md` gives the method."""

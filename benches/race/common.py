@@ -1,0 +1,67 @@
+"""Workloads, interleaved timing, and the printed table."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import recore
+from numpy.typing import NDArray
+
+Ids: TypeAlias = NDArray[np.int64]
+#: Takes row numbers, does any preparation, and returns the work to time.
+Entrant: TypeAlias = Callable[[Ids], Callable[[], Any]]
+
+BATCH = 81_920
+BAG = 20
+
+
+def scatter(rows: Ids) -> Ids:
+    """A distinct 64-bit key for each row number, spread over the whole range."""
+    return (rows.astype(np.uint64) * np.uint64(0xD1342543DE82EF95)).view(np.int64)
+
+
+def sampler(distribution: str, rows: int, count: int) -> Callable[[], Ids]:
+    rng = np.random.default_rng(0)
+    if distribution == "uniform":
+        return lambda: rng.integers(rows, size=count)
+    mass = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+    row_of_rank = rng.permutation(rows)
+    return lambda: row_of_rank[np.searchsorted(mass, rng.uniform(0, mass[-1], count))]
+
+
+def fill(table: recore.Table, rows: int) -> recore.Table:
+    values = np.random.default_rng(1).standard_normal((16_384, table.width), np.float32)
+    for start in range(0, rows, len(values)):
+        keys = scatter(np.arange(start, min(rows, start + len(values))))
+        table.write(keys, values[: len(keys)])
+    return table
+
+
+def race(entrants: Mapping[str, Entrant], draw: Callable[[], Ids], rounds: int) -> dict[str, float]:
+    """Each entrant's median, in millions of keys a second. They take turns, each time on a fresh batch."""
+    rates = defaultdict(list)
+    for _ in range(rounds + 2):
+        for name, entrant in entrants.items():
+            rows = draw()
+            work = entrant(rows)
+            start = time.perf_counter()
+            work()
+            rates[name].append(len(rows) / (time.perf_counter() - start) / 1e6)
+    return {name: statistics.median(samples[2:]) for name, samples in rates.items()}
+
+
+def heading(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    line(*columns)
+    line(*["---"] * len(columns))
+
+
+def line(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def versus(ours: float, theirs: float) -> str:
+    return f"**{ours / theirs:.2f}x** ({ours:.3g} / {theirs:.3g})"

@@ -1,0 +1,34 @@
+"""Prints the resident bytes that a row takes beyond its values and state. One process measures once."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import recore
+
+from .common import scatter
+from .tfra import WIDTH, new_table
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def overhead(system: str, rows: int) -> float:
+    if system == "tfra":
+        insert, floats = new_table().insert, WIDTH
+    else:
+        table = recore.open().create_table("t", WIDTH, recore.RowWiseAdagrad())
+        insert, floats = table.write, WIDTH + table.state_width
+    values = np.ones((10_000, WIDTH), np.float32)
+    insert(np.zeros(len(values), np.int64), values)  # Starts the threads and loads the code.
+    before = _resident_bytes()
+    for start in range(0, rows, len(values)):
+        keys = scatter(np.arange(start, min(rows, start + len(values))))
+        insert(keys, values[: len(keys)])
+    return (_resident_bytes() - before) / rows - 4 * floats
+
+
+if __name__ == "__main__":
+    print(f"{overhead(sys.argv[1], int(sys.argv[2])):.1f}")

@@ -1,0 +1,74 @@
+"""A store for the embedding tables of recommendation models.
+
+>>> import recore
+>>> table = recore.open().create_table("item", 2, optimizer=recore.SGD(lr=0.5))
+>>> table.update([7, 7], [[1, 0], [1, 2]])
+>>> table.read([7, 8]).tolist()
+[[-1.0, -1.0], [0.0, 0.0]]
+"""
+
+from ._call import Call, Future
+from ._errors import (
+    AlreadyExistsError,
+    ClosedError,
+    Error,
+    ForkedError,
+    IncompleteError,
+    InternalError,
+    InvalidArgumentError,
+    NonFiniteError,
+    NotFoundError,
+    OutOfMemoryError,
+    TimeoutError,
+)
+from ._native import VERSION
+from ._settings import (
+    SGD,
+    Adagrad,
+    Adam,
+    Constant,
+    Ftrl,
+    Init,
+    Normal,
+    Optimizer,
+    RowWiseAdagrad,
+    Uniform,
+    Xavier,
+    Zeros,
+)
+from ._store import Store, find, open
+from ._table import Table
+
+__version__ = VERSION
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AlreadyExistsError",
+    "Call",
+    "ClosedError",
+    "Constant",
+    "Error",
+    "ForkedError",
+    "Ftrl",
+    "Future",
+    "IncompleteError",
+    "Init",
+    "InternalError",
+    "InvalidArgumentError",
+    "NonFiniteError",
+    "Normal",
+    "NotFoundError",
+    "Optimizer",
+    "OutOfMemoryError",
+    "RowWiseAdagrad",
+    "Store",
+    "Table",
+    "TimeoutError",
+    "Uniform",
+    "Xavier",
+    "Zeros",
+    "find",
+    "open",
+]

@@ -1,0 +1,123 @@
+"""Turns callers' arguments into what the library takes, copying only when type or layout demands it."""
+
+import numbers
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import InvalidArgumentError
+
+#: A NumPy array, a sequence, or anything with DLPack or the buffer protocol.
+ArrayLike: TypeAlias = Any
+Floats: TypeAlias = NDArray[np.float32]
+
+_FLOAT32, _INT64, _UINT64 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
+
+
+def _array(what: str, value: ArrayLike) -> NDArray[Any]:
+    if type(value) is np.ndarray:
+        return value
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as cause:
+        raise InvalidArgumentError(f"{what} cannot be read as an array in host memory: {cause}") from None
+
+
+def _packed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    flags = array.flags
+    if array.dtype == dtype and flags.c_contiguous and flags.aligned:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def _has_whole_rows(array: NDArray[Any]) -> bool:
+    """Whether the library can use the matrix as it lies: packed, or a block of a wider one's columns."""
+    flags = array.flags
+    if array.dtype != _FLOAT32 or not flags.aligned:
+        return False
+    return flags.c_contiguous or (array.strides[1] == 4 and array.strides[0] >= 4 * array.shape[1])
+
+
+def integer(what: str, value: Any, low: int, high: int) -> int:
+    try:
+        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
+            return number
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{what} must be an integer from {low} to {high}; got {value!r}")
+
+
+def number(what: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise InvalidArgumentError(f"{what} must be a number; got {value!r}")
+
+
+def name(value: Any) -> str:
+    if isinstance(value, str) and "\0" not in value and value.encode(errors="ignore").decode() == value:
+        return value
+    raise InvalidArgumentError(f"a name must be Unicode text without NUL; got {value!r}")
+
+
+def key(value: Any, what: str = "a key") -> int:
+    return integer(what, value, -(2**63), 2**64 - 1) % 2**64
+
+
+def _integers(what: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim != 1:
+        raise InvalidArgumentError(f"{what} must have one dimension; got shape {array.shape}")
+    if array.dtype.kind not in "iu" and array.size:
+        raise InvalidArgumentError(f"{what} must be integers; got {array.dtype}")
+    return _packed(array, _UINT64 if array.dtype.kind == "u" else _INT64)
+
+
+def keys(value: ArrayLike) -> NDArray[Any]:
+    array = _array("keys", value)
+    # NumPy makes floats or objects of a list that holds both negative keys and those past 2^63.
+    if array.ndim == 1 and (
+        array.dtype.kind == "O" or (array.dtype.kind == "f" and not hasattr(value, "dtype"))
+    ):
+        array = np.array([key(item) for item in value], np.uint64)
+    return _integers("keys", array)
+
+
+def offsets(value: ArrayLike) -> NDArray[Any]:
+    array = _integers("offsets", _array("offsets", value))
+    if not array.size:
+        raise InvalidArgumentError("offsets is empty; it needs one entry more than there are bags")
+    return array
+
+
+def _floats(what: str, value: ArrayLike, shape: tuple[int, ...]) -> NDArray[Any]:
+    array = _array(what, value)
+    if array.dtype.kind not in "fiub":
+        raise InvalidArgumentError(f"{what} must be real numbers; got {array.dtype}")
+    if array.shape == shape:
+        return array
+    if array.shape == (0,) and shape[0] == 0:
+        return array.reshape(shape)
+    raise InvalidArgumentError(f"{what} must have shape {shape}; got {array.shape}")
+
+
+def packed(what: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
+    return _packed(_floats(what, value, shape), _FLOAT32)
+
+
+def rows(what: str, value: ArrayLike, shape: tuple[int, int]) -> Floats:
+    array = _floats(what, value, shape)
+    return array if _has_whole_rows(array) else _packed(array, _FLOAT32)
+
+
+def out(value: ArrayLike | None, shape: tuple[int, int], *inputs: NDArray[Any] | None) -> Floats:
+    if value is None:
+        return np.empty(shape, _FLOAT32)
+    array = _floats("out", value, shape)
+    if isinstance(value, list | tuple) or not array.flags.writeable or not _has_whole_rows(array):
+        raise InvalidArgumentError("out must be a writable float32 array, with each row contiguous")
+    if any(other is not None and np.may_share_memory(array, other) for other in inputs):
+        raise InvalidArgumentError("out must not overlap the keys, offsets or weights")
+    return array

@@ -1,0 +1,208 @@
+"""Calls that serve several tables at once, or run in the background."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _arguments as arguments
+from . import _native
+from ._arguments import ArrayLike, Floats
+from ._errors import Error, InvalidArgumentError, TimeoutError
+
+if TYPE_CHECKING:
+    from ._table import Table
+
+Mode = Literal["sum", "mean"]
+Missing = Literal["initial", "zeros"]
+T = TypeVar("T")
+
+POOLINGS = {"sum": 0, "mean": 1}
+
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
+
+
+class Future(Generic[T]):
+    """A call that runs in the background. Dropping it does not cancel the call."""
+
+    def __init__(self, native: _native.Future | None, value: T) -> None:
+        self._native = native
+        self._value = value
+
+    def result(self, timeout: float | None = None) -> T:
+        """Waits, then returns the call's result or raises its error; TimeoutError after `timeout` seconds."""
+        left = math.inf if timeout is None else arguments.number("timeout", timeout)
+        deadline = time.monotonic() + left
+        while self._native is not None:
+            try:
+                self._native.wait(min(left, _SECONDS_BETWEEN_SIGNAL_CHECKS))
+                break
+            except TimeoutError:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise
+        return self._value
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        try:
+            self.result(0)
+        except Error as error:
+            return not isinstance(error, TimeoutError)
+        return True
+
+
+class _Keys:
+    """A part's keys and bags, checked before anything is added to the call."""
+
+    __slots__ = ("ids", "offsets", "padding", "pooling", "rows", "weights")
+
+    def __init__(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike | None,
+        weights: ArrayLike | None,
+        mode: Mode,
+        padding: int | None,
+    ) -> None:
+        if not isinstance(mode, str) or mode not in POOLINGS:
+            raise InvalidArgumentError(f'mode must be "sum" or "mean"; got {mode!r}')
+        self.ids = arguments.keys(keys)
+        self.offsets = None if offsets is None else arguments.offsets(offsets)
+        self.weights = None if weights is None else arguments.packed("weights", weights, self.ids.shape)
+        self.pooling = POOLINGS[mode]
+        self.padding = None if padding is None else arguments.key(padding, "padding")
+        self.rows = len(self.ids) if self.offsets is None else len(self.offsets) - 1
+
+
+class Call:
+    """One call on any number of a store's tables.
+
+    Add parts of one kind (reads and pools count as one), then `run` or `start` it. The methods take the
+    table, then the arguments of the `Table` method of that name. `read` and `pool` return arrays that are
+    filled when the call runs. All parts for a table make one step, and if any is refused nothing changes.
+
+        call = recore.Call()
+        users, items = call.read(user_table, user_ids), call.pool(item_table, item_ids, offsets)
+        call.run()
+    """
+
+    __slots__ = ("_is_empty", "_native")
+
+    def __init__(self) -> None:
+        self._native = _native.Call()
+        self._is_empty = True
+
+    def _add(
+        self, kind: str, table: Table, keys: _Keys, matrix: Floats, missing: Missing = "initial"
+    ) -> None:
+        if missing not in ("initial", "zeros"):
+            raise InvalidArgumentError(f'missing must be "initial" or "zeros"; got {missing!r}')
+        native = self._native
+        native.add(kind, table._native, keys.ids, matrix)
+        self._is_empty = False
+        if keys.offsets is not None:
+            native.set_bags(keys.offsets, keys.pooling)
+        if keys.weights is not None:
+            native.set_weights(keys.weights)
+        if keys.padding is not None:
+            native.set_padding(keys.padding)
+        if missing == "zeros":
+            native.set_missing_zeros()
+
+    def read(
+        self,
+        table: Table,
+        keys: ArrayLike,
+        out: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        padding: int | None = None,
+        state: bool = False,
+        found: bool = False,
+    ) -> Any:
+        """Adds a `Table.read`."""
+        part = _Keys(keys, None, None, "sum", padding)
+        rows = arguments.out(out, (part.rows, table.width), part.ids)
+        self._add("read", table, part, rows, missing)
+        results: list[NDArray[Any]] = [rows]
+        if state:
+            results.append(np.empty((part.rows, table.state_width), np.float32))
+            self._native.set_state_out(results[-1])
+        if found:
+            results.append(np.empty(part.rows, np.bool_))
+            self._native.set_found(results[-1])
+        return tuple(results) if state or found else rows
+
+    def pool(
+        self,
+        table: Table,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        out: ArrayLike | None = None,
+        missing: Missing = "initial",
+        padding: int | None = None,
+    ) -> Floats:
+        """Adds a `Table.pool`."""
+        if offsets is None:
+            raise InvalidArgumentError("a pooled read needs offsets")
+        part = _Keys(keys, offsets, weights, mode, padding)
+        rows = arguments.out(out, (part.rows, table.width), part.ids, part.offsets, part.weights)
+        self._add("read", table, part, rows, missing)
+        return rows
+
+    def write(self, table: Table, keys: ArrayLike, rows: ArrayLike, state: ArrayLike | None = None) -> None:
+        """Adds a `Table.write`."""
+        part = _Keys(keys, None, None, "sum", None)
+        given = None if state is None else arguments.packed("state", state, (part.rows, table.state_width))
+        self._add("write", table, part, arguments.rows("rows", rows, (part.rows, table.width)))
+        if given is not None:
+            self._native.set_state_in(given)
+
+    def update(
+        self,
+        table: Table,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        padding: int | None = None,
+    ) -> None:
+        """Adds a `Table.update`."""
+        part = _Keys(keys, offsets, weights, mode, padding)
+        self._add("update", table, part, arguments.rows("grads", grads, (part.rows, table.width)))
+
+    def accumulate(
+        self,
+        table: Table,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        padding: int | None = None,
+    ) -> None:
+        """Adds a `Table.accumulate`."""
+        part = _Keys(keys, offsets, weights, mode, padding)
+        self._add("accumulate", table, part, arguments.rows("grads", grads, (part.rows, table.width)))
+
+    def run(self) -> None:
+        """Runs the call."""
+        if not self._is_empty:
+            self._native.run()
+
+    def start(self) -> Future[None]:
+        """Copies the inputs and runs the call in the background, in order with the store's other calls."""
+        return self._start(None)
+
+    def _start(self, value: T) -> Future[T]:
+        return Future(None if self._is_empty else self._native.start(), value)

@@ -1,0 +1,71 @@
+"""One exception for each status of the C ABI."""
+
+import builtins
+
+
+class Error(Exception):
+    """The base of all recore's errors. Each also derives from the builtin that fits."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument is malformed or past a limit."""
+
+
+class NotFoundError(Error, KeyError):
+    """No such store or table, or the table was dropped."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the message in quotes.
+
+
+class AlreadyExistsError(Error, ValueError):
+    """The name is taken."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The store's budget, or the system, has no room."""
+
+
+class NonFiniteError(Error, ValueError):
+    """A gradient or its weight is NaN or infinite."""
+
+
+class ClosedError(Error, ValueError):
+    """The store was closed."""
+
+
+class ForkedError(Error, RuntimeError):
+    """The store was opened before a fork, and this is the child."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A wait ran out. The call goes on."""
+
+
+class IncompleteError(Error, OSError):
+    """The call failed after changing some of its rows. Each row is whole."""
+
+
+class InternalError(Error, RuntimeError):
+    """A bug in recore."""
+
+
+_BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidArgumentError,
+    2: NotFoundError,
+    3: AlreadyExistsError,
+    4: OutOfMemoryError,
+    5: NonFiniteError,
+    6: ClosedError,
+    7: ForkedError,
+    8: TimeoutError,
+    9: IncompleteError,
+    10: InternalError,
+}
+
+for _error in (Error, *_BY_STATUS.values()):
+    _error.__module__ = "recore"
+
+
+def from_status(status: int, message: str) -> Error:
+    return _BY_STATUS.get(status, Error)(message)

@@ -1,0 +1,141 @@
+"""What PyTorch's side knows about a table: its parameter, and the gradients that await a step."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+import recore
+
+from . import _saving
+from ._gradient import TableGradient
+
+_ids = itertools.count()
+_by_id: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+_by_name: weakref.WeakValueDictionary[tuple[str, str], Link] = weakref.WeakValueDictionary()
+_by_parameter = WeakIdKeyDictionary()
+
+
+class Link:
+    """One for each table, however many modules share it.
+
+    The table's `parameter` has no elements. It makes lookups need gradients, puts the table in
+    `model.parameters()`, and has a `.grad` that stands for the gradients gathered in the table.
+    """
+
+    def __init__(self, table: recore.Table, is_private: bool) -> None:
+        self.id = next(_ids)
+        self.table = table
+        #: Whether the module made the table and its store, and so may make the table anew.
+        self.is_private = is_private
+        self.is_pending = False
+        self.overflowed = False
+        self.is_unscaled = False
+        #: Set by the optimizer. Its `lr` is used for a step inside backward.
+        self.group: dict[str, Any] | None = None
+        self._home = _saving.Home.of(table.store)
+        self._parameter: Callable[[], nn.Parameter | None] = lambda: None
+        _by_id[self.id] = _by_name[table.store.name, table.name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._home, self.table.name, self.table.lr, _saving.export(self.table))
+
+    @staticmethod
+    def of(table: recore.Table, is_private: bool) -> Link:
+        link = _by_name.get((table.store.name, table.name))
+        try:
+            if link is not None and link.table.lr == table.lr:
+                return link
+        except (recore.NotFoundError, recore.ClosedError, recore.ForkedError):
+            pass  # It belongs to an earlier table of the same name.
+        return Link(table, is_private)
+
+    @staticmethod
+    def behind(parameter: torch.Tensor) -> Link | None:
+        link: Link | None = _by_parameter.get(parameter)
+        return link
+
+    def parameter(self) -> nn.Parameter:
+        parameter = self._parameter()
+        return self.adopt(nn.Parameter(torch.empty(0, device="cpu"))) if parameter is None else parameter
+
+    def adopt(self, parameter: nn.Parameter) -> nn.Parameter:
+        # Weakly, so that no cycle keeps the rows in memory after their module has gone.
+        self._parameter = weakref.ref(parameter)
+        _by_parameter[parameter] = self
+        return parameter
+
+    @property
+    def steps_in_backward(self) -> bool:
+        return self.group is not None and bool(self.group["in_backward"])
+
+    def forget(self) -> None:
+        """Notes that nothing awaits a step."""
+        self.is_pending = self.overflowed = self.is_unscaled = False
+        self.parameter().grad = None
+
+    def discard(self) -> None:
+        if self.is_pending:
+            self.table.discard()
+        self.forget()
+
+    def norm(self, order: float) -> float:
+        return math.nan if self.overflowed else self.table.gradient_norm(order)
+
+    def _before_gradients(self) -> None:
+        if self.is_pending and self.group is None and self.table.stats()["pending_keys"]:
+            warnings.warn(
+                "recore's tables have gradients, but no optimizer steps them: make a recore.torch.Optimizer, "
+                "or freeze them with requires_grad_(False)",
+                stacklevel=1,
+            )
+        if self.parameter().grad is None:  # As `Module.zero_grad` leaves it.
+            self.discard()
+        if self.group is not None and self.steps_in_backward:
+            self.table.lr = self.group["lr"]
+
+
+def _restored(home: _saving.Home, name: str, lr: float, saved: _saving.Saved) -> Link:
+    table = _saving.create(home.store, name, saved)
+    table.lr = lr
+    return Link(table, is_private=True)
+
+
+def deliver(link_ids: Sequence[int], send: Callable[[list[int], bool], bool]) -> None:
+    """Hands a backward pass's gradients to the tables. Part `p` is for the link `link_ids[p]`.
+
+    `send(parts, step)` accumulates those parts, or steps with them, and says whether they were finite.
+    """
+    links = [_by_id[link_id] for link_id in link_ids]
+    for step in (False, True):
+        parts = [
+            part
+            for part, link in enumerate(links)
+            if link.parameter().requires_grad and link.steps_in_backward == step
+        ]
+        chosen = {links[part] for part in parts}
+        for link in chosen:
+            link._before_gradients()
+        overflowed = bool(parts) and not send(parts, step)
+        if overflowed and step:
+            raise not_finite()
+        for link in chosen:
+            link.is_pending, link.is_unscaled = not step, False
+            link.overflowed |= overflowed
+            if (parameter := link.parameter()).grad is None:
+                parameter.grad = TableGradient(link, parameter)
+
+
+def not_finite() -> recore.NonFiniteError:
+    return recore.NonFiniteError(
+        "a gradient for recore's tables is NaN or infinite, so they did not take this step; "
+        'a GradScaler, or tables made with nonfinite="skip", would leave it out and go on'
+    )

@@ -1,0 +1,134 @@
+"""A table as tensors, for `state_dict`, `pickle` and `deepcopy`."""
+
+from __future__ import annotations
+
+import json
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+import recore
+
+from .._settings import decode
+
+Saved = dict[str, torch.Tensor]
+
+FIELDS = ("keys", "rows", "optimizer_state", "steps", "settings")
+
+_WRITE_BYTES = 64 << 20
+
+
+class Home:
+    """Pickles as a new store, once, so that tables which shared a store still do."""
+
+    _by_name: weakref.WeakValueDictionary[str, Home] = weakref.WeakValueDictionary()
+
+    def __init__(self, store: recore.Store) -> None:
+        self.store = store
+
+    @classmethod
+    def of(cls, store: recore.Store) -> Home:
+        home = cls._by_name.setdefault(store.name, cls(store))
+        home.store = store
+        return home
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_home, (self.store.stats()["memory"],)
+
+
+def _new_home(memory: int | None) -> Home:
+    return Home.of(recore.open(memory=memory))
+
+
+def export(table: recore.Table) -> Saved:
+    """Sorted by key, so that equal tables save equal tensors."""
+    keys = np.concatenate([np.empty(0, np.uint64), *(batch[0].copy() for batch in table.scan())]).view(
+        np.int64
+    )
+    keys.sort()
+    rows, state, found = table.read(keys, state=True, found=True)
+    if not found.all():  # Deleted meanwhile.
+        keys, rows, state = keys[found], rows[found], state[found]
+    settings = np.frombuffer(table._native.settings().encode(), np.uint8).copy()
+    arrays = (keys, rows, state, np.array(table.steps), settings)
+    return {field: torch.from_numpy(array) for field, array in zip(FIELDS, arrays, strict=True)}
+
+
+def _settings(saved: Saved) -> dict[str, Any]:
+    try:
+        settings = json.loads(bytes(saved["settings"].tolist()))
+        return {**settings, "optimizer": decode(settings["optimizer"]), "init": decode(settings["init"])}
+    except (ValueError, TypeError, KeyError) as cause:
+        raise recore.InvalidArgumentError(
+            f"its settings are damaged, or from a later release ({cause!r})"
+        ) from None
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _fill(table: recore.Table, keys: torch.Tensor, rows: torch.Tensor, state: torch.Tensor | None) -> None:
+    size = _WRITE_BYTES // (4 * (table.width + table.state_width))
+    for start in range(0, len(keys), size):
+        part = slice(start, start + size)
+        table.write(_array(keys[part]), _array(rows[part]), None if state is None else _array(state[part]))
+
+
+def _check_shape(what: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise recore.InvalidArgumentError(
+            f"its {what} have shape {tuple(tensor.shape)}, but the table needs {shape}"
+        )
+
+
+def create(store: recore.Store, name: str, saved: Saved) -> recore.Table:
+    table = store.create_table(name, saved["rows"].shape[1], **_settings(saved))
+    return restore(table, saved, may_replace=False)
+
+
+def restore(table: recore.Table, saved: Saved, may_replace: bool) -> recore.Table:
+    """Checks all it can, then replaces the table's contents. Returns the table, which may be a new one."""
+    keys, settings, steps = saved["keys"], _settings(saved), saved["steps"]
+    if keys.dtype != torch.int64 or keys.dim() != 1 or steps.dtype != torch.int64 or steps.dim() or steps < 0:
+        raise recore.InvalidArgumentError(
+            "its keys must be a vector of int64, and its steps one int64 from 0 up"
+        )
+    _check_shape("rows", saved["rows"], (len(keys), table.width))
+    state = saved["optimizer_state"] if type(settings["optimizer"]) is type(table.optimizer) else None
+    if state is None:
+        was, now = type(settings["optimizer"]).__name__, type(table.optimizer).__name__
+        warnings.warn(
+            f"loading rows trained by {was} into a table with {now}: its state starts afresh", stacklevel=1
+        )
+    else:
+        _check_shape("optimizer states", state, (len(keys), table.state_width))
+
+    # Keys without a row read from the initializer, so it is part of what was saved.
+    if settings["init"] != table.init:
+        if not may_replace:
+            raise recore.InvalidArgumentError(
+                f"it was saved with init={settings['init']}, but the table has {table.init}, so unseen keys would differ"
+            )
+        store, name, lr = table.store, table.name, table.lr
+        options = {"optimizer": table.optimizer, "init": settings["init"], "nonfinite": table.nonfinite}
+        recore.open().create_table(name, table.width, **options)  # Checks them before anything is dropped.
+        store.drop_table(name)
+        table = store.create_table(name, table.width, **options)
+        table.lr = lr
+    table.clear()
+    _fill(table, keys, saved["rows"], state)
+    table.steps = 0 if state is None else int(steps)
+    return table
+
+
+def restore_dense(table: recore.Table, weight: torch.Tensor) -> None:
+    """Takes an `nn.Embedding`'s matrix: row `i` goes under key `i`."""
+    _check_shape("rows", weight, (*weight.shape[:1], table.width))
+    table.clear()
+    _fill(table, torch.arange(len(weight)), weight, None)
+    table.steps = 0

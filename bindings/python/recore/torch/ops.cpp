@@ -1,0 +1,257 @@
+// PyTorch operators over recore's C ABI, on PyTorch's stable ABI. They find stores and tables by name.
+#include <recore.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Ints = std::vector<int64_t>;
+using Names = std::vector<std::string>;
+using Padding = std::optional<int64_t>;
+
+void check(recore_status status) { STD_TORCH_CHECK(status == RECORE_OK, "recore: ", recore_last_error()); }
+
+template <typename T>
+using Handle = std::unique_ptr<T, void (*)(T*)>;
+
+template <typename T, typename Make>
+Handle<T> own(void (*free)(T*), Make make) {
+  T* handle = nullptr;
+  check(make(&handle));
+  return {handle, free};
+}
+
+template <typename T>
+T* data(const Tensor& tensor, ScalarType type, int64_t dims, const char* what) {
+  STD_TORCH_CHECK(tensor.is_cpu(), "recore: ", what, " must be on the CPU");
+  STD_TORCH_CHECK(tensor.scalar_type() == type && tensor.dim() == dims && tensor.is_contiguous(), "recore: ", what,
+                  " must be a contiguous ", dims, "-dimensional tensor of ", type);
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+const uint64_t* keys_of(const Tensor& keys) { return data<uint64_t>(keys, ScalarType::Long, 1, "keys"); }
+
+float* rows_of(const Tensor& rows, int64_t count, int64_t width) {
+  float* start = data<float>(rows, ScalarType::Float, 2, "rows and gradients");
+  STD_TORCH_CHECK(rows.size(0) == count && rows.size(1) == width, "recore: expected ", count, " rows of width ", width,
+                  ", got ", rows.size(0), " of width ", rows.size(1));
+  return start;
+}
+
+Tensor new_floats(const Tensor& like, const Ints& shape) {
+  return torch::stable::new_empty(like, shape, ScalarType::Float);
+}
+
+// One call on some tables of a store.
+class Call {
+ public:
+  Call(const std::string& store_name, const Names& names, Padding padding) : padding_(padding) {
+    auto store = own(recore_store_free, [&](auto out) { return recore_store_find(store_name.c_str(), out); });
+    for (const auto& name : names) {
+      tables_.push_back(own(recore_table_free, [&](auto out) { return recore_store_table(store.get(), name.c_str(), out); }));
+    }
+  }
+
+  recore_call* get() const { return call_.get(); }
+
+  int64_t width(size_t part) const {
+    size_t width = 0;
+    check(recore_table_width(tables_.at(part).get(), &width));
+    return width;
+  }
+
+  // `add_part` is one of recore_call_add_*.
+  template <typename Add>
+  void add(Add add_part, size_t part, const uint64_t* keys, size_t count, float* rows, size_t rows_len) {
+    check(add_part(get(), tables_.at(part).get(), keys, count, rows, rows_len));
+    if (padding_) check(recore_call_set_padding(get(), *padding_));
+    is_empty_ = false;
+  }
+
+  // Returns false if it was refused for a gradient that is not finite.
+  bool run() const {
+    const recore_status status = is_empty_ ? RECORE_OK : recore_call_run(get());
+    if (status != RECORE_NON_FINITE) check(status);
+    return status == RECORE_OK;
+  }
+
+ private:
+  Handle<recore_call> call_ = own(recore_call_free, recore_call_new);
+  std::vector<Handle<recore_table>> tables_;
+  Padding padding_;
+  bool is_empty_ = true;
+};
+
+// Bags laid out as in TorchRec's KeyedJaggedTensor: all of the first feature's, then all of the second's.
+// Part p pools feature features[p] from tables[p] into the next block of the output's columns.
+class Bags {
+ public:
+  Bags(Call& call, Ints features, Ints poolings, const Tensor& keys, const Tensor& offsets,
+       const std::optional<Tensor>& weights, int64_t feature_count, int64_t width)
+      : call_(call), features_(std::move(features)), poolings_(std::move(poolings)), keys_(keys_of(keys)),
+        offsets_(data<int64_t>(offsets, ScalarType::Long, 1, "offsets")), width_(width) {
+    const int64_t bags = offsets.numel() - 1;
+    STD_TORCH_CHECK(feature_count > 0 && bags >= 0 && bags % feature_count == 0, "recore: ", offsets.numel(),
+                    " offsets do not give each of ", feature_count, " features the same number of bags");
+    samples = bags / feature_count;
+    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() && std::is_sorted(offsets_, offsets_ + bags + 1),
+                    "recore: offsets must start at 0, never fall, and end at the number of keys, ", keys.numel());
+    if (weights) {
+      weights_ = data<float>(*weights, ScalarType::Float, 1, "weights");
+      STD_TORCH_CHECK(weights->numel() == keys.numel(), "recore: there are ", weights->numel(), " weights for ",
+                      keys.numel(), " keys");
+    }
+    for (size_t part = 0; part < parts(); ++part) {
+      STD_TORCH_CHECK(0 <= features_[part] && features_[part] < feature_count, "recore: no such feature");
+      columns_.push_back(columns_.back() + call.width(part));
+    }
+    STD_TORCH_CHECK(columns_.back() == width, "recore: the tables' widths add up to ", columns_.back(), ", not ", width);
+  }
+
+  size_t parts() const { return features_.size(); }
+
+  template <typename Add>
+  void add(Add add_part, size_t part, const Tensor& matrix) {
+    const int64_t* offsets = offsets_of(part);
+    Ints& rebased = rebased_.emplace_back(offsets, offsets + samples + 1);
+    for (int64_t& offset : rebased) offset -= offsets[0];
+    float* rows = rows_of(matrix, samples, width_);
+    const size_t len = samples ? (samples - 1) * width_ + call_.width(part) : 0;
+    call_.add(add_part, part, keys_ + offsets[0], rebased.back(), len ? rows + columns_[part] : nullptr, len);
+    check(recore_call_set_bags(call_.get(), rebased.data(), rebased.size(), poolings_.at(part)));
+    check(recore_call_set_stride(call_.get(), width_));
+    if (weights_) check(recore_call_set_weights(call_.get(), weights_ + offsets[0], rebased.back()));
+  }
+
+  // A weight's gradient is its key's row times its bag's gradient.
+  void add_weight_grads(const Tensor& grad, Padding padding, float* out) {
+    std::vector<std::vector<float>> rows(parts());
+    for (size_t part = 0; part < parts(); ++part) {
+      const int64_t* offsets = offsets_of(part);
+      const size_t count = offsets[samples] - offsets[0];
+      rows[part].resize(count * call_.width(part));
+      call_.add(recore_call_add_read, part, keys_ + offsets[0], count, rows[part].data(), rows[part].size());
+    }
+    call_.run();
+    const float* grads = rows_of(grad, samples, width_);
+    for (size_t part = 0; part < parts(); ++part) {
+      const int64_t *offsets = offsets_of(part), width = call_.width(part);
+      const float* row = rows[part].data();
+      for (int64_t bag = 0; bag < samples; ++bag) {
+        const auto is_real = [&](uint64_t key) { return padding != static_cast<int64_t>(key); };
+        const int64_t count = std::count_if(keys_ + offsets[bag], keys_ + offsets[bag + 1], is_real);
+        const float divisor = poolings_.at(part) == RECORE_POOL_MEAN ? std::max<int64_t>(count, 1) : 1;
+        for (int64_t key = offsets[bag]; key < offsets[bag + 1]; ++key, row += width) {
+          out[key] += std::inner_product(row, row + width, grads + bag * width_ + columns_[part], 0.0f) / divisor;
+        }
+      }
+    }
+  }
+
+  int64_t samples;
+
+ private:
+  const int64_t* offsets_of(size_t part) const { return offsets_ + features_.at(part) * samples; }
+
+  Call& call_;
+  Ints features_, poolings_;
+  const uint64_t* keys_;
+  const int64_t* offsets_;
+  const float* weights_ = nullptr;
+  int64_t width_;
+  Ints columns_{0};
+  std::vector<Ints> rebased_;
+};
+
+auto gradient_adder(bool step) { return step ? recore_call_add_update : recore_call_add_accumulate; }
+
+std::vector<Tensor> read_rows(std::string store, Names tables, Ints widths, Padding padding, std::vector<Tensor> keys) {
+  Call call(store, tables, padding);
+  std::vector<Tensor> out;
+  for (size_t part = 0; part < tables.size(); ++part) {
+    const int64_t count = keys.at(part).numel();
+    const Tensor& rows = out.emplace_back(new_floats(keys[part], {count, widths.at(part)}));
+    call.add(recore_call_add_read, part, keys_of(keys[part]), count, rows_of(rows, count, call.width(part)), rows.numel());
+  }
+  call.run();
+  return out;
+}
+
+bool read_backward(std::string store, Names tables, Padding padding, std::vector<Tensor> keys, std::vector<Tensor> grads,
+                   Ints parts, bool step) {
+  Call call(store, tables, padding);
+  for (const int64_t part : parts) {
+    const int64_t count = keys.at(part).numel();
+    float* rows = rows_of(grads.at(part), count, call.width(part));
+    call.add(gradient_adder(step), part, keys_of(keys[part]), count, rows, grads[part].numel());
+  }
+  return call.run();
+}
+
+void update(std::string store, std::string table, Tensor keys, Tensor grads) {
+  if (!read_backward(store, {table}, {}, {keys}, {grads}, {0}, true)) check(RECORE_NON_FINITE);
+}
+
+Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count, int64_t width,
+            Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights) {
+  Call call(store, tables, padding);
+  Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
+  Tensor out = new_floats(keys, {bags.samples, width});
+  for (size_t part = 0; part < bags.parts(); ++part) bags.add(recore_call_add_read, part, out);
+  call.run();
+  return out;
+}
+
+bool pool_backward(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count, int64_t width,
+                   Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights, Tensor grad, Ints parts,
+                   bool step) {
+  Call call(store, tables, padding);
+  Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
+  for (const int64_t part : parts) bags.add(gradient_adder(step), part, grad);
+  return call.run();
+}
+
+Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
+                         int64_t width, Padding padding, Tensor keys, Tensor offsets, Tensor grad) {
+  Call call(store, tables, padding);
+  Bags bags(call, features, poolings, keys, offsets, {}, feature_count, width);
+  Tensor out = new_floats(keys, {keys.numel()});
+  float* sums = data<float>(out, ScalarType::Float, 1, "weights");
+  std::fill_n(sums, out.numel(), 0.0f);
+  bags.add_weight_grads(grad, padding, sums);
+  return out;
+}
+
+}  // namespace
+
+#define BAGS                                                                                           \
+  "str store, str[] tables, int[] features, int[] poolings, int feature_count, int width, int? padding, " \
+  "Tensor keys, Tensor offsets"
+
+STABLE_TORCH_LIBRARY(recore, m) {
+  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys) -> Tensor[]");
+  m.def("read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool step) -> bool");
+  m.def("update(str store, str table, Tensor keys, Tensor grads) -> ()");
+  m.def("pool(" BAGS ", Tensor? weights) -> Tensor");
+  m.def("pool_backward(" BAGS ", Tensor? weights, Tensor grad, int[] parts, bool step) -> bool");
+  m.def("pool_weight_grads(" BAGS ", Tensor grad) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(recore, CompositeExplicitAutograd, m) {
+  m.impl("read", TORCH_BOX(&read_rows));
+  m.impl("read_backward", TORCH_BOX(&read_backward));
+  m.impl("update", TORCH_BOX(&update));
+  m.impl("pool", TORCH_BOX(&pool));
+  m.impl("pool_backward", TORCH_BOX(&pool_backward));
+  m.impl("pool_weight_grads", TORCH_BOX(&pool_weight_grads));
+}

@@ -1,0 +1,54 @@
+//! `recore._native`: the C ABI, one to one, with the GIL released. The `recore` package is its only user.
+#![allow(unsafe_code)]
+
+/// Calls the C ABI without the GIL. After `fetch` or `fetch_text`, returns its last, omitted, argument.
+///
+/// SAFETY, for every use: each handle is owned by a Python object that the method borrows, and each
+/// pointer and length come from `convert`, for an argument that outlives the call.
+macro_rules! call {
+    ($py:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: see the macro.
+        $crate::convert::check($py, $py.detach(|| unsafe { $crate::sys::$function($($argument),*) }))
+    };
+    ($py:expr, $fetch:ident $function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: see the macro.
+        $crate::convert::$fetch($py, |out| unsafe { $crate::sys::$function($($argument,)* out) })
+    };
+}
+
+/// Declares a Python class that owns a handle.
+macro_rules! handle {
+    ($name:ident, $free:ident) => {
+        #[pyclass(frozen, module = "recore._native")]
+        pub struct $name(pub $crate::sys::Ptr<$crate::sys::$name>);
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                // SAFETY: the handle is ours, and no method can be running.
+                unsafe { $crate::sys::$free(self.0) }
+            }
+        }
+    };
+}
+
+mod call;
+mod convert;
+mod store;
+mod sys;
+mod table;
+
+use std::ffi::CStr;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    // SAFETY: the version is static text.
+    module.add("VERSION", unsafe { CStr::from_ptr(sys::recore_version()) }.to_string_lossy())?;
+    module.add_class::<store::Store>()?;
+    module.add_class::<table::Table>()?;
+    module.add_class::<table::Tables>()?;
+    module.add_class::<table::Scan>()?;
+    module.add_class::<call::Call>()?;
+    module.add_class::<call::Future>()
+}

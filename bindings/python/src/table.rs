@@ -1,0 +1,107 @@
+//! Tables and scans.
+
+use pyo3::prelude::*;
+
+use crate::convert::Access::{Read, Write};
+use crate::convert::{Array, packed};
+use crate::sys::{self, Ptr};
+
+handle!(Table, recore_table_free);
+handle!(Scan, recore_scan_free);
+
+#[pymethods]
+impl Table {
+    fn width(&self, py: Python) -> PyResult<usize> {
+        call!(py, fetch recore_table_width(self.0))
+    }
+
+    fn state_width(&self, py: Python) -> PyResult<usize> {
+        call!(py, fetch recore_table_state_width(self.0))
+    }
+
+    fn settings(&self, py: Python) -> PyResult<String> {
+        call!(py, fetch_text recore_table_settings(self.0))
+    }
+
+    fn stats(&self, py: Python) -> PyResult<String> {
+        call!(py, fetch_text recore_table_stats(self.0))
+    }
+
+    fn len(&self, py: Python) -> PyResult<u64> {
+        call!(py, fetch recore_table_len(self.0))
+    }
+
+    fn lr(&self, py: Python) -> PyResult<f64> {
+        call!(py, fetch recore_table_lr(self.0))
+    }
+
+    fn set_lr(&self, py: Python, lr: f64) -> PyResult<()> {
+        call!(py, recore_table_set_lr(self.0, lr))
+    }
+
+    fn set_steps(&self, py: Python, steps: u64) -> PyResult<()> {
+        call!(py, recore_table_set_steps(self.0, steps))
+    }
+
+    fn contains(&self, py: Python, keys: Array, found: Array) -> PyResult<()> {
+        let ((keys, count), (found, len)) = (packed(&keys, Read)?, packed(&found, Write)?);
+        call!(py, recore_table_contains(self.0, keys, count, found, len))
+    }
+
+    fn delete(&self, py: Python, keys: Array) -> PyResult<u64> {
+        let (keys, count) = packed(&keys, Read)?;
+        call!(py, fetch recore_table_delete(self.0, keys, count))
+    }
+
+    fn prefetch(&self, py: Python, keys: Array) -> PyResult<()> {
+        let (keys, count) = packed(&keys, Read)?;
+        call!(py, recore_table_prefetch(self.0, keys, count))
+    }
+
+    fn clear(&self, py: Python) -> PyResult<()> {
+        call!(py, recore_table_clear(self.0))
+    }
+
+    fn scan(&self, py: Python) -> PyResult<Scan> {
+        call!(py, fetch recore_scan_new(self.0)).map(Scan)
+    }
+}
+
+#[pymethods]
+impl Scan {
+    fn next(&self, py: Python, keys: Array, rows: Array, state: Array) -> PyResult<usize> {
+        let (keys, rows, state) = (packed(&keys, Write)?, packed(&rows, Write)?, packed(&state, Write)?);
+        call!(py, fetch recore_scan_next(self.0, keys.0, keys.1, rows.0, rows.1, state.0, state.1))
+    }
+}
+
+/// Several tables, for the calls on gathered gradients.
+#[pyclass(frozen, module = "recore._native")]
+pub struct Tables {
+    handles: Vec<Ptr<sys::Table>>,
+    _owners: Vec<Py<Table>>,
+}
+
+#[pymethods]
+impl Tables {
+    #[new]
+    fn new(tables: Vec<Py<Table>>) -> Self {
+        Self { handles: tables.iter().map(|table| table.get().0).collect(), _owners: tables }
+    }
+
+    fn step(&self, py: Python) -> PyResult<()> {
+        call!(py, recore_step(self.handles.as_ptr(), self.handles.len()))
+    }
+
+    fn discard(&self, py: Python) -> PyResult<()> {
+        call!(py, recore_discard(self.handles.as_ptr(), self.handles.len()))
+    }
+
+    fn scale_gradients(&self, py: Python, factor: f64) -> PyResult<()> {
+        call!(py, recore_scale_gradients(self.handles.as_ptr(), self.handles.len(), factor))
+    }
+
+    fn gradient_norm(&self, py: Python, order: f64) -> PyResult<f64> {
+        call!(py, fetch recore_gradient_norm(self.handles.as_ptr(), self.handles.len(), order))
+    }
+}

@@ -1,0 +1,56 @@
+//! Why a call failed.
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// One variant for each status of the C ABI. The message says what was wrong and what to do.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// An argument is malformed or past a limit.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// No such store or table.
+    #[error("{0}")]
+    NotFound(String),
+    /// The name is taken.
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// The budget or the system has no room.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// A gradient holds NaN or infinity.
+    #[error("{0}")]
+    NonFinite(String),
+    /// The store was closed.
+    #[error("{0}")]
+    Closed(String),
+    /// The store belongs to the process that forked this one.
+    #[error("{0}")]
+    Forked(String),
+    /// A wait ran out; the call goes on.
+    #[error("{0}")]
+    Timeout(String),
+    /// The call failed after it had changed some rows.
+    #[error("{0}")]
+    Incomplete(String),
+    /// A bug in recore.
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl From<std::collections::TryReserveError> for Error {
+    fn from(cause: std::collections::TryReserveError) -> Self {
+        Self::OutOfMemory(format!("no memory for this call's working space ({cause}); send smaller batches"))
+    }
+}
+
+/// Returns [`Error::InvalidArgument`] with a formatted message unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::InvalidArgument(format!($($message)+)));
+        }
+    };
+}

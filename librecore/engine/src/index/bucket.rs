@@ -1,0 +1,178 @@
+//! One cache line of the index: five entries, and the sequence lock that guards them and their rows.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::sync::{AtomicU32, AtomicU64, back_off, fence};
+
+pub const ENTRIES: usize = 5;
+
+/// From the low bit: five that mark entries in use, the lock, six that count passers, twenty of version.
+/// A passer is a key that found the bucket full and lives further on.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Word(u32);
+
+impl Word {
+    const USED: u32 = (1 << ENTRIES) - 1;
+    const LOCKED: u32 = 1 << 5;
+    const PASSER: u32 = 1 << 6;
+    const PASSERS: u32 = 63 * Self::PASSER;
+    const VERSION: u32 = 1 << 12;
+
+    pub fn is_full(self) -> bool {
+        self.0 & Self::USED == Self::USED
+    }
+
+    pub fn has_passers(self) -> bool {
+        self.0 & Self::PASSERS != 0
+    }
+
+    #[inline(always)]
+    fn is_locked(self) -> bool {
+        self.0 & Self::LOCKED != 0
+    }
+}
+
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Bucket {
+    keys: [AtomicU64; ENTRIES],
+    slots: [AtomicU32; ENTRIES],
+    word: AtomicU32,
+}
+
+impl Bucket {
+    /// The word, once no one holds the lock.
+    #[inline(always)]
+    pub fn settled(&self) -> Word {
+        let word = Word(self.word.load(Acquire));
+        if word.is_locked() { self.wait() } else { word }
+    }
+
+    #[cold]
+    fn wait(&self) -> Word {
+        let mut attempt = 0u32;
+        loop {
+            back_off(attempt);
+            attempt = attempt.saturating_add(1);
+            let word = Word(self.word.load(Acquire));
+            if !word.is_locked() {
+                return word;
+            }
+        }
+    }
+
+    /// Whether all that was read since `settled` gave `word` belongs to that one version.
+    #[inline(always)]
+    pub fn is_still(&self, word: Word) -> bool {
+        fence(Acquire);
+        self.word.load(Relaxed) == word.0
+    }
+
+    #[inline(always)]
+    fn entry_of(&self, key: u64, word: Word) -> Option<usize> {
+        let equal =
+            (0..ENTRIES).fold(0, |equal, at| equal | u32::from(self.keys[at].load(Relaxed) == key) << at);
+        let matches = equal & word.0;
+        (matches != 0).then(|| matches.trailing_zeros() as usize)
+    }
+
+    #[inline(always)]
+    pub fn find(&self, key: u64, word: Word) -> Option<Sighting<'_>> {
+        // Acquire: the slot may be newer than `word`, and its memory must be mapped even then.
+        self.entry_of(key, word).map(|at| Sighting { bucket: self, word, slot: self.slots[at].load(Acquire) })
+    }
+
+    /// The keys and slots in use. They change only under their stripe's mutex, which the caller holds.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        let used = self.word.load(Relaxed);
+        (0..ENTRIES)
+            .filter(move |at| used >> at & 1 != 0)
+            .map(|at| (self.keys[at].load(Relaxed), self.slots[at].load(Relaxed)))
+    }
+
+    #[inline(always)]
+    fn try_lock(&self, word: Word) -> Option<Locked<'_>> {
+        self.word.compare_exchange(word.0, word.0 | Word::LOCKED, Acquire, Relaxed).ok()?;
+        // A reader that sees any write made from here on also sees the lock.
+        fence(Release);
+        Some(Locked { bucket: self, word: Word(word.0.wrapping_add(Word::VERSION)) })
+    }
+
+    pub fn lock(&self) -> Locked<'_> {
+        loop {
+            if let Some(locked) = self.try_lock(self.settled()) {
+                return locked;
+            }
+        }
+    }
+}
+
+/// A key seen without a lock. The slot, and what is read from it, count only if it `is_current` afterwards.
+#[derive(Clone, Copy)]
+pub struct Sighting<'a> {
+    bucket: &'a Bucket,
+    word: Word,
+    pub slot: u32,
+}
+
+impl<'a> Sighting<'a> {
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self.bucket.is_still(self.word)
+    }
+
+    /// Locks the bucket if the sighting is current.
+    #[inline(always)]
+    pub fn try_lock(self) -> Option<Held<'a>> {
+        self.bucket.try_lock(self.word).map(|bucket| Held { bucket, slot: self.slot })
+    }
+}
+
+/// Sole access to a key's slot.
+pub struct Held<'a> {
+    pub(super) bucket: Locked<'a>,
+    pub slot: u32,
+}
+
+/// A locked bucket, and the word that unlocking it will publish.
+pub struct Locked<'a> {
+    bucket: &'a Bucket,
+    word: Word,
+}
+
+impl Locked<'_> {
+    pub fn is_full(&self) -> bool {
+        self.word.is_full()
+    }
+
+    pub fn insert(&mut self, key: u64, slot: u32) {
+        let at = self.word.0.trailing_ones() as usize;
+        self.bucket.keys[at].store(key, Relaxed);
+        self.bucket.slots[at].store(slot, Release);
+        self.word.0 |= 1 << at;
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        if let Some(at) = self.bucket.entry_of(key, self.word) {
+            self.word.0 &= !(1 << at);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.word.0 &= !(Word::USED | Word::PASSERS);
+    }
+
+    /// A count that has reached its top stays there, which costs only longer searches.
+    pub fn count_passers(&mut self, change: i32) {
+        if self.word.0 & Word::PASSERS != Word::PASSERS {
+            self.word.0 = self.word.0.wrapping_add_signed(change * Word::PASSER as i32);
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.bucket.word.store(self.word.0, Release);
+    }
+}

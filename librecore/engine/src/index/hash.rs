@@ -1,0 +1,46 @@
+//! Where in the index a key belongs.
+
+/// Scrambles all 64 bits, one to one (SplitMix64's finalizer). Initial rows depend on it: it never changes.
+#[inline(always)]
+pub fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// The high half is a position, whose prefixes pick a stripe and a segment. The low half picks a bucket.
+#[derive(Clone, Copy)]
+pub struct Hash(u64);
+
+impl Hash {
+    /// The salt keeps anyone from choosing keys that crowd one segment.
+    #[inline(always)]
+    pub fn new(key: u64, salt: u64) -> Self {
+        let mixed = mix(key ^ salt);
+        // (2x + x²) / 3 makes low positions twice as dense as high ones. Segments then fill one after
+        // another instead of all at once, so the cost of splitting and the bytes a key stay level.
+        let x = mixed >> 32;
+        let position = (2 * x + ((x * x) >> 32)) / 3;
+        Self(position << 32 | mixed & 0xffff_ffff)
+    }
+
+    pub fn at(position: u32) -> Self {
+        Self(u64::from(position) << 32)
+    }
+
+    pub fn position(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    /// The position's first `bits` bits.
+    #[inline(always)]
+    pub fn prefix(self, bits: u32) -> usize {
+        ((self.0 >> 32) >> (32 - bits)) as usize
+    }
+
+    /// The key's home among `buckets`, a power of two.
+    #[inline(always)]
+    pub fn home(self, buckets: usize) -> usize {
+        self.0 as usize & (buckets - 1)
+    }
+}

@@ -1,0 +1,133 @@
+//! Views of callers' rows, which may be a block of columns in a wider array.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::{Result, require};
+
+/// Checks that `len` floats are `rows` rows of `width`, `stride` apart, and returns the stride.
+fn checked_stride(what: &str, len: usize, stride: Option<usize>, rows: usize, width: usize) -> Result<usize> {
+    let stride = stride.unwrap_or(width);
+    require!(stride >= width, "{what} has a stride of {stride}, less than its width of {width}");
+    let most = rows as u128 * stride as u128;
+    let least = most.saturating_sub((stride - width) as u128);
+    require!(
+        (least..=most).contains(&(len as u128)),
+        "{what} has {len} values, but {rows} rows of width {width} need {least}"
+    );
+    Ok(stride)
+}
+
+/// Rows to read from.
+#[derive(Clone)]
+pub struct Matrix<'a> {
+    data: Cow<'a, [f32]>,
+    rows: usize,
+    width: usize,
+    stride: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// Views `data` as `rows` rows of `width`, `stride` apart if given. Errors call it `what`.
+    pub fn new(
+        what: &str,
+        data: &'a [f32],
+        stride: Option<usize>,
+        (rows, width): (usize, usize),
+    ) -> Result<Self> {
+        let stride = checked_stride(what, data.len(), stride, rows, width)?;
+        Ok(Self { data: data.into(), rows, width, stride })
+    }
+
+    pub(crate) fn shape(&self) -> (usize, usize) {
+        (self.rows, self.width)
+    }
+
+    /// `width` is the matrix's own: passing it lets a kernel keep it constant.
+    #[inline(always)]
+    pub(crate) fn row(&self, at: usize, width: usize) -> &[f32] {
+        &self.data[at * self.stride..][..width]
+    }
+
+    /// The rows in `range`, in as few slices as their layout allows.
+    #[inline(always)]
+    pub(crate) fn runs(&self, range: Range<usize>) -> impl Iterator<Item = &[f32]> {
+        let step = if self.stride == self.width { range.len().max(1) } else { 1 };
+        range.step_by(step).map(move |at| self.row(at, step * self.width))
+    }
+
+    /// A packed copy in `buffer`, unless the rows are owned already.
+    pub(crate) fn into_owned(self, mut buffer: Vec<f32>) -> Result<Matrix<'static>> {
+        let Self { rows, width, .. } = self;
+        if let Cow::Owned(data) = self.data {
+            return Ok(Matrix { data: data.into(), rows, width, stride: width });
+        }
+        buffer.clear();
+        buffer.try_reserve_exact(rows * width)?;
+        self.runs(0..rows).for_each(|run| buffer.extend_from_slice(run));
+        Ok(Matrix { data: buffer.into(), rows, width, stride: width })
+    }
+
+    pub(crate) fn into_buffer(self) -> Vec<f32> {
+        self.data.into_owned()
+    }
+}
+
+/// Rows to write to. Unlike slices, several can interleave in one array.
+pub struct MatrixMut<'a> {
+    start: *mut f32,
+    rows: usize,
+    width: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: it is an exclusive borrow of its rows, as a `&mut [f32]` would be.
+unsafe impl Send for MatrixMut<'_> {}
+
+impl<'a> MatrixMut<'a> {
+    /// Views `data` as packed rows. Errors call it `what`.
+    pub fn new(what: &str, data: &'a mut [f32], shape: (usize, usize)) -> Result<Self> {
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw(what, data.as_mut_ptr(), data.len(), None, shape) }
+    }
+
+    /// Views `len` floats as `rows` rows of `width`, `stride` apart if given.
+    ///
+    /// # Safety
+    /// `start` is aligned, not null, and valid for `len` floats. For `'a`, nothing else uses the rows;
+    /// the gaps between them are free.
+    pub unsafe fn from_raw(
+        what: &str,
+        start: *mut f32,
+        len: usize,
+        stride: Option<usize>,
+        (rows, width): (usize, usize),
+    ) -> Result<Self> {
+        let stride = checked_stride(what, len, stride, rows, width)?;
+        Ok(Self { start, rows, width, stride, borrow: PhantomData })
+    }
+
+    pub(crate) fn shape(&self) -> (usize, usize) {
+        (self.rows, self.width)
+    }
+
+    /// `width` is the matrix's own: passing it lets a kernel keep it constant.
+    #[inline(always)]
+    pub(crate) fn row(&mut self, at: usize, width: usize) -> &mut [f32] {
+        assert!(at < self.rows && width == self.width);
+        // SAFETY: the row is within the checked bounds, and borrowed exclusively through `self`.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(at * self.stride), width) }
+    }
+
+    /// Splits off the first `rows` rows.
+    pub(crate) fn take_rows(&mut self, rows: usize) -> Self {
+        assert!(rows <= self.rows);
+        let front = Self { rows, ..*self };
+        self.start = self.start.wrapping_add(rows * self.stride);
+        self.rows -= rows;
+        front
+    }
+}

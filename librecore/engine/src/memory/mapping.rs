@@ -1,0 +1,64 @@
+//! An anonymous memory mapping.
+#![allow(unsafe_code)]
+
+use std::{io, ptr};
+
+use crate::{Error, Result};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pages {
+    Small,
+    Huge,
+}
+
+/// Zeroed address space, which takes memory only as it is touched.
+pub struct Mapping {
+    base: *mut libc::c_void,
+    bytes: usize,
+    start: *mut u8,
+}
+
+// SAFETY: a mapping only owns its address range; those who use `start` synchronize their accesses.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    pub fn new(usable: usize, pages: Pages) -> Result<Self> {
+        let (alignment, advice) = match pages {
+            Pages::Small => (1, libc::MADV_NOHUGEPAGE),
+            Pages::Huge => (HUGE_PAGE, libc::MADV_HUGEPAGE),
+        };
+        let bytes = usable + alignment - 1;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping, at an address of the kernel's choice, aliases nothing.
+        let base =
+            unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            let cause = io::Error::last_os_error();
+            return Err(Error::OutOfMemory(format!(
+                "the system refused {bytes} more bytes ({cause}); check `ulimit -v` and vm.overcommit_memory"
+            )));
+        }
+        // SAFETY: the range is ours, and neither advice changes its contents, so either may fail.
+        unsafe {
+            libc::madvise(base, bytes, advice);
+            // A forked child may not use tables. Sharing them would make the parent copy each page it trains.
+            libc::madvise(base, bytes, libc::MADV_DONTFORK);
+        }
+        let start = base.cast::<u8>().map_addr(|address| address.next_multiple_of(alignment));
+        Ok(Self { base, bytes, start })
+    }
+
+    /// The first usable byte, aligned to a page.
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range came from `mmap`, and its users borrow from this mapping's owner.
+        unsafe { libc::munmap(self.base, self.bytes) };
+    }
+}

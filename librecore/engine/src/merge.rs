@@ -1,0 +1,82 @@
+//! Brings together the gradients of equal keys, without copying them.
+
+use crate::gradients::Batch;
+use crate::groups::Dealt;
+use crate::kernels::math::{add_scaled, set_scaled};
+use crate::kernels::prefetch_floats;
+use crate::rows::Rows;
+
+const NONE: u32 = u32::MAX;
+
+/// One weighted gradient, in a list of those for the same key.
+struct Term<'a> {
+    grad: &'a [f32],
+    weight: f32,
+    next: u32,
+}
+
+/// A group's distinct keys, each with its gradients in input order.
+pub struct Merged<'a> {
+    pub keys: Vec<u64>,
+    firsts: Vec<u32>,
+    terms: Vec<Term<'a>>,
+}
+
+impl<'a> Merged<'a> {
+    pub fn new(rows: &Rows, batches: &[&'a Batch], pieces: &[Dealt], group: usize) -> Self {
+        let count: usize = pieces.iter().map(|piece| piece.group(group).len()).sum();
+        let (mut keys, mut firsts) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut terms = Vec::with_capacity(count);
+        let mut seen = vec![NONE; (count * 3).next_power_of_two()];
+        // Backwards, so that adding to the front of each list leaves it in input order.
+        for piece in pieces.iter().rev() {
+            let grads = &batches[piece.part].grads;
+            for mention in piece.group(group).iter().rev() {
+                let mut at = rows.index.hash(mention.key).home(seen.len());
+                while seen[at] != NONE && keys[seen[at] as usize] != mention.key {
+                    at = (at + 1) & (seen.len() - 1);
+                }
+                if seen[at] == NONE {
+                    seen[at] = keys.len() as u32;
+                    keys.push(mention.key);
+                    firsts.push(NONE);
+                }
+                let next = std::mem::replace(&mut firsts[seen[at] as usize], terms.len() as u32);
+                terms.push(Term {
+                    grad: grads.row(mention.row as usize, grads.shape().1),
+                    weight: mention.weight,
+                    next,
+                });
+            }
+        }
+        keys.reverse();
+        firsts.reverse();
+        Self { keys, firsts, terms }
+    }
+
+    /// Starts fetching the first gradient of key number `at`, if there is such a key.
+    #[inline(always)]
+    pub fn prefetch(&self, at: usize, width: usize) {
+        if let Some(&first) = self.firsts.get(at) {
+            prefetch_floats(self.terms[first as usize].grad.as_ptr(), width);
+        }
+    }
+
+    /// The gradient of key number `at`, if it is one of the caller's rows just as it stands.
+    #[inline(always)]
+    pub fn lone(&self, at: usize, width: usize) -> Option<&'a [f32]> {
+        let term = &self.terms[self.firsts[at] as usize];
+        (term.next == NONE && term.weight == 1.0).then(|| &term.grad[..width])
+    }
+
+    /// Sums the gradients of key number `at`.
+    #[inline(always)]
+    pub fn sum(&self, at: usize, sum: &mut [f32]) {
+        let mut term = &self.terms[self.firsts[at] as usize];
+        set_scaled(sum, term.weight, &term.grad[..sum.len()]);
+        while term.next != NONE {
+            term = &self.terms[term.next as usize];
+            add_scaled(sum, term.weight, &term.grad[..sum.len()]);
+        }
+    }
+}

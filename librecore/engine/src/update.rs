@@ -1,0 +1,149 @@
+//! A step: sum the gradients of equal keys, then move each key once.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::gradients::{Batch, admit};
+use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
+use crate::kernels::math::add_scaled;
+use crate::merge::Merged;
+use crate::optimizer::Rule;
+use crate::rows::{Room, Rows};
+use crate::stream::{AHEAD, Stream};
+use crate::table::by_table;
+use crate::workers::cost;
+use crate::{Engine, Gradients, MAX_KEYS, Result, Table, require};
+
+/// Mentions in a group: few enough to merge within the nearest cache.
+const GROUP_KEYS: usize = 2048;
+
+/// All that one table gets in a step.
+pub struct Step<'a> {
+    pub table: &'a Table,
+    pub lr: f64,
+    pub batches: Vec<&'a Batch<'a>>,
+    /// Whether the gradients are finite, if that is known already.
+    pub finite: Option<bool>,
+}
+
+/// A step with its keys dealt into groups.
+pub struct Plan<'a> {
+    pub step: Step<'a>,
+    rows: Arc<Rows>,
+    pub grouping: Grouping,
+    pieces: Vec<Dealt>,
+    pub finite: bool,
+    pub cost: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub fn merge(&self, group: usize) -> Merged<'a> {
+        Merged::new(&self.rows, &self.step.batches, &self.pieces, group)
+    }
+}
+
+impl Engine {
+    /// Takes one step on each table named. Gradients gathered by `accumulate` are left as they are.
+    pub fn update(&self, parts: Vec<Gradients>) -> Result<()> {
+        let steps = by_table(&parts, |part| &part.table).into_iter().map(|parts| Step {
+            table: &parts[0].table,
+            lr: parts[0].lr,
+            batches: parts.iter().map(|part| &part.batch).collect(),
+            finite: None,
+        });
+        self.take_steps(steps.collect())
+    }
+
+    pub(crate) fn plan<'a>(&self, steps: Vec<Step<'a>>) -> Result<Vec<Plan<'a>>> {
+        let mut plans = Vec::with_capacity(steps.len());
+        for step in steps {
+            let keys: usize = step.batches.iter().map(|batch| batch.keys.ids.len()).sum();
+            require!(keys <= MAX_KEYS, "a step takes at most {MAX_KEYS} keys for one table; got {keys}");
+            let cost = cost(keys, step.table.width() + step.table.state_width());
+            let threads = self.workers.threads_for(cost);
+            let grouping =
+                Grouping::at_least((keys / GROUP_KEYS).max(if threads > 1 { 2 * threads } else { 1 }));
+            let (rows, finite) = (step.table.rows()?, step.finite.unwrap_or(true));
+            plans.push(Plan { step, rows, grouping, pieces: Vec::new(), finite, cost });
+        }
+        let mut tasks = Vec::new();
+        for (at, plan) in plans.iter().enumerate() {
+            for (part, batch) in plan.step.batches.iter().enumerate() {
+                tasks.extend(batch.keys.pieces(PIECE_KEYS).map(|range| (at, part, range)));
+            }
+        }
+        let dealing_cost = plans.iter().map(|plan| plan.cost).sum::<usize>() / 8;
+        let dealt = self.workers.map(dealing_cost, tasks, |(at, part, range)| {
+            let Plan { step, rows, grouping, .. } = &plans[at];
+            let batch = step.batches[part];
+            let finite = step.finite.is_some() || batch.is_finite(range.clone(), self.kernels);
+            (at, finite, grouping.deal(rows, part, &batch.keys, range, batch.scale))
+        });
+        for (at, finite, piece) in dealt {
+            plans[at].finite &= finite;
+            plans[at].pieces.push(piece?);
+        }
+        Ok(plans)
+    }
+
+    pub(crate) fn take_steps(&self, steps: Vec<Step>) -> Result<()> {
+        let plans = self.plan(steps)?;
+        let (mut taken, mut skipped) = (Vec::new(), Vec::new());
+        for plan in &plans {
+            if admit(plan.step.table, plan.finite)? {
+                let keys = plan.pieces.iter().map(Dealt::len).sum();
+                taken.push((plan, plan.rows.clone().reserve(keys, |rows| count_new(rows, &plan.pieces))?));
+            } else {
+                skipped.push(plan.step.table);
+            }
+        }
+
+        // Nothing refuses the call from here on.
+        skipped.iter().for_each(|table| _ = table.skipped_steps.fetch_add(1, Relaxed));
+        let mut tasks = Vec::new();
+        for (plan, room) in &taken {
+            let Step { table, lr, .. } = plan.step;
+            let rule = table.settings().optimizer.rule(lr, table.begin_step());
+            tasks.extend(plan.grouping.groups().map(|group| (plan, room, rule, group)));
+        }
+        let total = taken.iter().map(|(plan, _)| plan.cost).sum();
+        let results = self.workers.map(total, tasks, |(plan, room, rule, group)| {
+            let (table, merged) = (plan.step.table, plan.merge(group));
+            self.kernels.run_at(
+                table.width(),
+                #[inline(always)]
+                |width| apply(table, room, rule, &merged, width),
+            )
+        });
+        results.into_iter().collect()
+    }
+}
+
+#[inline(always)]
+fn apply(table: &Table, room: &Room, rule: Rule, merged: &Merged, width: usize) -> Result<()> {
+    let mut stream = Stream::new(room.rows(), &merged.keys, width, room.rows().state_width());
+    let mut writer = room.writer(merged.keys.len());
+    let mut sum = vec![0.0; width];
+    let sum = &mut sum[..width];
+    for (at, &key) in merged.keys.iter().enumerate() {
+        let seen = stream.next_row();
+        merged.prefetch(at + AHEAD / 2, width);
+        let lone = merged.lone(at, width).filter(|_| rule.weight_decay == 0.0);
+        if lone.is_none() {
+            merged.sum(at, sum);
+        }
+        let mut row = writer.lock(key, seen)?;
+        let is_new = row.is_new;
+        let (values, state) = row.parts();
+        let values = &mut values[..width];
+        if is_new {
+            table.filler.fill(key, values);
+            table.settings().optimizer.reset(state);
+        }
+        if rule.weight_decay != 0.0 {
+            add_scaled(sum, rule.weight_decay, values);
+        }
+        rule.apply(values, state, &lone.unwrap_or(sum)[..width]);
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! One call on any number of a store's tables.
+
+use recore_engine::{Engine, Gradients, Lookup, Result, Write};
+
+/// It borrows its inputs for `'i` and its outputs for `'o`.
+pub enum Call<'i, 'o> {
+    Read(Vec<Lookup<'i, 'o>>),
+    Write(Vec<Write<'i>>),
+    Update(Vec<Gradients<'i>>),
+    Accumulate(Vec<Gradients<'i>>),
+}
+
+impl<'o> Call<'_, 'o> {
+    pub fn run(self, engine: &Engine) -> Result<()> {
+        match self {
+            Self::Read(parts) => engine.lookup(parts),
+            Self::Write(parts) => engine.write(parts),
+            Self::Update(parts) => engine.update(parts),
+            Self::Accumulate(parts) => engine.accumulate(parts),
+        }
+    }
+
+    /// Copies the inputs.
+    pub fn into_owned(self) -> Result<Call<'static, 'o>> {
+        Ok(match self {
+            Self::Read(parts) => Call::Read(try_map(parts, Lookup::into_owned)?),
+            Self::Write(parts) => Call::Write(try_map(parts, Write::into_owned)?),
+            Self::Update(parts) => Call::Update(try_map(parts, Gradients::into_owned)?),
+            Self::Accumulate(parts) => Call::Accumulate(try_map(parts, Gradients::into_owned)?),
+        })
+    }
+}
+
+pub fn try_map<T, U>(items: impl IntoIterator<Item = T>, f: impl FnMut(T) -> Result<U>) -> Result<Vec<U>> {
+    items.into_iter().map(f).collect()
+}

@@ -1,0 +1,61 @@
+//! Calls on the gradients that tables have gathered.
+
+use std::sync::Arc;
+
+use recore_engine::{Engine, Result, Table};
+
+use super::pointers::{In, Out};
+use super::status::{Status, guard};
+use super::table::TableHandle;
+use crate::call::try_map;
+
+/// Runs `body` on tables of one store. With no tables, the result is the default.
+fn on_tables<T: Default>(
+    tables: In<In<TableHandle>>,
+    count: usize,
+    body: impl FnOnce(&Engine, &[Arc<Table>]) -> Result<T>,
+) -> Result<T> {
+    let tables = try_map(tables.buffer("tables", count)?.get(), In::get)?;
+    let Some(first) = tables.first() else { return Ok(T::default()) };
+    let local = try_map(&tables, |table| first.check_same_store(table).map(|()| table.local.clone()))?;
+    body(first.store.enter()?, &local)
+}
+
+/// Takes one step on each of these tables of one store, with the gradients that it has gathered, if any.
+/// A refused step keeps the gradients.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_step(tables: In<In<TableHandle>>, table_count: usize) -> Status {
+    guard(|| on_tables(tables, table_count, Engine::step))
+}
+
+/// Drops the gradients that the tables have gathered.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_discard(tables: In<In<TableHandle>>, table_count: usize) -> Status {
+    guard(|| on_tables(tables, table_count, Engine::discard))
+}
+
+/// Multiplies the gradients that the tables have gathered so far, as clipping and loss scaling do.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_scale_gradients(
+    tables: In<In<TableHandle>>,
+    table_count: usize,
+    factor: f64,
+) -> Status {
+    guard(|| on_tables(tables, table_count, |engine, tables| engine.scale_gradients(tables, factor)))
+}
+
+/// Gives the norm of all gradients that the tables have gathered, with those of equal keys summed.
+/// `order` is positive, or INFINITY. The norm is NaN if a gradient is not finite.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_gradient_norm(
+    tables: In<In<TableHandle>>,
+    table_count: usize,
+    order: f64,
+    norm: Out<f64>,
+) -> Status {
+    guard(|| {
+        norm.set("norm", || {
+            on_tables(tables, table_count, |engine, tables| engine.gradient_norm(tables, order))
+        })
+    })
+}

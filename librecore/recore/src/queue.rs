@@ -1,0 +1,133 @@
+//! Runs a store's asynchronous calls one after another, in the order they were made.
+
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{AcqRel, Acquire, Relaxed},
+};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use recore_engine::{Error, Result};
+
+use crate::contain_panic;
+
+/// Starting one more call than this waits for room, which bounds the memory of their copies.
+const DEPTH: usize = 64;
+
+/// Failures kept for `flush` to report.
+const MAX_FAILURES: usize = 1024;
+
+/// The outcome of an asynchronous call.
+#[derive(Default)]
+pub struct Future {
+    result: Mutex<Option<Result<()>>>,
+    finished: Condvar,
+    reported: AtomicBool,
+}
+
+impl Future {
+    /// Returns the call's result, or a timeout error if it is still running after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        let result =
+            self.finish_within(timeout).ok_or_else(|| Error::Timeout("the call is still running".into()))?;
+        self.reported.store(true, Relaxed);
+        result
+    }
+
+    /// Waits, leaving any error for someone else to report.
+    pub fn finish(&self) {
+        self.finish_within(Duration::MAX);
+    }
+
+    fn finish_within(&self, timeout: Duration) -> Option<Result<()>> {
+        let result = self.result.lock().unwrap();
+        self.finished.wait_timeout_while(result, timeout, |result| result.is_none()).unwrap().0.clone()
+    }
+}
+
+type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+
+struct Worker {
+    jobs: SyncSender<(Job, Arc<Future>)>,
+    thread: JoinHandle<()>,
+    last: Arc<Future>,
+}
+
+#[derive(Default)]
+struct Progress {
+    unfinished: AtomicUsize,
+    failures: Mutex<Vec<Arc<Future>>>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// Started by the first call.
+    worker: Mutex<Option<Worker>>,
+    progress: Arc<Progress>,
+}
+
+impl Queue {
+    pub fn submit(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<Arc<Future>> {
+        let mut worker = self.worker.lock().unwrap();
+        let worker = match &mut *worker {
+            Some(worker) => worker,
+            none => none.insert(self.start()?),
+        };
+        worker.last = Arc::default();
+        self.progress.unfinished.fetch_add(1, AcqRel);
+        worker.jobs.send((Box::new(job), worker.last.clone())).expect("the worker outlives its sender");
+        Ok(worker.last.clone())
+    }
+
+    fn start(&self) -> Result<Worker> {
+        let (jobs, received) = sync_channel::<(Job, Arc<Future>)>(DEPTH);
+        let progress = self.progress.clone();
+        let work = move || received.into_iter().for_each(|(job, future)| progress.run(job, future));
+        let thread = thread::Builder::new().name("recore-queue".into()).spawn(work);
+        let thread =
+            thread.map_err(|cause| Error::OutOfMemory(format!("the system refused a thread: {cause}")))?;
+        Ok(Worker { jobs, thread, last: Arc::default() })
+    }
+
+    /// Waits for the calls submitted so far.
+    pub fn drain(&self) {
+        if self.progress.unfinished.load(Acquire) > 0 {
+            let last = self.worker.lock().unwrap().as_ref().map(|worker| worker.last.clone());
+            last.inspect(|last| last.finish());
+        }
+    }
+
+    /// Drains, and reports the first failure that no wait has reported.
+    pub fn flush(&self) -> Result<()> {
+        self.drain();
+        let failures = std::mem::take(&mut *self.progress.failures.lock().unwrap());
+        let unreported = failures.iter().find(|future| !future.reported.load(Relaxed));
+        unreported.map_or(Ok(()), |future| future.wait(Duration::MAX))
+    }
+}
+
+impl Progress {
+    fn run(&self, job: Job, future: Arc<Future>) {
+        let result = contain_panic(job);
+        if result.is_err() {
+            let mut failures = self.failures.lock().unwrap();
+            failures.retain(|future| !future.reported.load(Relaxed));
+            failures.truncate(MAX_FAILURES - 1);
+            failures.push(future.clone());
+        }
+        *future.result.lock().unwrap() = Some(result);
+        future.finished.notify_all();
+        self.unfinished.fetch_sub(1, AcqRel);
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Ok(Some(Worker { jobs, thread, .. })) = self.worker.get_mut().map(Option::take) {
+            drop(jobs);
+            _ = thread.join();
+        }
+    }
+}

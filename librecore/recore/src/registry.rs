@@ -1,0 +1,99 @@
+//! The process's open stores and thread pools, and what a fork does to them.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use recore_engine::{Error, Result, Workers};
+
+use crate::store::Store;
+
+struct Registry {
+    stores: BTreeMap<String, (Generation, Weak<Store>)>,
+    pools: BTreeMap<(Generation, usize), Weak<Workers>>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { stores: BTreeMap::new(), pools: BTreeMap::new() });
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// How many forks lie between the first process and the one that made something.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Generation(u64);
+
+impl Generation {
+    pub fn current() -> Self {
+        Self(FORKS.load(Relaxed))
+    }
+
+    /// A child has neither its parent's threads nor its tables' memory, and may find their locks held.
+    pub fn check(self) -> Result<()> {
+        if self == Self::current() {
+            return Ok(());
+        }
+        Err(Error::Forked(
+            "this store was opened before a fork, and only the parent process can use it; \
+             look rows up in the parent, or open a new store in the child"
+                .into(),
+        ))
+    }
+}
+
+/// A name that no store of this process has been given by default.
+pub fn fresh_name() -> String {
+    static OPENED: AtomicU64 = AtomicU64::new(0);
+    format!("store-{}", OPENED.fetch_add(1, Relaxed))
+}
+
+pub fn add(store: &Arc<Store>) -> Result<()> {
+    let stores = &mut lock().stores;
+    stores.retain(|_, (_, store)| store.strong_count() > 0);
+    if stores.get(store.name()).is_some_and(|(born, _)| born.check().is_ok()) {
+        return Err(Error::AlreadyExists(format!("a store named {:?} is already open", store.name())));
+    }
+    stores.insert(store.name().into(), (Generation::current(), Arc::downgrade(store)));
+    Ok(())
+}
+
+pub fn remove(name: &str) {
+    lock().stores.remove(name);
+}
+
+pub fn find(name: &str) -> Result<Arc<Store>> {
+    let entry = lock().stores.get(name).cloned();
+    let store = entry.map(|(born, store)| born.check().map(|()| store.upgrade())).transpose()?.flatten();
+    store.ok_or_else(|| Error::NotFound(format!("no store named {name:?} is open in this process")))
+}
+
+/// Stores that ask for the same number of threads share one pool.
+pub fn workers(threads: usize) -> Result<Arc<Workers>> {
+    let (pools, key) = (&mut lock().pools, (Generation::current(), threads));
+    let workers =
+        pools.get(&key).and_then(Weak::upgrade).map_or_else(|| Workers::new(threads).map(Arc::new), Ok)?;
+    pools.insert(key, Arc::downgrade(&workers));
+    Ok(workers)
+}
+
+fn lock() -> MutexGuard<'static, Registry> {
+    watch_forks();
+    REGISTRY.lock().unwrap()
+}
+
+/// Holds the registry's lock across every fork, so that no child finds it taken by a thread it lacks.
+fn watch_forks() {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) });
+    extern "C" fn before() {
+        _ = HELD.try_with(|held| held.set(REGISTRY.lock().ok()));
+    }
+    extern "C" fn in_parent() {
+        _ = HELD.try_with(Cell::take);
+    }
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+        in_parent();
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers cannot unwind, and the child's only adds to a counter and releases a futex.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+}
