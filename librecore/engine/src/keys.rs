@@ -52,6 +52,11 @@ impl Bags<'_> {
         self.offsets[bags.start] as usize..self.offsets[bags.end] as usize
     }
 
+    /// The bag that holds key number `key`.
+    pub(crate) fn bag_of(&self, key: usize) -> usize {
+        self.offsets.partition_point(|&offset| offset as usize <= key) - 1
+    }
+
     #[inline(always)]
     pub(crate) fn weight(&self, key: usize) -> f32 {
         self.weights.as_ref().map_or(1.0, |weights| weights[key])

@@ -4,6 +4,7 @@
 //! before it changes a row, so a refused call changes nothing.
 
 mod accumulate;
+mod block;
 mod error;
 mod gradients;
 mod groups;
@@ -16,11 +17,12 @@ mod matrix;
 mod memory;
 mod merge;
 mod optimizer;
+mod piece;
+mod reader;
 mod rows;
 mod scan;
 mod settings;
 mod slots;
-mod stream;
 mod sync;
 mod table;
 mod update;

@@ -122,6 +122,15 @@ impl<'a> MatrixMut<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(at * self.stride), width) }
     }
 
+    /// As `row`, for each of several.
+    #[inline(always)]
+    pub(crate) fn rows(&mut self, range: Range<usize>, width: usize) -> impl Iterator<Item = &mut [f32]> {
+        assert!(range.end <= self.rows && width == self.width);
+        let (start, stride) = (self.start, self.stride);
+        // SAFETY: as in `row`; rows do not overlap, and each is given once.
+        range.map(move |at| unsafe { std::slice::from_raw_parts_mut(start.add(at * stride), width) })
+    }
+
     /// Splits off the first `rows` rows.
     pub(crate) fn take_rows(&mut self, rows: usize) -> Self {
         assert!(rows <= self.rows);

@@ -3,7 +3,7 @@
 use crate::gradients::Batch;
 use crate::groups::Dealt;
 use crate::kernels::math::{add_scaled, set_scaled};
-use crate::kernels::prefetch_floats;
+use crate::kernels::prefetch::Hint;
 use crate::rows::Rows;
 
 const NONE: u32 = u32::MAX;
@@ -58,7 +58,7 @@ impl<'a> Merged<'a> {
     #[inline(always)]
     pub fn prefetch(&self, at: usize, width: usize) {
         if let Some(&first) = self.firsts.get(at) {
-            prefetch_floats(self.terms[first as usize].grad.as_ptr(), width);
+            Hint::Keep.prefetch_floats(self.terms[first as usize].grad.as_ptr(), width);
         }
     }
 

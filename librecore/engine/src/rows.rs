@@ -6,7 +6,9 @@
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
-use crate::index::{Held, Index, Sighting};
+use crate::block::{AHEAD, sight_block};
+use crate::index::{Activity, Held, Index, Sighting, Writing};
+use crate::kernels::prefetch::Hint;
 use crate::memory::{Budget, Charge, Column};
 use crate::slots::Slots;
 use crate::{Error, Result};
@@ -16,6 +18,7 @@ const INDEX_BYTES_A_ROW: u64 = 28;
 
 pub struct Rows {
     pub index: Index,
+    pub activity: Activity,
     width: usize,
     state_width: usize,
     values: Column,
@@ -29,6 +32,7 @@ impl Rows {
         let row_bytes = ((width + state_width) * size_of::<f32>()) as u64 + INDEX_BYTES_A_ROW;
         Ok(Self {
             index: Index::new(salt)?,
+            activity: Activity::default(),
             width,
             state_width,
             values: Column::new(width * size_of::<f32>()),
@@ -41,52 +45,28 @@ impl Rows {
         self.state_width
     }
 
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// How to prefetch the rows of `keys` keys.
+    pub fn hint(&self, keys: usize) -> Hint {
+        Hint::for_rows(self.values.mapped_bytes(), keys)
+    }
+
     pub fn bytes(&self) -> u64 {
         let touched = self.slots.lock().unwrap().touched();
         touched * ((self.width + self.state_width) * size_of::<f32>()) as u64 + self.index.bytes()
     }
 
     #[inline(always)]
-    pub fn seen<'a>(&'a self, sighting: Sighting<'a>) -> Seen<'a> {
-        Seen { sighting, values: self.values.cell(sighting.slot).cast() }
+    pub fn values_at(&self, slot: u32) -> *mut f32 {
+        self.values.cell(slot).cast()
     }
 
     #[inline(always)]
-    pub fn state_address(&self, seen: Seen) -> *const f32 {
-        self.state.cell(seen.sighting.slot).cast()
-    }
-
-    /// Copies the row, as the sighting's version has it if `seen.is_current()` afterwards.
-    #[inline(always)]
-    pub fn copy(&self, seen: Seen, out: &mut [f32]) {
-        assert_eq!(out.len(), self.width);
-        // SAFETY: the cell is mapped and `width` long. See `Seen` for the race with writers.
-        unsafe { ptr::copy_nonoverlapping(seen.values, out.as_mut_ptr(), out.len()) }
-    }
-
-    /// As `copy`, for the optimizer state.
-    pub fn copy_state(&self, seen: Seen, out: &mut [f32]) {
-        assert_eq!(out.len(), self.state_width);
-        if !out.is_empty() {
-            // SAFETY: as in `copy`.
-            unsafe { ptr::copy_nonoverlapping(self.state_address(seen), out.as_mut_ptr(), out.len()) }
-        }
-    }
-
-    /// As `copy`, but adds `weight` times the row to `sum`.
-    #[inline(always)]
-    pub fn add(&self, seen: Seen, weight: f32, sum: &mut [f32]) {
-        assert_eq!(sum.len(), self.width);
-        let (blocks, rest) = sum.as_chunks_mut::<16>();
-        for (at, block) in blocks.iter_mut().enumerate() {
-            // SAFETY: as in `copy`; the block lies within the row.
-            let values = unsafe { seen.values.cast::<[f32; 16]>().add(at).read() };
-            *block = std::array::from_fn(|lane| block[lane] + weight * values[lane]);
-        }
-        for (at, sum) in (blocks.len() * 16..).zip(rest) {
-            // SAFETY: likewise.
-            *sum += weight * unsafe { seen.values.add(at).read() };
-        }
+    pub fn state_at(&self, slot: u32) -> *mut f32 {
+        if self.state_width == 0 { ptr::dangling_mut() } else { self.state.cell(slot).cast() }
     }
 
     #[inline(always)]
@@ -99,8 +79,9 @@ impl Rows {
     }
 
     /// Removes those of the keys that are present, and says how many that was.
-    pub fn remove(&self, keys: impl Iterator<Item = u64>) -> usize {
-        let freed: Vec<u32> = keys.filter_map(|key| self.index.remove(key)).collect();
+    pub fn remove(&self, keys: &[u64]) -> usize {
+        let _writing = self.activity.begin();
+        let freed: Vec<u32> = keys.iter().filter_map(|&key| self.index.remove(key)).collect();
         self.slots.lock().unwrap().free(&freed);
         freed.len()
     }
@@ -122,29 +103,6 @@ impl Rows {
     }
 }
 
-/// A row found without a lock.
-///
-/// Reading it is the read side of a sequence lock, and may overlap a writer. Rust has no atomic copy
-/// to express that, so the loads go through raw pointers, never references. What they load is only
-/// copied or summed, never branched on, and is overwritten unless `is_current` holds afterwards.
-#[derive(Clone, Copy)]
-pub struct Seen<'a> {
-    sighting: Sighting<'a>,
-    values: *const f32,
-}
-
-impl Seen<'_> {
-    #[inline(always)]
-    pub fn is_current(self) -> bool {
-        self.sighting.is_current()
-    }
-
-    #[inline(always)]
-    pub fn address(self) -> *const f32 {
-        self.values
-    }
-}
-
 /// Sole access to a row and its state. A new row holds garbage until its holder fills both.
 pub struct Row<'a> {
     rows: &'a Rows,
@@ -156,13 +114,12 @@ impl Row<'_> {
     /// The values and the optimizer state.
     #[inline(always)]
     pub fn parts(&mut self) -> (&mut [f32], &mut [f32]) {
-        let Rows { values, state, width, state_width, .. } = self.rows;
-        let state = if *state_width == 0 { ptr::dangling_mut() } else { state.cell(self.held.slot).cast() };
+        let (rows, slot) = (self.rows, self.held.slot);
         // SAFETY: both cells are mapped and that long, and the bucket's lock keeps other writers out.
         unsafe {
             (
-                slice::from_raw_parts_mut(values.cell(self.held.slot).cast(), *width),
-                slice::from_raw_parts_mut(state, *state_width),
+                slice::from_raw_parts_mut(rows.values_at(slot), rows.width),
+                slice::from_raw_parts_mut(rows.state_at(slot), rows.state_width),
             )
         }
     }
@@ -182,7 +139,15 @@ impl Room {
 
     /// For one thread's share of the call. The shares' `keys` must not add up to more than was reserved.
     pub fn writer(&self, keys: usize) -> Writer<'_> {
-        Writer { rows: &self.rows, hand: Vec::new(), allowance: keys }
+        let rows = &*self.rows;
+        Writer {
+            rows,
+            _writing: rows.activity.begin(),
+            hint: rows.hint(keys),
+            sightings: Vec::new(),
+            hand: Vec::new(),
+            allowance: keys,
+        }
     }
 }
 
@@ -195,15 +160,42 @@ impl Drop for Room {
 /// Locks rows for changing, and makes those that are missing.
 pub struct Writer<'a> {
     rows: &'a Rows,
+    _writing: Writing<'a>,
+    hint: Hint,
+    sightings: Vec<Option<Sighting<'a>>>,
     /// Slots are taken a handful at a time, to spare the table's mutex.
     hand: Vec<u32>,
     allowance: usize,
 }
 
 impl<'a> Writer<'a> {
+    /// Finds the next block of keys, which are then locked in order.
     #[inline(always)]
-    pub fn lock<'b>(&'b mut self, key: u64, seen: Option<Seen<'b>>) -> Result<Row<'b>> {
-        match seen.and_then(|seen| seen.sighting.try_lock().or_else(|| self.rows.index.lock(key))) {
+    pub fn find(&mut self, keys: &[u64]) {
+        sight_block(&self.rows.index, keys, &mut self.sightings);
+    }
+
+    /// Fetches several rows at once: the caller's loop is too long for single fetches to overlap.
+    #[inline(always)]
+    fn fetch_from(&self, at: usize, width: usize) {
+        const BURST: usize = AHEAD / 2;
+        if at.is_multiple_of(BURST) {
+            let (start, end) =
+                (if at == 0 { 0 } else { at + BURST }, self.sightings.len().min(at + 2 * BURST));
+            for sighting in self.sightings[start.min(end)..end].iter().flatten() {
+                self.hint.prefetch_floats(self.rows.values_at(sighting.slot), width);
+                self.hint.prefetch_floats(self.rows.state_at(sighting.slot), self.rows.state_width);
+            }
+        }
+    }
+
+    /// Locks `key`, which is number `at` of the block.
+    #[inline(always)]
+    pub fn lock(&mut self, at: usize, key: u64, width: usize) -> Result<Row<'_>> {
+        self.fetch_from(at, width);
+        match self.sightings[at]
+            .and_then(|sighting| sighting.try_lock().or_else(|| self.rows.index.lock(key)))
+        {
             Some(held) => Ok(self.rows.row(held, false)),
             None => self.insert(key),
         }

@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex, RwLock};
 use serde::Serialize;
 
 use crate::accumulate::Gathered;
+use crate::block::{BLOCK, find_block};
 use crate::init::Filler;
+use crate::kernels::prefetch::Hint;
 use crate::memory::Budget;
 use crate::optimizer::check_rate;
 use crate::rows::Rows;
-use crate::stream::Stream;
 use crate::{Error, MAX_WIDTH, Result, Settings, require};
 
 const MAX_NAME_BYTES: usize = 255;
@@ -161,10 +162,11 @@ impl Table {
     pub fn contains(&self, keys: &[u64], found: &mut [u8]) -> Result<()> {
         require!(found.len() == keys.len(), "found has {} entries for {} keys", found.len(), keys.len());
         let rows = self.rows()?;
-        let mut stream = Stream::new(&rows, keys, 0, 0);
-        for (&key, found) in keys.iter().zip(found) {
-            let seen = stream.next_row();
-            *found = seen.is_some_and(|seen| seen.is_current() || rows.lock(key).is_some()).into();
+        found.fill(0);
+        for (keys, found) in keys.chunks(BLOCK).zip(found.chunks_mut(BLOCK)) {
+            find_block(&rows.index, keys, |at, sighting| {
+                found[at] = (sighting.is_current() || rows.lock(keys[at]).is_some()).into();
+            });
         }
         Ok(())
     }
@@ -172,19 +174,23 @@ impl Table {
     /// Deletes the keys' rows and state, and returns how many there were. New rows reuse their space.
     pub fn delete(&self, keys: &[u64]) -> Result<u64> {
         let rows = self.rows()?;
-        let delete_run = |run: &[u64]| {
-            let mut stream = Stream::new(&rows, run, 0, 0);
-            rows.remove(run.iter().copied().filter(|_| stream.next_row().is_some())) as u64
+        let delete_block = |keys: &[u64]| {
+            let mut present = Vec::new();
+            find_block(&rows.index, keys, |at, _| present.push(keys[at]));
+            rows.remove(&present) as u64
         };
-        Ok(keys.chunks(4096).map(delete_run).sum())
+        Ok(keys.chunks(BLOCK).map(delete_block).sum())
     }
 
     /// Draws the first keys' rows into the processor's caches, as many as will stay there.
     pub fn prefetch(&self, keys: &[u64]) -> Result<()> {
         let rows = self.rows()?;
         let keys = &keys[..keys.len().min(PREFETCH_BYTES / (self.width * size_of::<f32>()).max(64))];
-        let mut stream = Stream::new(&rows, keys, self.width, 0);
-        keys.iter().for_each(|_| _ = stream.next_row());
+        for keys in keys.chunks(BLOCK) {
+            find_block(&rows.index, keys, |_, row| {
+                Hint::Keep.prefetch_floats(rows.values_at(row.slot), self.width)
+            });
+        }
         Ok(())
     }
 

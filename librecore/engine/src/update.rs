@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::block::{AHEAD, BLOCK};
 use crate::gradients::{Batch, admit};
 use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
 use crate::kernels::math::add_scaled;
 use crate::merge::Merged;
 use crate::optimizer::Rule;
 use crate::rows::{Room, Rows};
-use crate::stream::{AHEAD, Stream};
 use crate::table::by_table;
 use crate::workers::cost;
 use crate::{Engine, Gradients, MAX_KEYS, Result, Table, require};
@@ -121,29 +121,30 @@ impl Engine {
 
 #[inline(always)]
 fn apply(table: &Table, room: &Room, rule: Rule, merged: &Merged, width: usize) -> Result<()> {
-    let mut stream = Stream::new(room.rows(), &merged.keys, width, room.rows().state_width());
     let mut writer = room.writer(merged.keys.len());
     let mut sum = vec![0.0; width];
     let sum = &mut sum[..width];
-    for (at, &key) in merged.keys.iter().enumerate() {
-        let seen = stream.next_row();
-        merged.prefetch(at + AHEAD / 2, width);
-        let lone = merged.lone(at, width).filter(|_| rule.weight_decay == 0.0);
-        if lone.is_none() {
-            merged.sum(at, sum);
+    for (first, keys) in (0..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {
+        writer.find(keys);
+        for (at, &key) in (first..).zip(keys) {
+            merged.prefetch(at + AHEAD / 2, width);
+            let lone = merged.lone(at, width).filter(|_| rule.weight_decay == 0.0);
+            if lone.is_none() {
+                merged.sum(at, sum);
+            }
+            let mut row = writer.lock(at - first, key, width)?;
+            let is_new = row.is_new;
+            let (values, state) = row.parts();
+            let values = &mut values[..width];
+            if is_new {
+                table.filler.fill(key, values);
+                table.settings().optimizer.reset(state);
+            }
+            if rule.weight_decay != 0.0 {
+                add_scaled(sum, rule.weight_decay, values);
+            }
+            rule.apply(values, state, &lone.unwrap_or(sum)[..width]);
         }
-        let mut row = writer.lock(key, seen)?;
-        let is_new = row.is_new;
-        let (values, state) = row.parts();
-        let values = &mut values[..width];
-        if is_new {
-            table.filler.fill(key, values);
-            table.settings().optimizer.reset(state);
-        }
-        if rule.weight_decay != 0.0 {
-            add_scaled(sum, rule.weight_decay, values);
-        }
-        rule.apply(values, state, &lone.unwrap_or(sum)[..width]);
     }
     Ok(())
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::block::{AHEAD, BLOCK};
 use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
-use crate::kernels::prefetch_floats;
+use crate::kernels::prefetch::Hint;
 use crate::rows::Room;
-use crate::stream::{AHEAD, Stream};
 use crate::table::by_table;
 use crate::workers::cost;
 use crate::{Engine, Keys, Matrix, Result, Table, require};
@@ -85,16 +85,19 @@ impl Engine {
 #[inline(always)]
 fn put(parts: &[&Write], pieces: &[Dealt], group: usize, room: &Room, width: usize) -> Result<()> {
     let state_width = room.rows().state_width();
-    let mut writer = room.writer(pieces.iter().map(|piece| piece.group(group).len()).sum());
-    for piece in pieces {
-        let (part, mentions) = (parts[piece.part], piece.group(group));
-        let keys: Vec<u64> = mentions.iter().map(|mention| mention.key).collect();
-        let mut stream = Stream::new(room.rows(), &keys, width, state_width);
+    let count = pieces.iter().map(|piece| piece.group(group).len()).sum();
+    let (mut writer, mut keys) = (room.writer(count), Vec::new());
+    let runs =
+        pieces.iter().flat_map(|piece| piece.group(group).chunks(BLOCK).map(|run| (parts[piece.part], run)));
+    for (part, mentions) in runs {
+        keys.clear();
+        keys.extend(mentions.iter().map(|mention| mention.key));
+        writer.find(&keys);
         for (at, mention) in mentions.iter().enumerate() {
             if let Some(later) = mentions.get(at + AHEAD / 2) {
-                prefetch_floats(part.rows.row(later.row as usize, width).as_ptr(), width);
+                Hint::Keep.prefetch_floats(part.rows.row(later.row as usize, width).as_ptr(), width);
             }
-            let mut row = writer.lock(mention.key, stream.next_row())?;
+            let mut row = writer.lock(at, mention.key, width)?;
             let (values, state) = row.parts();
             values.copy_from_slice(part.rows.row(mention.row as usize, width));
             match &part.state {

@@ -11,12 +11,14 @@
 //!    points to the new places.
 //! 4. No segment or directory is freed before the index, so a stale pointer is safe to follow.
 
+mod activity;
 mod bucket;
 mod growth;
 mod hash;
 
 use std::ptr;
 
+pub use activity::{Activity, Writing};
 pub use bucket::{Bucket, Held, Sighting};
 pub use hash::{Hash, mix};
 

@@ -5,8 +5,8 @@
 #![allow(unsafe_code)]
 
 pub mod math;
+pub mod prefetch;
 
-use crate::memory::LINE;
 use crate::{Error, Result};
 
 /// A set of vector kernels that this processor can run.
@@ -125,30 +125,4 @@ fn avx2<R>(body: impl FnOnce() -> R) -> R {
 #[target_feature(enable = "avx512f,avx512vl,bmi1,bmi2,lzcnt")]
 fn avx512<R>(body: impl FnOnce() -> R) -> R {
     body()
-}
-
-/// Starts fetching the line at `address` into the cache.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    // SAFETY: a prefetch reads nothing and never faults, whatever the address.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-}
-
-/// Starts fetching a row. Past its first lines, the processor's own prefetcher follows it.
-#[inline(always)]
-pub fn prefetch_floats(start: *const f32, count: usize) {
-    const FLOATS: usize = LINE / size_of::<f32>();
-    let count = count.min(8 * FLOATS);
-    for line in 0..count.div_ceil(FLOATS) {
-        prefetch(start.wrapping_add(line * FLOATS));
-    }
-    // Rows of other lengths straddle lines.
-    if count > 1 && !count.is_multiple_of(FLOATS) {
-        prefetch(start.wrapping_add(count - 1));
-    }
 }

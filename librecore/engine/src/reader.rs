@@ -1,0 +1,168 @@
+//! Reading rows without locks.
+//!
+//! This is the read side of a sequence lock, and may overlap a writer. Rust has no atomic copy to express
+//! that, so the loads go through raw pointers, never references. What they load is only copied or summed,
+//! never branched on, and callers overwrite it unless a check afterwards shows that no writer overlapped.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr;
+
+use crate::block::{AHEAD, BLOCK, find_block, sight_block};
+use crate::index::Sighting;
+use crate::kernels::prefetch::Hint;
+use crate::rows::Rows;
+
+/// How a read makes sure that it saw no row half written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Check {
+    /// It asks `Reader::stale` after each block.
+    EachRow,
+    /// It asks the table's `Activity` at the end. With no need to see the buckets again, it can find all
+    /// its keys before it touches a row, which keeps the index's page tables in the cache.
+    WholeTable,
+}
+
+impl Check {
+    /// The most keys to find at once.
+    pub fn run(self) -> usize {
+        match self {
+            Self::EachRow => BLOCK,
+            Self::WholeTable => 512 * BLOCK,
+        }
+    }
+}
+
+pub struct Reader<'a> {
+    rows: &'a Rows,
+    check: Check,
+    hint: Hint,
+    /// Each key's cell of values, or null; then `AHEAD` more nulls.
+    addresses: Vec<*const f32>,
+    sightings: Vec<Option<Sighting<'a>>>,
+}
+
+impl<'a> Reader<'a> {
+    /// For reading `keys` keys in all.
+    pub fn new(rows: &'a Rows, keys: usize, check: Check) -> Self {
+        Self { rows, check, hint: rows.hint(keys), addresses: Vec::new(), sightings: Vec::new() }
+    }
+
+    /// Finds the next run of keys, and starts fetching its first rows. `padding` has no row.
+    #[inline(always)]
+    pub fn find(&mut self, keys: &[u64], padding: Option<u64>, width: usize) -> Found<'_> {
+        let rows = self.rows;
+        assert!(width == rows.width());
+        self.addresses.clear();
+        self.addresses.resize(keys.len() + AHEAD, ptr::null());
+        if self.check == Check::EachRow {
+            sight_block(&rows.index, keys, &mut self.sightings);
+            for (address, sighting) in self.addresses.iter_mut().zip(&self.sightings) {
+                *address = sighting.map_or(ptr::null(), |sighting| rows.values_at(sighting.slot));
+            }
+        } else {
+            for (keys, addresses) in keys.chunks(BLOCK).zip(self.addresses.chunks_mut(BLOCK)) {
+                find_block(
+                    &rows.index,
+                    keys,
+                    #[inline(always)]
+                    |at, sighting| addresses[at] = rows.values_at(sighting.slot),
+                );
+            }
+        }
+        if let Some(padding) = padding {
+            for at in (0..keys.len()).filter(|&at| keys[at] == padding) {
+                self.addresses[at] = ptr::null();
+                self.sightings.get_mut(at).map(Option::take);
+            }
+        }
+        let found = Found { addresses: &self.addresses, hint: self.hint, width };
+        found.addresses[..AHEAD].iter().for_each(|&address| found.fetch(address));
+        found
+    }
+
+    /// Copies the optimizer state of key number `at`, if it has a row. Only under `Check::EachRow`.
+    pub fn copy_state(&self, at: usize, out: &mut [f32]) -> bool {
+        assert!(out.len() == self.rows.state_width());
+        if let Some(sighting) = self.sightings[at].filter(|_| !out.is_empty()) {
+            // SAFETY: the cell is mapped and that long. See the module for the race with writers.
+            unsafe {
+                ptr::copy_nonoverlapping(self.rows.state_at(sighting.slot), out.as_mut_ptr(), out.len())
+            }
+        }
+        self.sightings[at].is_some()
+    }
+
+    pub fn has_row(&self, at: usize) -> bool {
+        !self.addresses[at].is_null()
+    }
+
+    /// The keys of the last run whose rows may have changed while they were read.
+    #[inline(always)]
+    pub fn stale(&self) -> impl Iterator<Item = usize> {
+        (0..self.sightings.len())
+            .filter(|&at| self.sightings[at].is_some_and(|sighting| !sighting.is_current()))
+    }
+}
+
+/// The rows of a run of keys. All it holds fits in registers.
+#[derive(Clone, Copy)]
+pub struct Found<'a> {
+    addresses: &'a [*const f32],
+    hint: Hint,
+    width: usize,
+}
+
+impl<'a> Found<'a> {
+    #[inline(always)]
+    fn fetch(self, address: *const f32) {
+        if !address.is_null() {
+            self.hint.prefetch_floats(address, self.width);
+        }
+    }
+
+    /// The rows of these keys, each fetching a later one.
+    #[inline(always)]
+    pub fn rows(self, keys: Range<usize>) -> impl Iterator<Item = Option<Values<'a>>> {
+        let later = &self.addresses[keys.start + AHEAD..keys.end + AHEAD];
+        self.addresses[keys].iter().zip(later).map(
+            #[inline(always)]
+            move |(start, &later)| {
+                self.fetch(later);
+                (!start.is_null()).then_some(Values { start, width: self.width })
+            },
+        )
+    }
+}
+
+/// A mapped cell of `width` values.
+#[derive(Clone, Copy)]
+pub struct Values<'a> {
+    start: &'a *const f32,
+    width: usize,
+}
+
+impl Values<'_> {
+    #[inline(always)]
+    pub fn copy_to(self, out: &mut [f32]) {
+        assert!(out.len() == self.width);
+        // SAFETY: the cell is mapped and that long. See the module for the race with writers.
+        unsafe { ptr::copy_nonoverlapping(*self.start, out.as_mut_ptr(), out.len()) }
+    }
+
+    #[inline(always)]
+    pub fn add_to(self, sum: &mut [f32], weight: f32) {
+        assert!(sum.len() == self.width);
+        let start = *self.start;
+        let (blocks, rest) = sum.as_chunks_mut::<16>();
+        for (at, block) in blocks.iter_mut().enumerate() {
+            // SAFETY: as in `copy_to`; the block lies within the cell.
+            let values = unsafe { start.cast::<[f32; 16]>().add(at).read() };
+            *block = std::array::from_fn(|lane| block[lane] + weight * values[lane]);
+        }
+        for (at, sum) in (blocks.len() * 16..).zip(rest) {
+            // SAFETY: likewise.
+            *sum += weight * unsafe { start.add(at).read() };
+        }
+    }
+}
