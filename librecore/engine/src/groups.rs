@@ -12,6 +12,9 @@ use crate::{Keys, Result};
 /// The keys that one thread deals at a time.
 pub const PIECE_KEYS: usize = 16 * 1024;
 
+/// Mentions in a group: few enough to merge within the nearest cache.
+const GROUP_KEYS: usize = 1024 + 512;
+
 /// One mention of a key.
 #[derive(Clone, Copy, Default)]
 pub struct Mention {
@@ -29,7 +32,8 @@ pub struct Grouping {
 }
 
 impl Grouping {
-    pub fn at_least(groups: usize) -> Self {
+    pub fn new(keys: usize, threads: usize) -> Self {
+        let groups = (keys / GROUP_KEYS).max(if threads > 1 { 2 * threads } else { 1 });
         Self { bits: groups.next_power_of_two().ilog2().min(u8::BITS) }
     }
 

@@ -27,7 +27,7 @@ impl<'a> Merged<'a> {
         let count: usize = pieces.iter().map(|piece| piece.group(group).len()).sum();
         let (mut keys, mut firsts) = (Vec::with_capacity(count), Vec::with_capacity(count));
         let mut terms = Vec::with_capacity(count);
-        let mut seen = vec![NONE; (count * 3).next_power_of_two()];
+        let mut seen = vec![NONE; (count * 4).next_power_of_two()];
         // Backwards, so that adding to the front of each list leaves it in input order.
         for piece in pieces.iter().rev() {
             let grads = &batches[piece.part].grads;

@@ -137,16 +137,14 @@ impl Room {
         &self.rows
     }
 
-    /// For one thread's share of the call. The shares' `keys` must not add up to more than was reserved.
-    pub fn writer(&self, keys: usize) -> Writer<'_> {
+    /// For one thread's share of the call.
+    pub fn writer(&self) -> Writer<'_> {
         let rows = &*self.rows;
         Writer {
             rows,
             _writing: rows.activity.begin(),
-            hint: rows.hint(keys),
+            hint: rows.hint(self.count as usize),
             sightings: Vec::new(),
-            hand: Vec::new(),
-            allowance: keys,
         }
     }
 }
@@ -163,9 +161,6 @@ pub struct Writer<'a> {
     _writing: Writing<'a>,
     hint: Hint,
     sightings: Vec<Option<Sighting<'a>>>,
-    /// Slots are taken a handful at a time, to spare the table's mutex.
-    hand: Vec<u32>,
-    allowance: usize,
 }
 
 impl<'a> Writer<'a> {
@@ -201,24 +196,10 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn insert(&mut self, key: u64) -> Result<Row<'a>> {
-        if self.hand.is_empty() {
-            let count = self.allowance.min(64);
-            assert!(count > 0, "more rows than were reserved");
-            self.allowance -= count;
-            self.rows.slots.lock().unwrap().take(count, &mut self.hand);
-        }
-        match self.rows.index.lock_or_insert(key, || self.hand.pop().expect("the hand was just filled")) {
+    fn insert(&self, key: u64) -> Result<Row<'a>> {
+        match self.rows.index.lock_or_insert(key, |hand| self.rows.slots.lock().unwrap().deal(hand)) {
             Ok((held, is_new)) => Ok(self.rows.row(held, is_new)),
             Err(cause) => Err(Error::Incomplete(format!("only some rows were changed: {cause}"))),
-        }
-    }
-}
-
-impl Drop for Writer<'_> {
-    fn drop(&mut self) {
-        if !self.hand.is_empty() {
-            self.rows.slots.lock().unwrap().give_back(&self.hand);
         }
     }
 }

@@ -1,10 +1,15 @@
 //! Which of a table's slots are free, and how many are promised to calls under way.
 
+use crate::index::STRIPES;
 use crate::memory::Charge;
 use crate::{Error, Result};
 
 /// The most rows that a table holds in memory.
-pub const MAX_ROWS: u64 = u32::MAX as u64;
+const MAX_ROWS: u64 = u32::MAX as u64;
+
+/// Each stripe takes slots a handful at a time. That spares this mutex, and puts a stripe's rows and state
+/// on pages of their own, so that a step, which goes stripe by stripe, walks fewer page tables.
+const MAX_HAND: u64 = 1024;
 
 pub struct Slots {
     /// Slots below this have been handed out, and take memory.
@@ -29,7 +34,8 @@ impl Slots {
 
     /// How many slots must be mapped before `count` more are promised.
     pub fn capacity_for(&self, count: u64) -> Result<u64> {
-        let capacity = self.touched_after(self.promised + count);
+        let needed = self.touched_after(self.promised + count);
+        let capacity = needed + STRIPES as u64 * Self::hand_size(2 * needed);
         if capacity > MAX_ROWS {
             return Err(Error::OutOfMemory(format!("a table holds at most {MAX_ROWS} rows in memory")));
         }
@@ -55,28 +61,25 @@ impl Slots {
         self.charge.set(self.touched_after(self.budgeted) * self.row_bytes);
     }
 
-    /// Moves `count` promised slots to `hand`, to be popped: freed ones first, new ones in rising order.
-    pub fn take(&mut self, count: usize, hand: &mut Vec<u32>) {
-        let reused = count.min(self.free.len());
-        let end = self.touched + (count - reused) as u64;
-        hand.extend((self.touched as u32..end as u32).rev());
-        hand.extend(self.free.drain(self.free.len() - reused..));
-        self.touched = end;
+    /// A 4,096th of the table, so that the stripes' hands together hold under 2% of it.
+    fn hand_size(slots: u64) -> u64 {
+        (slots / 4096).clamp(1, MAX_HAND)
+    }
+
+    /// Refills a stripe's empty hand, to be popped: with freed slots, or else with new ones in a row.
+    pub fn deal(&mut self, hand: &mut Vec<u32>) {
+        if self.free.is_empty() {
+            let end = self.touched + Self::hand_size(self.touched);
+            hand.extend((self.touched as u32..end as u32).rev());
+            self.touched = end;
+        } else {
+            let kept = self.free.len() - Self::hand_size(self.free.len() as u64) as usize;
+            hand.extend(self.free.drain(kept..));
+        }
     }
 
     /// Frees slots that held rows.
     pub fn free(&mut self, slots: &[u32]) {
         self.free.extend_from_slice(slots);
-    }
-
-    /// Takes back what is left of a hand. New slots at the very end go back to costing nothing.
-    pub fn give_back(&mut self, hand: &[u32]) {
-        let at_end = hand
-            .iter()
-            .zip((0..self.touched).rev())
-            .take_while(|&(&slot, end)| u64::from(slot) == end)
-            .count();
-        self.touched -= at_end as u64;
-        self.free(&hand[at_end..]);
     }
 }

@@ -14,9 +14,6 @@ use crate::table::by_table;
 use crate::workers::cost;
 use crate::{Engine, Gradients, MAX_KEYS, Result, Table, require};
 
-/// Mentions in a group: few enough to merge within the nearest cache.
-const GROUP_KEYS: usize = 2048;
-
 /// All that one table gets in a step.
 pub struct Step<'a> {
     pub table: &'a Table,
@@ -60,9 +57,7 @@ impl Engine {
             let keys: usize = step.batches.iter().map(|batch| batch.keys.ids.len()).sum();
             require!(keys <= MAX_KEYS, "a step takes at most {MAX_KEYS} keys for one table; got {keys}");
             let cost = cost(keys, step.table.width() + step.table.state_width());
-            let threads = self.workers.threads_for(cost);
-            let grouping =
-                Grouping::at_least((keys / GROUP_KEYS).max(if threads > 1 { 2 * threads } else { 1 }));
+            let grouping = Grouping::new(keys, self.workers.threads_for(cost));
             let (rows, finite) = (step.table.rows()?, step.finite.unwrap_or(true));
             plans.push(Plan { step, rows, grouping, pieces: Vec::new(), finite, cost });
         }
@@ -121,7 +116,7 @@ impl Engine {
 
 #[inline(always)]
 fn apply(table: &Table, room: &Room, rule: Rule, merged: &Merged, width: usize) -> Result<()> {
-    let mut writer = room.writer(merged.keys.len());
+    let mut writer = room.writer();
     let mut sum = vec![0.0; width];
     let sum = &mut sum[..width];
     for (first, keys) in (0..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {

@@ -57,8 +57,8 @@ impl Engine {
         for parts in by_table(&parts, |part| &part.table) {
             let rows = parts[0].table.rows()?;
             let cost = parts.iter().map(|part| part.cost()).sum();
-            let threads = self.workers.threads_for(cost);
-            let grouping = Grouping::at_least(if threads > 1 { 4 * threads } else { 1 });
+            let keys = parts.iter().map(|part| part.keys.rows()).sum();
+            let grouping = Grouping::new(keys, self.workers.threads_for(cost));
             let ranges = (0..parts.len())
                 .flat_map(|at| parts[at].keys.pieces(PIECE_KEYS).map(move |range| (at, range)));
             let deal = |(at, range): (usize, _)| grouping.deal(&rows, at, &parts[at].keys, range, 1.0);
@@ -85,8 +85,7 @@ impl Engine {
 #[inline(always)]
 fn put(parts: &[&Write], pieces: &[Dealt], group: usize, room: &Room, width: usize) -> Result<()> {
     let state_width = room.rows().state_width();
-    let count = pieces.iter().map(|piece| piece.group(group).len()).sum();
-    let (mut writer, mut keys) = (room.writer(count), Vec::new());
+    let (mut writer, mut keys) = (room.writer(), Vec::new());
     let runs =
         pieces.iter().flat_map(|piece| piece.group(group).chunks(BLOCK).map(|run| (parts[piece.part], run)));
     for (part, mentions) in runs {

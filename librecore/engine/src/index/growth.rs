@@ -18,6 +18,8 @@ pub struct Ledger {
     /// Each segment's keys, at its first directory entry.
     counts: Vec<u16>,
     keys: u64,
+    /// Slots set aside for the stripe's next keys.
+    pub hand: Vec<u32>,
 }
 
 impl Ledger {
@@ -60,7 +62,7 @@ impl Index {
             salt,
             directories: array::from_fn(|stripe| AtomicSpan::new(directories[stripe])),
             stripes: array::from_fn(|_| {
-                Stripe(Mutex::new(Ledger { depths: vec![0], counts: vec![0], keys: 0 }))
+                Stripe(Mutex::new(Ledger { depths: vec![0], counts: vec![0], keys: 0, hand: Vec::new() }))
             }),
             arena,
         })

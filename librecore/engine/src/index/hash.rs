@@ -41,6 +41,6 @@ impl Hash {
     /// The key's home among `buckets`, a power of two.
     #[inline(always)]
     pub fn home(self, buckets: usize) -> usize {
-        self.0 as usize & (buckets - 1)
+        self.0 as u32 as usize & (buckets - 1)
     }
 }

@@ -30,7 +30,7 @@ use growth::Ledger;
 // Tiny under test, so that a few keys make segments split.
 const STRIPE_BITS: u32 = if cfg!(test) { 1 } else { 6 };
 const SEGMENT_BUCKETS: usize = if cfg!(test) { 2 } else { 1024 };
-const STRIPES: usize = 1 << STRIPE_BITS;
+pub const STRIPES: usize = 1 << STRIPE_BITS;
 
 type Directory = AtomicSpan<AtomicSpan<Bucket>>;
 
@@ -105,8 +105,9 @@ impl Index {
         }
     }
 
-    /// Locks the key, adding it with `new_slot()` if it is absent. Says whether it was added.
-    pub fn lock_or_insert(&self, key: u64, new_slot: impl FnOnce() -> u32) -> Result<(Held<'_>, bool)> {
+    /// Locks the key, adding it if it is absent, and says whether it was added. A new key's slot comes from
+    /// its stripe's hand, which `refill` fills when it is empty.
+    pub fn lock_or_insert(&self, key: u64, refill: impl FnOnce(&mut Vec<u32>)) -> Result<(Held<'_>, bool)> {
         let hash = self.hash(key);
         let mut ledger = self.stripe(hash).lock().unwrap();
         if let Some(held) = self.lock(key) {
@@ -116,7 +117,10 @@ impl Index {
             self.grow(&mut ledger, hash)?;
         }
         ledger.count(hash, 1);
-        let slot = new_slot();
+        if ledger.hand.is_empty() {
+            refill(&mut ledger.hand);
+        }
+        let slot = ledger.hand.pop().expect("the hand was just filled");
         for bucket in path(self.segment(hash), hash) {
             let mut bucket = bucket.lock();
             if !bucket.is_full() {

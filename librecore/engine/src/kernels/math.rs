@@ -56,6 +56,8 @@ pub fn sum_of_squares(row: &[f32]) -> f32 {
     for block in blocks {
         lanes = std::array::from_fn(|lane| lanes[lane] + block[lane] * block[lane]);
     }
+    // Left to see the additions below, the compiler turns the loop above into scalar code.
+    let lanes = std::hint::black_box(lanes);
     let eight: [f32; 8] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + 8]);
     let four: [f32; 4] = std::array::from_fn(|lane| eight[lane] + eight[lane + 4]);
     rest.iter().fold((four[0] + four[2]) + (four[1] + four[3]), |sum, value| sum + value * value)
