@@ -6,7 +6,6 @@ use std::sync::{Arc, MutexGuard};
 use crate::gradients::{Batch, admit};
 use crate::table::by_table;
 use crate::update::{Plan, Step};
-use crate::workers::cost;
 use crate::{Engine, Error, Gradients, MAX_KEYS, Result, Table, require};
 
 /// Copies of the batches as they came, bags unexpanded. The step merges them all at once.
@@ -44,7 +43,7 @@ fn steps<'a>(locked: &'a Locked) -> Vec<Step<'a>> {
         table,
         lr: table.lr(),
         batches: gathered.batches.iter().collect(),
-        finite: Some(!gathered.has_nonfinite),
+        finite: !gathered.has_nonfinite,
     };
     locked.iter().map(step).collect()
 }
@@ -52,14 +51,18 @@ fn steps<'a>(locked: &'a Locked) -> Vec<Step<'a>> {
 impl Engine {
     /// Keeps the gradients for each table's next `step`.
     pub fn accumulate(&self, parts: Vec<Gradients>) -> Result<()> {
-        let total = parts.iter().map(|part| cost(part.batch.keys.rows(), part.table.width())).sum();
-        let copies = self.workers.map(total, parts, |Gradients { table, batch, .. }| {
-            let buffer = table.gathered.lock().unwrap().spare.pop().unwrap_or_default();
-            let batch = batch.into_owned(buffer)?;
-            let finite = batch.is_finite(0..batch.keys.rows(), self.kernels);
-            admit(&table, finite).map(|_| (table, batch, finite))
-        });
-        let runs = by_table(copies.into_iter().collect::<Result<Vec<_>>>()?, |copy| &copy.0);
+        let spare = |part: &Gradients| part.table.gathered.lock().unwrap().spare.pop().unwrap_or_default();
+        let mut buffers: Vec<_> = parts.iter().map(spare).collect();
+        let finite =
+            self.check_and_copy(&parts.iter().map(|part| &part.batch).collect::<Vec<_>>(), &mut buffers)?;
+        let mut copies = Vec::new();
+        for ((Gradients { table, batch, .. }, buffer), finite) in parts.into_iter().zip(buffers).zip(finite) {
+            admit(&table, finite)?;
+            let batch =
+                Batch { keys: batch.keys.into_owned()?, grads: batch.grads.with_buffer(buffer), scale: 1.0 };
+            copies.push((table, batch, finite));
+        }
+        let runs = by_table(copies, |copy| &copy.0);
         let tables: Vec<_> = runs.iter().map(|run| run[0].0.clone()).collect();
         let mut locked = lock(&tables)?;
         for (run, (table, gathered)) in runs.iter().zip(&locked) {
@@ -112,7 +115,7 @@ impl Engine {
         require!(order > 0.0, "a norm's order must be positive, or infinity; got {order}");
         let locked = lock(tables)?;
         let plans = self.plan(steps(&locked))?;
-        if plans.iter().any(|plan| !plan.finite) {
+        if plans.iter().any(|plan| !plan.step.finite) {
             return Ok(f64::NAN);
         }
         Ok(match order {

@@ -12,6 +12,9 @@ pub const BLOCK: usize = 256;
 /// How many keys ahead a bucket or a row is fetched.
 pub const AHEAD: usize = 16;
 
+/// A loop that does much with each key fetches this many at once, or its fetches would not overlap.
+pub const BURST: usize = 8;
+
 /// Calls `found` with the position and sighting of each of up to `BLOCK` keys that has a row.
 /// The caller holds no row's lock.
 #[inline(always)]

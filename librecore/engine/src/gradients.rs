@@ -22,7 +22,9 @@ impl<'a> Gradients<'a> {
 
     /// Copies the inputs, so that the update can run after the caller has reused them.
     pub fn into_owned(self) -> Result<Gradients<'static>> {
-        Ok(Gradients { table: self.table, lr: self.lr, batch: self.batch.into_owned(Vec::new())? })
+        let Batch { keys, grads, scale } = self.batch;
+        let batch = Batch { keys: keys.into_owned()?, grads: grads.into_owned()?, scale };
+        Ok(Gradients { table: self.table, lr: self.lr, batch })
     }
 }
 
@@ -33,10 +35,6 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    pub fn into_owned(self, buffer: Vec<f32>) -> Result<Batch<'static>> {
-        Ok(Batch { keys: self.keys.into_owned()?, grads: self.grads.into_owned(buffer)?, scale: self.scale })
-    }
-
     /// Whether these rows of gradients, and their weights, are free of NaN and infinity.
     pub fn is_finite(&self, rows: Range<usize>, kernels: Kernels) -> bool {
         let weights = self.keys.bags.as_ref().and_then(|bags| bags.weights.as_deref());

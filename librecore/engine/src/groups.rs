@@ -13,7 +13,7 @@ use crate::{Keys, Result};
 pub const PIECE_KEYS: usize = 16 * 1024;
 
 /// Mentions in a group: few enough to merge within the nearest cache.
-const GROUP_KEYS: usize = 1024 + 512;
+const GROUP_KEYS: usize = 1536;
 
 /// One mention of a key.
 #[derive(Clone, Copy, Default)]

@@ -106,8 +106,8 @@ impl<'a> Keys<'a> {
         (count > 1).then_some(count as f32)
     }
 
-    /// Cuts the rows into runs of about `size` keys, never through a bag.
-    pub(crate) fn pieces(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
+    /// Cuts the rows into runs of at most `rows` rows and about `size` keys, never through a bag.
+    pub(crate) fn pieces(&self, rows: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
         let mut next = 0;
         std::iter::from_fn(move || {
             let start = next;
@@ -118,6 +118,7 @@ impl<'a> Keys<'a> {
                     start + bags.offsets[start..].partition_point(|&offset| offset < limit)
                 }
             };
+            next = next.min(start + rows);
             (start < self.rows()).then(|| start..next.min(self.rows()))
         })
     }

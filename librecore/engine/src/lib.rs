@@ -25,6 +25,7 @@ mod settings;
 mod slots;
 mod sync;
 mod table;
+mod tiles;
 mod update;
 mod workers;
 mod write;

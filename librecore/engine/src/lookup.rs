@@ -1,11 +1,16 @@
 //! Reads, plain and pooled.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::init::Filler;
+use crate::kernels::store::Store;
 use crate::piece::{Outputs, Piece};
 use crate::workers::cost;
 use crate::{Engine, Keys, MatrixMut, Result, Table, require};
+
+/// The most output rows, and about the most keys, in one task.
+const PIECE_ROWS: usize = 256;
+const PIECE_KEYS: usize = 4096;
 
 /// What a key without a row reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,25 +68,36 @@ impl Engine {
     pub fn lookup(&self, mut parts: Vec<Lookup>) -> Result<()> {
         let contents = parts.iter().map(|part| part.table.rows()).collect::<Result<Vec<_>>>()?;
         let total = parts.iter().map(|part| cost(part.keys.ids.len(), part.table.width())).sum();
-        // Several pieces a thread, so that one that wakes late still finds work.
-        let piece_cost = match self.workers.threads_for(total) {
-            1 => total,
-            threads => total / (threads * 2),
-        };
+        let floats = parts.iter().map(|part| part.keys.rows() * part.table.width()).sum();
+        let bypasses = Store::is_too_large_to_cache(floats);
         let mut pieces = Vec::new();
         for (Lookup { table, keys, missing, out }, rows) in parts.iter_mut().zip(&contents) {
             let filler = if *missing == Missing::Zeros { Filler::ZEROS } else { table.filler };
             let mut found = out.found.as_deref_mut();
-            for range in keys.pieces(piece_cost / cost(1, table.width()) + 1) {
+            for range in keys.pieces(PIECE_ROWS, PIECE_KEYS) {
                 let out = Outputs {
                     rows: out.rows.take_rows(range.len()),
                     state: out.state.as_mut().map(|state| state.take_rows(range.len())),
                     found: found.as_mut().and_then(|found| found.split_off_mut(..range.len())),
                 };
-                pieces.push((Piece { table, rows, keys, range, filler }, out));
+                pieces.push((Piece { table, rows, keys, range, filler, bypasses }, out));
             }
         }
-        self.workers.map(total, pieces, |(piece, mut out)| piece.run(self.kernels, &mut out));
+
+        // All keys are found before any row is touched, which keeps the index's page tables in the cache.
+        // Then all parts' first rows go first: they often lie side by side in one array.
+        let (pieces, outputs): (Vec<_>, Vec<_>) = pieces.into_iter().unzip();
+        let heads: Vec<_> = pieces.iter().map(|_| Mutex::new(None)).collect();
+        let mut fills: Vec<_> = outputs.into_iter().map(Some).enumerate().collect();
+        fills.sort_by_key(|&(at, _)| pieces[at].range.start);
+        let tasks = (0..pieces.len()).map(|at| (at, None)).chain(fills).collect();
+        self.workers.map(total, tasks, |(at, out)| {
+            let mut head_start = heads[at].lock().unwrap();
+            match out {
+                None => *head_start = pieces[at].find_all(self.kernels),
+                Some(mut out) => pieces[at].fill(self.kernels, head_start.take(), &mut out),
+            }
+        });
         Ok(())
     }
 }

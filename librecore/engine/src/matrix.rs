@@ -58,16 +58,16 @@ impl<'a> Matrix<'a> {
         range.step_by(step).map(move |at| self.row(at, step * self.width))
     }
 
-    /// A packed copy in `buffer`, unless the rows are owned already.
-    pub(crate) fn into_owned(self, mut buffer: Vec<f32>) -> Result<Matrix<'static>> {
-        let Self { rows, width, .. } = self;
-        if let Cow::Owned(data) = self.data {
-            return Ok(Matrix { data: data.into(), rows, width, stride: width });
-        }
-        buffer.clear();
-        buffer.try_reserve_exact(rows * width)?;
-        self.runs(0..rows).for_each(|run| buffer.extend_from_slice(run));
-        Ok(Matrix { data: buffer.into(), rows, width, stride: width })
+    pub(crate) fn into_owned(self) -> Result<Matrix<'static>> {
+        let mut packed = Vec::new();
+        packed.try_reserve_exact(self.rows * self.width)?;
+        self.runs(0..self.rows).for_each(|run| packed.extend_from_slice(run));
+        Ok(self.with_buffer(packed))
+    }
+
+    /// A matrix of the same shape over a packed copy of the rows.
+    pub(crate) fn with_buffer(&self, packed: Vec<f32>) -> Matrix<'static> {
+        Matrix { data: packed.into(), rows: self.rows, width: self.width, stride: self.width }
     }
 
     pub(crate) fn into_buffer(self) -> Vec<f32> {

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use crate::block::BLOCK;
+use crate::index::Quiet;
 use crate::init::Filler;
 use crate::kernels::math::add_scaled;
-use crate::reader::{Check, Found, Reader};
+use crate::kernels::store::Store;
+use crate::reader::{Found, Reader};
 use crate::rows::Rows;
-use crate::{Bags, Kernels, Keys, MatrixMut, Table};
+use crate::{Bags, Kernels, Keys, MAX_KEYS, MatrixMut, Table};
 
 /// The widest sum that is kept in registers.
 const REGISTER_WIDTH: usize = 128;
@@ -24,32 +27,75 @@ pub struct Piece<'a> {
     /// Its rows among the whole part's.
     pub range: Range<usize>,
     pub filler: Filler,
+    /// Whether the output is written past the caches.
+    pub bypasses: bool,
 }
 
-impl Piece<'_> {
-    /// Bets that no one writes to the table meanwhile, and reads again with care if someone did.
-    pub fn run(&self, kernels: Kernels, out: &mut Outputs) {
+/// All of a piece's keys, found while no one was writing to the table.
+pub type HeadStart<'a> = (Quiet, Reader<'a>);
+
+/// How a piece gets through its keys.
+struct Pass<'a> {
+    reader: Reader<'a>,
+    /// With a head start, all at once. Otherwise a block at a time, checking each row.
+    is_found: bool,
+}
+
+impl Pass<'_> {
+    fn run_length(&self) -> usize {
+        if self.is_found { MAX_KEYS } else { BLOCK }
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, keys: &[u64], padding: Option<u64>, width: usize) -> Found<'_> {
+        if !self.is_found {
+            self.reader.find_each(keys, padding);
+        }
+        self.reader.begin(width)
+    }
+}
+
+impl<'a> Piece<'a> {
+    fn reader(&self) -> Reader<'a> {
+        Reader::new(self.rows, self.rows.hint(self.keys.ids.len()))
+    }
+
+    /// Bets that no one will write to the table until the piece is filled.
+    pub fn find_all(&self, kernels: Kernels) -> Option<HeadStart<'a>> {
+        let (quiet, mut reader) = (self.rows.activity.quiet()?, self.reader());
+        let keys = &self.keys.ids[self.keys.keys_of(self.range.clone())];
+        kernels.run(
+            #[inline(always)]
+            || reader.find_all(keys, self.keys.padding),
+        );
+        Some((quiet, reader))
+    }
+
+    /// If the bet is lost, or was never made, reads with a check of each row.
+    pub fn fill(&self, kernels: Kernels, head_start: Option<HeadStart>, out: &mut Outputs) {
         let activity = &self.rows.activity;
-        if let Some(quiet) = activity.quiet().filter(|_| out.state.is_none()) {
-            self.run_with(Check::WholeTable, kernels, out);
+        if let Some((quiet, reader)) =
+            head_start.filter(|(quiet, _)| out.state.is_none() && activity.is_still(*quiet))
+        {
+            self.run(Pass { reader, is_found: true }, kernels, out);
             if activity.is_still(quiet) {
                 return;
             }
         }
-        self.run_with(Check::EachRow, kernels, out);
+        self.run(Pass { reader: self.reader(), is_found: false }, kernels, out);
     }
 
-    fn run_with(&self, check: Check, kernels: Kernels, out: &mut Outputs) {
+    fn run(&self, pass: Pass, kernels: Kernels, out: &mut Outputs) {
         match &self.keys.bags {
             None => kernels.run_at(
                 self.table.width(),
                 #[inline(always)]
-                |width| self.read(check, out, width),
+                |width| self.read(pass, out, width),
             ),
             Some(bags) => kernels.run_at(
                 self.table.width(),
                 #[inline(always)]
-                |width| self.pool(check, bags, &mut out.rows, width),
+                |width| self.pool(pass, bags, &mut out.rows, width),
             ),
         }
     }
@@ -60,29 +106,29 @@ impl Piece<'_> {
     }
 
     #[inline(always)]
-    fn read(&self, check: Check, out: &mut Outputs, width: usize) {
+    fn read(&self, mut pass: Pass, out: &mut Outputs, width: usize) {
         let (keys, state_width) = (&self.keys.ids[self.range.clone()], self.rows.state_width());
-        let mut reader = Reader::new(self.rows, keys.len(), check);
-        for (first, keys) in (0..).step_by(check.run()).zip(keys.chunks(check.run())) {
-            let found = reader.find(keys, self.keys.padding, width);
+        let store = Store::new(self.bypasses && pass.is_found);
+        for (first, keys) in (0..).step_by(pass.run_length()).zip(keys.chunks(pass.run_length())) {
+            let found = pass.begin(keys, self.keys.padding, width);
             let targets = out.rows.rows(first..first + keys.len(), width);
             for ((values, target), key) in found.rows(0..keys.len()).zip(targets).zip(keys) {
                 match values {
-                    Some(values) => values.copy_to(target),
+                    Some(values) => values.copy_to(target, &store),
                     None => self.fill_missing(*key, target),
                 }
             }
             if let Some(state) = &mut out.state {
                 for (at, state) in state.rows(first..first + keys.len(), state_width).enumerate() {
-                    if !reader.copy_state(at, state) {
+                    if !pass.reader.copy_state(at, state) {
                         self.table.settings().optimizer.reset(state);
                     }
                 }
             }
             if let Some(mask) = &mut out.found {
-                (0..keys.len()).for_each(|at| mask[first + at] = reader.has_row(at).into());
+                (0..keys.len()).for_each(|at| mask[first + at] = pass.reader.has_row(at).into());
             }
-            for at in reader.stale() {
+            for at in pass.reader.stale() {
                 let state = out.state.as_mut().map(|state| state.row(first + at, state_width));
                 let exists = self.read_locked(keys[at], out.rows.row(first + at, width), state);
                 if let Some(mask) = &mut out.found {
@@ -116,15 +162,17 @@ impl Piece<'_> {
     }
 
     #[inline(always)]
-    fn pool(&self, check: Check, bags: &Bags, out: &mut MatrixMut, width: usize) {
+    fn pool(&self, mut pass: Pass, bags: &Bags, out: &mut MatrixMut, width: usize) {
         let span = bags.keys_of(self.range.clone());
-        let mut reader = Reader::new(self.rows, span.len(), check);
+        let store = Store::new(self.bypasses && pass.is_found);
         let mut scratch = vec![0.0; width];
         let mut torn = Vec::new();
         // A bag that a run of keys cuts through is summed in two goes.
         let mut bag = 0;
-        for (first, keys) in span.clone().step_by(check.run()).zip(self.keys.ids[span].chunks(check.run())) {
-            let found = reader.find(keys, self.keys.padding, width);
+        for (first, keys) in
+            span.clone().step_by(pass.run_length()).zip(self.keys.ids[span].chunks(pass.run_length()))
+        {
+            let found = pass.begin(keys, self.keys.padding, width);
             let mut next = 0;
             while next < keys.len() {
                 let (members, target) = (self.members(bags, bag), out.row(bag, width));
@@ -134,12 +182,13 @@ impl Piece<'_> {
                 bag += usize::from(members.end == first + next);
                 let sum = Sum { piece: self, found, keys, run, scratch: &mut scratch[..width] };
                 match bags.weights.as_deref() {
-                    None => sum.store(target, is_begun, |_| 1.0),
-                    Some(weights) => sum.store(target, is_begun, |at| weights[first + at]),
+                    None => sum.finish(target, &store, is_begun, |_| 1.0),
+                    Some(weights) => sum.finish(target, &store, is_begun, |at| weights[first + at]),
                 }
             }
-            torn.extend(reader.stale().map(|at| bags.bag_of(first + at) - self.range.start));
+            torn.extend(pass.reader.stale().map(|at| bags.bag_of(first + at) - self.range.start));
         }
+        drop(store);
         out.rows(bag..self.range.len(), width).for_each(|empty| empty.fill(0.0));
         torn.dedup();
         for bag in torn {
@@ -177,14 +226,14 @@ struct Sum<'a> {
 impl Sum<'_> {
     /// Sets `target` to the sum, or adds to it if the bag `is_begun`.
     #[inline(always)]
-    fn store(self, target: &mut [f32], is_begun: bool, weight: impl Fn(usize) -> f32) {
+    fn finish(self, target: &mut [f32], store: &Store, is_begun: bool, weight: impl Fn(usize) -> f32) {
         match [0.0; REGISTER_WIDTH].get_mut(..target.len()) {
             Some(sum) => {
                 if is_begun {
                     sum.copy_from_slice(target);
                 }
                 self.add_to(sum, weight);
-                target.copy_from_slice(sum);
+                store.copy(target, sum);
             }
             None => {
                 if !is_begun {

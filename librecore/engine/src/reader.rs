@@ -11,77 +11,65 @@ use std::ptr;
 use crate::block::{AHEAD, BLOCK, find_block, sight_block};
 use crate::index::Sighting;
 use crate::kernels::prefetch::Hint;
+use crate::kernels::store::Store;
 use crate::rows::Rows;
 
-/// How a read makes sure that it saw no row half written.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Check {
-    /// It asks `Reader::stale` after each block.
-    EachRow,
-    /// It asks the table's `Activity` at the end. With no need to see the buckets again, it can find all
-    /// its keys before it touches a row, which keeps the index's page tables in the cache.
-    WholeTable,
-}
-
-impl Check {
-    /// The most keys to find at once.
-    pub fn run(self) -> usize {
-        match self {
-            Self::EachRow => BLOCK,
-            Self::WholeTable => 512 * BLOCK,
-        }
-    }
-}
-
+/// Where the rows of a run of keys were. Reads of them are checked in one of two ways: against the table's
+/// `Activity`, or, if they were found by `find_each`, against each row's own version.
 pub struct Reader<'a> {
     rows: &'a Rows,
-    check: Check,
     hint: Hint,
     /// Each key's cell of values, or null; then `AHEAD` more nulls.
     addresses: Vec<*const f32>,
     sightings: Vec<Option<Sighting<'a>>>,
 }
 
+// SAFETY: the addresses point into `rows`, which any thread may read.
+unsafe impl Send for Reader<'_> {}
+
 impl<'a> Reader<'a> {
-    /// For reading `keys` keys in all.
-    pub fn new(rows: &'a Rows, keys: usize, check: Check) -> Self {
-        Self { rows, check, hint: rows.hint(keys), addresses: Vec::new(), sightings: Vec::new() }
+    pub fn new(rows: &'a Rows, hint: Hint) -> Self {
+        Self { rows, hint, addresses: Vec::new(), sightings: Vec::new() }
     }
 
-    /// Finds the next run of keys, and starts fetching its first rows. `padding` has no row.
+    /// Finds any number of keys, keeping no versions. `padding` has no row.
     #[inline(always)]
-    pub fn find(&mut self, keys: &[u64], padding: Option<u64>, width: usize) -> Found<'_> {
+    pub fn find_all(&mut self, keys: &[u64], padding: Option<u64>) {
         let rows = self.rows;
-        assert!(width == rows.width());
+        self.sightings.clear();
+        self.addresses = vec![ptr::null(); keys.len() + AHEAD];
+        for (keys, addresses) in keys.chunks(BLOCK).zip(self.addresses.chunks_mut(BLOCK)) {
+            find_block(
+                &rows.index,
+                keys,
+                #[inline(always)]
+                |at, sighting| addresses[at] = rows.values_at(sighting.slot),
+            );
+        }
+        forget_padding(&mut self.addresses, keys, padding, ptr::null());
+    }
+
+    /// Finds up to `BLOCK` keys, keeping each one's version for `stale`.
+    #[inline(always)]
+    pub fn find_each(&mut self, keys: &[u64], padding: Option<u64>) {
+        sight_block(&self.rows.index, keys, &mut self.sightings);
+        forget_padding(&mut self.sightings, keys, padding, None);
+        let address =
+            |sighting: &Option<Sighting>| sighting.map_or(ptr::null(), |it| self.rows.values_at(it.slot));
         self.addresses.clear();
-        self.addresses.resize(keys.len() + AHEAD, ptr::null());
-        if self.check == Check::EachRow {
-            sight_block(&rows.index, keys, &mut self.sightings);
-            for (address, sighting) in self.addresses.iter_mut().zip(&self.sightings) {
-                *address = sighting.map_or(ptr::null(), |sighting| rows.values_at(sighting.slot));
-            }
-        } else {
-            for (keys, addresses) in keys.chunks(BLOCK).zip(self.addresses.chunks_mut(BLOCK)) {
-                find_block(
-                    &rows.index,
-                    keys,
-                    #[inline(always)]
-                    |at, sighting| addresses[at] = rows.values_at(sighting.slot),
-                );
-            }
-        }
-        if let Some(padding) = padding {
-            for at in (0..keys.len()).filter(|&at| keys[at] == padding) {
-                self.addresses[at] = ptr::null();
-                self.sightings.get_mut(at).map(Option::take);
-            }
-        }
+        self.addresses.extend(self.sightings.iter().map(address).chain([ptr::null(); AHEAD]));
+    }
+
+    /// Starts fetching the first rows.
+    #[inline(always)]
+    pub fn begin(&self, width: usize) -> Found<'_> {
+        assert!(width == self.rows.width());
         let found = Found { addresses: &self.addresses, hint: self.hint, width };
         found.addresses[..AHEAD].iter().for_each(|&address| found.fetch(address));
         found
     }
 
-    /// Copies the optimizer state of key number `at`, if it has a row. Only under `Check::EachRow`.
+    /// Copies the optimizer state of key number `at`, if it has a row. Only after `find_each`.
     pub fn copy_state(&self, at: usize, out: &mut [f32]) -> bool {
         assert!(out.len() == self.rows.state_width());
         if let Some(sighting) = self.sightings[at].filter(|_| !out.is_empty()) {
@@ -102,6 +90,16 @@ impl<'a> Reader<'a> {
     pub fn stale(&self) -> impl Iterator<Item = usize> {
         (0..self.sightings.len())
             .filter(|&at| self.sightings[at].is_some_and(|sighting| !sighting.is_current()))
+    }
+}
+
+fn forget_padding<T: Copy>(found: &mut [T], keys: &[u64], padding: Option<u64>, nothing: T) {
+    if let Some(padding) = padding {
+        found
+            .iter_mut()
+            .zip(keys)
+            .filter(|(_, key)| **key == padding)
+            .for_each(|(found, _)| *found = nothing);
     }
 }
 
@@ -144,10 +142,10 @@ pub struct Values<'a> {
 
 impl Values<'_> {
     #[inline(always)]
-    pub fn copy_to(self, out: &mut [f32]) {
+    pub fn copy_to(self, out: &mut [f32], store: &Store) {
         assert!(out.len() == self.width);
         // SAFETY: the cell is mapped and that long. See the module for the race with writers.
-        unsafe { ptr::copy_nonoverlapping(*self.start, out.as_mut_ptr(), out.len()) }
+        unsafe { store.copy_from(out, *self.start) }
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
-use crate::block::{AHEAD, sight_block};
+use crate::block::{BURST, sight_block};
 use crate::index::{Activity, Held, Index, Sighting, Writing};
 use crate::kernels::prefetch::Hint;
 use crate::memory::{Budget, Charge, Column};
@@ -170,10 +170,8 @@ impl<'a> Writer<'a> {
         sight_block(&self.rows.index, keys, &mut self.sightings);
     }
 
-    /// Fetches several rows at once: the caller's loop is too long for single fetches to overlap.
     #[inline(always)]
     fn fetch_from(&self, at: usize, width: usize) {
-        const BURST: usize = AHEAD / 2;
         if at.is_multiple_of(BURST) {
             let (start, end) =
                 (if at == 0 { 0 } else { at + BURST }, self.sightings.len().min(at + 2 * BURST));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::block::{AHEAD, BLOCK};
+use crate::block::{BLOCK, BURST};
 use crate::gradients::{Batch, admit};
 use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
 use crate::kernels::math::add_scaled;
@@ -19,8 +19,7 @@ pub struct Step<'a> {
     pub table: &'a Table,
     pub lr: f64,
     pub batches: Vec<&'a Batch<'a>>,
-    /// Whether the gradients are finite, if that is known already.
-    pub finite: Option<bool>,
+    pub finite: bool,
 }
 
 /// A step with its keys dealt into groups.
@@ -29,7 +28,6 @@ pub struct Plan<'a> {
     rows: Arc<Rows>,
     pub grouping: Grouping,
     pieces: Vec<Dealt>,
-    pub finite: bool,
     pub cost: usize,
 }
 
@@ -42,11 +40,12 @@ impl<'a> Plan<'a> {
 impl Engine {
     /// Takes one step on each table named. Gradients gathered by `accumulate` are left as they are.
     pub fn update(&self, parts: Vec<Gradients>) -> Result<()> {
-        let steps = by_table(&parts, |part| &part.table).into_iter().map(|parts| Step {
-            table: &parts[0].table,
-            lr: parts[0].lr,
-            batches: parts.iter().map(|part| &part.batch).collect(),
-            finite: None,
+        let finite = self.check_finite(&parts.iter().map(|part| &part.batch).collect::<Vec<_>>());
+        let steps = by_table(parts.iter().zip(finite), |(part, _)| &part.table).into_iter().map(|run| Step {
+            table: &run[0].0.table,
+            lr: run[0].0.lr,
+            batches: run.iter().map(|(part, _)| &part.batch).collect(),
+            finite: run.iter().all(|&(_, finite)| finite),
         });
         self.take_steps(steps.collect())
     }
@@ -58,24 +57,22 @@ impl Engine {
             require!(keys <= MAX_KEYS, "a step takes at most {MAX_KEYS} keys for one table; got {keys}");
             let cost = cost(keys, step.table.width() + step.table.state_width());
             let grouping = Grouping::new(keys, self.workers.threads_for(cost));
-            let (rows, finite) = (step.table.rows()?, step.finite.unwrap_or(true));
-            plans.push(Plan { step, rows, grouping, pieces: Vec::new(), finite, cost });
+
+            plans.push(Plan { rows: step.table.rows()?, step, grouping, pieces: Vec::new(), cost });
         }
         let mut tasks = Vec::new();
         for (at, plan) in plans.iter().enumerate() {
             for (part, batch) in plan.step.batches.iter().enumerate() {
-                tasks.extend(batch.keys.pieces(PIECE_KEYS).map(|range| (at, part, range)));
+                tasks.extend(batch.keys.pieces(PIECE_KEYS, PIECE_KEYS).map(|range| (at, part, range)));
             }
         }
         let dealing_cost = plans.iter().map(|plan| plan.cost).sum::<usize>() / 8;
         let dealt = self.workers.map(dealing_cost, tasks, |(at, part, range)| {
             let Plan { step, rows, grouping, .. } = &plans[at];
             let batch = step.batches[part];
-            let finite = step.finite.is_some() || batch.is_finite(range.clone(), self.kernels);
-            (at, finite, grouping.deal(rows, part, &batch.keys, range, batch.scale))
+            (at, grouping.deal(rows, part, &batch.keys, range, batch.scale))
         });
-        for (at, finite, piece) in dealt {
-            plans[at].finite &= finite;
+        for (at, piece) in dealt {
             plans[at].pieces.push(piece?);
         }
         Ok(plans)
@@ -85,7 +82,7 @@ impl Engine {
         let plans = self.plan(steps)?;
         let (mut taken, mut skipped) = (Vec::new(), Vec::new());
         for plan in &plans {
-            if admit(plan.step.table, plan.finite)? {
+            if admit(plan.step.table, plan.step.finite)? {
                 let keys = plan.pieces.iter().map(Dealt::len).sum();
                 taken.push((plan, plan.rows.clone().reserve(keys, |rows| count_new(rows, &plan.pieces))?));
             } else {
@@ -119,10 +116,12 @@ fn apply(table: &Table, room: &Room, rule: Rule, merged: &Merged, width: usize) 
     let mut writer = room.writer();
     let mut sum = vec![0.0; width];
     let sum = &mut sum[..width];
-    for (first, keys) in (0..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {
+    for (first, keys) in (0usize..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {
         writer.find(keys);
         for (at, &key) in (first..).zip(keys) {
-            merged.prefetch(at + AHEAD / 2, width);
+            if at.is_multiple_of(BURST) {
+                (at + BURST..at + 2 * BURST).for_each(|later| merged.prefetch(later, width));
+            }
             let lone = merged.lone(at, width).filter(|_| rule.weight_decay == 0.0);
             if lone.is_none() {
                 merged.sum(at, sum);

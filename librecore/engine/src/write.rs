@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::block::{AHEAD, BLOCK};
+use crate::block::{BLOCK, BURST};
 use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
 use crate::kernels::prefetch::Hint;
 use crate::rows::Room;
@@ -36,13 +36,8 @@ impl<'a> Write<'a> {
 
     /// Copies the inputs, so that the write can run after the caller has reused them.
     pub fn into_owned(self) -> Result<Write<'static>> {
-        let state = self.state.map(|state| state.into_owned(Vec::new())).transpose()?;
-        Ok(Write {
-            table: self.table,
-            keys: self.keys.into_owned()?,
-            rows: self.rows.into_owned(Vec::new())?,
-            state,
-        })
+        let state = self.state.map(Matrix::into_owned).transpose()?;
+        Ok(Write { table: self.table, keys: self.keys.into_owned()?, rows: self.rows.into_owned()?, state })
     }
 
     fn cost(&self) -> usize {
@@ -60,7 +55,7 @@ impl Engine {
             let keys = parts.iter().map(|part| part.keys.rows()).sum();
             let grouping = Grouping::new(keys, self.workers.threads_for(cost));
             let ranges = (0..parts.len())
-                .flat_map(|at| parts[at].keys.pieces(PIECE_KEYS).map(move |range| (at, range)));
+                .flat_map(|at| parts[at].keys.pieces(PIECE_KEYS, PIECE_KEYS).map(move |range| (at, range)));
             let deal = |(at, range): (usize, _)| grouping.deal(&rows, at, &parts[at].keys, range, 1.0);
             let pieces =
                 self.workers.map(cost / 8, ranges.collect(), deal).into_iter().collect::<Result<Vec<_>>>()?;
@@ -93,7 +88,7 @@ fn put(parts: &[&Write], pieces: &[Dealt], group: usize, room: &Room, width: usi
         keys.extend(mentions.iter().map(|mention| mention.key));
         writer.find(&keys);
         for (at, mention) in mentions.iter().enumerate() {
-            if let Some(later) = mentions.get(at + AHEAD / 2) {
+            if let Some(later) = mentions.get(at + BURST) {
                 Hint::Keep.prefetch_floats(part.rows.row(later.row as usize, width).as_ptr(), width);
             }
             let mut row = writer.lock(at, mention.key, width)?;

@@ -164,7 +164,7 @@ class EmbeddingBagCollection(_Collection):
             self._poolings,
             len(features.keys()),
             as_keys(features.values()),
-            as_keys(features.offsets(), "offsets"),
+            features.offsets().contiguous(),
             None if weights is None else as_weights(weights),
         )
 

@@ -48,6 +48,13 @@ float* rows_of(const Tensor& rows, int64_t count, int64_t width) {
   return start;
 }
 
+// TorchRec's offsets are int32. Widening them in PyTorch would wake its threads, which then spin on our cores.
+Ints widened(const Tensor& offsets) {
+  const auto copy = [&](auto* start) { return Ints(start, start + offsets.numel()); };
+  if (offsets.scalar_type() == ScalarType::Int) return copy(data<int32_t>(offsets, ScalarType::Int, 1, "offsets"));
+  return copy(data<int64_t>(offsets, ScalarType::Long, 1, "offsets"));
+}
+
 Tensor new_floats(const Tensor& like, const Ints& shape) {
   return torch::stable::new_empty(like, shape, ScalarType::Float);
 }
@@ -99,12 +106,12 @@ class Bags {
   Bags(Call& call, Ints features, Ints poolings, const Tensor& keys, const Tensor& offsets,
        const std::optional<Tensor>& weights, int64_t feature_count, int64_t width)
       : call_(call), features_(std::move(features)), poolings_(std::move(poolings)), keys_(keys_of(keys)),
-        offsets_(data<int64_t>(offsets, ScalarType::Long, 1, "offsets")), width_(width) {
+        offsets_(widened(offsets)), width_(width) {
     const int64_t bags = offsets.numel() - 1;
     STD_TORCH_CHECK(feature_count > 0 && bags >= 0 && bags % feature_count == 0, "recore: ", offsets.numel(),
                     " offsets do not give each of ", feature_count, " features the same number of bags");
     samples = bags / feature_count;
-    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() && std::is_sorted(offsets_, offsets_ + bags + 1),
+    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() && std::is_sorted(offsets_.begin(), offsets_.end()),
                     "recore: offsets must start at 0, never fall, and end at the number of keys, ", keys.numel());
     if (weights) {
       weights_ = data<float>(*weights, ScalarType::Float, 1, "weights");
@@ -161,12 +168,12 @@ class Bags {
   int64_t samples;
 
  private:
-  const int64_t* offsets_of(size_t part) const { return offsets_ + features_.at(part) * samples; }
+  const int64_t* offsets_of(size_t part) const { return offsets_.data() + features_.at(part) * samples; }
 
   Call& call_;
   Ints features_, poolings_;
   const uint64_t* keys_;
-  const int64_t* offsets_;
+  Ints offsets_;
   const float* weights_ = nullptr;
   int64_t width_;
   Ints columns_{0};

@@ -18,7 +18,7 @@ mod hash;
 
 use std::ptr;
 
-pub use activity::{Activity, Writing};
+pub use activity::{Activity, Quiet, Writing};
 pub use bucket::{Bucket, Held, Sighting};
 pub use hash::{Hash, mix};
 

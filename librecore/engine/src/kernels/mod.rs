@@ -6,6 +6,7 @@
 
 pub mod math;
 pub mod prefetch;
+pub mod store;
 
 use crate::{Error, Result};
 

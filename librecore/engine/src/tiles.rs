@@ -1,0 +1,73 @@
+//! Passes over all the gradients of a call.
+//!
+//! The parts of a call are often blocks of columns in one wide array. Going through one part at a time
+//! would touch a new page for every row, so these passes take the same few rows of all parts together.
+
+use std::ops::Range;
+
+use crate::gradients::Batch;
+use crate::kernels::store::Store;
+use crate::workers::cost;
+use crate::{Engine, Result};
+
+const TILE_FLOATS: usize = 32 * 1024;
+
+fn floats(batch: &Batch) -> usize {
+    batch.grads.shape().0 * batch.grads.shape().1
+}
+
+impl Engine {
+    /// Whether each batch's gradients and weights are finite.
+    pub(crate) fn check_finite(&self, batches: &[&Batch]) -> Vec<bool> {
+        self.for_tiles(batches, |_, _| None)
+    }
+
+    /// As `check_finite`, also packing each batch's gradients into its buffer.
+    pub(crate) fn check_and_copy(&self, batches: &[&Batch], buffers: &mut [Vec<f32>]) -> Result<Vec<bool>> {
+        for (buffer, batch) in buffers.iter_mut().zip(batches) {
+            buffer.try_reserve_exact(floats(batch).saturating_sub(buffer.len()))?;
+            buffer.resize(floats(batch), 0.0);
+        }
+        let mut rest: Vec<&mut [f32]> = buffers.iter_mut().map(Vec::as_mut_slice).collect();
+        Ok(self.for_tiles(batches, |part, floats| rest[part].split_off_mut(..floats)))
+    }
+
+    fn for_tiles<'a>(
+        &self,
+        batches: &[&Batch],
+        mut target: impl FnMut(usize, usize) -> Option<&'a mut [f32]>,
+    ) -> Vec<bool> {
+        let total: usize = batches.iter().map(|batch| floats(batch)).sum();
+        let count = total.div_ceil(TILE_FLOATS);
+        let tile = |at: usize| {
+            let share = |(part, batch): (usize, &&Batch)| {
+                let (rows, width) = batch.grads.shape();
+                let range = rows * at / count..rows * (at + 1) / count;
+                (target(part, range.len() * width), range)
+            };
+            batches.iter().enumerate().map(share).collect::<Vec<(_, Range<usize>)>>()
+        };
+        let bypasses = Store::is_too_large_to_cache(total);
+        let spoilt = self.workers.map(cost(1, total / 8), (0..count).map(tile).collect(), |tile| {
+            let (store, mut spoilt) = (Store::new(bypasses), Vec::new());
+            for (part, (target, range)) in tile.into_iter().enumerate() {
+                let batch = batches[part];
+                if !batch.is_finite(range.clone(), self.kernels) {
+                    spoilt.push(part);
+                }
+                if let Some(mut target) = target {
+                    for run in batch.grads.runs(range) {
+                        store.copy(
+                            target.split_off_mut(..run.len()).expect("the buffer was sized for it"),
+                            run,
+                        );
+                    }
+                }
+            }
+            spoilt
+        });
+        let mut finite = vec![true; batches.len()];
+        spoilt.into_iter().flatten().for_each(|part| finite[part] = false);
+        finite
+    }
+}
