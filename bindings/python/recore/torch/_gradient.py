@@ -22,6 +22,13 @@ aten = torch.ops.aten
 _LEAVE_OUT = "leave the tables out with recore.torch.dense_parameters(model)"
 
 
+def out_of_reach(action: object) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{action} cannot reach the gradients of a recore table, which can only be normed, "
+        f"or scaled or zeroed in place; {_LEAVE_OUT}"
+    )
+
+
 class TableGradient(torch.Tensor):
     """With no link, it is something computed from a table's gradient, and its value is unknown."""
 
@@ -36,6 +43,15 @@ class TableGradient(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"TableGradient({self.link.table.name!r})" if self.link else "TableGradient()"
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:  # As it is after `grad.data *= 2`.
+            raise out_of_reach("assigning to .grad.data")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _empty(self).__reduce_ex__(protocol)
@@ -119,20 +135,17 @@ def _unscale(grads: list[torch.Tensor], found_inf: torch.Tensor, inverse_scale: 
 
 def _on_nothing(op: Any, args: Any, kwargs: Any) -> Any:
     """Runs the op on empty tensors, provided that this cannot be mistaken for running it on the gradients."""
-    refusal = InvalidArgumentError(
-        f"{op} cannot reach the gradients of a recore table, which can only be normed, scaled or zeroed; {_LEAVE_OUT}"
-    )
     is_in_place = op.overloadpacket.__name__.endswith("_")
     # Fused optimizers take the parameters first, and only read their gradients.
     if is_in_place and any(map(_link_of, tree_leaves(args[0]))):
-        raise refusal
+        raise out_of_reach(op)
     plain_args, plain_kwargs = tree_map_only(TableGradient, _empty, (args, kwargs))
     try:
         result = op(*plain_args, **plain_kwargs)
     except (RuntimeError, IndexError) as cause:
-        raise refusal from cause
+        raise out_of_reach(op) from cause
     if is_in_place:
         return None if result is None else args[0]
     if not all(isinstance(leaf, torch.Tensor) and leaf.numel() == 0 for leaf in tree_leaves(result)):
-        raise refusal
+        raise out_of_reach(op)
     return tree_map_only(torch.Tensor, lambda empty: TableGradient(None, empty), result)

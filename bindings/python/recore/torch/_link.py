@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import recore
 
 from . import _saving
-from ._gradient import TableGradient
+from ._gradient import TableGradient, out_of_reach
 
 _ids = itertools.count()
 _by_id: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
@@ -39,8 +39,8 @@ class Link:
         self.is_pending = False
         self.overflowed = False
         self.is_unscaled = False
-        #: Set by the optimizer. Its `lr` is used for a step inside backward.
-        self.group: dict[str, Any] | None = None
+        self.steps_in_backward = False
+        self._optimizer: tuple[weakref.ref[torch.optim.Optimizer], int] | None = None
         self._home = _saving.Home.of(table.store)
         self._parameter: Callable[[], nn.Parameter | None] = lambda: None
         _by_id[self.id] = _by_name[table.store.name, table.name] = self
@@ -73,9 +73,21 @@ class Link:
         _by_parameter[parameter] = self
         return parameter
 
-    @property
-    def steps_in_backward(self) -> bool:
-        return self.group is not None and bool(self.group["in_backward"])
+    def claim(self, optimizer: torch.optim.Optimizer, group: int) -> None:
+        self._optimizer = weakref.ref(optimizer), group
+        self.steps_in_backward = optimizer.param_groups[group]["in_backward"]
+        self.follow_lr()
+
+    def follow_lr(self) -> None:
+        if self._optimizer and (optimizer := self._optimizer[0]()):
+            self.table.lr = optimizer.param_groups[self._optimizer[1]]["lr"]
+
+    def was_zeroed(self) -> bool:
+        """Whether `.grad` was set to None, as `Module.zero_grad` does."""
+        grad = self.parameter().grad
+        if grad is not None and getattr(grad, "link", None) is not self:
+            raise out_of_reach("assigning to .grad")
+        return grad is None
 
     def forget(self) -> None:
         """Notes that nothing awaits a step."""
@@ -91,16 +103,16 @@ class Link:
         return math.nan if self.overflowed else self.table.gradient_norm(order)
 
     def _before_gradients(self) -> None:
-        if self.is_pending and self.group is None and self.table.stats()["pending_keys"]:
+        if self.is_pending and self._optimizer is None and self.table.stats()["pending_keys"]:
             warnings.warn(
                 "recore's tables have gradients, but no optimizer steps them: make a recore.torch.Optimizer, "
                 "or freeze them with requires_grad_(False)",
                 stacklevel=1,
             )
-        if self.parameter().grad is None:  # As `Module.zero_grad` leaves it.
+        if self.was_zeroed() and self.is_pending:
             self.discard()
-        if self.group is not None and self.steps_in_backward:
-            self.table.lr = self.group["lr"]
+        if self.steps_in_backward:
+            self.follow_lr()
 
 
 def _restored(home: _saving.Home, name: str, lr: float, saved: _saving.Saved) -> Link:

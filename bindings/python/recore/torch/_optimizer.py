@@ -59,9 +59,9 @@ class Optimizer(torch.optim.Optimizer):
         self._claim_tables()
 
     def _claim_tables(self) -> None:
-        for group in self.param_groups:
+        for number, group in enumerate(self.param_groups):
             for link in _links(group):
-                link.group = group
+                link.claim(self, number)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that the tables have gathered."""
@@ -76,7 +76,7 @@ class Optimizer(torch.optim.Optimizer):
         due: dict[str, list[Link]] = {}
         for group in self.param_groups:
             for link in _links(group):
-                if link.is_pending and link.parameter().grad is None:
+                if link.is_pending and link.was_zeroed():
                     warnings.warn(
                         "a zero_grad() dropped the gradients of recore's tables before their step; step every "
                         "optimizer first, or give the dense one recore.torch.dense_parameters(model)",

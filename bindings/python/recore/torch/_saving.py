@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ _WRITE_BYTES = 64 << 20
 class Home:
     """Pickles as a new store, once, so that tables which shared a store still do."""
 
-    _by_name: weakref.WeakValueDictionary[str, Home] = weakref.WeakValueDictionary()
+    _by_name: ClassVar[weakref.WeakValueDictionary[str, Home]] = weakref.WeakValueDictionary()
 
     def __init__(self, store: recore.Store) -> None:
         self.store = store
@@ -112,7 +112,8 @@ def restore(table: recore.Table, saved: Saved, may_replace: bool) -> recore.Tabl
     if settings["init"] != table.init:
         if not may_replace:
             raise recore.InvalidArgumentError(
-                f"it was saved with init={settings['init']}, but the table has {table.init}, so unseen keys would differ"
+                f"it was saved with init={settings['init']}, but the table has {table.init}, "
+                "so unseen keys would differ"
             )
         store, name, lr = table.store, table.name, table.lr
         options = {"optimizer": table.optimizer, "init": settings["init"], "nonfinite": table.nonfinite}

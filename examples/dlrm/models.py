@@ -1,0 +1,127 @@
+"""TorchRec's own DLRM, over recore's tables or TorchRec's."""
+
+import time
+from abc import ABC, abstractmethod
+
+import numpy as np
+import recore
+import recore.torch
+import torch
+import torchrec
+from numpy.typing import NDArray
+from torchrec.models.dlrm import DLRM
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+
+from .batches import COUNTS, IDS, DataError, Samples
+from .metrics import Metrics
+from .settings import Settings
+
+FEATURES = [f"C{n + 1}" for n in range(IDS)]
+
+#: Large enough that rounding noise in a gradient near zero does not become a full step.
+EPS = 1e-4
+
+
+def jagged(ids: NDArray[np.int64]) -> torchrec.KeyedJaggedTensor:
+    values = torch.from_numpy(ids.T.flatten())
+    return torchrec.KeyedJaggedTensor(FEATURES, values, lengths=torch.ones(len(values), dtype=torch.int32))
+
+
+def _configs(settings: Settings) -> list[torchrec.EmbeddingBagConfig]:
+    return [
+        torchrec.EmbeddingBagConfig(
+            settings.torchrec_rows, settings.embedding_dim, name, feature_names=[name]
+        )
+        for name in FEATURES
+    ]
+
+
+def _recore_tables(settings: Settings, store: recore.Store) -> recore.torch.EmbeddingBagCollection:
+    inits = {
+        name: recore.Uniform(-0.05, 0.05, seed=(settings.seed * IDS + n) % 2**64)
+        for n, name in enumerate(FEATURES)
+    }
+    optimizer = recore.RowWiseAdagrad(settings.learning_rate, eps=EPS)
+    return recore.torch.EmbeddingBagCollection(
+        _configs(settings), optimizer=optimizer, init=inits, store=store
+    )
+
+
+class Trainer(ABC):
+    def __init__(self, tables: torch.nn.Module, settings: Settings) -> None:
+        torch.manual_seed(settings.seed % 2**64)
+        dense_layers, over_layers = [64, settings.embedding_dim], [128, 64, 1]
+        self.model = DLRM(tables, COUNTS, dense_layers, over_layers)
+        dense = [
+            weight for name, weight in self.model.named_parameters() if not name.startswith("sparse_arch")
+        ]
+        self.optimizers: list[torch.optim.Optimizer] = [
+            torch.optim.Adagrad(dense, settings.learning_rate, eps=EPS)
+        ]
+
+    def features(self, batch: Samples) -> torchrec.KeyedJaggedTensor:
+        return jagged(batch.ids)
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What the tables hold."""
+
+    def run(self, batch: Samples, train: bool, metrics: Metrics) -> float:
+        """Returns the batch's loss. Only the model's own work is timed."""
+        features, labels = self.features(batch), torch.from_numpy(batch.labels)
+        start = time.perf_counter()
+        with torch.set_grad_enabled(train):
+            logits = self.model(torch.from_numpy(batch.dense), features).squeeze(1)
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        if not loss.isfinite():
+            raise DataError("the loss is no longer finite; lower learning_rate")
+        if train:
+            loss.backward()
+            for optimizer in self.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        metrics.add(logits, labels, loss.item(), time.perf_counter() - start)
+        return loss.item()
+
+
+class RecoreTrainer(Trainer):
+    """The raw ids are the keys."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.store = recore.open()
+        self.tables = _recore_tables(settings, self.store)
+        super().__init__(self.tables, settings)
+        self.optimizers.append(recore.torch.Optimizer(self.model))
+
+    def summary(self) -> str:
+        stats = self.store.stats()
+        return f"{stats['rows']:,} rows in {stats['bytes'] / 2**20:.1f} MiB"
+
+
+class TorchRecTrainer(Trainer):
+    """Its fused tables need row numbers. Each new id gets the next row, set to recore's initial values."""
+
+    def __init__(self, settings: Settings) -> None:
+        options = {"lr": settings.learning_rate, "eps": EPS}
+        self.tables = FusedEmbeddingBagCollection(_configs(settings), torchrec.optim.RowWiseAdagrad, options)
+        super().__init__(self.tables, settings)
+        self._untrained = _recore_tables(settings, recore.open())
+        self._capacity = settings.torchrec_rows
+        self._rows: list[dict[int, int]] = [{} for _ in FEATURES]
+        self._has_overflowed = False
+
+    def _row_numbers(self, name: str, rows: dict[int, int], ids: list[int]) -> list[int]:
+        first, new = len(rows), [key for key in dict.fromkeys(ids) if key not in rows]
+        fitting = new[: self._capacity - first]
+        self._has_overflowed |= len(fitting) < len(new)
+        rows.update(zip(fitting, range(first, first + len(fitting)), strict=True))
+        initial = torch.from_numpy(self._untrained.table(name).read(fitting))
+        self.tables.embedding_bags[name].weight.data[first : len(rows)] = initial
+        return [rows.get(key, key % self._capacity) for key in ids]
+
+    def features(self, batch: Samples) -> torchrec.KeyedJaggedTensor:
+        return jagged(np.array(list(map(self._row_numbers, FEATURES, self._rows, batch.ids.T.tolist()))).T)
+
+    def summary(self) -> str:
+        full = "; some filled up, so ids share rows (raise --torchrec-rows)" if self._has_overflowed else ""
+        return f"{IDS} tables of {self._capacity:,} rows{full}"

@@ -1,0 +1,94 @@
+"""The example's settings: defaults, then a gin file, then gin bindings, then flags."""
+
+import argparse
+import codecs
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from .batches import DataError
+
+BACKENDS = ("recore", "torchrec", "both")
+
+
+def _setting(default: Any, help: str, least: float | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "least": least})
+
+
+@dataclass
+class Settings:
+    data: str = _setting("", "a Criteo text file, or RecStore's .npy files; a generated log unless given")
+    backend: str = _setting("recore", "recore, torchrec, or both side by side from equal weights")
+    epochs: int = _setting(1, "passes over the data", least=1)
+    batch_size: int = _setting(256, "samples a step", least=1)
+    learning_rate: float = _setting(
+        0.02, "for row-wise Adagrad on the tables and Adagrad on the rest", least=0
+    )
+    embedding_dim: int = _setting(16, "the width of the tables", least=1)
+    generated_samples: int = _setting(100_000, "the length of the generated log", least=1)
+    torchrec_rows: int = _setting(
+        200_000, "the size of each of TorchRec's tables; recore needs none", least=1
+    )
+    prefetch_depth: int = _setting(2, "batches to load ahead, or 0", least=0)
+    seed: int = _setting(0, "for the initial weights", least=0)
+    allow_tf32: bool = _setting(False, "let matrix products use TF32 where the hardware has it")
+    trace_file: str = _setting("", "write a profiler trace of the first steps here, for Perfetto or Chrome")
+
+    def check(self) -> None:
+        for setting in fields(self):
+            value, kind, least = getattr(self, setting.name), type(setting.default), setting.metadata["least"]
+            if type(value) is not kind and (kind, type(value)) != (float, int):
+                raise DataError(f"{setting.name} must be {kind.__name__}, not {value!r}")
+            if least is not None and not (least <= value < math.inf):
+                raise DataError(f"{setting.name} must be {least} or more, not {value}")
+        if self.backend not in BACKENDS:
+            raise DataError(f"backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
+        if self.trace_file and (Path(self.trace_file).is_dir() or not Path(self.trace_file).parent.is_dir()):
+            raise DataError(f"trace_file must name a file in a directory that exists, not {self.trace_file}")
+
+
+_configured = gin.external_configurable(Settings, "Settings")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dlrm", description="Trains and evaluates a DLRM on a click log.")
+    for setting in fields(Settings):
+        kind = type(setting.default)
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+        help = setting.metadata["help"] + (f" ({setting.default})" if setting.default else "")
+        parser.add_argument(
+            "--" + setting.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **how
+        )
+    parser.add_argument("--gin-config", type=Path, help="a file of lines like: Settings.batch_size = 512")
+    parser.add_argument(
+        "--gin-binding", action="append", default=[], help="one such line, which beats the file"
+    )
+    return parser
+
+
+def _bind(source: str, text: str) -> None:
+    try:
+        gin.parse_config(text)
+    except Exception as cause:  # Gin passes on whatever Python's tokenizer and importer raise.
+        raise DataError(f"{source}: {cause}") from None
+
+
+def parse(arguments: Sequence[str] | None = None) -> Settings:
+    flags = vars(_parser().parse_args(arguments))
+    gin.clear_config()
+    if file := flags.pop("gin_config"):
+        raw = file.read_bytes()
+        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        _bind(str(file), "\n".join(raw.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()))
+    for binding in flags.pop("gin_binding"):
+        _bind("--gin-binding", binding)
+    try:
+        settings = Settings(**vars(_configured(**flags)))
+    except (TypeError, ValueError) as cause:
+        raise DataError(f"the gin settings refer to something undefined: {cause}") from None
+    settings.check()
+    return settings

@@ -1,0 +1,73 @@
+"""The training loop."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import recore
+import recore.torch
+import torch
+from tqdm import tqdm
+
+from .batches import Log, Samples, batches
+from .metrics import Metrics
+from .models import RecoreTrainer, TorchRecTrainer, Trainer, jagged
+from .settings import Settings
+
+_TRACED_STEPS = 20
+
+
+class Run:
+    def __init__(self, settings: Settings, log: Log) -> None:
+        self.settings, self.log = settings, log
+        self.trainers: dict[str, Trainer] = {}
+        #: The largest difference between the backends' losses on any one batch.
+        self.largest_gap = 0.0
+        torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
+        if settings.backend != "torchrec":
+            self.trainers["recore"] = trainer = RecoreTrainer(settings)
+            stats = trainer.store.stats()
+            print(f"recore {recore.__version__}: {stats['kernels']} kernels, {stats['threads']} threads")
+        if settings.backend != "recore":
+            self.trainers["torchrec"] = TorchRecTrainer(settings)
+
+    def _loader(self, train: bool) -> Iterable[tuple[Samples, float]]:
+        loader = batches(self.log, self.settings.batch_size, held_out=not train)
+        trainer = self.trainers.get("recore")
+        if not (self.settings.prefetch_depth and isinstance(trainer, RecoreTrainer)):
+            return loader
+        lookups = {trainer.tables: lambda item: jagged(item[0].ids)}
+        return recore.torch.Prefetcher(loader, lookups, self.settings.prefetch_depth)
+
+    def _pass(self, title: str, train: bool, trace_file: str = "") -> None:
+        metrics = {name: Metrics() for name in self.trainers}
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        with (
+            tqdm(total=1.0, desc=title, bar_format=layout, leave=False, disable=None) as bar,
+            ExitStack() as tracing,
+        ):
+            if trace_file:
+                tracing.enter_context(
+                    torch.profiler.profile(on_trace_ready=lambda it: it.export_chrome_trace(trace_file))
+                )
+            for step, (batch, done) in enumerate(self._loader(train)):
+                losses = [trainer.run(batch, train, metrics[name]) for name, trainer in self.trainers.items()]
+                self.largest_gap = max(self.largest_gap, max(losses) - min(losses))
+                if step % 20 == 0:
+                    bar.set_postfix_str(str(next(iter(metrics.values()))), refresh=False)
+                bar.update(max(0.0, min(done, 1.0) - bar.n))
+                if step + 1 == _TRACED_STEPS:
+                    tracing.close()
+        for name, result in metrics.items():
+            outcome = f"{result}  ({result.samples:,} samples)" if result.samples else "no samples"
+            print(f"{title:<14} {name:<8}  {outcome}", flush=True)
+
+    def train(self) -> None:
+        for epoch in range(1, self.settings.epochs + 1):
+            self._pass(f"epoch {epoch} train", True, self.settings.trace_file if epoch == 1 else "")
+            self._pass(f"epoch {epoch} eval", False)
+        for name, trainer in self.trainers.items():
+            print(f"{name}: {trainer.summary()}")
+        if len(self.trainers) > 1:
+            print(f"From equal weights, no batch's losses differed by more than {self.largest_gap:.1e}")
+        if self.settings.trace_file:
+            print(f"Wrote a trace of the first {_TRACED_STEPS} steps to {self.settings.trace_file}")

@@ -1,0 +1,90 @@
+//! Real threads that read, train, delete and scan while the index grows.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use recore_engine::*;
+
+use crate::{Fixture, keys, scramble};
+
+const WIDTH: usize = 64;
+const HOT: u64 = 300;
+const STEPS: u64 = 150;
+const TRAINERS: u64 = 3;
+const NEW_A_STEP: u64 = 1500;
+
+fn assert_whole(rows: &[f32]) {
+    for row in rows.chunks(WIDTH) {
+        assert!(row.iter().all(|&value| value == row[0]), "half a row: {row:?}");
+    }
+}
+
+fn train(table: &Fixture, trainer: u64) {
+    for step in 0..STEPS {
+        let new = (0..NEW_A_STEP).map(|n| scramble(n + 1, 1 + step * TRAINERS + trainer));
+        let ids: Vec<u64> = (0..HOT).chain(new).collect();
+        table.update(keys(&ids), &vec![-1.0; ids.len() * WIDTH]);
+    }
+}
+
+#[test]
+fn no_row_is_torn_and_no_update_is_lost() {
+    let optimizer = Optimizer::Sgd(Sgd { lr: 1.0, weight_decay: 0.0 });
+    let table = Fixture::new(2, Kernels::best(), WIDTH, optimizer, Init::default());
+    let hot: Vec<u64> = (0..HOT).collect();
+    let churned: Vec<u64> = (1000..1300).collect();
+    let churned_rows: Vec<f32> = churned.iter().flat_map(|&key| [-(key as f32); WIDTH]).collect();
+    table.write(keys(&hot), &[0.0; HOT as usize * WIDTH]);
+    let trained = AtomicBool::new(false);
+    let until_trained = |work: &mut dyn FnMut()| {
+        while !trained.load(Relaxed) {
+            work();
+        }
+    };
+
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut before = table.lookup(keys(&hot));
+            until_trained(&mut || {
+                let now = table.lookup(keys(&hot));
+                assert_whole(&now);
+                assert!(now.iter().zip(&before).all(|(now, before)| now >= before), "a row went back");
+                before = now;
+                let bags =
+                    Bags { offsets: vec![0, 0, 7, 290, 300].into(), weights: None, pooling: Pooling::Sum };
+                assert_whole(&table.lookup(Keys::new(&hot, Some(bags), None).unwrap()));
+                let rows = table.lookup(keys(&churned));
+                assert_whole(&rows);
+                assert!(
+                    rows.iter().zip(&churned_rows).all(|(&got, &own)| got == own || got == 0.0),
+                    "another's row"
+                );
+            });
+        });
+        scope.spawn(|| {
+            until_trained(&mut || {
+                table.write(keys(&churned), &churned_rows);
+                assert_eq!(table.table.delete(&churned), Ok(300));
+            });
+        });
+        scope.spawn(|| {
+            until_trained(&mut || {
+                let scanned = table.scan(500);
+                assert!(hot.iter().all(|key| scanned.contains_key(key)), "a scan missed a row");
+                scanned.values().for_each(|row| assert_whole(row));
+            });
+        });
+        let table = &table;
+        let trainers: Vec<_> =
+            (0..TRAINERS).map(|trainer| scope.spawn(move || train(table, trainer))).collect();
+        let results: Vec<_> = trainers.into_iter().map(|trainer| trainer.join()).collect();
+        trained.store(true, Relaxed);
+        results.into_iter().for_each(|result| result.unwrap());
+    });
+
+    let rows = table.scan(10_000);
+    assert_eq!(rows.len() as u64, HOT + TRAINERS * STEPS * NEW_A_STEP);
+    for (key, row) in rows {
+        assert_eq!(row, [if key < HOT { (TRAINERS * STEPS) as f32 } else { 1.0 }; WIDTH], "key {key}");
+    }
+}

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import recore
+
+
+@pytest.fixture
+def store():
+    with recore.open() as store:
+        yield store
+
+
+@pytest.fixture
+def rows_of():
+    """Rows that depend on all 64 bits of each key, so that mix-ups show."""
+
+    def rows_of(keys, width):
+        keys = np.array([int(key) % 2**64 for key in keys], np.uint64)[:, None]
+        mixed = (keys + np.arange(1, width + 1, dtype=np.uint64) * np.uint64(0xD1342543DE82EF95)) * np.uint64(
+            0x2545F4914F6CDD1D
+        )
+        mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+        return ((mixed >> np.uint64(48)) / 256).astype(np.float32)
+
+    return rows_of
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """No skip is expected: `make test` installs all that the tests need."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"unexpected skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return (yield from pytest_runtest_makereport())

@@ -1,0 +1,139 @@
+"""The collections against TorchRec's own, eager and compiled."""
+
+import copy
+from functools import partial
+
+import pytest
+import recore
+import recore.torch as rt
+import torch
+import torchrec
+from torch.testing import assert_close
+from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
+from torchrec.models.dlrm import DLRM
+
+FEATURES = ["unused", "c", "a", "b"]
+
+
+def features(samples=7, dtype=torch.int64, weighted=False):
+    lengths = torch.randint(4, (len(FEATURES) * samples,), dtype=torch.int32)
+    count = int(lengths.sum())
+    weights = torch.rand(count, requires_grad=True) if weighted else None
+    return KeyedJaggedTensor(FEATURES, torch.randint(20, (count,), dtype=dtype), weights, lengths)
+
+
+def bag_configs(widths=(3, 16), pooling=PoolingType.MEAN):
+    """One table serves two features, and one feature is served by two tables."""
+    return [
+        EmbeddingBagConfig(20, widths[0], "shared", feature_names=["a", "b"]),
+        EmbeddingBagConfig(20, widths[1], "own", feature_names=["c", "a"], pooling=pooling),
+    ]
+
+
+def with_optimizers(ours, theirs, in_backward=False):
+    ours.load_state_dict(theirs.state_dict())
+    return (ours, rt.Optimizer(ours, in_backward=in_backward)), (
+        theirs,
+        torch.optim.Adagrad(theirs.parameters(), 0.1, eps=0.01),
+    )
+
+
+ADAGRAD = recore.Adagrad(0.1, eps=0.01)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(
+    ("weighted", "dtype"), [(False, torch.int32), (False, torch.int64), (True, torch.int64)]
+)
+def test_bag_collection_trains_as_torchrecs(weighted, dtype, in_backward):
+    torch.manual_seed(0)
+    configs = bag_configs(pooling=PoolingType.SUM if weighted else PoolingType.MEAN)
+    ours = rt.EmbeddingBagCollection(configs, weighted, optimizer=ADAGRAD)
+    pair = with_optimizers(ours, torchrec.EmbeddingBagCollection(configs, weighted), in_backward)
+    for samples in [7] * 20 + [1, 3000]:
+        batch, grads, results = features(samples, dtype, weighted), torch.randn(samples, 38), []
+        for module, optimizer in pair:
+            optimizer.zero_grad()
+            pooled = module(batch)
+            pooled.values().backward(grads)
+            optimizer.step()
+            results.append((pooled.to_dict(), batch.weights().grad if weighted else None))
+            if weighted:
+                batch.weights().grad = None
+        assert_close(*results)
+    assert_close(ours(batch).values(), pair[1][0](batch).values())
+    assert ours(features(0, dtype, weighted)).values().shape == (0, 38)
+
+
+def test_collection_trains_as_torchrecs():
+    torch.manual_seed(0)
+    configs = [EmbeddingConfig(20, 5, "shared", feature_names=["a", "b"]), EmbeddingConfig(20, 5, "a")]
+    ours, theirs = rt.EmbeddingCollection(configs, optimizer=ADAGRAD), torchrec.EmbeddingCollection(configs)
+    assert ours.embedding_names_by_table() == theirs.embedding_names_by_table()
+    pair = with_optimizers(ours, theirs)
+    for _ in range(20):
+        batch, results = features(), []
+        for module, optimizer in pair:
+            optimizer.zero_grad()
+            jagged = module(batch)
+            sum(jagged[name].values().square().sum() for name in ("a@shared", "b", "a@a")).backward()
+            optimizer.step()
+            results.append({name: (rows.values(), rows.lengths()) for name, rows in jagged.items()})
+        assert_close(*results)
+
+
+def dlrm(collection):
+    configs = [EmbeddingBagConfig(20, 8, name) for name in "abc"]
+    return DLRM(collection(configs), 4, [8], [5, 1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_drops_into_torchrecs_dlrm(compiled):
+    torch.manual_seed(0)
+    ours, theirs = (
+        dlrm(partial(rt.EmbeddingBagCollection, optimizer=recore.SGD(0.1))),
+        dlrm(torchrec.EmbeddingBagCollection),
+    )
+    ours.load_state_dict(theirs.state_dict())
+    optimizers = [rt.Optimizer(ours), *(torch.optim.SGD(model.parameters(), 0.1) for model in (ours, theirs))]
+    models = [torch.compile(ours, fullgraph=True) if compiled else ours, theirs]
+    for _ in range(10):
+        dense, batch = torch.randn(7, 4), features()
+        losses = [model(dense, batch).square().mean() for model in models]
+        assert_close(*losses)
+        sum(losses).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+    assert_close(copy.deepcopy(ours)(dense, batch), theirs(dense, batch))
+
+
+def test_settings_by_table_padding_and_frozen_tables(store):
+    configs = bag_configs()
+    configs[1].init_fn = partial(torch.nn.init.constant_, val=2)
+    rules = {"shared": recore.SGD(1), "own": recore.Adam()}
+    ours = rt.EmbeddingBagCollection(configs, optimizer=rules, store=store, padding_idx=0)
+    assert store.table("shared").init.high == 20**-0.5
+    ours.embedding_bags["own"].requires_grad_(False)
+    optimizer = rt.Optimizer(ours)
+    pooled = ours(
+        KeyedJaggedTensor(["a", "b", "c"], torch.tensor([0, 5, 0]), lengths=torch.tensor([2, 1, 0]))
+    )
+    assert (pooled["a@own"] == 2).all() and not pooled["b"].any()
+    pooled.values().sum().backward()
+    optimizer.step()
+    assert [len(store.table(name)) for name in rules] == [1, 0]
+
+
+def test_what_cannot_be_honoured_is_refused():
+    with pytest.raises(ValueError, match="init_fn"):
+        rt.EmbeddingBagCollection([EmbeddingBagConfig(5, 2, "t", init_fn=torch.nn.init.orthogonal_)])
+    with pytest.raises(ValueError, match="FP32"):
+        rt.EmbeddingBagCollection([EmbeddingBagConfig(5, 2, "t", torchrec.DataType.INT4)])
+    with pytest.raises(ValueError, match="different names"):
+        rt.EmbeddingBagCollection(bag_configs() * 2)
+    with pytest.raises(ValueError, match=r"lacks the features \['t'\]"):
+        rt.EmbeddingBagCollection([EmbeddingBagConfig(5, 2, "t")])(features())
+    with pytest.raises(ValueError, match="no weights"):
+        rt.EmbeddingBagCollection(bag_configs(), is_weighted=True)(features())

@@ -1,0 +1,43 @@
+"""`torch.compile` neither drops, merges nor reorders calls on tables."""
+
+import pytest
+import recore
+import recore.torch as rt
+import torch
+from torch.testing import assert_close
+
+
+def test_reads_see_the_updates_between_them(store):
+    table = store.create_table("t", 1, recore.SGD(1))
+
+    @torch.compile(fullgraph=True)
+    def read_update_read(ids):
+        before = rt.read(table, ids)
+        rt.update(table, ids, torch.ones(1, 1))
+        return before, rt.read(table, ids)
+
+    results = [tuple(map(float, read_update_read(torch.tensor([9])))) for _ in range(3)]
+    assert results == [(0, -1), (-1, -2), (-2, -3)]
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_compiled_training_equals_eager(in_backward):
+    results = []
+    for compile in (lambda function: function, torch.compile(fullgraph=True, dynamic=True)):
+        torch.manual_seed(0)
+        rows, bags = (
+            rt.Embedding(3, optimizer=recore.SGD(0.1)),
+            rt.EmbeddingBag(3, optimizer=recore.Adam(0.1)),
+        )
+        optimizer = rt.Optimizer([*rows.parameters(), *bags.parameters()], in_backward=in_backward)
+
+        @compile
+        def loss_of(ids, weights, rows=rows, bags=bags):
+            return (rows(ids).sum(1) * bags(ids, per_sample_weights=weights) + rows(ids[:, 0])).tanh().sum()
+
+        for samples in (4, 9, 6):
+            weights = torch.rand(samples, 2, requires_grad=True)
+            loss_of(torch.randint(5, (samples, 2)), weights).backward()
+            optimizer.step()
+        results.append((weights.grad, rows.state_dict(), bags.state_dict()))
+    assert_close(*results)
