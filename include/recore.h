@@ -45,7 +45,7 @@ enum recore_status
   // The handle was made before a fork, and this is the child.
   RECORE_FORKED = 7,
   // A wait ran out. The call goes on.
-  RECORE_TIMEOUT = 8,
+  RECORE_PENDING = 8,
   // The call failed after changing some of its rows. Each row is whole.
   RECORE_INCOMPLETE = 9,
   // A bug in recore.
@@ -152,6 +152,9 @@ recore_status recore_table_lr(const struct recore_table *table, double *lr);
 
 // Sets the learning rate of the calls made from now on.
 recore_status recore_table_set_lr(const struct recore_table *table, double lr);
+
+// Gives the number of steps taken.
+recore_status recore_table_steps(const struct recore_table *table, uint64_t *steps);
 
 // Sets the step count, which Adam and Adagrad's lr_decay use, as when rows and state are restored.
 recore_status recore_table_set_steps(const struct recore_table *table, uint64_t steps);
@@ -298,8 +301,11 @@ recore_status recore_call_run(const struct recore_call *call);
 // and untouched until the call ends. With 64 calls waiting, this waits for room.
 recore_status recore_call_start(const struct recore_call *call, struct recore_future **future);
 
-// Returns the call's status once it ends, or RECORE_TIMEOUT after `seconds`: 0 polls, INFINITY waits.
+// Returns the call's status once it ends, or RECORE_PENDING after `seconds`: 0 polls, INFINITY waits.
 recore_status recore_future_wait(const struct recore_future *future, double seconds);
+
+// Says whether the call has ended. Unlike a wait, it leaves an error for a flush to report.
+recore_status recore_future_done(const struct recore_future *future, bool *done);
 
 // Frees the future. It first waits for a read, so that the outputs can be freed next; other calls go on.
 void recore_future_free(struct recore_future *future);

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import recore
 
-from .common import heading, line
+from .common import BEGIN, heading, line
 
 ROOT = Path(__file__).parents[2]
 TFRA_PYTHON = ROOT / ".venv-tfra/bin/python"
@@ -25,7 +25,7 @@ def _output(python: Path | str, module: str, *arguments: object) -> str:
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"race.{module} failed:\n{result.stderr}")
-    return result.stdout.rstrip()
+    return result.stdout.partition(BEGIN)[2].rstrip()
 
 
 def main() -> None:

@@ -17,6 +17,9 @@ Entrant: TypeAlias = Callable[[Ids], Callable[[], Any]]
 BATCH = 81_920
 BAG = 20
 
+#: A child process prints this before its results, since TFRA prints notices of its own.
+BEGIN = "results:"
+
 
 def scatter(rows: Ids) -> Ids:
     """A distinct 64-bit key for each row number, spread over the whole range."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import recore
 
-from .common import scatter
+from .common import BEGIN, scatter
 from .tfra import WIDTH, new_table
 
 
@@ -31,4 +31,4 @@ def overhead(system: str, rows: int) -> float:
 
 
 if __name__ == "__main__":
-    print(f"{overhead(sys.argv[1], int(sys.argv[2])):.1f}")
+    print(f"{BEGIN}{overhead(sys.argv[1], int(sys.argv[2])):.1f}")

@@ -1,6 +1,5 @@
 """Against TFRA's cuckoo hash table, which takes 64-bit keys too. Runs in TFRA's own environment."""
 
-import itertools
 import statistics
 import sys
 import time
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import recore
 
-from .common import BATCH, Ids, heading, line, race, sampler, scatter, versus
+from .common import BATCH, BEGIN, Entrant, Ids, heading, line, race, sampler, scatter, versus
 
 WIDTH, THREADS = 64, 2
 
@@ -37,12 +36,13 @@ def run(rows: int, rounds: int) -> None:
     values = np.random.default_rng(1).standard_normal((BATCH, WIDTH), np.float32)
     peer_values, batches = tf.constant(values), max(1, rows // BATCH)
     ours, theirs = [], []
-    for start in itertools.islice(itertools.count(0, BATCH), batches):
+    for start in range(0, batches * BATCH, BATCH):
         keys = scatter(np.arange(start, start + BATCH))
         ours.append(_seconds(partial(table.write, keys, values)))
         theirs.append(_seconds(partial(peer.insert, tf.constant(keys), peer_values)))
     rows = batches * BATCH
 
+    print(BEGIN, end="")
     heading(
         f"A table growing to {rows:,} rows, {THREADS} threads (M keys/s, recore / TFRA)", "Work", "Result"
     )
@@ -54,7 +54,10 @@ def run(rows: int, rounds: int) -> None:
         return partial(peer.lookup, tf.constant(scatter(ids)))
 
     for distribution in ("uniform", "zipf"):
-        entrants = {"ours": lambda ids: partial(table.read, scatter(ids)), "peer": peer_read}
+        entrants: dict[str, Entrant] = {
+            "ours": lambda ids: partial(table.read, scatter(ids)),
+            "peer": peer_read,
+        }
         rate = race(entrants, sampler(distribution, rows, BATCH), rounds)
         line(f"read, {distribution}", versus(rate["ours"], rate["peer"]))
 

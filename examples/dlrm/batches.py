@@ -34,7 +34,7 @@ Log: TypeAlias = Callable[[], Iterator[tuple[Samples, float]]]
 
 def log_scale(counts: NDArray[np.float64]) -> NDArray[np.float32]:
     """ln(x + 3), as is usual for Criteo's counts, whose least is -2."""
-    return np.log(np.maximum(counts, -2) + 3).astype(np.float32)
+    return np.asarray(np.log(np.maximum(counts, -2) + 3), np.float32)
 
 
 def batches(log: Log, size: int, held_out: bool) -> Iterator[tuple[Samples, float]]:

@@ -33,7 +33,7 @@ class Settings:
     torchrec_rows: int = _setting(
         200_000, "the size of each of TorchRec's tables; recore needs none", least=1
     )
-    prefetch_depth: int = _setting(2, "batches to load ahead, or 0", least=0)
+    prefetch_depth: int = _setting(0, "batches for a thread to load and prefetch ahead", least=0)
     seed: int = _setting(0, "for the initial weights", least=0)
     allow_tf32: bool = _setting(False, "let matrix products use TF32 where the hardware has it")
     trace_file: str = _setting("", "write a profiler trace of the first steps here, for Perfetto or Chrome")

@@ -208,7 +208,8 @@ static void test_wrong_lengths(recore_store* store) {
   test_bad_offsets(table, 0, NULL, 0);
 
   recore_call* call = new_call();
-  INVALID("no parts", recore_call_run(call));
+  OK(recore_call_run(call));
+INVALID("no parts", recore_call_set_padding(call, 0));
   OK(recore_call_add_read(call, table, keys, 2, floats, 4));
   INVALID("only for writes", recore_call_set_state_in(call, floats, 4));
   OK(recore_call_set_stride(call, 1));
@@ -263,6 +264,7 @@ static void test_nulls(recore_store* store) {
   EACH(2, recore_table_settings(P(0, table), P(1, &text)));
   EACH(2, recore_table_stats(P(0, table), P(1, &text)));
   EACH(2, recore_table_len(P(0, table), P(1, &key)));
+  EACH(2, recore_table_steps(P(0, table), P(1, &key)));
   EACH(2, recore_table_lr(P(0, table), P(1, &number)));
   EACH(3, recore_table_read(P(0, table), P(1, &key), 1, P(2, &row), 1));
   EACH(4, recore_table_pool(P(0, table), P(1, &key), 1, P(2, offsets), 2, 0, P(3, &row), 1));
@@ -297,6 +299,7 @@ static void test_nulls(recore_store* store) {
   NULLED(recore_call_set_missing_zeros(NULL));
   NULLED(recore_call_set_state_in(NULL, &row, 1));
   NULLED(recore_call_run(NULL));
+  NULLED(recore_future_done(NULL, &(bool){false}));
   NULLED(recore_future_wait(NULL, 0));
   recore_store_free(NULL);
   recore_table_free(NULL);

@@ -53,3 +53,13 @@ def test_the_docs_samples_run_and_their_links_hold(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_docs_c_sample_runs(tmp_path):
+    (tmp_path / "example.c").write_text(
+        re.search(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)[1]
+    )
+    library = ROOT / "bindings/python/recore"
+    flags = [f"-I{ROOT}/include", library / "librecore.so.0", f"-Wl,-rpath,{library}"]
+    subprocess.run(["cc", "-Wall", "-Werror", "example.c", *flags], cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"], text=True) == "-1 -1\n"

@@ -208,9 +208,12 @@ def test_a_background_failure_is_reported_once(store):
     with pytest.raises(recore.NonFiniteError):
         table.update_async([1], [[np.nan]]).result()
     store.flush()
-    table.update_async([1], [[np.nan]])
-    with pytest.raises(recore.NonFiniteError):
-        store.flush()
+    futures = [table.update_async([1], [[np.nan]]) for _ in range(2)]
+    while not all(future.done() for future in futures):
+        time.sleep(0.001)
+    for _ in futures:
+        with pytest.raises(recore.NonFiniteError):
+            store.flush()
     store.flush()
 
 
@@ -255,3 +258,27 @@ for _ in range(20):
 print(table.read(keys).min())
 """)
     assert (result.returncode, result.stdout.strip()) == (0, "1.0"), result.stderr
+
+
+def test_a_budget_counts_only_new_rows_across_tables_and_threads():
+    store = recore.open(memory=3000 * (32 + 28))
+    tables, keys = [store.create_table(name, 8) for name in "ab"], np.arange(2900) % 100
+    call = recore.Call()
+    for table in tables:
+        call.update(table, keys, np.ones((len(keys), 8)))
+    call.run()
+    assert store.stats()["rows"] == 200
+
+    table, keys = recore.open(memory=620_000 * (4 + 28)).create_table("t", 1), np.arange(600_000)
+    table.write([0], [[0]])
+    filling = threading.Thread(target=table.write, args=(keys, np.ones((len(keys), 1))))
+    filling.start()
+    while filling.is_alive():
+        table.update([0], [[0]])
+    assert len(table) == len(keys)
+
+
+def test_default_names_avoid_those_that_users_chose():
+    number = int(recore.open().name.rpartition("-")[2])
+    with recore.open(name=f"store-{number + 1}") as chosen:
+        assert recore.open().name != chosen.name

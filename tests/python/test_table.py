@@ -267,3 +267,19 @@ def test_a_scan_survives_growth_and_deletion(store, rows_of):
             table.write(more, rows_of(more, 2))
             table.delete(range(4000, 5000))
     assert len(seen) == len(set(seen)) and set(seen) >= set(range(4000))
+
+
+def test_finite_gradients_that_sum_to_infinity_are_refused(store):
+    table = store.create_table("t", 1, recore.SGD(1))
+    table.accumulate([1], [[1e10]])
+    table.scale_gradients(1e30)
+    for overflow in (
+        table.step,
+        lambda: table.update([1, 1], [[3e38]] * 2),
+        lambda: table.update([1], [[1e30]], [0, 1], [1e30]),
+    ):
+        with pytest.raises(recore.NonFiniteError):
+            overflow()
+    assert contents(table) == ([], 0)
+    table.update([1, 2], [[3e38]] * 2)
+    assert (table.read([1, 2]) == np.float32(-3e38)).all()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from . import _arguments as arguments
 from . import _native
 from ._arguments import ArrayLike, Floats
-from ._errors import Error, InvalidArgumentError, TimeoutError
+from ._errors import InvalidArgumentError, TimeoutError
 
 if TYPE_CHECKING:
     from ._table import Table
@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
 class Future(Generic[T]):
     """A call that runs in the background. Dropping it does not cancel the call."""
 
-    def __init__(self, native: _native.Future | None, value: T) -> None:
+    def __init__(self, native: _native.Future, value: T) -> None:
         self._native = native
         self._value = value
 
@@ -37,22 +37,17 @@ class Future(Generic[T]):
         """Waits, then returns the call's result or raises its error; TimeoutError after `timeout` seconds."""
         left = math.inf if timeout is None else arguments.number("timeout", timeout)
         deadline = time.monotonic() + left
-        while self._native is not None:
+        while True:
             try:
                 self._native.wait(min(left, _SECONDS_BETWEEN_SIGNAL_CHECKS))
-                break
+                return self._value
             except TimeoutError:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise
-        return self._value
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
-        try:
-            self.result(0)
-        except Error as error:
-            return not isinstance(error, TimeoutError)
-        return True
+        return self._native.done()
 
 
 class _Keys:
@@ -90,11 +85,10 @@ class Call:
         call.run()
     """
 
-    __slots__ = ("_is_empty", "_native")
+    __slots__ = ("_native",)
 
     def __init__(self) -> None:
         self._native = _native.Call()
-        self._is_empty = True
 
     def _add(
         self, kind: str, table: Table, keys: _Keys, matrix: Floats, missing: Missing = "initial"
@@ -103,7 +97,6 @@ class Call:
             raise InvalidArgumentError(f'missing must be "initial" or "zeros"; got {missing!r}')
         native = self._native
         native.add(kind, table._native, keys.ids, matrix)
-        self._is_empty = False
         if keys.offsets is not None:
             native.set_bags(keys.offsets, keys.pooling)
         if keys.weights is not None:
@@ -197,12 +190,11 @@ class Call:
 
     def run(self) -> None:
         """Runs the call."""
-        if not self._is_empty:
-            self._native.run()
+        self._native.run()
 
     def start(self) -> Future[None]:
         """Copies the inputs and runs the call in the background, in order with the store's other calls."""
         return self._start(None)
 
     def _start(self, value: T) -> Future[T]:
-        return Future(None if self._is_empty else self._native.start(), value)
+        return Future(self._native.start(), value)

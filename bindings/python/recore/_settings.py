@@ -122,7 +122,9 @@ def encode(what: str, setting: object, base: type[Setting]) -> dict[str, Any]:
 
 
 def decode(fields: dict[str, Any]) -> Any:
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    values: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
     return _KINDS[values.pop("kind")](**values)
 
 

@@ -64,7 +64,8 @@ class Store:
         """
         if (dtype, admit_after, ttl_steps, max_rows, evict) != ("f32", 1, None, None, "lru"):
             raise InvalidArgumentError(
-                "this version keeps every row, as f32: leave dtype, admit_after, ttl_steps, max_rows and evict unset"
+                "this version keeps every row, as f32: "
+                "leave dtype, admit_after, ttl_steps, max_rows and evict unset"
             )
         settings = {
             "optimizer": encode("optimizer", SGD() if optimizer is None else optimizer, Optimizer),
@@ -98,7 +99,7 @@ class Store:
         self._native.flush()
 
     def stats(self) -> dict[str, Any]:
-        """`name`, `threads`, `kernels`, `memory` (the budget), `rows`, `bytes`, and `tables`' stats by name."""
+        """`name`, `threads`, `kernels`, `memory` (the budget), `rows`, `bytes`, and `tables`' stats."""
         return dict(json.loads(self._native.stats()))
 
     def close(self) -> None:

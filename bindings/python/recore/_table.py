@@ -78,7 +78,7 @@ class Table:
     @property
     def steps(self) -> int:
         """The steps taken, which Adam and `lr_decay` depend on. Set it when you restore rows and state."""
-        return self.stats()["steps"]
+        return self._native.steps()
 
     @steps.setter
     def steps(self, steps: int) -> None:

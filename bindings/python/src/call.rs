@@ -112,6 +112,10 @@ pub struct Future {
 
 #[pymethods]
 impl Future {
+    fn done(&self, py: Python) -> PyResult<bool> {
+        call!(py, fetch recore_future_done(self.handle))
+    }
+
     fn wait(&self, py: Python, seconds: f64) -> PyResult<()> {
         call!(py, recore_future_wait(self.handle, seconds))
     }

@@ -71,6 +71,7 @@ unsafe extern "C" {
     pub fn recore_table_len(table: Ptr<Table>, rows: &mut u64) -> Status;
     pub fn recore_table_lr(table: Ptr<Table>, lr: &mut f64) -> Status;
     pub fn recore_table_set_lr(table: Ptr<Table>, lr: f64) -> Status;
+    pub fn recore_table_steps(table: Ptr<Table>, steps: &mut u64) -> Status;
     pub fn recore_table_set_steps(table: Ptr<Table>, steps: u64) -> Status;
     pub fn recore_table_contains(
         table: Ptr<Table>,
@@ -141,6 +142,7 @@ unsafe extern "C" {
     pub fn recore_call_run(call: Ptr<Call>) -> Status;
     pub fn recore_call_start(call: Ptr<Call>, future: &mut Ptr<Future>) -> Status;
     pub fn recore_future_wait(future: Ptr<Future>, seconds: f64) -> Status;
+    pub fn recore_future_done(future: Ptr<Future>, done: &mut bool) -> Status;
     pub fn recore_future_free(future: Ptr<Future>);
 
     pub fn recore_step(tables: *const Ptr<Table>, count: usize) -> Status;

@@ -39,6 +39,10 @@ impl Table {
         call!(py, recore_table_set_lr(self.0, lr))
     }
 
+    fn steps(&self, py: Python) -> PyResult<u64> {
+        call!(py, fetch recore_table_steps(self.0))
+    }
+
     fn set_steps(&self, py: Python, steps: u64) -> PyResult<()> {
         call!(py, recore_table_set_steps(self.0, steps))
     }

@@ -29,13 +29,20 @@ pub enum Error {
     Forked(String),
     /// A wait ran out; the call goes on.
     #[error("{0}")]
-    Timeout(String),
+    Pending(String),
     /// The call failed after it had changed some rows.
     #[error("{0}")]
     Incomplete(String),
     /// A bug in recore.
     #[error("{0}")]
     Internal(String),
+}
+
+impl Error {
+    /// For a failure that comes after the call has begun to change rows.
+    pub(crate) fn part_way(self) -> Self {
+        Self::Incomplete(format!("only some rows were changed: {self}"))
+    }
 }
 
 impl From<std::collections::TryReserveError> for Error {

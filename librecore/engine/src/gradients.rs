@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::kernels::math::all_finite;
+use crate::kernels::math::largest_bits;
 use crate::{Error, Kernels, Keys, Matrix, NonFinite, Result, Table};
 
 /// One table's part of an update. Parts for the same table make one step.
@@ -35,20 +35,23 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// Whether these rows of gradients, and their weights, are free of NaN and infinity.
-    pub fn is_finite(&self, rows: Range<usize>, kernels: Kernels) -> bool {
+    /// The most that these rows can add to any value of any key's gradient, before `scale`. It is NaN or
+    /// infinite if, and only if, a gradient or weight is.
+    pub fn bound(&self, rows: Range<usize>, kernels: Kernels) -> f64 {
+        let keys = self.keys.keys_of(rows.clone());
         let weights = self.keys.bags.as_ref().and_then(|bags| bags.weights.as_deref());
-        let weights = weights.map_or(&[][..], |weights| &weights[self.keys.keys_of(rows.clone())]);
-        kernels.run(
+        let weights = weights.map_or(&[1.0][..], |weights| &weights[keys.clone()]);
+        let largest = kernels.run(
             #[inline(always)]
             || {
-                let mut finite = all_finite(weights);
+                let mut largest = 0;
                 for run in self.grads.runs(rows) {
-                    finite &= all_finite(run);
+                    largest = largest_bits(run).max(largest);
                 }
-                finite
+                [largest, largest_bits(weights)]
             },
-        )
+        );
+        largest.map(|bits| f64::from(f32::from_bits(bits))).iter().product::<f64>() * keys.len() as f64
     }
 }
 
@@ -59,7 +62,7 @@ pub fn admit(table: &Table, finite: bool) -> Result<bool> {
         NonFinite::Allow => Ok(true),
         NonFinite::Skip => Ok(false),
         NonFinite::Refuse => Err(Error::NonFinite(format!(
-            "a gradient or weight for table {:?} is NaN or infinite, so nothing was changed; \
+            "a gradient or weight for table {:?} is NaN or infinite, or sums to infinity, so nothing was changed; \
              a table made with nonfinite=\"skip\" leaves out such steps",
             table.name()
         ))),

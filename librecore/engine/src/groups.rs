@@ -5,12 +5,15 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::rows::Rows;
-use crate::{Keys, Result};
+use crate::memory::with_room;
+use crate::rows::{Room, Rows};
+use crate::workers::cost;
+use crate::{Engine, Keys, MAX_KEYS, Result, Table, require};
 
 /// The keys that one thread deals at a time.
-pub const PIECE_KEYS: usize = 16 * 1024;
+const PIECE_KEYS: usize = 16 * 1024;
 
 /// Mentions in a group: few enough to merge within the nearest cache.
 const GROUP_KEYS: usize = 1536;
@@ -25,46 +28,97 @@ pub struct Mention {
     pub weight: f32,
 }
 
-/// How many groups a table's keys go into, as a power of two.
-#[derive(Clone, Copy)]
-pub struct Grouping {
+/// One table's keys in a call.
+pub struct Groups {
+    pub rows: Arc<Rows>,
+    /// About the work of applying them.
+    pub cost: usize,
+    /// There are 2^bits groups.
     bits: u32,
+    pieces: Vec<Dealt>,
 }
 
-impl Grouping {
-    pub fn new(keys: usize, threads: usize) -> Self {
-        let groups = (keys / GROUP_KEYS).max(if threads > 1 { 2 * threads } else { 1 });
-        Self { bits: groups.next_power_of_two().ilog2().min(u8::BITS) }
-    }
+/// A table's parts of a call: their keys, each with a factor for its weights.
+pub type Parts<'a> = (&'a Table, Vec<(&'a Keys<'a>, f32)>);
 
-    pub fn groups(self) -> Range<usize> {
+impl Engine {
+    pub(crate) fn deal(&self, tables: &[Parts]) -> Result<Vec<Groups>> {
+        let (mut all, mut tasks) = (Vec::new(), Vec::new());
+        for (at, (table, parts)) in tables.iter().enumerate() {
+            let keys: usize = parts.iter().map(|(keys, _)| keys.ids.len()).sum();
+            require!(
+                keys <= MAX_KEYS,
+                "a call or step takes at most {MAX_KEYS} keys for one table; got {keys}"
+            );
+            let cost = cost(keys, table.width() + table.state_width());
+            let threads = self.workers.threads_for(cost);
+            let groups = (keys / GROUP_KEYS).max(if threads > 1 { 2 * threads } else { 1 });
+            let bits = groups.next_power_of_two().ilog2().min(u8::BITS);
+            all.push(Groups { rows: table.rows()?, cost, bits, pieces: Vec::new() });
+            for (part, (keys, _)) in parts.iter().enumerate() {
+                tasks.extend(keys.pieces(PIECE_KEYS, PIECE_KEYS).map(|range| (at, part, range)));
+            }
+        }
+        let dealt =
+            self.workers.map(all.iter().map(|groups| groups.cost / 8).sum(), tasks, |(at, part, range)| {
+                let (keys, scale) = tables[at].1[part];
+                (at, all[at].deal(part, keys, range, scale))
+            });
+        for (at, piece) in dealt {
+            all[at].pieces.push(piece?);
+        }
+        Ok(all)
+    }
+}
+
+/// Secures memory for all the tables' new rows, or for none.
+pub fn reserve<'a>(tables: impl Iterator<Item = &'a Groups> + Clone) -> Result<Vec<Room<'a>>> {
+    let as_if_all_new = |groups: &'a Groups| {
+        let mentions = groups.pieces.iter().map(|piece| piece.mentions.len()).sum();
+        groups.rows.reserve(mentions, mentions)
+    };
+    // Counting costs a second pass over the index, so it is done only when memory is short.
+    let counted = |groups: &'a Groups| {
+        let (mut distinct, mut new, mut keys) = (0, 0, HashSet::new());
+        for group in groups.numbers() {
+            keys.clear();
+            keys.extend(groups.group(group).flat_map(|(_, mentions)| mentions).map(|mention| mention.key));
+            distinct += keys.len();
+            new += keys.iter().filter(|&&key| groups.rows.index.find(key).is_none()).count();
+        }
+        groups.rows.reserve(distinct, new)
+    };
+    tables.clone().map(as_if_all_new).collect::<Result<_>>().or_else(|_| tables.map(counted).collect())
+}
+
+impl Groups {
+    pub fn numbers(&self) -> Range<usize> {
         0..1 << self.bits
     }
 
+    /// The group's mentions in input order, in runs, each with the number of the part that it came from.
+    pub fn group(&self, group: usize) -> impl DoubleEndedIterator<Item = (usize, &[Mention])> {
+        self.pieces.iter().map(move |piece| {
+            let start = group.checked_sub(1).map_or(0, |before| piece.ends[before]);
+            (piece.part, &piece.mentions[start as usize..piece.ends[group] as usize])
+        })
+    }
+
     /// Deals the keys of the caller's rows in `range`, leaving out padding. `part` is only passed on.
-    pub fn deal(
-        self,
-        rows: &Rows,
-        part: usize,
-        keys: &Keys,
-        range: Range<usize>,
-        scale: f32,
-    ) -> Result<Dealt> {
+    fn deal(&self, part: usize, keys: &Keys, range: Range<usize>, scale: f32) -> Result<Dealt> {
         let span = keys.keys_of(range.clone());
-        let mut groups = Vec::new();
-        groups.try_reserve_exact(span.len())?;
-        let mut ends = vec![0u32; self.groups().len()];
+        let mut groups = with_room(span.len())?;
+        let mut ends = vec![0u32; self.numbers().len()];
         let is_real = |key: u64| keys.padding != Some(key);
         groups.extend(keys.ids[span.clone()].iter().map(|&key| {
-            let group = if self.bits == 0 { 0 } else { rows.index.hash(key).prefix(self.bits) };
+            let group = if self.bits == 0 { 0 } else { self.rows.index.hash(key).prefix(self.bits) };
             ends[group] += u32::from(is_real(key));
             group as u8
         }));
         // Each entry becomes its group's start, and then moves to its end as the group fills.
         let total = ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
 
-        let mut mentions = Vec::new();
-        mentions.try_reserve_exact(total as usize)?;
+        let mut mentions = with_room(total as usize)?;
         mentions.resize(total as usize, Mention::default());
         let mut put = |at: usize, row: usize, weight: f32| {
             let key = keys.ids[at];
@@ -89,25 +143,8 @@ impl Grouping {
 }
 
 /// A run of one part's keys, sorted by group.
-pub struct Dealt {
-    pub part: usize,
+struct Dealt {
+    part: usize,
     mentions: Vec<Mention>,
     ends: Vec<u32>,
-}
-
-impl Dealt {
-    pub fn len(&self) -> usize {
-        self.mentions.len()
-    }
-
-    pub fn group(&self, group: usize) -> &[Mention] {
-        let start = group.checked_sub(1).map_or(0, |before| self.ends[before]);
-        &self.mentions[start as usize..self.ends[group] as usize]
-    }
-}
-
-/// How many distinct keys have no row yet.
-pub fn count_new(rows: &Rows, pieces: &[Dealt]) -> usize {
-    let keys = pieces.iter().flat_map(|piece| &piece.mentions).map(|mention| mention.key);
-    keys.filter(|&key| rows.index.find(key).is_none()).collect::<HashSet<_>>().len()
 }

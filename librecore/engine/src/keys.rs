@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use crate::memory::with_room;
 use crate::{Result, require};
 
 /// The most keys, and the most bags, that one table takes in one call or step.
@@ -135,13 +136,7 @@ impl<'a> Keys<'a> {
 }
 
 fn owned<T: Clone>(items: Cow<[T]>) -> Result<Cow<'static, [T]>> {
-    let mut copy = Vec::new();
-    match items {
-        Cow::Owned(items) => copy = items,
-        Cow::Borrowed(items) => {
-            copy.try_reserve_exact(items.len())?;
-            copy.extend_from_slice(items);
-        }
-    }
+    let mut copy = with_room(items.len())?;
+    copy.extend_from_slice(&items);
     Ok(copy.into())
 }

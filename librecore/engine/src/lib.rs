@@ -16,6 +16,7 @@ mod lookup;
 mod matrix;
 mod memory;
 mod merge;
+mod norm;
 mod optimizer;
 mod piece;
 mod reader;

@@ -73,6 +73,7 @@ impl Engine {
         let mut pieces = Vec::new();
         for (Lookup { table, keys, missing, out }, rows) in parts.iter_mut().zip(&contents) {
             let filler = if *missing == Missing::Zeros { Filler::ZEROS } else { table.filler };
+            let hint = rows.hint(keys.ids.len());
             let mut found = out.found.as_deref_mut();
             for range in keys.pieces(PIECE_ROWS, PIECE_KEYS) {
                 let out = Outputs {
@@ -80,7 +81,7 @@ impl Engine {
                     state: out.state.as_mut().map(|state| state.take_rows(range.len())),
                     found: found.as_mut().and_then(|found| found.split_off_mut(..range.len())),
                 };
-                pieces.push((Piece { table, rows, keys, range, filler, bypasses }, out));
+                pieces.push((Piece { table, rows, keys, range, filler, hint, bypasses }, out));
             }
         }
 

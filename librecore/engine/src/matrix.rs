@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::memory::with_room;
 use crate::{Result, require};
 
 /// Checks that `len` floats are `rows` rows of `width`, `stride` apart, and returns the stride.
@@ -59,8 +60,7 @@ impl<'a> Matrix<'a> {
     }
 
     pub(crate) fn into_owned(self) -> Result<Matrix<'static>> {
-        let mut packed = Vec::new();
-        packed.try_reserve_exact(self.rows * self.width)?;
+        let mut packed = with_room(self.rows * self.width)?;
         self.runs(0..self.rows).for_each(|run| packed.extend_from_slice(run));
         Ok(self.with_buffer(packed))
     }

@@ -1,10 +1,11 @@
 //! Brings together the gradients of equal keys, without copying them.
 
+use crate::Result;
 use crate::gradients::Batch;
-use crate::groups::Dealt;
+use crate::groups::Groups;
 use crate::kernels::math::{add_scaled, set_scaled};
 use crate::kernels::prefetch::Hint;
-use crate::rows::Rows;
+use crate::memory::with_room;
 
 const NONE: u32 = u32::MAX;
 
@@ -23,16 +24,17 @@ pub struct Merged<'a> {
 }
 
 impl<'a> Merged<'a> {
-    pub fn new(rows: &Rows, batches: &[&'a Batch], pieces: &[Dealt], group: usize) -> Self {
-        let count: usize = pieces.iter().map(|piece| piece.group(group).len()).sum();
-        let (mut keys, mut firsts) = (Vec::with_capacity(count), Vec::with_capacity(count));
-        let mut terms = Vec::with_capacity(count);
-        let mut seen = vec![NONE; (count * 4).next_power_of_two()];
+    pub fn new(batches: &[&'a Batch], groups: &Groups, group: usize) -> Result<Self> {
+        let count: usize = groups.group(group).map(|(_, mentions)| mentions.len()).sum();
+        let (mut keys, mut firsts, mut terms) = (with_room(count)?, with_room(count)?, with_room(count)?);
+        let places = (count * 4).next_power_of_two();
+        let mut seen = with_room(places)?;
+        seen.resize(places, NONE);
         // Backwards, so that adding to the front of each list leaves it in input order.
-        for piece in pieces.iter().rev() {
-            let grads = &batches[piece.part].grads;
-            for mention in piece.group(group).iter().rev() {
-                let mut at = rows.index.hash(mention.key).home(seen.len());
+        for (part, mentions) in groups.group(group).rev() {
+            let grads = &batches[part].grads;
+            for mention in mentions.iter().rev() {
+                let mut at = groups.rows.index.hash(mention.key).home(seen.len());
                 while seen[at] != NONE && keys[seen[at] as usize] != mention.key {
                     at = (at + 1) & (seen.len() - 1);
                 }
@@ -51,7 +53,7 @@ impl<'a> Merged<'a> {
         }
         keys.reverse();
         firsts.reverse();
-        Self { keys, firsts, terms }
+        Ok(Self { keys, firsts, terms })
     }
 
     /// Starts fetching the first gradient of key number `at`, if there is such a key.

@@ -6,6 +6,7 @@ use crate::block::BLOCK;
 use crate::index::Quiet;
 use crate::init::Filler;
 use crate::kernels::math::add_scaled;
+use crate::kernels::prefetch::Hint;
 use crate::kernels::store::Store;
 use crate::reader::{Found, Reader};
 use crate::rows::Rows;
@@ -27,6 +28,7 @@ pub struct Piece<'a> {
     /// Its rows among the whole part's.
     pub range: Range<usize>,
     pub filler: Filler,
+    pub hint: Hint,
     /// Whether the output is written past the caches.
     pub bypasses: bool,
 }
@@ -57,7 +59,7 @@ impl Pass<'_> {
 
 impl<'a> Piece<'a> {
     fn reader(&self) -> Reader<'a> {
-        Reader::new(self.rows, self.rows.hint(self.keys.ids.len()))
+        Reader::new(self.rows, self.hint)
     }
 
     /// Bets that no one will write to the table until the piece is filled.

@@ -3,15 +3,16 @@
 //! Every slot in the index was mapped before it was inserted, and stays mapped as long as the rows.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
+use crate::Result;
 use crate::block::{BURST, sight_block};
 use crate::index::{Activity, Held, Index, Sighting, Writing};
 use crate::kernels::prefetch::Hint;
 use crate::memory::{Budget, Charge, Column};
 use crate::slots::Slots;
-use crate::{Error, Result};
 
 /// What the budget is charged for a row's share of the index, which averages 25 bytes.
 const INDEX_BYTES_A_ROW: u64 = 28;
@@ -51,7 +52,7 @@ impl Rows {
 
     /// How to prefetch the rows of `keys` keys.
     pub fn hint(&self, keys: usize) -> Hint {
-        Hint::for_rows(self.values.mapped_bytes(), keys)
+        Hint::for_rows(keys, || self.slots.lock().unwrap().touched() * (self.width * size_of::<f32>()) as u64)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -86,20 +87,17 @@ impl Rows {
         freed.len()
     }
 
-    /// Secures memory for a call that names `keys` keys. Only if the budget lacks room for all of them
-    /// to be new is `count_new` asked how many are.
-    pub fn reserve(self: Arc<Self>, keys: usize, count_new: impl FnOnce(&Self) -> usize) -> Result<Room> {
-        let count = keys as u64;
-        let promise = |expected: u64| {
-            let mut slots = self.slots.lock().unwrap();
-            let capacity = slots.capacity_for(count)?;
-            self.values.grow_to(capacity)?;
-            self.state.grow_to(capacity)?;
-            self.index.reserve(capacity)?;
-            slots.promise(count, expected).map(|()| expected)
-        };
-        let expected = promise(count).or_else(|_| promise(count_new(&self) as u64))?;
-        Ok(Room { rows: self, count, expected })
+    /// Secures memory for a call that names at most `keys` distinct keys, `new` of them without a row.
+    /// Address space is mapped for all, since another call may delete them meanwhile.
+    pub fn reserve(&self, keys: usize, new: usize) -> Result<Room<'_>> {
+        let (count, expected) = (keys as u64, new as u64);
+        self.slots.lock().unwrap().promise(count, expected)?;
+        let room = Room { rows: self, hint: self.hint(keys), count, expected: AtomicU64::new(expected) };
+        let capacity = self.slots.lock().unwrap().capacity()?;
+        self.values.grow_to(capacity)?;
+        self.state.grow_to(capacity)?;
+        self.index.reserve(capacity)?;
+        Ok(room)
     }
 }
 
@@ -114,7 +112,7 @@ impl Row<'_> {
     /// The values and the optimizer state.
     #[inline(always)]
     pub fn parts(&mut self) -> (&mut [f32], &mut [f32]) {
-        let (rows, slot) = (self.rows, self.held.slot);
+        let (rows, slot) = (self.rows, self.held.slot());
         // SAFETY: both cells are mapped and that long, and the bucket's lock keeps other writers out.
         unsafe {
             (
@@ -126,40 +124,40 @@ impl Row<'_> {
 }
 
 /// Memory set aside for one call's new rows.
-pub struct Room {
-    rows: Arc<Rows>,
+pub struct Room<'a> {
+    rows: &'a Rows,
+    hint: Hint,
     count: u64,
-    expected: u64,
+    /// The slots that are charged for but not yet taken. It changes under the slots' mutex.
+    expected: AtomicU64,
 }
 
-impl Room {
-    pub fn rows(&self) -> &Rows {
-        &self.rows
-    }
-
+impl Room<'_> {
     /// For one thread's share of the call.
     pub fn writer(&self) -> Writer<'_> {
-        let rows = &*self.rows;
-        Writer {
-            rows,
-            _writing: rows.activity.begin(),
-            hint: rows.hint(self.count as usize),
-            sightings: Vec::new(),
-        }
+        Writer { rows: self.rows, room: self, _writing: self.rows.activity.begin(), sightings: Vec::new() }
+    }
+
+    fn deal(&self, hand: &mut Vec<u32>) {
+        let mut slots = self.rows.slots.lock().unwrap();
+        slots.deal(hand);
+        let taken = self.expected.load(Relaxed).min(hand.len() as u64);
+        self.expected.fetch_sub(taken, Relaxed);
+        slots.settle(0, taken);
     }
 }
 
-impl Drop for Room {
+impl Drop for Room<'_> {
     fn drop(&mut self) {
-        self.rows.slots.lock().unwrap().settle(self.count, self.expected);
+        self.rows.slots.lock().unwrap().settle(self.count, *self.expected.get_mut());
     }
 }
 
 /// Locks rows for changing, and makes those that are missing.
 pub struct Writer<'a> {
     rows: &'a Rows,
+    room: &'a Room<'a>,
     _writing: Writing<'a>,
-    hint: Hint,
     sightings: Vec<Option<Sighting<'a>>>,
 }
 
@@ -176,8 +174,8 @@ impl<'a> Writer<'a> {
             let (start, end) =
                 (if at == 0 { 0 } else { at + BURST }, self.sightings.len().min(at + 2 * BURST));
             for sighting in self.sightings[start.min(end)..end].iter().flatten() {
-                self.hint.prefetch_floats(self.rows.values_at(sighting.slot), width);
-                self.hint.prefetch_floats(self.rows.state_at(sighting.slot), self.rows.state_width);
+                self.room.hint.prefetch_floats(self.rows.values_at(sighting.slot), width);
+                self.room.hint.prefetch_floats(self.rows.state_at(sighting.slot), self.rows.state_width);
             }
         }
     }
@@ -195,9 +193,9 @@ impl<'a> Writer<'a> {
     }
 
     fn insert(&self, key: u64) -> Result<Row<'a>> {
-        match self.rows.index.lock_or_insert(key, |hand| self.rows.slots.lock().unwrap().deal(hand)) {
+        match self.rows.index.lock_or_insert(key, |hand| self.room.deal(hand)) {
             Ok((held, is_new)) => Ok(self.rows.row(held, is_new)),
-            Err(cause) => Err(Error::Incomplete(format!("only some rows were changed: {cause}"))),
+            Err(cause) => Err(cause.part_way()),
         }
     }
 }

@@ -32,9 +32,9 @@ impl Slots {
         self.touched
     }
 
-    /// How many slots must be mapped before `count` more are promised.
-    pub fn capacity_for(&self, count: u64) -> Result<u64> {
-        let needed = self.touched_after(self.promised + count);
+    /// How many slots must be mapped to keep the promises.
+    pub fn capacity(&self) -> Result<u64> {
+        let needed = self.touched_after(self.promised);
         let capacity = needed + STRIPES as u64 * Self::hand_size(2 * needed);
         if capacity > MAX_ROWS {
             return Err(Error::OutOfMemory(format!("a table holds at most {MAX_ROWS} rows in memory")));
@@ -46,7 +46,7 @@ impl Slots {
         self.touched + taking.saturating_sub(self.free.len() as u64)
     }
 
-    /// Promises `count` slots, of which `expected` are charged to the budget.
+    /// Sets aside `count` slots, of which `expected` are charged to the budget.
     pub fn promise(&mut self, count: u64, expected: u64) -> Result<()> {
         self.charge.try_set(self.touched_after(self.budgeted + expected) * self.row_bytes)?;
         self.promised += count;
@@ -54,7 +54,7 @@ impl Slots {
         Ok(())
     }
 
-    /// Ends a promise, leaving the budget charged for the slots that were really taken.
+    /// Ends that much of a promise, leaving the budget charged for the slots that were really taken.
     pub fn settle(&mut self, count: u64, expected: u64) {
         self.promised -= count;
         self.budgeted -= expected;

@@ -197,8 +197,10 @@ impl Table {
     /// Deletes every row and gathered gradient, and returns their memory. The step count stays.
     pub fn clear(&self) -> Result<()> {
         let empty = Arc::new(Rows::new(self.width, self.state_width(), self.salt, self.budget.clone())?);
+        // Held throughout, so that no step applies older gradients to the new rows.
+        let mut gathered = self.gathered.lock().unwrap();
         let old = self.rows.write().unwrap().as_mut().map(|rows| std::mem::replace(rows, empty));
-        *self.gathered.lock().unwrap() = Gathered::default();
+        *gathered = Gathered::default();
         old.map(drop).ok_or_else(|| self.dropped())
     }
 

@@ -10,20 +10,22 @@ use crate::kernels::store::Store;
 use crate::workers::cost;
 use crate::{Engine, Result};
 
+/// A tile is at least about this large, in both ways.
 const TILE_FLOATS: usize = 32 * 1024;
+const TILE_ROWS: usize = 16;
 
 fn floats(batch: &Batch) -> usize {
     batch.grads.shape().0 * batch.grads.shape().1
 }
 
 impl Engine {
-    /// Whether each batch's gradients and weights are finite.
-    pub(crate) fn check_finite(&self, batches: &[&Batch]) -> Vec<bool> {
+    /// Each batch's `Batch::bound`.
+    pub(crate) fn bounds(&self, batches: &[&Batch]) -> Vec<f64> {
         self.for_tiles(batches, |_, _| None)
     }
 
-    /// As `check_finite`, also packing each batch's gradients into its buffer.
-    pub(crate) fn check_and_copy(&self, batches: &[&Batch], buffers: &mut [Vec<f32>]) -> Result<Vec<bool>> {
+    /// As `bounds`, also packing each batch's gradients into its buffer.
+    pub(crate) fn bounds_and_copies(&self, batches: &[&Batch], buffers: &mut [Vec<f32>]) -> Result<Vec<f64>> {
         for (buffer, batch) in buffers.iter_mut().zip(batches) {
             buffer.try_reserve_exact(floats(batch).saturating_sub(buffer.len()))?;
             buffer.resize(floats(batch), 0.0);
@@ -36,9 +38,10 @@ impl Engine {
         &self,
         batches: &[&Batch],
         mut target: impl FnMut(usize, usize) -> Option<&'a mut [f32]>,
-    ) -> Vec<bool> {
+    ) -> Vec<f64> {
         let total: usize = batches.iter().map(|batch| floats(batch)).sum();
-        let count = total.div_ceil(TILE_FLOATS);
+        let most_rows = batches.iter().map(|batch| batch.keys.rows()).max().unwrap_or(0);
+        let count = total.div_ceil(TILE_FLOATS).min(most_rows.div_ceil(TILE_ROWS));
         let tile = |at: usize| {
             let share = |(part, batch): (usize, &&Batch)| {
                 let (rows, width) = batch.grads.shape();
@@ -48,13 +51,11 @@ impl Engine {
             batches.iter().enumerate().map(share).collect::<Vec<(_, Range<usize>)>>()
         };
         let bypasses = Store::is_too_large_to_cache(total);
-        let spoilt = self.workers.map(cost(1, total / 8), (0..count).map(tile).collect(), |tile| {
-            let (store, mut spoilt) = (Store::new(bypasses), Vec::new());
+        let tiles = self.workers.map(cost(1, total / 8), (0..count).map(tile).collect(), |tile| {
+            let (store, mut bounds) = (Store::new(bypasses), Vec::with_capacity(batches.len()));
             for (part, (target, range)) in tile.into_iter().enumerate() {
                 let batch = batches[part];
-                if !batch.is_finite(range.clone(), self.kernels) {
-                    spoilt.push(part);
-                }
+                bounds.push(batch.bound(range.clone(), self.kernels));
                 if let Some(mut target) = target {
                     for run in batch.grads.runs(range) {
                         store.copy(
@@ -64,10 +65,8 @@ impl Engine {
                     }
                 }
             }
-            spoilt
+            bounds
         });
-        let mut finite = vec![true; batches.len()];
-        spoilt.into_iter().flatten().for_each(|part| finite[part] = false);
-        finite
+        (0..batches.len()).map(|part| tiles.iter().map(|bounds| bounds[part]).sum()).collect()
     }
 }

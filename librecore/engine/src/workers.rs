@@ -1,6 +1,9 @@
 //! The threads that help with large calls.
+#![allow(unsafe_code)]
 
-use std::sync::{Mutex, OnceLock};
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
@@ -71,13 +74,67 @@ impl Workers {
                 *result = Some(work(task));
             }
         };
-        helpers.in_place_scope(|scope| {
-            for _ in 1..threads {
-                scope.spawn(|_| drain());
-            }
-            drain();
-        });
+        share(helpers, threads - 1, &drain);
         drop(queue);
         results.into_iter().flatten().collect()
+    }
+}
+
+/// Runs `work` here and on up to `count` helpers, and returns once all that began it have ended.
+///
+/// Unlike a scope, it does not wait for helpers that are still busy with another call: they find the
+/// invitation withdrawn. So a short call never waits for a long one.
+fn share(helpers: &ThreadPool, count: usize, work: &(dyn Fn() + Sync)) {
+    struct Invitation {
+        work: RwLock<Option<&'static (dyn Fn() + Sync)>>,
+        panic: Mutex<Option<Box<dyn Any + Send>>>,
+    }
+    // SAFETY: helpers use the reference only under the read lock. Before this function returns or unwinds,
+    // it takes the write lock and removes the reference.
+    let erased = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
+    let invitation = Arc::new(Invitation { work: RwLock::new(Some(erased)), panic: Mutex::default() });
+    let own = catch_unwind(AssertUnwindSafe(|| {
+        for invitation in std::iter::repeat_n(invitation.clone(), count) {
+            helpers.spawn(move || {
+                let work = invitation.work.read().unwrap();
+                if let Some(Err(panic)) = work.map(|work| catch_unwind(AssertUnwindSafe(work))) {
+                    *invitation.panic.lock().unwrap() = Some(panic);
+                }
+            });
+        }
+        work();
+    }));
+    *invitation.work.write().unwrap() = None;
+    let helpers_panic = invitation.panic.lock().unwrap().take();
+    if let Some(panic) = own.err().or(helpers_panic) {
+        resume_unwind(panic);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn a_call_does_not_wait_for_helpers_that_are_busy_with_another() {
+        let (workers, all_busy, done) = (Workers::new(2).unwrap(), Barrier::new(3), Barrier::new(3));
+        std::thread::scope(|scope| {
+            scope.spawn(|| workers.map(usize::MAX, vec![(); 2], |()| [&all_busy, &done].map(Barrier::wait)));
+            all_busy.wait();
+            assert_eq!(workers.map(usize::MAX, vec![1, 2, 3], |n| 2 * n), [2, 4, 6]);
+            done.wait();
+        });
+    }
+
+    #[test]
+    #[should_panic(expected = "in a helper")]
+    fn a_helpers_panic_reaches_the_caller() {
+        let (caller, both) = (std::thread::current().id(), Barrier::new(2));
+        Workers::new(2).unwrap().map(usize::MAX, vec![(); 2], |()| {
+            both.wait();
+            assert!(std::thread::current().id() == caller, "in a helper");
+        });
     }
 }

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use crate::block::{BLOCK, BURST};
-use crate::groups::{Dealt, Grouping, PIECE_KEYS, count_new};
+use crate::groups::{Groups, reserve};
 use crate::kernels::prefetch::Hint;
 use crate::rows::Room;
 use crate::table::by_table;
-use crate::workers::cost;
 use crate::{Engine, Keys, Matrix, Result, Table, require};
 
 /// One table's part of a write.
@@ -39,38 +38,27 @@ impl<'a> Write<'a> {
         let state = self.state.map(Matrix::into_owned).transpose()?;
         Ok(Write { table: self.table, keys: self.keys.into_owned()?, rows: self.rows.into_owned()?, state })
     }
-
-    fn cost(&self) -> usize {
-        cost(self.keys.rows(), self.table.width() + self.table.state_width())
-    }
 }
 
 impl Engine {
     /// Sets rows in any number of tables. Of equal keys, the last wins.
     pub fn write(&self, parts: Vec<Write>) -> Result<()> {
-        let mut tables = Vec::new();
-        for parts in by_table(&parts, |part| &part.table) {
-            let rows = parts[0].table.rows()?;
-            let cost = parts.iter().map(|part| part.cost()).sum();
-            let keys = parts.iter().map(|part| part.keys.rows()).sum();
-            let grouping = Grouping::new(keys, self.workers.threads_for(cost));
-            let ranges = (0..parts.len())
-                .flat_map(|at| parts[at].keys.pieces(PIECE_KEYS, PIECE_KEYS).map(move |range| (at, range)));
-            let deal = |(at, range): (usize, _)| grouping.deal(&rows, at, &parts[at].keys, range, 1.0);
-            let pieces =
-                self.workers.map(cost / 8, ranges.collect(), deal).into_iter().collect::<Result<Vec<_>>>()?;
-            let room = rows.reserve(pieces.iter().map(Dealt::len).sum(), |rows| count_new(rows, &pieces))?;
-            tables.push((parts, grouping, pieces, room));
-        }
+        let tables = by_table(&parts, |part| &part.table);
+        let keys = tables
+            .iter()
+            .map(|parts| (&*parts[0].table, parts.iter().map(|part| (&part.keys, 1.0)).collect()));
+        let groups = self.deal(&keys.collect::<Vec<_>>())?;
+        let rooms = reserve(groups.iter())?;
 
         // Nothing refuses the call from here on.
-        let tasks = tables.iter().flat_map(|table| table.1.groups().map(move |group| (table, group)));
-        let total = parts.iter().map(Write::cost).sum();
-        let results = self.workers.map(total, tasks.collect(), |((parts, _, pieces, room), group)| {
+        let tasks = (0..tables.len()).flat_map(|at| groups[at].numbers().map(move |group| (at, group)));
+        let total = groups.iter().map(|groups| groups.cost).sum();
+        let results = self.workers.map(total, tasks.collect(), |(at, group)| {
+            let (parts, groups, room) = (&tables[at], &groups[at], &rooms[at]);
             self.kernels.run_at(
                 parts[0].table.width(),
                 #[inline(always)]
-                |width| put(parts, pieces, group, room, width),
+                |width| put(parts, groups, group, room, width),
             )
         });
         results.into_iter().collect()
@@ -78,11 +66,11 @@ impl Engine {
 }
 
 #[inline(always)]
-fn put(parts: &[&Write], pieces: &[Dealt], group: usize, room: &Room, width: usize) -> Result<()> {
-    let state_width = room.rows().state_width();
+fn put(parts: &[&Write], groups: &Groups, group: usize, room: &Room, width: usize) -> Result<()> {
+    let state_width = groups.rows.state_width();
     let (mut writer, mut keys) = (room.writer(), Vec::new());
     let runs =
-        pieces.iter().flat_map(|piece| piece.group(group).chunks(BLOCK).map(|run| (parts[piece.part], run)));
+        groups.group(group).flat_map(|(part, run)| run.chunks(BLOCK).map(move |run| (parts[part], run)));
     for (part, mentions) in runs {
         keys.clear();
         keys.extend(mentions.iter().map(|mention| mention.key));

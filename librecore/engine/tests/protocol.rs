@@ -53,7 +53,7 @@ impl Table {
         let refill = |hand: &mut Vec<u32>| hand.extend(self.free.lock().unwrap().pop());
         let existing = self.index.lock(key).map(|held| (held, false));
         let (held, is_new) = existing.unwrap_or_else(|| self.index.lock_or_insert(key, refill).unwrap());
-        for half in &self.rows[held.slot as usize] {
+        for half in &self.rows[held.slot() as usize] {
             half.store(if is_new { key << 8 } else { half.load(Relaxed) } + 1, Relaxed);
         }
     }
@@ -79,7 +79,7 @@ impl Table {
         let mut halves = self.halves(sighting.slot);
         if !sighting.is_current() {
             let held = self.index.lock(key)?;
-            halves = self.halves(held.slot);
+            halves = self.halves(held.slot());
         }
         Some(Self::count_in(key, halves))
     }

@@ -28,12 +28,20 @@ pub struct Future {
 }
 
 impl Future {
-    /// Returns the call's result, or a timeout error if it is still running after `timeout`.
+    /// Returns the call's result, or `Error::Pending` if it is still running after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         let result =
-            self.finish_within(timeout).ok_or_else(|| Error::Timeout("the call is still running".into()))?;
+            self.finish_within(timeout).ok_or_else(|| Error::Pending("the call is still running".into()))?;
         self.reported.store(true, Relaxed);
         result
+    }
+
+    pub fn finished() -> Self {
+        Self { result: Mutex::new(Some(Ok(()))), ..Self::default() }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.result.lock().unwrap().is_some()
     }
 
     /// Waits, leaving any error for someone else to report.
@@ -99,12 +107,12 @@ impl Queue {
         }
     }
 
-    /// Drains, and reports the first failure that no wait has reported.
+    /// Drains, and reports the first failure that no wait or flush has reported.
     pub fn flush(&self) -> Result<()> {
         self.drain();
-        let failures = std::mem::take(&mut *self.progress.failures.lock().unwrap());
-        let unreported = failures.iter().find(|future| !future.reported.load(Relaxed));
-        unreported.map_or(Ok(()), |future| future.wait(Duration::MAX))
+        let mut failures = self.progress.failures.lock().unwrap();
+        failures.retain(|future| !future.reported.load(Relaxed));
+        failures.first().map_or(Ok(()), |future| future.wait(Duration::MAX))
     }
 }
 

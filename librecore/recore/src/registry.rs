@@ -40,10 +40,16 @@ impl Generation {
     }
 }
 
-/// A name that no store of this process has been given by default.
+/// A name that no store has now, or was ever given by default.
 pub fn fresh_name() -> String {
     static OPENED: AtomicU64 = AtomicU64::new(0);
-    format!("store-{}", OPENED.fetch_add(1, Relaxed))
+    let stores = &lock().stores;
+    loop {
+        let name = format!("store-{}", OPENED.fetch_add(1, Relaxed));
+        if !stores.contains_key(&name) {
+            return name;
+        }
+    }
 }
 
 pub fn add(store: &Arc<Store>) -> Result<()> {

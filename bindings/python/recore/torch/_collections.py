@@ -38,7 +38,7 @@ def _init_of(config: Any) -> recore.Init:
         if function.func is nn.init.zeros_:
             return recore.Zeros()
     raise recore.InvalidArgumentError(
-        f"table {config.name!r} has an init_fn that needs a whole matrix, which recore never has; pass init= instead"
+        f"table {config.name!r} has an init_fn that needs a whole matrix; pass init= instead"
     )
 
 

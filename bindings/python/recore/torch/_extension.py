@@ -52,7 +52,8 @@ def load() -> None:
             _compile(library)
     except (OSError, subprocess.CalledProcessError) as cause:
         raise ImportError(
-            f"recore.torch could not compile its operators into {cache}. It needs a C++17 compiler (set CXX) and "
+            f"recore.torch could not compile its operators into {cache}. "
+            "It needs a C++17 compiler (set CXX) and "
             f"a writable cache (set XDG_CACHE_HOME).\n{getattr(cause, 'stderr', None) or cause}"
         ) from None
     torch.ops.load_library(str(library))

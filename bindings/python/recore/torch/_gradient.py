@@ -41,7 +41,7 @@ class TableGradient(torch.Tensor):
         self.link = link
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TableGradient({self.link.table.name!r})" if self.link else "TableGradient()"
 
     @property
@@ -94,7 +94,8 @@ def _empty(like: torch.Tensor) -> torch.Tensor:
 def _still_waiting(link: Link) -> Link:
     if link.steps_in_backward:
         raise InvalidArgumentError(
-            f"table {link.table.name!r} took its step inside backward, so its gradients cannot be measured, clipped "
+            f"table {link.table.name!r} took its step inside backward, so its gradients cannot be "
+            "measured, clipped "
             f"or unscaled; drop in_backward=True, or for clipping {_LEAVE_OUT}"
         )
     return link

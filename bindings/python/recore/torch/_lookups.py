@@ -98,7 +98,7 @@ class _Read(torch.autograd.Function):
         _deliver_read(
             links, store, tables, padding, list(ctx.saved_tensors), [grad.contiguous() for grad in grads]
         )
-        return (None,) * ctx.inputs
+        return (None,) * int(ctx.inputs)
 
 
 class _Pool(torch.autograd.Function):
@@ -119,7 +119,7 @@ class _Pool(torch.autograd.Function):
             ops.pool_weight_grads(*ctx.layout, keys, offsets, grad) if ctx.needs_input_grad[2] else None
         )
         _deliver_pooled(ctx.links, *ctx.layout, keys, offsets, weights, grad)
-        return (None, None, weight_grads) + (None,) * ctx.parameters
+        return (None, None, weight_grads) + (None,) * int(ctx.parameters)
 
 
 # These two are operators so that compiled backward passes run their Python, instead of tracing it.
@@ -137,8 +137,8 @@ def _deliver_read(links: Sequence[int], *arguments: Any) -> None:
 @torch.library.custom_op(
     "recore_python::deliver_pooled",
     mutates_args=(),
-    schema="(int[] links, str store, str[] tables, int[] features, int[] poolings, int feature_count, int width, "
-    "int? padding, Tensor keys, Tensor offsets, Tensor? weights, Tensor grad) -> ()",
+    schema="(int[] links, str store, str[] tables, int[] features, int[] poolings, int feature_count, "
+    "int width, int? padding, Tensor keys, Tensor offsets, Tensor? weights, Tensor grad) -> ()",
 )
 def _deliver_pooled(links: Sequence[int], *arguments: Any) -> None:
     deliver(links, lambda parts, step: ops.pool_backward(*arguments, parts, step))

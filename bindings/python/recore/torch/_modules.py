@@ -36,7 +36,7 @@ class TableModule(nn.Module):
         return f"{self.table.name!r}, {self.table.width}, optimizer={self.table.optimizer}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._link.adopt(self.table_parameter)
 
     def _apply(self, fn: Any, recurse: bool = True) -> TableModule:

@@ -78,7 +78,7 @@ class Optimizer(torch.optim.Optimizer):
             for link in _links(group):
                 if link.is_pending and link.was_zeroed():
                     warnings.warn(
-                        "a zero_grad() dropped the gradients of recore's tables before their step; step every "
+                        "a zero_grad() dropped recore's gradients before their step; step every "
                         "optimizer first, or give the dense one recore.torch.dense_parameters(model)",
                         stacklevel=1,
                     )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import recore
@@ -44,7 +44,7 @@ class Prefetcher(Generic[Batch]):
     def __init__(
         self,
         loader: Iterable[Batch],
-        lookups: Mapping[nn.Module, Callable[[Batch], Any]],
+        lookups: Mapping[Any, Callable[[Batch], Any]],
         depth: int = 2,
         staleness: int = 0,
     ) -> None:

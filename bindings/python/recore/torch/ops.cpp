@@ -82,12 +82,11 @@ class Call {
   void add(Add add_part, size_t part, const uint64_t* keys, size_t count, float* rows, size_t rows_len) {
     check(add_part(get(), tables_.at(part).get(), keys, count, rows, rows_len));
     if (padding_) check(recore_call_set_padding(get(), *padding_));
-    is_empty_ = false;
   }
 
   // Returns false if it was refused for a gradient that is not finite.
   bool run() const {
-    const recore_status status = is_empty_ ? RECORE_OK : recore_call_run(get());
+    const recore_status status = recore_call_run(get());
     if (status != RECORE_NON_FINITE) check(status);
     return status == RECORE_OK;
   }
@@ -96,7 +95,6 @@ class Call {
   Handle<recore_call> call_ = own(recore_call_free, recore_call_new);
   std::vector<Handle<recore_table>> tables_;
   Padding padding_;
-  bool is_empty_ = true;
 };
 
 // Bags laid out as in TorchRec's KeyedJaggedTensor: all of the first feature's, then all of the second's.

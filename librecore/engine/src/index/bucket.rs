@@ -7,7 +7,8 @@ use crate::sync::{AtomicU32, AtomicU64, back_off, fence};
 pub const ENTRIES: usize = 5;
 
 /// From the low bit: five that mark entries in use, the lock, six that count passers, twenty of version.
-/// A passer is a key that found the bucket full and lives further on.
+/// A passer is a key that found the bucket full and lives further on. The version wraps: a reader would be
+/// misled only if it stalled, within one block of keys, for an exact multiple of 2^20 changes to one bucket.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Word(u32);
 
@@ -131,7 +132,14 @@ impl<'a> Sighting<'a> {
 /// Sole access to a key's slot.
 pub struct Held<'a> {
     pub(super) bucket: Locked<'a>,
-    pub slot: u32,
+    pub(super) slot: u32,
+}
+
+impl Held<'_> {
+    #[inline(always)]
+    pub fn slot(&self) -> u32 {
+        self.slot
+    }
 }
 
 /// A locked bucket, and the word that unlocking it will publish.

@@ -68,7 +68,7 @@ impl Index {
         })
     }
 
-    /// Maps room for `keys` keys, at about twice the bytes that they take.
+    /// Maps room for `keys` keys, at several times the bytes that they take: it is only address space.
     pub fn reserve(&self, keys: u64) -> Result<()> {
         self.arena.reserve((2 * keys + 4 * STRIPES as u64) * LINE as u64)
     }

@@ -63,8 +63,8 @@ pub fn sum_of_squares(row: &[f32]) -> f32 {
     rest.iter().fold((four[0] + four[2]) + (four[1] + four[3]), |sum, value| sum + value * value)
 }
 
+/// The bits of the largest magnitude. As integers they keep their order, with NaN above infinity.
 #[inline(always)]
-pub fn all_finite(row: &[f32]) -> bool {
-    let largest = row.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
-    largest < f32::INFINITY.to_bits()
+pub fn largest_bits(row: &[f32]) -> u32 {
+    row.iter().fold(0, |largest, value| value.abs().to_bits().max(largest))
 }

@@ -20,14 +20,14 @@ pub enum Hint {
 impl Hint {
     /// A long run of rows from a large table would push the page tables out of the caches, and every
     /// row would then miss twice. Only AMD's processors are known to keep hot rows in spite of `Pass`.
-    pub fn for_rows(table_bytes: u64, keys: usize) -> Self {
+    pub fn for_rows(keys: usize, table_bytes: impl FnOnce() -> u64) -> Self {
         static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
             #[cfg(target_arch = "x86_64")]
             return std::arch::is_x86_feature_detected!("sse4a");
             #[cfg(not(target_arch = "x86_64"))]
             false
         });
-        if table_bytes > 32 << 20 && keys >= 1024 && *IS_AMD { Self::Pass } else { Self::Keep }
+        if *IS_AMD && keys >= 1024 && table_bytes() > 32 << 20 { Self::Pass } else { Self::Keep }
     }
 
     #[inline(always)]

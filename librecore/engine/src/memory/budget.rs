@@ -41,7 +41,7 @@ impl Charge {
         self.budget.used.fetch_update(Relaxed, Relaxed, grow).map_err(|used| {
             Error::OutOfMemory(format!(
                 "the new rows need {more} bytes, but {used} of the store's budget of {limit} are taken; \
-                 raise `memory`, or delete rows"
+                 raise `memory`, delete rows of this table, or clear or drop another"
             ))
         })?;
         self.bytes = bytes;

@@ -1,7 +1,7 @@
 //! An array that grows without moving.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use super::mapping::{HUGE_PAGE, Mapping, Pages};
 use crate::Result;
@@ -15,26 +15,16 @@ pub struct Column {
     /// By bit length: where cell 0 would be, if that chunk reached back so far.
     origins: [AtomicPtr<u8>; 33],
     chunks: Mutex<Vec<Mapping>>,
-    mapped_bytes: AtomicU64,
 }
 
 impl Column {
     pub fn new(cell_bytes: usize) -> Self {
-        Self {
-            cell_bytes,
-            origins: std::array::from_fn(|_| AtomicPtr::default()),
-            chunks: Mutex::default(),
-            mapped_bytes: AtomicU64::new(0),
-        }
+        Self { cell_bytes, origins: std::array::from_fn(|_| AtomicPtr::default()), chunks: Mutex::default() }
     }
 
     /// The cells of the first chunk, a power of two.
     pub fn first_chunk(&self) -> u64 {
         1 << (HUGE_PAGE / self.cell_bytes.max(1)).max(1).ilog2()
-    }
-
-    pub fn mapped_bytes(&self) -> u64 {
-        self.mapped_bytes.load(Relaxed)
     }
 
     /// Maps cells `0..cells`.
@@ -53,7 +43,6 @@ impl Column {
                 entry.store(origin, Relaxed);
             }
             chunks.push(chunk);
-            self.mapped_bytes.store(end * self.cell_bytes as u64, Relaxed);
         }
     }
 

@@ -11,3 +11,10 @@ pub use column::Column;
 
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
+
+/// As `Vec::with_capacity`, for sizes that a caller controls: a refusal is an error, not an abort.
+pub fn with_room<T>(items: usize) -> crate::Result<Vec<T>> {
+    let mut empty = Vec::new();
+    empty.try_reserve_exact(items)?;
+    Ok(empty)
+}

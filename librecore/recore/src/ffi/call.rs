@@ -52,17 +52,9 @@ fn add(call: Out<CallHandle>, make: impl FnOnce() -> Result<Parts>) -> Status {
     })
 }
 
-fn with_parts<T>(call: &In<CallHandle>, body: impl FnOnce(&mut Parts) -> Result<T>) -> Result<T> {
-    let mut parts = call.get()?.lock().unwrap();
-    body(
-        parts
-            .as_mut()
-            .ok_or_else(|| Error::InvalidArgument("the call has no parts yet; add one first".into()))?,
-    )
-}
-
 fn set(call: Out<CallHandle>, change: impl FnOnce(&mut Parts) -> Result<()>) -> Status {
-    guard(|| with_parts(&call.shared(), change))
+    let no_parts = || Error::InvalidArgument("the call has no parts yet; add one first".into());
+    guard(|| change(call.shared().get()?.lock().unwrap().as_mut().ok_or_else(no_parts)?))
 }
 
 fn last_read(parts: &mut Parts) -> Result<&mut ReadPart> {
@@ -240,7 +232,7 @@ pub extern "C" fn recore_call_set_state_in(
 /// Runs the call. If any part is refused, no table changes.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_call_run(call: In<CallHandle>) -> Status {
-    guard(|| with_parts(&call, Parts::run))
+    guard(|| call.get()?.lock().unwrap().as_mut().map_or(Ok(()), Parts::run))
 }
 
 /// Checks the call, copies its inputs, and runs it in the background, with the learning rates as they are
@@ -255,16 +247,23 @@ pub extern "C" fn recore_call_start(call: In<CallHandle>, future: Out<*mut Futur
             writes_to_caller: matches!(parts, Parts::Read(_)),
         })
     };
-    guard(|| future.set_handle(|| with_parts(&call, start)))
+    let nothing = || Ok(Started { future: Arc::new(Future::finished()), writes_to_caller: false });
+    guard(|| future.set_handle(|| call.get()?.lock().unwrap().as_mut().map_or_else(nothing, start)))
 }
 
-/// Returns the call's status once it ends, or RECORE_TIMEOUT after `seconds`: 0 polls, INFINITY waits.
+/// Returns the call's status once it ends, or RECORE_PENDING after `seconds`: 0 polls, INFINITY waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_future_wait(future: In<FutureHandle>, seconds: f64) -> Status {
     guard(|| {
         require!(seconds >= 0.0, "a timeout must not be negative; got {seconds}");
         future.get()?.future.wait(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     })
+}
+
+/// Says whether the call has ended. Unlike a wait, it leaves an error for a flush to report.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_future_done(future: In<FutureHandle>, done: Out<bool>) -> Status {
+    guard(|| done.set("done", || Ok(future.get()?.future.is_done())))
 }
 
 /// Frees the future. It first waits for a read, so that the outputs can be freed next; other calls go on.

@@ -28,7 +28,7 @@ pub enum Status {
     /// The handle was made before a fork, and this is the child.
     RECORE_FORKED = 7,
     /// A wait ran out. The call goes on.
-    RECORE_TIMEOUT = 8,
+    RECORE_PENDING = 8,
     /// The call failed after changing some of its rows. Each row is whole.
     RECORE_INCOMPLETE = 9,
     /// A bug in recore.
@@ -45,7 +45,7 @@ impl From<&Error> for Status {
             Error::NonFinite(_) => Self::RECORE_NON_FINITE,
             Error::Closed(_) => Self::RECORE_CLOSED,
             Error::Forked(_) => Self::RECORE_FORKED,
-            Error::Timeout(_) => Self::RECORE_TIMEOUT,
+            Error::Pending(_) => Self::RECORE_PENDING,
             Error::Incomplete(_) => Self::RECORE_INCOMPLETE,
             Error::Internal(_) => Self::RECORE_INTERNAL,
         }

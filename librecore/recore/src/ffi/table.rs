@@ -75,6 +75,12 @@ pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status
     guard(|| table.get()?.check_alive()?.set_lr(lr))
 }
 
+/// Gives the number of steps taken.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_steps(table: In<TableHandle>, steps: Out<u64>) -> Status {
+    guard(|| steps.set("steps", || Ok(table.get()?.enter()?.steps())))
+}
+
 /// Sets the step count, which Adam and Adagrad's lr_decay use, as when rows and state are restored.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_set_steps(table: In<TableHandle>, steps: u64) -> Status {
