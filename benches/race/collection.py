@@ -44,7 +44,7 @@ def run(rows: int, rounds: int) -> None:
     configs = [torchrec.EmbeddingBagConfig(rows, WIDTH, name, feature_names=[name]) for name in names]
     peer = FusedEmbeddingBagCollection(configs, torchrec.optim.RowWiseAdagrad, {"lr": 0.01})
     heading(
-        f"{TABLES} tables of {rows:,} rows, {SAMPLES:,} samples, one whole step (M keys/s, recore / TorchRec)",
+        f"{TABLES} tables of {rows:,} rows, {SAMPLES:,} samples, a whole step (M keys/s, recore / TorchRec)",
         "Keys",
         "Threads",
         "Optimizer.step",

@@ -53,6 +53,12 @@ impl Bags<'_> {
         self.offsets[bags.start] as usize..self.offsets[bags.end] as usize
     }
 
+    /// Whether each of these bags is one key, with no weight.
+    pub(crate) fn are_single_keys(&self, bags: Range<usize>) -> bool {
+        self.weights.is_none()
+            && self.offsets[bags.start..=bags.end].windows(2).all(|pair| pair[1] - pair[0] == 1)
+    }
+
     /// The bag that holds key number `key`.
     pub(crate) fn bag_of(&self, key: usize) -> usize {
         self.offsets.partition_point(|&offset| offset as usize <= key) - 1

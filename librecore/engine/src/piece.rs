@@ -88,7 +88,8 @@ impl<'a> Piece<'a> {
     }
 
     fn run(&self, pass: Pass, kernels: Kernels, out: &mut Outputs) {
-        match &self.keys.bags {
+        // Most features of a click model have one key a sample, and copying is a shorter loop than summing.
+        match self.keys.bags.as_ref().filter(|bags| !bags.are_single_keys(self.range.clone())) {
             None => kernels.run_at(
                 self.table.width(),
                 #[inline(always)]
@@ -109,7 +110,8 @@ impl<'a> Piece<'a> {
 
     #[inline(always)]
     fn read(&self, mut pass: Pass, out: &mut Outputs, width: usize) {
-        let (keys, state_width) = (&self.keys.ids[self.range.clone()], self.rows.state_width());
+        let (keys, state_width) =
+            (&self.keys.ids[self.keys.keys_of(self.range.clone())], self.rows.state_width());
         let store = Store::new(self.bypasses && pass.is_found);
         for (first, keys) in (0..).step_by(pass.run_length()).zip(keys.chunks(pass.run_length())) {
             let found = pass.begin(keys, self.keys.padding, width);

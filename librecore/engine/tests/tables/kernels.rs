@@ -79,6 +79,13 @@ fn output_too_large_for_the_cache_equals_small_reads() {
     assert!(table.lookup(keys(&ids)) == expected);
     assert!(table.lookup(Keys::new(&ids, Some(singles), None).unwrap()) == expected);
 
+    let weighted = Bags {
+        offsets: (0..=70_000).collect(),
+        weights: Some(vec![1.0; 70_000].into()),
+        pooling: Pooling::Mean,
+    };
+    assert!(table.lookup(Keys::new(&ids, Some(weighted), None).unwrap()) == expected);
+
     table.engine.accumulate(table.gradients(keys(&ids), &expected)).unwrap();
     table.table.set_lr(1.0).unwrap();
     table.engine.step(std::slice::from_ref(&table.table)).unwrap();
