@@ -9,7 +9,6 @@ import csv
 import gzip
 import io
 import itertools
-import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -31,6 +30,8 @@ _FIELD_END = re.compile(f"[{_SEPARATORS}]")
 _MAX_TITLES = 10
 _MAX_LINE = 1 << 16
 _RUN = 2048
+# No more than two zeros after a point, since 1.000 may be a thousand.
+_WHOLE = re.compile(r"([+-]?[0-9]{1,19}(\.0{1,2})?)?")
 _HEX = re.compile("[0-9a-fA-F]{0,16}")
 _ALL_HEX = re.compile(",".join([_HEX.pattern] * IDS))
 _OTHER_FORMATS = {
@@ -65,7 +66,7 @@ def _is_title(line: str) -> bool:
 
 
 def _places(header: list[str]) -> list[int]:
-    names = [name.strip().lower() for name in header]
+    names = [name.strip("# ").lower() for name in header]
     for column in COLUMNS:
         if (count := names.count(column.lower())) != 1:
             raise ValueError(
@@ -75,12 +76,9 @@ def _places(header: list[str]) -> list[int]:
 
 
 def _count(column: str, field: str) -> float:
-    try:
-        if math.isfinite(count := float(field or 0)) and "_" not in field:
-            return count
-    except ValueError:
-        pass
-    raise ValueError(f"{column} is {field[:40]!r}, not a number like 12 or 12.0 (leave a missing one empty)")
+    if not _WHOLE.fullmatch(field):
+        raise ValueError(f"{column} is {field[:40]!r}, not a whole number like 1200 or 1200.0, nor empty")
+    return float(field or 0)
 
 
 def _sample(fields: list[str]) -> tuple[list[float], list[int]]:
@@ -107,7 +105,8 @@ class _Parser:
                 return
             if len(line) == _MAX_LINE:
                 raise ValueError(f"the line is over {_MAX_LINE} characters long")
-            if line.strip(_SEPARATORS + ' "\n\x1a') and not line.startswith(("#", "sep=")):
+            is_comment = line.startswith(("#", "sep=")) and len(_FIELD_END.findall(line)) < COUNTS
+            if line.strip(_SEPARATORS + ' "\n\x1a') and not is_comment:
                 yield line
 
     def _first_record(self, lines: Iterator[str]) -> str | None:

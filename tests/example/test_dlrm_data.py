@@ -43,6 +43,7 @@ FORMS = {
     "blank lines": lines(
         [[], HEADER, [""] * 40, RECORDS[0], [" "], HEADER, RECORDS[1], []], ", ", "\r"
     ).encode(),
+    "commented": ("# Exported\n# " + lines([HEADER, RECORDS[0], ["# More"], RECORDS[1]])).encode(),
     "titled": lines([["Clicks, March"], HEADER, *RECORDS]).encode(),
 }
 
@@ -66,6 +67,9 @@ def spoilt(column, value):
         (spoilt(0, "2"), "3: the label is '2'"),
         (spoilt(0, ""), "3: the label is ''"),
         (spoilt(3, "1,5"), "3: I3 is '1,5'"),
+        (spoilt(3, "1.382"), "3: I3 is '1.382'"),
+        (spoilt(3, "1.000"), "3: I3 is '1.000'"),
+        (spoilt(0, "#DIV/0!"), "3: Label is '#DIV/0!'"),
         (spoilt(3, "nan"), "3: I3 is 'nan'"),
         (spoilt(15, "1E+10"), "3: C2 is '1E\\+10'"),
         (spoilt(15, "a" * 17), "3: C2 is"),
