@@ -47,6 +47,8 @@ class Settings:
                 raise DataError(f"{setting.name} must be {least} or more, not {value}")
         if self.backend not in BACKENDS:
             raise DataError(f"backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
+        if self.backend != "recore" and self.embedding_dim % 4:
+            raise DataError("TorchRec needs an embedding_dim that is a multiple of 4; try --backend recore")
         if self.trace_file and (Path(self.trace_file).is_dir() or not Path(self.trace_file).parent.is_dir()):
             raise DataError(f"trace_file must name a file in a directory that exists, not {self.trace_file}")
 

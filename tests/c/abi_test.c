@@ -82,7 +82,9 @@ static void lie_about_a_length(void* unused) {
   recore_table_read(table, &key, 1, malloc(99 * sizeof(float)), 100);
 }
 
-static void test_the_sanitizer_watches_the_library(void) { CHECK(exit_status_of(lie_about_a_length, NULL) != 0); }
+static void test_the_sanitizer_watches_the_library(void) {
+  CHECK(exit_status_of(lie_about_a_length, NULL) != 0);
+}
 
 static void test_rows(recore_store* store) {
   recore_table* table = new_table(store, "rows", 2, ADAGRAD);
@@ -174,11 +176,13 @@ static void test_one_call_for_two_tables(recore_store* store) {
   recore_table_free(wide);
 }
 
-static void test_bad_offsets(const recore_table* table, size_t key_count, const int64_t* offsets, size_t count) {
+static void test_bad_offsets(const recore_table* table, size_t key_count, const int64_t* offsets,
+                             size_t count) {
   const uint64_t keys[5] = {1, 2, 3, 4, 5};
   float rows[6] = {1, 1, 1, 1, 1, 1};
   const size_t rows_len = count ? 2 * (count - 1) : 0;
-  INVALID("offsets", recore_table_pool(table, keys, key_count, offsets, count, RECORE_POOL_SUM, rows, rows_len));
+  INVALID("offsets",
+          recore_table_pool(table, keys, key_count, offsets, count, RECORE_POOL_SUM, rows, rows_len));
   recore_call* call = new_call();
   OK(recore_call_add_update(call, table, keys, key_count, rows, rows_len));
   OK(recore_call_set_bags(call, offsets, count, RECORE_POOL_SUM));
@@ -209,7 +213,7 @@ static void test_wrong_lengths(recore_store* store) {
 
   recore_call* call = new_call();
   OK(recore_call_run(call));
-INVALID("no parts", recore_call_set_padding(call, 0));
+  INVALID("no parts", recore_call_set_padding(call, 0));
   OK(recore_call_add_read(call, table, keys, 2, floats, 4));
   INVALID("only for writes", recore_call_set_state_in(call, floats, 4));
   OK(recore_call_set_stride(call, 1));
@@ -252,7 +256,8 @@ static void test_nulls(recore_store* store) {
 
 // Each pointer in turn is null: P(n, p) is null on turn n.
 #define P(n, pointer) (turn == n ? NULL : pointer)
-#define EACH(pointers, call) for (int turn = 0; turn < pointers; turn++) NULLED(call)
+#define EACH(pointers, call) \
+  for (int turn = 0; turn < pointers; turn++) NULLED(call)
   EACH(2, recore_store_open(P(0, "{}"), P(1, &no_store)));
   EACH(2, recore_store_find(P(0, "x"), P(1, &no_store)));
   EACH(2, recore_store_stats(P(0, store), P(1, &text)));
@@ -324,7 +329,9 @@ static void test_bad_settings(recore_store* store) {
   INVALID("not UTF-8", recore_store_create_table(store, "\xff", 1, "{}", false, &table));
   INVALID("width", recore_store_create_table(store, "t", 0, "{}", false, &table));
   INVALID("width", recore_store_create_table(store, "t", SIZE_MAX, "{}", false, &table));
-  INVALID("unknown field `momentum`", recore_store_create_table(store, "t", 1, "{\"optimizer\": {\"kind\": \"sgd\", \"momentum\": 1}}", false, &table));
+  INVALID("unknown field `momentum`",
+          recore_store_create_table(store, "t", 1, "{\"optimizer\": {\"kind\": \"sgd\", \"momentum\": 1}}",
+                                    false, &table));
   FAILS(RECORE_ALREADY_EXISTS, "width 2", recore_store_create_table(store, "rows", 3, ADAGRAD, true, &table));
 }
 

@@ -137,3 +137,11 @@ def test_what_cannot_be_honoured_is_refused():
         rt.EmbeddingBagCollection([EmbeddingBagConfig(5, 2, "t")])(features())
     with pytest.raises(ValueError, match="no weights"):
         rt.EmbeddingBagCollection(bag_configs(), is_weighted=True)(features())
+
+
+def test_a_table_whose_rows_went_unused_takes_no_step():
+    ours = rt.EmbeddingCollection([EmbeddingConfig(20, 2, name) for name in "ab"])
+    optimizer = rt.Optimizer(ours)
+    ours(features())["a"].values().sum().backward()
+    optimizer.step()
+    assert [ours.table(name).steps for name in "ab"] == [1, 0]

@@ -63,3 +63,12 @@ def test_errors_arrive_in_order_and_the_thread_ends():
     for _ in rt.Prefetcher(iter(int, 1), {}):
         break
     assert (seen, threading.active_count()) == ([1], threads)
+
+
+def test_rows_read_before_a_load_are_not_served_after_it():
+    module = rt.Embedding(1)
+    for turn, ids in enumerate(
+        rt.Prefetcher([torch.tensor([0])] * 6, {module: lambda ids: ids}, staleness=3)
+    ):
+        assert turn == 0 or module(ids) == turn - 1
+        module.load_state_dict({"weight": torch.tensor([[float(turn)]])})

@@ -124,3 +124,10 @@ def test_a_module_takes_its_rows_with_it_when_it_goes():
             recore.find(name)
     finally:
         gc.enable()
+
+
+def test_a_table_taken_before_a_load_has_the_loaded_rows():
+    model, other = trained(new_model()), new_model()
+    table = other[0].table
+    other.load_state_dict(model.state_dict())
+    assert (len(table), table.init) == (3, model[0].table.init)

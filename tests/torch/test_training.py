@@ -232,6 +232,9 @@ def test_what_would_miss_the_gradients_is_an_error(miss):
         lambda parameters: torch.optim.SGD(parameters, momentum=0.9, nesterov=True, weight_decay=0.1),
         lambda parameters: torch.optim.AdamW(parameters, foreach=True),
         lambda parameters: torch.optim.Adam(parameters, fused=True),
+        lambda parameters: torch.optim.Adam(parameters, foreach=True, weight_decay=0.1),
+        lambda parameters: torch.optim.SGD(parameters, momentum=0.9, nesterov=True, foreach=True),
+        lambda parameters: torch.optim.Adagrad(parameters, foreach=True),
         torch.optim.Adam,
         torch.optim.Adagrad,
         torch.optim.RMSprop,
@@ -280,3 +283,24 @@ def test_a_step_inside_backward_follows_its_scheduler_and_refuses_what_it_exclud
         scaler.step(optimizer)
     with pytest.raises(recore.NonFiniteError):
         (module(tensor([1])) * math.inf).sum().backward()
+
+
+def test_only_passes_that_fill_grad_reach_the_table():
+    bags = rt.EmbeddingBag(1, mode="sum", optimizer=recore.SGD(1), init=recore.Constant(2))
+    optimizer, weights = rt.Optimizer(bags.named_parameters()), torch.ones(1, 1, requires_grad=True)
+    loss = bags(tensor([[1]]), per_sample_weights=weights).sum()
+    assert torch.autograd.grad(loss, [weights], retain_graph=True)[0] == 2
+    torch.autograd.grad(loss, [*bags.parameters()], retain_graph=True, allow_unused=True)
+    loss.backward(inputs=[weights], retain_graph=True)
+    assert bags.table.stats()["pending_keys"] == 0
+    loss.backward(inputs=[*bags.parameters()], retain_graph=True)
+    (loss + sum(parameter.square().sum() for parameter in bags.parameters())).backward(retain_graph=True)
+    optimizer.step()
+    assert values(bags, [1]) == [0]
+    with pytest.raises(RuntimeError, match="twice"):
+        torch.autograd.grad(loss.square(), [weights], create_graph=True)[0].backward()
+
+
+def test_a_group_cannot_set_what_the_table_fixed():
+    with pytest.raises(ValueError, match="weight_decay is fixed"):
+        rt.Optimizer([{"params": rt.Embedding(1).parameters(), "weight_decay": 0.1}])

@@ -64,23 +64,12 @@ class TableGradient(torch.Tensor):
         kwargs = kwargs or {}
         if op.overloadpacket is aten._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(*args)
-        if op in _ONE_BY_ONE:
-            results = [_ONE_BY_ONE[op](tensor, *args[1:], **kwargs) for tensor in args[0]]
-            return results if op._schema.returns else None
+        if op.overloadpacket.__name__.startswith("_foreach_"):
+            return _on_lists(op, args, kwargs)
         link = _link_of(args[0]) if args else None
         if link is not None and (result := _on_table(link, op.overloadpacket, *args, **kwargs)) is not None:
             return result
         return _on_nothing(op, args, kwargs)
-
-
-_ONE_BY_ONE: dict[Any, Any] = {
-    aten._foreach_norm.Scalar: torch.linalg.vector_norm,
-    aten._foreach_mul_.Tensor: torch.Tensor.mul_,
-    aten._foreach_mul_.Scalar: torch.Tensor.mul_,
-    aten._foreach_div_.Tensor: torch.Tensor.div_,
-    aten._foreach_div_.Scalar: torch.Tensor.div_,
-    aten._foreach_zero_.default: torch.Tensor.zero_,
-}
 
 
 def _link_of(value: object) -> Link | None:
@@ -115,11 +104,31 @@ def _on_table(
             factor.item() if op is aten.mul_ else factor.reciprocal().item()
         )
         return grad
+    if op is aten.add_ and isinstance(operand, torch.Tensor) and not operand.numel():
+        return grad  # As from a penalty on all parameters, which has nothing to say about a table's.
     if op is aten.zero_:
         link.table.discard()
         link.overflowed = False
         return grad
     return None
+
+
+def _on_lists(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
+    """Runs a `_foreach_` op on one tensor at a time."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    single = aten.linalg_vector_norm if name == "norm" else getattr(aten, name)
+    # These take their factor by position only in lists.
+    factor = {"value": args[3]} if name.startswith(("addcmul", "addcdiv")) and len(args) > 3 else {}
+    positional, named = args[: len(args) - len(factor)], {**kwargs, **factor}
+
+    def item(value: Any, at: int) -> Any:
+        return value[at] if isinstance(value, list | tuple) else value
+
+    results = [
+        single(*(item(value, at) for value in positional), **{key: item(named[key], at) for key in named})
+        for at in range(len(args[0]))
+    ]
+    return results if op._schema.returns else None
 
 
 def _unscale(grads: list[torch.Tensor], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:

@@ -36,6 +36,8 @@ class Link:
         self.table = table
         #: Whether the module made the table and its store, and so may make the table anew.
         self.is_private = is_private
+        #: How many state dicts have been loaded into the table.
+        self.loads = 0
         self.is_pending = False
         self.overflowed = False
         self.is_unscaled = False
@@ -73,9 +75,9 @@ class Link:
         _by_parameter[parameter] = self
         return parameter
 
-    def claim(self, optimizer: torch.optim.Optimizer, group: int) -> None:
+    def claim(self, optimizer: torch.optim.Optimizer, group: int, in_backward: bool) -> None:
         self._optimizer = weakref.ref(optimizer), group
-        self.steps_in_backward = optimizer.param_groups[group]["in_backward"]
+        self.steps_in_backward = in_backward
         self.follow_lr()
 
     def follow_lr(self) -> None:
@@ -121,18 +123,28 @@ def _restored(home: _saving.Home, name: str, lr: float, saved: _saving.Saved) ->
     return Link(table, is_private=True)
 
 
+def _wants_gradient(parameter: nn.Parameter) -> bool:
+    """Whether this backward pass adds to its `.grad`, which `autograd.grad` and `inputs=` may rule out."""
+    if not parameter.requires_grad or torch.autograd._is_checkpoint_valid():  # True in a plain `backward()`.
+        return parameter.requires_grad
+    # Autograd is switched off inside an operator, and finding the parameter's node needs it.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It is among the inputs of `autograd.grad`.
+        return False
+
+
 def deliver(link_ids: Sequence[int], send: Callable[[list[int], bool], bool]) -> None:
     """Hands a backward pass's gradients to the tables. Part `p` is for the link `link_ids[p]`.
 
     `send(parts, step)` accumulates those parts, or steps with them, and says whether they were finite.
     """
     links = [_by_id[link_id] for link_id in link_ids]
+    wanted = [_wants_gradient(link.parameter()) for link in links]
     for step in (False, True):
-        parts = [
-            part
-            for part, link in enumerate(links)
-            if link.parameter().requires_grad and link.steps_in_backward == step
-        ]
+        parts = [part for part, link in enumerate(links) if wanted[part] and link.steps_in_backward == step]
         chosen = {links[part] for part in parts}
         for link in chosen:
             link._before_gradients()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._library.effects import EffectType
+from torch.autograd.function import once_differentiable
 
 import recore
 
@@ -90,14 +91,18 @@ class _Read(torch.autograd.Function):
     def forward(ctx: Any, read: Read, rows: list[Tensor] | None, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.parts, ctx.inputs = read.parts, 2 + len(parameters)
         ctx.save_for_backward(*read.keys)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # A table whose rows went unused takes no step.
         return tuple(read.fetch() if rows is None else rows)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         store, tables, _, links, padding = ctx.parts
-        _deliver_read(
-            links, store, tables, padding, list(ctx.saved_tensors), [grad.contiguous() for grad in grads]
-        )
+        keys = ctx.saved_tensors
+        used = {part: grad.contiguous() for part, grad in enumerate(grads) if grad is not None}
+        links, tables, keys = ([column[part] for part in used] for column in (links, tables, keys))
+        _deliver_read(links, store, tables, padding, keys, list(used.values()))
         return (None,) * int(ctx.inputs)
 
 
@@ -111,6 +116,7 @@ class _Pool(torch.autograd.Function):
         return (pool.fetch() if rows is None else rows)[0]
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         keys, offsets, weights = ctx.saved_tensors
         grad = grad.contiguous()

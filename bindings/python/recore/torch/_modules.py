@@ -70,7 +70,8 @@ class TableModule(nn.Module):
             if fields == ("weight",):
                 _saving.restore_dense(self.table, saved["weight"])
             else:
-                self._link.table = _saving.restore(self.table, saved, may_replace=self._link.is_private)
+                _saving.restore(self.table, saved, may_replace=self._link.is_private)
+            self._link.loads += 1
             self._link.forget()
         except recore.InvalidArgumentError as cause:
             error_msgs.append(f"cannot load {prefix}* into table {self.table.name!r}: {cause}")

@@ -13,6 +13,8 @@ import recore
 
 from ._link import Link, not_finite
 
+_TABLE_SETTINGS = ("weight_decay", "momentum", "maximize", "betas", "eps", "lr_decay")
+
 
 class Optimizer(torch.optim.Optimizer):
     """Steps a model's tables, each by the rule it was made with. Dense parameters need their own optimizer.
@@ -37,13 +39,17 @@ class Optimizer(torch.optim.Optimizer):
         in_backward: bool = False,
     ) -> None:
         items = params.parameters() if isinstance(params, nn.Module) else params
-        groups = [_tables_only(item if isinstance(item, dict) else {"params": item}) for item in items]
+        groups = [_tables_only(item if isinstance(item, dict) else {"params": [item]}) for item in items]
         if not (groups := [group for group in groups if group["params"]]):
             raise recore.InvalidArgumentError("there is no recore table among these parameters")
         super().__init__(groups, {"lr": lr, "in_backward": in_backward})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         group = _tables_only(param_group)
+        if fixed := [name for name in _TABLE_SETTINGS if group.get(name)]:
+            raise recore.InvalidArgumentError(
+                f"a group sets only lr; {fixed[0]} is fixed when a table is made"
+            )
         if group.get("lr", self.defaults["lr"]) is None:
             rates = {link.table.lr for link in _links(group)}
             if len(rates) != 1:
@@ -61,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
     def _claim_tables(self) -> None:
         for number, group in enumerate(self.param_groups):
             for link in _links(group):
-                link.claim(self, number)
+                link.claim(self, number, self.defaults["in_backward"])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that the tables have gathered."""
@@ -97,7 +103,8 @@ class Optimizer(torch.optim.Optimizer):
 
 def _tables_only(group: dict[str, Any]) -> dict[str, Any]:
     params = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
-    return {**group, "params": [parameter for parameter in params if Link.behind(parameter)]}
+    unnamed = (item[1] if isinstance(item, tuple) else item for item in params)
+    return {**group, "params": [parameter for parameter in unnamed if Link.behind(parameter)]}
 
 
 def _links(group: dict[str, Any]) -> Iterator[Link]:

@@ -22,7 +22,7 @@ Batch = TypeVar("Batch")
 
 class _Early(NamedTuple):
     module: LookupModule
-    steps: list[int]
+    ages: list[tuple[int, int]]
     lookup: Read | Pool
     rows: list[Tensor]
 
@@ -70,9 +70,12 @@ class Prefetcher(Generic[Batch]):
             while prepared := coming.popleft().result():
                 coming.append(thread.submit(self._prepare, batches))
                 batch, early = prepared
-                for module, steps, lookup, rows in early:
-                    lag = max(now - then for now, then in zip(_steps(module), steps, strict=True))
-                    module._early = (lookup, rows) if 0 <= lag <= self._staleness else None
+                for module, ages, lookup, rows in early:
+                    is_fresh = all(
+                        now[0] == then[0] and 0 <= now[1] - then[1] <= self._staleness
+                        for now, then in zip(_ages(module), ages, strict=True)
+                    )
+                    module._early = (lookup, rows) if is_fresh else None
                 yield batch
         finally:
             thread.shutdown(cancel_futures=True)
@@ -89,7 +92,7 @@ class Prefetcher(Generic[Batch]):
                 if self._staleness:
                     # Copied, so that ids changed in place later no longer match.
                     lookup = tree_map_only(Tensor, torch.clone, lookup)
-                    early.append(_Early(module, _steps(module), lookup, lookup.fetch()))
+                    early.append(_Early(module, _ages(module), lookup, lookup.fetch()))
                 else:
                     for part, keys in zip(module._part_modules(), lookup.keys_by_part(), strict=True):
                         part.table.prefetch(keys.numpy())
@@ -97,5 +100,5 @@ class Prefetcher(Generic[Batch]):
         return None
 
 
-def _steps(module: LookupModule) -> list[int]:
-    return [part.table.steps for part in module._part_modules()]
+def _ages(module: LookupModule) -> list[tuple[int, int]]:
+    return [(part._link.loads, part.table.steps) for part in module._part_modules()]

@@ -88,11 +88,12 @@ def _check_shape(what: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> Non
 
 def create(store: recore.Store, name: str, saved: Saved) -> recore.Table:
     table = store.create_table(name, saved["rows"].shape[1], **_settings(saved))
-    return restore(table, saved, may_replace=False)
+    restore(table, saved, may_replace=False)
+    return table
 
 
-def restore(table: recore.Table, saved: Saved, may_replace: bool) -> recore.Table:
-    """Checks all it can, then replaces the table's contents. Returns the table, which may be a new one."""
+def restore(table: recore.Table, saved: Saved, may_replace: bool) -> None:
+    """Checks all it can, then replaces the table's contents."""
     keys, settings, steps = saved["keys"], _settings(saved), saved["steps"]
     if keys.dtype != torch.int64 or keys.dim() != 1 or steps.dtype != torch.int64 or steps.dim() or steps < 0:
         raise recore.InvalidArgumentError(
@@ -119,12 +120,11 @@ def restore(table: recore.Table, saved: Saved, may_replace: bool) -> recore.Tabl
         options = {"optimizer": table.optimizer, "init": settings["init"], "nonfinite": table.nonfinite}
         recore.open().create_table(name, table.width, **options)  # Checks them before anything is dropped.
         store.drop_table(name)
-        table = store.create_table(name, table.width, **options)
+        vars(table).update(vars(store.create_table(name, table.width, **options)))  # Users may hold it.
         table.lr = lr
     table.clear()
     _fill(table, keys, saved["rows"], state)
     table.steps = 0 if state is None else int(steps)
-    return table
 
 
 def restore_dense(table: recore.Table, weight: torch.Tensor) -> None:

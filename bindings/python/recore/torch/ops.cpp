@@ -34,8 +34,8 @@ Handle<T> own(void (*free)(T*), Make make) {
 template <typename T>
 T* data(const Tensor& tensor, ScalarType type, int64_t dims, const char* what) {
   STD_TORCH_CHECK(tensor.is_cpu(), "recore: ", what, " must be on the CPU");
-  STD_TORCH_CHECK(tensor.scalar_type() == type && tensor.dim() == dims && tensor.is_contiguous(), "recore: ", what,
-                  " must be a contiguous ", dims, "-dimensional tensor of ", type);
+  STD_TORCH_CHECK(tensor.scalar_type() == type && tensor.dim() == dims && tensor.is_contiguous(),
+                  "recore: ", what, " must be a contiguous ", dims, "-dimensional tensor of ", type);
   return static_cast<T*>(tensor.data_ptr());
 }
 
@@ -43,15 +43,17 @@ const uint64_t* keys_of(const Tensor& keys) { return data<uint64_t>(keys, Scalar
 
 float* rows_of(const Tensor& rows, int64_t count, int64_t width) {
   float* start = data<float>(rows, ScalarType::Float, 2, "rows and gradients");
-  STD_TORCH_CHECK(rows.size(0) == count && rows.size(1) == width, "recore: expected ", count, " rows of width ", width,
-                  ", got ", rows.size(0), " of width ", rows.size(1));
+  STD_TORCH_CHECK(rows.size(0) == count && rows.size(1) == width, "recore: expected ", count,
+                  " rows of width ", width, ", got ", rows.size(0), " of width ", rows.size(1));
   return start;
 }
 
-// TorchRec's offsets are int32. Widening them in PyTorch would wake its threads, which then spin on our cores.
+// TorchRec's offsets are int32. Widening them in PyTorch would wake its threads, which then spin on our
+// cores.
 Ints widened(const Tensor& offsets) {
   const auto copy = [&](auto* start) { return Ints(start, start + offsets.numel()); };
-  if (offsets.scalar_type() == ScalarType::Int) return copy(data<int32_t>(offsets, ScalarType::Int, 1, "offsets"));
+  if (offsets.scalar_type() == ScalarType::Int)
+    return copy(data<int32_t>(offsets, ScalarType::Int, 1, "offsets"));
   return copy(data<int64_t>(offsets, ScalarType::Long, 1, "offsets"));
 }
 
@@ -65,7 +67,8 @@ class Call {
   Call(const std::string& store_name, const Names& names, Padding padding) : padding_(padding) {
     auto store = own(recore_store_free, [&](auto out) { return recore_store_find(store_name.c_str(), out); });
     for (const auto& name : names) {
-      tables_.push_back(own(recore_table_free, [&](auto out) { return recore_store_table(store.get(), name.c_str(), out); }));
+      tables_.push_back(own(recore_table_free,
+                            [&](auto out) { return recore_store_table(store.get(), name.c_str(), out); }));
     }
   }
 
@@ -103,24 +106,31 @@ class Bags {
  public:
   Bags(Call& call, Ints features, Ints poolings, const Tensor& keys, const Tensor& offsets,
        const std::optional<Tensor>& weights, int64_t feature_count, int64_t width)
-      : call_(call), features_(std::move(features)), poolings_(std::move(poolings)), keys_(keys_of(keys)),
-        offsets_(widened(offsets)), width_(width) {
+      : call_(call),
+        features_(std::move(features)),
+        poolings_(std::move(poolings)),
+        keys_(keys_of(keys)),
+        offsets_(widened(offsets)),
+        width_(width) {
     const int64_t bags = offsets.numel() - 1;
     STD_TORCH_CHECK(feature_count > 0 && bags >= 0 && bags % feature_count == 0, "recore: ", offsets.numel(),
                     " offsets do not give each of ", feature_count, " features the same number of bags");
     samples = bags / feature_count;
-    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() && std::is_sorted(offsets_.begin(), offsets_.end()),
-                    "recore: offsets must start at 0, never fall, and end at the number of keys, ", keys.numel());
+    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() &&
+                        std::is_sorted(offsets_.begin(), offsets_.end()),
+                    "recore: offsets must start at 0, never fall, and end at the number of keys, ",
+                    keys.numel());
     if (weights) {
       weights_ = data<float>(*weights, ScalarType::Float, 1, "weights");
-      STD_TORCH_CHECK(weights->numel() == keys.numel(), "recore: there are ", weights->numel(), " weights for ",
-                      keys.numel(), " keys");
+      STD_TORCH_CHECK(weights->numel() == keys.numel(), "recore: there are ", weights->numel(),
+                      " weights for ", keys.numel(), " keys");
     }
     for (size_t part = 0; part < parts(); ++part) {
       STD_TORCH_CHECK(0 <= features_[part] && features_[part] < feature_count, "recore: no such feature");
       columns_.push_back(columns_.back() + call.width(part));
     }
-    STD_TORCH_CHECK(columns_.back() == width, "recore: the tables' widths add up to ", columns_.back(), ", not ", width);
+    STD_TORCH_CHECK(columns_.back() == width, "recore: the tables' widths add up to ", columns_.back(),
+                    ", not ", width);
   }
 
   size_t parts() const { return features_.size(); }
@@ -157,7 +167,8 @@ class Bags {
         const int64_t count = std::count_if(keys_ + offsets[bag], keys_ + offsets[bag + 1], is_real);
         const float divisor = poolings_.at(part) == RECORE_POOL_MEAN ? std::max<int64_t>(count, 1) : 1;
         for (int64_t key = offsets[bag]; key < offsets[bag + 1]; ++key, row += width) {
-          out[key] += std::inner_product(row, row + width, grads + bag * width_ + columns_[part], 0.0f) / divisor;
+          out[key] +=
+              std::inner_product(row, row + width, grads + bag * width_ + columns_[part], 0.0f) / divisor;
         }
       }
     }
@@ -180,20 +191,22 @@ class Bags {
 
 auto gradient_adder(bool step) { return step ? recore_call_add_update : recore_call_add_accumulate; }
 
-std::vector<Tensor> read_rows(std::string store, Names tables, Ints widths, Padding padding, std::vector<Tensor> keys) {
+std::vector<Tensor> read_rows(std::string store, Names tables, Ints widths, Padding padding,
+                              std::vector<Tensor> keys) {
   Call call(store, tables, padding);
   std::vector<Tensor> out;
   for (size_t part = 0; part < tables.size(); ++part) {
     const int64_t count = keys.at(part).numel();
     const Tensor& rows = out.emplace_back(new_floats(keys[part], {count, widths.at(part)}));
-    call.add(recore_call_add_read, part, keys_of(keys[part]), count, rows_of(rows, count, call.width(part)), rows.numel());
+    call.add(recore_call_add_read, part, keys_of(keys[part]), count, rows_of(rows, count, call.width(part)),
+             rows.numel());
   }
   call.run();
   return out;
 }
 
-bool read_backward(std::string store, Names tables, Padding padding, std::vector<Tensor> keys, std::vector<Tensor> grads,
-                   Ints parts, bool step) {
+bool read_backward(std::string store, Names tables, Padding padding, std::vector<Tensor> keys,
+                   std::vector<Tensor> grads, Ints parts, bool step) {
   Call call(store, tables, padding);
   for (const int64_t part : parts) {
     const int64_t count = keys.at(part).numel();
@@ -207,8 +220,8 @@ void update(std::string store, std::string table, Tensor keys, Tensor grads) {
   if (!read_backward(store, {table}, {}, {keys}, {grads}, {0}, true)) check(RECORE_NON_FINITE);
 }
 
-Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count, int64_t width,
-            Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights) {
+Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
+            int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights) {
   Call call(store, tables, padding);
   Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
   Tensor out = new_floats(keys, {bags.samples, width});
@@ -217,9 +230,9 @@ Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64
   return out;
 }
 
-bool pool_backward(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count, int64_t width,
-                   Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights, Tensor grad, Ints parts,
-                   bool step) {
+bool pool_backward(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
+                   int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights,
+                   Tensor grad, Ints parts, bool step) {
   Call call(store, tables, padding);
   Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
   for (const int64_t part : parts) bags.add(gradient_adder(step), part, grad);
@@ -239,13 +252,15 @@ Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints po
 
 }  // namespace
 
-#define BAGS                                                                                           \
+#define BAGS                                                                                              \
   "str store, str[] tables, int[] features, int[] poolings, int feature_count, int width, int? padding, " \
   "Tensor keys, Tensor offsets"
 
 STABLE_TORCH_LIBRARY(recore, m) {
   m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys) -> Tensor[]");
-  m.def("read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool step) -> bool");
+  m.def(
+      "read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool "
+      "step) -> bool");
   m.def("update(str store, str table, Tensor keys, Tensor grads) -> ()");
   m.def("pool(" BAGS ", Tensor? weights) -> Tensor");
   m.def("pool_backward(" BAGS ", Tensor? weights, Tensor grad, int[] parts, bool step) -> bool");
