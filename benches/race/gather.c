@@ -13,7 +13,8 @@ typedef struct {
 void gather(const Row* restrict table, const int64_t* restrict rows, size_t count, Row* restrict out) {
   for (size_t at = 0; at < count; at++) {
     const Row* coming = &table[rows[at + LOOKAHEAD < count ? at + LOOKAHEAD : at]];
-    for (size_t column = 0; column < WIDTH; column += LINE_FLOATS) __builtin_prefetch(&coming->values[column]);
+    for (size_t column = 0; column < WIDTH; column += LINE_FLOATS)
+      __builtin_prefetch(&coming->values[column]);
     for (size_t column = 0; column < WIDTH; column += 8) {
       memcpy(&out[at].values[column], &table[rows[at]].values[column], 8 * sizeof(float));
     }

@@ -1,6 +1,6 @@
 //! The index's locking protocol under loom, which tries the interleavings and the weak memory orderings.
 //!
-//! This compiles the real index against loom's atomics, with two-bucket segments. A row is two atomics
+//! This compiles the real index against loom's atomics, with tiny buckets and segments. A row is two atomics
 //! that must always be seen equal, and that name their key.
 
 #[allow(dead_code)]
@@ -30,9 +30,9 @@ use index::{Activity, Hash, Index};
 use sync::{AtomicU64, Mutex};
 
 const SALT: u64 = 1;
-/// A segment of one bucket grows at its fourth key, and one of two splits at its eighth.
-const GROWS_AT: usize = 3;
-const SPLITS_AT: usize = 7;
+/// A segment of one bucket grows at its second key, and one of two splits at its fourth.
+const GROWS_AT: usize = 1;
+const SPLITS_AT: usize = 3;
 
 struct Table {
     index: Index,
@@ -94,6 +94,12 @@ impl Table {
 
 /// Runs `one` and `other` at once on a table that holds `keys` keys, then `after`.
 fn race(keys: usize, one: fn(&Table), other: fn(&Table), after: fn(&Table)) {
+    // Both ways round: loom misses a load that races with a later thread's load and then store.
+    explore(keys, one, other, after);
+    explore(keys, other, one, after);
+}
+
+fn explore(keys: usize, one: fn(&Table), other: fn(&Table), after: fn(&Table)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(2);
     model.max_branches = 20_000;
@@ -142,19 +148,19 @@ fn a_key_stays_found_while_its_segment_grows() {
 }
 
 #[test]
-fn keys_away_from_home_stay_found_while_their_segment_splits() {
+fn keys_that_move_stay_found_while_their_segment_splits() {
     let split = |t: &Table| t.add_one(key(SPLITS_AT));
-    race(SPLITS_AT, split, |t| assert_eq!(t.read(key(5)), Some(1)), |_| ());
-    race(SPLITS_AT, split, |t| assert_eq!(t.read(key(6)), Some(1)), |_| ());
+    race(SPLITS_AT, split, |t| assert_eq!(t.read(key(1)), Some(1)), |_| ());
+    race(SPLITS_AT, split, |t| assert_eq!(t.read(key(2)), Some(1)), |_| ());
 }
 
 #[test]
 fn a_key_away_from_home_stays_found_while_its_neighbour_goes() {
-    race(SPLITS_AT, |t| t.delete(key(5)), |t| assert_eq!(t.read(key(6)), Some(1)), |_| ());
+    race(SPLITS_AT, |t| t.delete(key(1)), |t| assert_eq!(t.read(key(2)), Some(1)), |_| ());
 }
 
 #[test]
 fn an_update_is_not_lost_to_a_split() {
-    let after = |t: &Table| assert_eq!((t.read(key(1)), t.index.len()), (Some(2), 8));
+    let after = |t: &Table| assert_eq!((t.read(key(1)), t.index.len()), (Some(2), 4));
     race(SPLITS_AT, |t| t.add_one(key(SPLITS_AT)), |t| t.add_one(key(1)), after);
 }

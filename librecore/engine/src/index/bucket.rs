@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{AtomicU32, AtomicU64, back_off, fence};
 
-pub const ENTRIES: usize = 5;
+/// Fewer under test, where loom explores every load.
+pub const ENTRIES: usize = if cfg!(test) { 2 } else { 5 };
 
 /// From the low bit: five that mark entries in use, the lock, six that count passers, twenty of version.
 /// A passer is a key that found the bucket full and lives further on. The version wraps: a reader would be
