@@ -50,7 +50,9 @@ class Run:
                     torch.profiler.profile(on_trace_ready=lambda it: it.export_chrome_trace(trace_file))
                 )
             for step, (batch, done) in enumerate(self._loader(train)):
-                losses = [trainer.run(batch, train, metrics[name]) for name, trainer in self.trainers.items()]
+                # They take turns to go first, since the second finds the dense code in the caches.
+                names = sorted(self.trainers, reverse=step % 2 == 0)
+                losses = [self.trainers[name].run(batch, train, metrics[name]) for name in names]
                 self.largest_gap = max(self.largest_gap, max(losses) - min(losses))
                 if step % 20 == 0:
                     bar.set_postfix_str(str(next(iter(metrics.values()))), refresh=False)
