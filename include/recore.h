@@ -216,7 +216,8 @@ recore_status recore_store_stats(const struct recore_store *store, char **json);
 // Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
 // {"optimizer": {"kind": "adam", "lr": 0.01}, "init": {"kind": "uniform", "low": -0.1, "high": 0.1}}
 // The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows" and "evict".
-// With `exist_ok`, a table of that name is returned if its width and settings are the same.
+// A table that is given no optimizer or initializer takes a framework's: see recore_table_offer.
+// With `exist_ok`, a table of that name and width is returned if it has these settings, or was made with them.
 recore_status recore_store_create_table(const struct recore_store *store,
                                         const char *name,
                                         size_t width,
@@ -238,12 +239,6 @@ void recore_table_free(struct recore_table *table);
 // Gives the floats in a row.
 recore_status recore_table_width(const struct recore_table *table, size_t *width);
 
-// Gives the floats in a row's optimizer state.
-recore_status recore_table_state_width(const struct recore_table *table, size_t *width);
-
-// Gives the settings that the table was made with, defaults filled in, as JSON for recore_text_free.
-recore_status recore_table_settings(const struct recore_table *table, char **json);
-
 // Gives "rows", "rows_in_memory", "bytes", "cold_bytes", "steps", "skipped_steps", "pending_keys", "expired_rows",
 // "evicted_rows" and "unadmitted_keys", as JSON for recore_text_free.
 recore_status recore_table_stats(const struct recore_table *table,
@@ -251,12 +246,6 @@ recore_status recore_table_stats(const struct recore_table *table,
 
 // Gives the number of keys that have a row.
 recore_status recore_table_len(const struct recore_table *table, uint64_t *rows);
-
-// Gives the learning rate.
-recore_status recore_table_lr(const struct recore_table *table, double *lr);
-
-// Sets the learning rate of the calls made from now on.
-recore_status recore_table_set_lr(const struct recore_table *table, double lr);
 
 // Gives the number of steps taken.
 recore_status recore_table_steps(const struct recore_table *table, uint64_t *steps);
@@ -330,6 +319,46 @@ recore_status recore_scan_next(struct recore_scan *scan,
 
 // Frees the scan.
 void recore_scan_free(struct recore_scan *scan);
+
+// Gives the floats in a row's optimizer state.
+recore_status recore_table_state_width(const struct recore_table *table, size_t *width);
+
+// Gives the table's settings, defaults filled in, as JSON for recore_text_free.
+recore_status recore_table_settings(const struct recore_table *table, char **json);
+
+// Gives a JSON object, to be freed with recore_text_free:
+//   "base_lr"          the rate without any schedule
+//   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
+//   "optimizer_steps"  the steps since its optimizer state last started afresh
+//   "identity"         a number that tells it from a table of its name that was made with other settings
+recore_status recore_table_info(const struct recore_table *table, char **json);
+
+// Changes the settings that `settings` names, between two calls. It is a JSON object as for
+// recore_store_create_table, and also takes "lr", the base rate. Rows, gathered gradients and handles stay.
+// Optimizer state that the new optimizer cannot use starts afresh. A null "optimizer" or "init" is inherited again.
+recore_status recore_table_configure(const struct recore_table *table,
+                                     const char *settings);
+
+// For a framework: offers the table what it may not have been given. `offer` is a JSON object:
+//   "optimizer"  taken, with its rate, unless the table has its own
+//   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
+//   "init"       taken while the table is empty and has none
+// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
+recore_status recore_table_offer(const struct recore_table *table, const char *offer, bool *inherits);
+
+// Gives the learning rate of the calls made from now on.
+recore_status recore_table_lr(const struct recore_table *table, double *lr);
+
+// Sets the base rate, which checkpoints keep, for the calls made from now on. It ends any schedule.
+recore_status recore_table_set_lr(const struct recore_table *table, double lr);
+
+// For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its
+// own scales it alike, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer: without it,
+// the call does nothing once recore_table_set_lr has ended the schedule.
+recore_status recore_table_schedule_lr(const struct recore_table *table,
+                                       double lr,
+                                       double unscaled,
+                                       bool starts);
 
 // Makes a call with no parts.
 recore_status recore_call_new(struct recore_call **call);
@@ -419,6 +448,21 @@ void recore_future_free(struct recore_future *future);
 // Takes one step on each of these tables of one store, with the gradients that it has gathered, if any.
 // A refused step keeps the gradients.
 recore_status recore_step(const struct recore_table *const *tables, size_t table_count);
+
+// As recore_step, but the gradients stay, as in PyTorch, until they are discarded.
+recore_status recore_apply_gradients(const struct recore_table *const *tables, size_t table_count);
+
+// Gives each distinct key that the table has gathered here, in rising order as int64, with how often it occurred
+// and the sum of its gradients; and in `count`, how many there are. That is at most the table's "pending_keys".
+// `occurrences` and `grads` have room for `key_count` keys.
+recore_status recore_table_gradients(const struct recore_table *table,
+                                     uint64_t *keys,
+                                     size_t key_count,
+                                     uint32_t *occurrences,
+                                     size_t occurrences_len,
+                                     float *grads,
+                                     size_t grads_len,
+                                     size_t *count);
 
 // Drops the gradients that the tables have gathered.
 recore_status recore_discard(const struct recore_table *const *tables, size_t table_count);

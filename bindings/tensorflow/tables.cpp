@@ -1,6 +1,7 @@
 // The ops through which checkpoints and saved models carry whole tables.
 #include <algorithm>
 #include <optional>
+#include <tuple>
 
 #include "handle.hpp"
 
@@ -90,7 +91,7 @@ struct Export {
     const auto rows = run.output<float>({count, int64_t(table.width())});
     const auto state = run.output<float>({count, int64_t(table.state_width())});
     Call().read(table, keys, rows).state_out(state).run();
-    *run.output<int64_t>({}).data() = table.steps();
+    *run.output<int64_t>({}).data() = std::stoll(part_of(table.info(), R"("optimizer_steps":)", '}'));
     *run.output<double>({}).data() = table.lr();
     const std::string settings = table.settings();
     std::copy(settings.begin(), settings.end(), run.output<char>({int64_t(settings.size())}).data());
@@ -100,8 +101,12 @@ struct Export {
 std::string initializer_in(const std::string& settings) {
   return '{' + part_of(settings, R"("init":{)", '}') + '}';
 }
-std::string optimizer_in(const std::string& settings) {
-  return part_of(settings, R"("optimizer":{"kind":")", '"');
+// The kind, and which of the settings that add to a row's state are on.
+std::tuple<std::string, bool, bool, bool> optimizer_in(const std::string& settings) {
+  const auto has = [&](const char* text) { return settings.find(text) != std::string::npos; };
+  return {part_of(settings, R"("optimizer":{"kind":")", '"'),
+          has(R"("momentum":)") && !has(R"("momentum":0.0,)"), has(R"("centered":true)"),
+          has(R"("amsgrad":true)")};
 }
 
 // Checks all that it can, and then replaces a table's contents.

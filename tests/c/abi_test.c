@@ -306,6 +306,13 @@ static void test_nulls(recore_store* store) {
   NULLED(recore_set_interrupt(NULL));
   NULLED(recore_store_flush(NULL));
   NULLED(recore_store_close(NULL));
+  EACH(2, recore_table_info(P(0, table), P(1, &text)));
+  EACH(2, recore_table_configure(P(0, table), P(1, "{}")));
+  EACH(3, recore_table_offer(P(0, table), P(1, "{}"), P(2, &(bool){false})));
+  EACH(5, recore_table_gradients(P(0, table), P(1, &key), 1, P(2, &(uint32_t){0}), 1, P(3, &row), 1,
+                                 P(4, &size)));
+  NULLED(recore_table_schedule_lr(NULL, 1, 1, true));
+  NULLED(recore_apply_gradients(NULL, 1));
   NULLED(recore_table_set_lr(NULL, 1));
   NULLED(recore_table_set_steps(NULL, 1));
   NULLED(recore_table_clear(NULL));
@@ -342,10 +349,48 @@ static void test_bad_settings(recore_store* store) {
   INVALID("not UTF-8", recore_store_create_table(store, "\xff", 1, "{}", false, &table));
   INVALID("width", recore_store_create_table(store, "t", 0, "{}", false, &table));
   INVALID("width", recore_store_create_table(store, "t", SIZE_MAX, "{}", false, &table));
-  INVALID("unknown field `momentum`",
-          recore_store_create_table(store, "t", 1, "{\"optimizer\": {\"kind\": \"sgd\", \"momentum\": 1}}",
+  INVALID("unknown field `alpha`",
+          recore_store_create_table(store, "t", 1, "{\"optimizer\": {\"kind\": \"sgd\", \"alpha\": 1}}",
                                     false, &table));
   FAILS(RECORE_ALREADY_EXISTS, "width 2", recore_store_create_table(store, "rows", 3, ADAGRAD, true, &table));
+}
+
+static void test_changing_settings(recore_store* store) {
+  recore_table* table = new_table(store, "configured", 1, "{}");
+  const recore_table* const tables[] = {table};
+  const uint64_t keys[] = {7, UINT64_MAX, 7};
+  const float grads[] = {1, 2, 3};
+  bool inherits;
+  OK(recore_table_offer(table, "{\"optimizer\": {\"kind\": \"sgd\", \"lr\": 1, \"momentum\": 0.5}}",
+                        &inherits));
+  OK(recore_table_schedule_lr(table, 0.5, 1, true));
+  recore_call* call = new_call();
+  OK(recore_call_add_accumulate(call, table, keys, 3, grads, 3));
+  OK(recore_call_run(call));
+  recore_call_free(call);
+  OK(recore_apply_gradients(tables, 1));
+  CHECK(inherits && first_value(table, 7) == -2);
+
+  uint64_t* distinct = malloc(2 * sizeof(uint64_t));
+  uint32_t* counts = malloc(2 * sizeof(uint32_t));
+  float* sums = malloc(2 * sizeof(float));
+  size_t count;
+  INVALID("", recore_table_gradients(table, distinct, 1, counts, 1, sums, 1, &count));
+  INVALID("", recore_table_gradients(table, distinct, 2, counts, 2, sums, 1, &count));
+  OK(recore_table_gradients(table, distinct, 2, counts, 2, sums, 2, &count));
+  CHECK(count == 2 && distinct[0] == UINT64_MAX && counts[1] == 2 && sums[1] == 4);
+  free(distinct), free(counts), free(sums);
+
+  INVALID("unknown field `width`", recore_table_configure(table, "{\"width\": 2}"));
+  OK(recore_table_configure(table, ADAGRAD));
+  OK(recore_table_offer(table, SGD, &inherits));
+  OK(recore_step(tables, 1));
+  CHECK(!inherits && first_value(table, 7) == -3);
+  char* info;
+  OK(recore_table_info(table, &info));
+  CHECK(strstr(info, "\"optimizer_steps\":1") != NULL);
+  recore_text_free(info);
+  recore_table_free(table);
 }
 
 static void test_handles_outlive_one_another(void) {
@@ -550,6 +595,7 @@ int main(void) {
   test_wrong_lengths(store);
   test_nulls(store);
   test_bad_settings(store);
+  test_changing_settings(store);
   test_handles_outlive_one_another();
   test_threads_and_fork(store);
   recore_store_free(store);

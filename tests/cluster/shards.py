@@ -134,7 +134,7 @@ def contents(store):
     """All that a store holds, bit for bit."""
 
     def of(table):
-        keys = np.sort(np.concatenate([np.empty(0, np.uint64), *(keys for keys, _ in table.scan())]))
+        keys = np.sort(np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in table.scan())]))
         of_tiers = "bytes", "cold_bytes", "rows_in_memory"
         stats = {name: n for name, n in table.stats().items() if name not in of_tiers}
         return stats, table.lr, [part.tobytes() for part in (keys, *table.read(keys, state=True))]

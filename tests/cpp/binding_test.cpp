@@ -69,6 +69,8 @@ void tables_read_write_and_train() {
   CHECK(rows(table, {-1, LLONG_MIN, 5}) == Floats{0, -2, 3, 4, 0, 0});
   CHECK(table.lr() == 0.5 && table.steps() == 10);
   CHECK(has(table.settings(), R"("kind":"sgd")") && has(table.stats(), R"("steps":10)"));
+  table.configure(R"({"lr": 0.25})");
+  CHECK(table.lr() == 0.25 && has(table.info(), R"("base_lr":0.25)"));
 
   Floats pooled(4);
   table.pool(wide, Offsets{0, 0, 2}, Pooling::sum, pooled);
@@ -130,6 +132,21 @@ void a_call_takes_every_option() {
   Call().update(a, keys, grads).padding(-1).run();
   CHECK(rows(a, keys) == Floats{0.25, 2});
   CHECK_THROWS(RECORE_INVALID_ARGUMENT, "one kind", read.write(a, keys, values));
+}
+
+void a_framework_gives_a_table_its_rule_and_rate() {
+  const auto table = Store::open().create_table("t", 1);
+  CHECK(table.offer(R"({"optimizer": {"kind": "sgd", "lr": 1}})"));
+  table.schedule_lr(0.5, 1, true);
+  const Keys twice{7, 7};
+  const Floats grads{1, 3};
+  Call().accumulate(table, twice, grads).run();
+  recore::apply_gradients({table});
+  CHECK(rows(table, {7}) == Floats{-2});
+  Keys keys(1);
+  Floats sums(1);
+  std::vector<std::uint32_t> counts(1);
+  CHECK(table.gradients(keys, counts, sums) == 1 && keys[0] == 7 && counts[0] == 2 && sums[0] == 4);
 }
 
 void gathered_gradients_make_one_step() {
@@ -277,6 +294,7 @@ int main() {
   stores_find_and_drop_tables();
   a_call_takes_every_option();
   gathered_gradients_make_one_step();
+  a_framework_gives_a_table_its_rule_and_rate();
   futures_wait_and_report();
   a_scan_gives_every_row();
   checkpoints_are_taken_followed_and_copied();

@@ -20,13 +20,26 @@ FIXTURES = Path(__file__).parent / "formats"
 SIZE = 12
 
 
+def make_other_tables(store):
+    store.create_table("serving", 3, dtype="int8").write([-1, 0], [[1, 2, 4], [-1, 0.3, 0]])
+    configured = store.create_table("configured", 2)
+    for optimizer in (recore.SGD(0.5, momentum=0.5), recore.RMSprop(momentum=0.5, centered=True)):
+        configured.configure(optimizer=optimizer)
+        configured.update([-1, 0], [[1, 2], [3, 4]])
+
+
+def digest(store):
+    others = [store.table(name) for name in store.tables() if name not in trainee.TABLES]
+    return trainee.digest([*trainee.tables_of(store), *others])
+
+
 def record(store):
     """The digests of each checkpoint, and of a few more steps from it."""
     digests = {}
     for checkpoint in store.checkpoints():
         store.rollback(checkpoint)
         tables = trainee.tables_of(store)
-        before = trainee.digest([*tables, store.table("serving")])
+        before = digest(store)
         for number in range(100, 112):
             trainee.step(tables, number, SIZE)
         digests[str(checkpoint.id)] = [checkpoint.name, checkpoint.metadata, before, trainee.digest(tables)]
@@ -36,7 +49,7 @@ def record(store):
 def write_fixture(path):
     with recore.open(path) as store:
         tables = trainee.tables_of(store)
-        store.create_table("serving", 3, dtype="int8").write([-1, 0], [[1, 2, 4], [-1, 0.3, 0]])
+        make_other_tables(store)
         for number in range(12):
             trainee.step(tables, number, SIZE)
             if number % 4 == 3:
@@ -62,14 +75,14 @@ def served(paths):
 
 def record_shards(store):
     """As `record`, after the digest of the store as it opens."""
-    return {"opened": trainee.digest([*trainee.tables_of(store), store.table("serving")]), **record(store)}
+    return {"opened": digest(store), **record(store)}
 
 
 def write_shards_fixture(path):
     """Two shards, with a named checkpoint and then what each saved as it stopped."""
     with served([path / "0", path / "1"]) as store:
         tables = trainee.tables_of(store)
-        store.create_table("serving", 3, dtype="int8").write([-1, 0], [[1, 2, 4], [-1, 0.3, 0]])
+        make_other_tables(store)
         for number in range(8):
             trainee.step(tables, number, SIZE)
             if number == 3:

@@ -42,7 +42,9 @@ def step(tables, number, size=1000):
 def digest(tables):
     result = hashlib.sha256()
     for table in tables:
-        keys = np.sort(np.concatenate([np.empty(0, np.uint64), *(keys for keys, _ in table.scan())]))
+        keys = np.sort(
+            np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in table.scan())]).view(np.uint64)
+        )
         counts = [
             table.stats()[name] for name in ("steps", "expired_rows", "evicted_rows", "unadmitted_keys")
         ]

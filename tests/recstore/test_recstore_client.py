@@ -94,7 +94,7 @@ def test_a_client_that_would_place_rows_otherwise_is_refused(servers):
 def test_our_servers_keep_that_record_apart_from_rows_and_across_a_restart(serve, tmp_path):
     pair = [serve("--path", tmp_path / name) for name in "ab"]
     table = table_on([server.address for server in pair])
-    table.write(keys := [int.from_bytes(b"recore:1", "big"), 2**64 - 1, 5], np.ones((3, 4)))
+    table.write(keys := [int.from_bytes(b"recore:1", "big"), -1, 5], np.ones((3, 4)))
     assert len(table) == 3 and sorted(key for found, _ in table.scan() for key in found) == sorted(keys)
     assert table.delete([5, 5, 6]) == 1
     for server in pair:

@@ -99,6 +99,16 @@ def test_a_table_that_the_user_holds_survives_a_restore(tmp_path):
     np.testing.assert_array_equal(predict(PROBE), model(PROBE))
 
 
+def test_state_of_one_width_and_another_meaning_starts_afresh(tmp_path):
+    model = train(model_of(optimizer=recore.RMSprop(momentum=0.5)))
+    other = by_checkpoint(model, model_of(optimizer=recore.RMSprop(centered=True)), tmp_path)
+    keys = next(table_of(model).scan())[0]
+    assert (
+        table_of(model).read(keys, state=True)[1].any()
+        and not table_of(other).read(keys, state=True)[1].any()
+    )
+
+
 def test_another_optimizer_starts_afresh(tmp_path):
     model = train(model_of())
     other = by_checkpoint(

@@ -171,10 +171,20 @@ class Table {
   std::size_t state_width() const { return detail::get<std::size_t>(recore_table_state_width, handle()); }
   std::uint64_t size() const { return detail::get<std::uint64_t>(recore_table_len, handle()); }
   std::string settings() const { return detail::get_text(recore_table_settings, handle()); }
+  std::string info() const { return detail::get_text(recore_table_info, handle()); }
+  void configure(std::string_view settings) const {
+    detail::check(recore_table_configure(handle(), detail::c_text(settings, "settings").c_str()));
+  }
+  bool offer(std::string_view offer) const {
+    return detail::get<bool>(recore_table_offer, handle(), detail::c_text(offer, "offer").c_str());
+  }
   std::string stats() const { return detail::get_text(recore_table_stats, handle()); }
 
   double lr() const { return detail::get<double>(recore_table_lr, handle()); }
   void set_lr(double lr) const { detail::check(recore_table_set_lr(handle(), lr)); }
+  void schedule_lr(double lr, double unscaled, bool starts) const {
+    detail::check(recore_table_schedule_lr(handle(), lr, unscaled, starts));
+  }
   std::uint64_t steps() const { return detail::get<std::uint64_t>(recore_table_steps, handle()); }
   void set_steps(std::uint64_t steps) const { detail::check(recore_table_set_steps(handle(), steps)); }
 
@@ -207,6 +217,12 @@ class Table {
 
   void prefetch(Span<const std::uint64_t> keys) const {
     detail::check(recore_table_prefetch(handle(), keys.data(), keys.size()));
+  }
+
+  // Returns how many distinct keys Call::accumulate has gathered.
+  std::size_t gradients(Span<std::uint64_t> keys, Span<std::uint32_t> occurrences, Span<float> grads) const {
+    return detail::get<std::size_t>(recore_table_gradients, handle(), keys.data(), keys.size(),
+                                    occurrences.data(), occurrences.size(), grads.data(), grads.size());
   }
 
   void clear() const { detail::check(recore_table_clear(handle())); }
@@ -389,10 +405,15 @@ inline std::vector<const recore_table*> handles(const std::vector<Table>& tables
 
 }  // namespace detail
 
-// These four act on the gradients that Call::accumulate has gathered in tables of one store.
+// These act on the gradients that Call::accumulate has gathered in tables of one store.
 
 inline void step(const std::vector<Table>& tables) {
   detail::check(recore_step(detail::handles(tables).data(), tables.size()));
+}
+
+// As step, but the gradients stay.
+inline void apply_gradients(const std::vector<Table>& tables) {
+  detail::check(recore_apply_gradients(detail::handles(tables).data(), tables.size()));
 }
 
 inline void discard(const std::vector<Table>& tables) {

@@ -1,10 +1,11 @@
-"""Optimizers and initializers: plain values, which the library checks when a table is made."""
+"""Optimizers and initializers: plain values, which the library checks when a table gets them."""
 
 import json
-import re
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+from . import _arguments as arguments
 from ._errors import InvalidArgumentError
 
 
@@ -17,10 +18,13 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """As `torch.optim.SGD`, without momentum. Rows have no state."""
+    """As `torch.optim.SGD`. A row's state is its momentum, if there is any."""
 
     lr: float = 1e-3
     weight_decay: float = 0.0
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,31 @@ class RowWiseAdagrad(_Adagrad):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """As `torch.optim.SparseAdam`, with weight decay. A row's state is its first moments, then its second."""
+    """As `torch.optim.SparseAdam`, with the further settings of `torch.optim.Adam`.
+
+    A row's state is its first moments, its second, and with `amsgrad` the largest second ones so far. With
+    `corrected_eps`, `eps` is added after the correction for bias, as `torch.optim.Adam` adds it.
+    """
 
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
     decoupled_weight_decay: bool = False
+    amsgrad: bool = False
+    corrected_eps: bool = False
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """As `torch.optim.RMSprop`. A row's state is its mean squares, then any momentum, then any means."""
+
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,8 +131,11 @@ class Xavier(Init):
 
 Setting = TypeVar("Setting", Optimizer, Init)
 
-_CLASSES = (SGD, Adagrad, RowWiseAdagrad, Adam, Ftrl, Zeros, Constant, Uniform, Normal, Xavier)
-_KINDS = {re.sub("(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower(): cls for cls in _CLASSES}
+_KINDS = {
+    **{cls.__name__.lower(): cls for cls in (SGD, Adagrad, Adam, RMSprop, Ftrl)},
+    "row_wise_adagrad": RowWiseAdagrad,
+    **{cls.__name__.lower(): cls for cls in (Zeros, Constant, Uniform, Normal, Xavier)},
+}
 
 
 def encode(what: str, setting: object, base: type[Setting]) -> dict[str, Any]:
@@ -128,6 +153,37 @@ def decode(fields: dict[str, Any]) -> Any:
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
     }
     return _KINDS[values.pop("kind")](**values)
+
+
+def _optional_count(what: str, value: Any) -> int | None:
+    return None if value is None else arguments.integer(what, value, 1, 2**63 - 1)
+
+
+#: A table's settings, each with what checks and encodes it.
+SETTINGS: dict[str, Callable[[str, Any], Any]] = {
+    "optimizer": lambda what, value: None if value is None else encode(what, value, Optimizer),
+    "init": lambda what, value: None if value is None else encode(what, value, Init),
+    "nonfinite": lambda what, value: arguments.choice(what, value, "refuse", "skip", "allow"),
+    "dtype": lambda what, value: arguments.choice(what, value, "f32", "f16", "bf16", "int8"),
+    "admit_after": lambda what, value: arguments.integer(what, value, 1, 65535),
+    "admit_keys": lambda what, value: arguments.integer(what, value, 1, 2**40),
+    "ttl_steps": _optional_count,
+    "max_rows": _optional_count,
+    "evict": lambda what, value: arguments.choice(what, value, "lru", "lfu"),
+}
+
+
+def encode_settings(settings: Mapping[str, Any]) -> str:
+    """The JSON for some of a table's settings, and perhaps its `lr`."""
+    encoders = {**SETTINGS, "lr": arguments.number}
+    if unknown := [name for name in settings if name not in encoders]:
+        raise InvalidArgumentError(f"a table has no setting {unknown[0]!r}; it has {', '.join(encoders)}")
+    return to_json("settings", {name: encoders[name](name, value) for name, value in settings.items()})
+
+
+def decode_settings(text: str | bytes) -> dict[str, Any]:
+    settings = json.loads(text)
+    return {**settings, "optimizer": decode(settings["optimizer"]), "init": decode(settings["init"])}
 
 
 def to_json(what: str, fields: dict[str, Any]) -> str:

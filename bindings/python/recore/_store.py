@@ -16,7 +16,7 @@ from ._call import Future
 from ._checkpoint import Checkpoint, Which, label, which
 from ._errors import Error, InvalidArgumentError, NoStoreError, NotFoundError
 from ._profiler import run_as
-from ._settings import SGD, Init, Optimizer, Zeros, encode, to_json
+from ._settings import Init, Optimizer, encode_settings, to_json
 from ._table import Table
 
 
@@ -71,33 +71,35 @@ class Store:
         """Makes an empty table, which grows as keys are written or trained.
 
         Args:
-            optimizer: `SGD()` unless given.
-            init: What a key reads as before it has a row; `Zeros()` unless given.
+            optimizer: Unless given, that of the PyTorch optimizer that steps it, and until then `SGD()`.
+            init: What a key reads as before it has a row. Unless given, that of the first PyTorch layer
+                to get the table while it is empty, and until then `Zeros()`.
             dtype: How values are held; calls always give and take float32. "int8" cannot be trained.
             admit_after: A step gives a key a row on this occurrence of it. Earlier gradients are dropped.
             ttl_steps: A row is deleted once this many steps have gone by since it was written or trained.
             max_rows, evict: Rows beyond this many are deleted: those written or trained least recently
                 ("lru") or least often ("lfu").
-            exist_ok: Return the table of that name, if there is one with the same width and settings.
+            exist_ok: Return the table of that name, if it has this width, and has these settings or was made
+                with them.
             nonfinite: A NaN or infinite gradient makes the call "refuse", makes the table "skip" that
                 whole step, or is applied: "allow".
             admit_keys: For `admit_after`, about how many of the latest keys without a row are remembered.
         """
-        settings = {
-            "optimizer": encode("optimizer", SGD() if optimizer is None else optimizer, Optimizer),
-            "init": encode("init", Zeros() if init is None else init, Init),
-            "nonfinite": nonfinite,
-            "dtype": arguments.choice("dtype", dtype, "f32", "f16", "bf16", "int8"),
-            "admit_after": arguments.integer("admit_after", admit_after, 1, 65535),
-            "admit_keys": arguments.integer("admit_keys", admit_keys, 1, 2**40),
-            "ttl_steps": _count("ttl_steps", ttl_steps),
-            "max_rows": _count("max_rows", max_rows),
-            "evict": arguments.choice("evict", evict, "lru", "lfu"),
-        }
-        width = arguments.integer("width", width, 1, 65536)
-        native = self._native.create_table(
-            arguments.name(name), width, to_json("settings", settings), bool(exist_ok)
+        settings = encode_settings(
+            {
+                "optimizer": optimizer,
+                "init": init,
+                "nonfinite": nonfinite,
+                "dtype": dtype,
+                "admit_after": admit_after,
+                "admit_keys": admit_keys,
+                "ttl_steps": ttl_steps,
+                "max_rows": max_rows,
+                "evict": evict,
+            }
         )
+        width = arguments.integer("width", width, 1, 65536)
+        native = self._native.create_table(arguments.name(name), width, settings, bool(exist_ok))
         return Table(self, name, native)
 
     def table(self, name: str) -> Table:
@@ -168,7 +170,7 @@ class Store:
         """Puts the store at a checkpoint, given as itself, its id or its name.
 
         A writer loses its changes since the last checkpoint, and will open at this one. A reader stays at it
-        until `refresh`. Tables that the checkpoint has with the same settings stay valid.
+        until `refresh`. Tables that the checkpoint has stay valid, and take its settings.
         """
         self._native.rollback(which(checkpoint))
 
@@ -195,10 +197,6 @@ class Store:
         disconnects.
         """
         self._native.close() if save else self._native.abandon()
-
-
-def _count(what: str, value: int | None) -> int | None:
-    return None if value is None else arguments.integer(what, value, 1, 2**63 - 1)
 
 
 def _warn_if_unsaved(native: _native.Store) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,29 @@ from . import _native
 from ._arguments import ArrayLike, Floats
 from ._call import Call, Future, Missing, Mode
 from ._errors import InvalidArgumentError
-from ._settings import Init, Optimizer, decode
+from ._settings import Init, Optimizer, decode_settings, encode_settings
 
 if TYPE_CHECKING:
     from ._store import Store
 
 _SCAN_BYTES = 4 << 20
 _SCAN_ROWS = 32 << 10
+
+
+T = TypeVar("T")
+
+
+class _Setting(Generic[T]):
+    """One of a table's settings. It is never cached, since another handle may change it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, table: Table | None, owner: type) -> T:
+        return self if table is None else table._settings()[self._name]  # type: ignore[return-value]
+
+    def __set__(self, table: Table, value: T) -> None:
+        raise AttributeError(f"to change a table's {self._name}, call table.configure({self._name}=...)")
 
 
 class Table:
@@ -34,28 +50,25 @@ class Table:
         store: The store that holds it.
         name: Its name there.
         width: The floats in a row.
-        state_width: The floats in a row's optimizer state.
-        optimizer: The optimizer that it was made with; `lr` is the rate now.
-        init: Its initializer, with the seed filled in.
-        nonfinite, dtype, admit_after, admit_keys, ttl_steps, max_rows, evict: As it was made with.
+        optimizer, init, nonfinite, dtype, admit_after, admit_keys, ttl_steps, max_rows, evict: Its settings
+            as they are now, with the seed filled in. `configure` changes them.
     """
 
+    optimizer = _Setting[Optimizer]()
+    init = _Setting[Init]()
+    nonfinite = _Setting[Literal["refuse", "skip", "allow"]]()
+    dtype = _Setting[Literal["f32", "f16", "bf16", "int8"]]()
+    admit_after = _Setting[int]()
+    admit_keys = _Setting[int]()
+    ttl_steps = _Setting[int | None]()
+    max_rows = _Setting[int | None]()
+    evict = _Setting[Literal["lru", "lfu"]]()
+
     def __init__(self, store: Store, name: str, native: _native.Table) -> None:
-        settings = json.loads(native.settings())
         self._native = native
         self.store = store
         self.name = name
         self.width = native.width()
-        self.state_width = native.state_width()
-        self.optimizer: Optimizer = decode(settings["optimizer"])
-        self.init: Init = decode(settings["init"])
-        self.nonfinite: Literal["refuse", "skip", "allow"] = settings["nonfinite"]
-        self.dtype: Literal["f32", "f16", "bf16", "int8"] = settings["dtype"]
-        self.admit_after: int = settings["admit_after"]
-        self.admit_keys: int = settings["admit_keys"]
-        self.ttl_steps: int | None = settings["ttl_steps"]
-        self.max_rows: int | None = settings["max_rows"]
-        self.evict: Literal["lru", "lfu"] = settings["evict"]
 
     def __repr__(self) -> str:
         return f"Table({self.name!r}, {self.width}, optimizer={self.optimizer}, init={self.init})"
@@ -73,9 +86,32 @@ class Table:
     def __contains__(self, key: int) -> bool:
         return bool(self.contains([key])[0])
 
+    def _settings(self) -> dict[str, Any]:
+        return decode_settings(self._native.settings())
+
+    def _info(self) -> dict[str, Any]:
+        return dict(json.loads(self._native.info()))
+
+    def configure(self, **settings: Any) -> None:
+        """Changes any of `Store.create_table`'s settings, or `lr`, the base rate. Rows and handles stay.
+
+        Optimizer state that the new optimizer cannot use starts afresh. With `optimizer=None`, the table
+        takes a framework's from now on. A change to `dtype`, to the kind of state, or to whether there is a
+        `ttl_steps` or `max_rows`, copies every row, and the store's other calls wait for that.
+        """
+        self._native.configure(encode_settings(settings))
+
+    @property
+    def state_width(self) -> int:
+        """The floats in a row's optimizer state."""
+        return self._native.state_width()
+
     @property
     def lr(self) -> float:
-        """The learning rate. A call keeps the one that was set when it was made."""
+        """The learning rate now. A call keeps the one that was set when it was made.
+
+        Setting it sets the base rate, which checkpoints keep, and stops the table following a schedule.
+        """
         return self._native.lr()
 
     @lr.setter
@@ -212,6 +248,14 @@ class Table:
         """Multiplies what `accumulate` has gathered so far."""
         _native.Tables([self._native]).scale_gradients(arguments.number("factor", factor))
 
+    def gradients(self) -> tuple[NDArray[np.int64], Floats, NDArray[np.uint32]]:
+        """What `accumulate` has gathered: the distinct keys in order, their sums, and their occurrences."""
+        most = self.stats()["pending_keys"]
+        keys, counts = np.empty(most, np.int64), np.empty(most, np.uint32)
+        grads = np.empty((most, self.width), np.float32)
+        count = self._native.gradients(keys, counts, grads)
+        return keys[:count], grads[:count], counts[:count]
+
     def gradient_norm(self, order: float = 2.0) -> float:
         """The norm of what `accumulate` has gathered, with equal keys summed. NaN if any is not finite."""
         return _native.Tables([self._native]).gradient_norm(arguments.number("order", order))
@@ -276,7 +320,7 @@ class Table:
     def scan(
         self, batch_size: int | None = None, *, state: bool = False
     ) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Yields `(keys, rows)`, or `(keys, rows, state)`, in no particular order. The keys are uint64.
+        """Yields `(keys, rows)`, or `(keys, rows, state)`, in no particular order. The keys are int64.
 
         A key that has a row throughout comes exactly once, and one added or deleted meanwhile at most once.
         """
@@ -286,7 +330,7 @@ class Table:
         size = min(size, max(len(self), 1024))
         scan = self._native.scan()
         while True:
-            keys, rows = np.empty(size, np.uint64), np.empty((size, self.width), np.float32)
+            keys, rows = np.empty(size, np.int64), np.empty((size, self.width), np.float32)
             states = np.empty((size, state_width), np.float32)
             if not (count := scan.next(keys, rows, states)):
                 return

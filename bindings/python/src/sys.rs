@@ -95,6 +95,20 @@ unsafe extern "C" {
     pub fn recore_table_width(table: Ptr<Table>, width: &mut usize) -> Status;
     pub fn recore_table_state_width(table: Ptr<Table>, width: &mut usize) -> Status;
     pub fn recore_table_settings(table: Ptr<Table>, json: &mut Text) -> Status;
+    pub fn recore_table_info(table: Ptr<Table>, json: &mut Text) -> Status;
+    pub fn recore_table_configure(table: Ptr<Table>, settings: Text) -> Status;
+    pub fn recore_table_offer(table: Ptr<Table>, offer: Text, inherits: &mut bool) -> Status;
+    pub fn recore_table_schedule_lr(table: Ptr<Table>, lr: f64, unscaled: f64, starts: bool) -> Status;
+    pub fn recore_table_gradients(
+        table: Ptr<Table>,
+        keys: Ptr<u64>,
+        key_count: usize,
+        occurrences: Ptr<u32>,
+        occurrences_len: usize,
+        grads: Ptr<f32>,
+        grads_len: usize,
+        count: &mut usize,
+    ) -> Status;
     pub fn recore_table_stats(table: Ptr<Table>, json: &mut Text) -> Status;
     pub fn recore_table_len(table: Ptr<Table>, rows: &mut u64) -> Status;
     pub fn recore_table_lr(table: Ptr<Table>, lr: &mut f64) -> Status;
@@ -174,6 +188,7 @@ unsafe extern "C" {
     pub fn recore_future_free(future: Ptr<Future>);
 
     pub fn recore_step(tables: *const Ptr<Table>, count: usize) -> Status;
+    pub fn recore_apply_gradients(tables: *const Ptr<Table>, count: usize) -> Status;
     pub fn recore_discard(tables: *const Ptr<Table>, count: usize) -> Status;
     pub fn recore_scale_gradients(tables: *const Ptr<Table>, count: usize, factor: f64) -> Status;
     pub fn recore_gradient_norm(

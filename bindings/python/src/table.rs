@@ -1,9 +1,11 @@
 //! Tables and scans.
 
+use std::ffi::CString;
+
 use pyo3::prelude::*;
 
 use crate::convert::Access::{Read, Write};
-use crate::convert::{Array, packed};
+use crate::convert::{Array, packed, text};
 use crate::sys::{self, Ptr};
 
 handle!(Table, recore_table_free);
@@ -21,6 +23,27 @@ impl Table {
 
     fn settings(&self, py: Python) -> PyResult<String> {
         call!(py, fetch_text recore_table_settings(self.0))
+    }
+
+    fn info(&self, py: Python) -> PyResult<String> {
+        call!(py, fetch_text recore_table_info(self.0))
+    }
+
+    fn configure(&self, py: Python, settings: CString) -> PyResult<()> {
+        call!(py, recore_table_configure(self.0, text(&settings)))
+    }
+
+    fn offer(&self, py: Python, offer: CString) -> PyResult<bool> {
+        call!(py, fetch recore_table_offer(self.0, text(&offer)))
+    }
+
+    fn schedule_lr(&self, py: Python, lr: f64, unscaled: f64, starts: bool) -> PyResult<()> {
+        call!(py, recore_table_schedule_lr(self.0, lr, unscaled, starts))
+    }
+
+    fn gradients(&self, py: Python, keys: Array, counts: Array, grads: Array) -> PyResult<usize> {
+        let (keys, counts, grads) = (packed(&keys, Write)?, packed(&counts, Write)?, packed(&grads, Write)?);
+        call!(py, fetch recore_table_gradients(self.0, keys.0, keys.1, counts.0, counts.1, grads.0, grads.1))
     }
 
     fn stats(&self, py: Python) -> PyResult<String> {
@@ -95,6 +118,10 @@ impl Tables {
 
     fn step(&self, py: Python) -> PyResult<()> {
         call!(py, recore_step(self.handles.as_ptr(), self.handles.len()))
+    }
+
+    fn apply_gradients(&self, py: Python) -> PyResult<()> {
+        call!(py, recore_apply_gradients(self.handles.as_ptr(), self.handles.len()))
     }
 
     fn discard(&self, py: Python) -> PyResult<()> {

@@ -196,7 +196,7 @@ fn write_keyed(table: Saved, keys: Place, rows: Place, state: Option<Place>) -> 
 /// Fills the matrix with what an empty table of the same settings reads as.
 fn write_initial_rows(description: &Description, matrix: Place, length: u64) -> Result<()> {
     let (engine, width, bar) = (in_memory()?, description.width, progress("filling", length));
-    let empty = engine.create_table(&description.name, width, description.settings, false)?;
+    let empty = engine.create_table(&description.name, width, description.schema.settings, false)?;
     let (chunk, mut rows) = (CHUNK_BYTES / (8 + 4 * width), Vec::new());
     for start in (0..length).step_by(chunk) {
         let keys: Vec<u64> = (start..length).take(chunk).collect();

@@ -1,13 +1,14 @@
 //! `recore import`. Nothing lasts until the one checkpoint at the end, so a failure or a kill changes nothing.
 
-use std::mem::discriminant;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use recore_engine::{DType, Engine, Keys, Label, Matrix, Optimizer, Settings, Table, Write};
+use recore_engine::{
+    DType, Engine, Inherits, Keys, Label, Matrix, Optimizer, Schema, Settings, Table, Write,
+};
 use serde_json::{Map, Value};
 
 use crate::source::{Origin, Source};
@@ -120,16 +121,21 @@ impl Import {
         if let Some(table) = engine.table(name).filter(|_| !self.replace) {
             ensure!(self.append, "table {name:?} already exists; pass --append or --replace");
             ensure!(table.width() == width, "table {name:?} has width {}, not {width}", table.width());
-            return Ok(engine.create_table(name, width, self.over(*table.settings())?, true)?);
+            return Ok(engine.create_table(name, width, self.over(table.settings())?, true)?);
         }
         engine.drop_table(name)?;
         let settings = self.over(origin.map(|it| it.settings).unwrap_or_default())?;
-        let table = engine.create_table(name, width, settings, false)?;
+        let mut schema = Schema::from(settings);
+        if !self.sets("optimizer") {
+            let none_given = Inherits { optimizer: true, lr: true, init: false };
+            schema.inherits = origin.map_or(none_given, |it| Inherits { init: false, ..it.inherits });
+        }
+        let table = engine.create_table(name, width, schema, false)?;
         if let Some(origin) = origin {
             // Before the rows, whose age under `ttl_steps` counts from the step that writes them.
             engine.set_steps(&table, origin.steps)?;
             if settings.optimizer == origin.settings.optimizer && !self.sets("optimizer") {
-                origin.lr.map_or(Ok(()), |lr| table.set_lr(lr))?;
+                origin.lr.filter(|&lr| lr != schema.lr).map_or(Ok(()), |lr| table.set_lr(lr))?;
             }
         }
         Ok(table)
@@ -176,8 +182,7 @@ fn takes_state(table: &Table, source: &Source, bar: &ProgressBar) -> Result<bool
     if has == 0 || settings.dtype == DType::Int8 {
         return Ok(false);
     }
-    let kind = discriminant(&settings.optimizer);
-    if source.origin.is_some_and(|origin| discriminant(&origin.settings.optimizer) != kind) {
+    if source.origin.is_some_and(|origin| !origin.settings.optimizer.shares_state_with(&settings.optimizer)) {
         bar.suspend(|| warn("the file's optimizer state is left out: the table has another optimizer"));
         return Ok(false);
     }

@@ -132,9 +132,9 @@ impl<'a> TableReport<'a> {
             width: it.width,
             rows,
             steps: it.steps,
-            lr: it.lr,
+            lr: it.schema.lr,
             live_bytes,
-            settings: it.settings,
+            settings: it.schema.settings,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use recore_engine::{Description, MAX_WIDTH, Settings};
+use recore_engine::{Description, Inherits, MAX_WIDTH, Settings};
 
 use crate::formats::safetensors::Tensors;
 use crate::formats::{self, Array, Header};
@@ -19,6 +19,7 @@ pub const STATE: &str = "optimizer_state";
 const SETTINGS: &str = "recore.settings";
 const STEPS: &str = "recore.steps";
 const LR: &str = "recore.lr";
+const INHERITS: &str = "recore.inherits";
 
 const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 
@@ -27,14 +28,20 @@ const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 pub struct Origin {
     pub settings: Settings,
     pub steps: u64,
-    /// A schedule may have moved it from the optimizer's.
+    /// The base rate, which may differ from the optimizer's.
     pub lr: Option<f64>,
+    pub inherits: Inherits,
 }
 
 impl Origin {
     pub fn metadata(table: &Description) -> Result<HashMap<String, String>> {
-        let settings = serde_json::to_string(&table.settings)?;
-        let entries = [(SETTINGS, settings), (STEPS, table.steps.to_string()), (LR, table.lr.to_string())];
+        let settings = serde_json::to_string(&table.schema.settings)?;
+        let entries = [
+            (SETTINGS, settings),
+            (STEPS, table.optimizer_steps().to_string()),
+            (LR, table.schema.lr.to_string()),
+            (INHERITS, serde_json::to_string(&table.schema.inherits)?),
+        ];
         Ok(entries.map(|(key, value)| (key.into(), value)).into())
     }
 
@@ -48,7 +55,9 @@ impl Origin {
             return Ok(None);
         }
         let settings = field(tensors, SETTINGS)?;
-        Ok(Some(Self { settings, steps: field(tensors, STEPS)?, lr: field(tensors, LR)? }))
+        let inherits =
+            tensors.metadata(INHERITS).map_or(Ok(Inherits::default()), |_| field(tensors, INHERITS))?;
+        Ok(Some(Self { settings, steps: field(tensors, STEPS)?, lr: field(tensors, LR)?, inherits }))
     }
 
     /// A `state_dict` holds only tensors: the bytes of the settings' JSON, and one integer.
@@ -59,7 +68,7 @@ impl Origin {
         let json: Vec<u8> = settings.integers(file, 0..length)?.into_iter().map(|it| it as u8).collect();
         let settings =
             serde_json::from_slice(&json).context("its settings are damaged, or from a later release")?;
-        Ok(Self { settings, steps: steps.integers(file, 0..1)?[0], lr: None })
+        Ok(Self { settings, steps: steps.integers(file, 0..1)?[0], lr: None, inherits: Inherits::default() })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use crate::gradients::{Batch, admit};
 use crate::table::by_table;
 use crate::update::Step;
-use crate::{Engine, Error, Gradients, MAX_KEYS, Result, Table, require};
+use crate::{Engine, Error, Gradients, MAX_KEYS, Result, Table, require, with_room};
 
 /// Copies of the batches as they came, bags unexpanded. The step merges them all at once.
 #[derive(Default)]
@@ -90,10 +90,10 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes one step on each table, with what it has gathered. A refused step keeps the gradients.
-    pub fn step(&self, tables: &[Arc<Table>]) -> Result<()> {
+    /// Takes one step on each table, with what it has gathered. The gradients stay if it `keeps` them, or is refused.
+    pub fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
         let _pass = self.enter_to_change()?;
-        self.use_gathered(tables, |steps| self.take_steps(steps))
+        self.use_gathered(tables, keeps, |steps| self.take_steps(steps))
     }
 
     /// Lends `view` what the tables have gathered.
@@ -105,15 +105,16 @@ impl Engine {
         view(steps(&lock(tables)?))
     }
 
-    /// As `view_gathered`, and then drops them, unless `take` has refused them.
+    /// As `view_gathered`, and then drops them, unless it `keeps` them or `take` has refused them.
     pub fn use_gathered(
         &self,
         tables: &[Arc<Table>],
+        keeps: bool,
         take: impl FnOnce(Vec<Step>) -> Result<()>,
     ) -> Result<()> {
         let mut locked = lock(tables)?;
         let result = take(steps(&locked));
-        if matches!(result, Ok(()) | Err(Error::Incomplete(_))) {
+        if result.is_ok() && !keeps || matches!(result, Err(Error::Incomplete(_))) {
             locked.iter_mut().for_each(|(_, gathered)| gathered.empty());
         }
         result
@@ -139,6 +140,39 @@ impl Engine {
             };
         }
         Ok(())
+    }
+
+    /// Gives each distinct key that the table has gathered, in rising order as signed numbers, with how often it
+    /// occurred and the sum of its gradients. Returns how many there are.
+    pub fn gradients(
+        &self,
+        table: &Arc<Table>,
+        keys: &mut [u64],
+        counts: &mut [u32],
+        grads: &mut [f32],
+    ) -> Result<usize> {
+        self.view_gathered(std::slice::from_ref(table), |steps| {
+            let plan = &self.plan(steps)?[0];
+            let groups = plan.groups.numbers().map(|group| plan.merge(group)).collect::<Result<Vec<_>>>()?;
+            let mut order = with_room(groups.iter().map(|merged| merged.keys.len()).sum())?;
+            for merged in &groups {
+                order.extend(merged.keys.iter().enumerate().map(|(at, &key)| (key, merged, at)));
+            }
+            let room = keys.len().min(counts.len()).min(grads.len() / table.width());
+            require!(
+                order.len() <= room,
+                "there are gradients for {} keys, but room for {room}",
+                order.len()
+            );
+            order.sort_unstable_by_key(|&(key, ..)| key as i64);
+            for (row, (&(key, merged, at), sum)) in
+                order.iter().zip(grads.chunks_mut(table.width())).enumerate()
+            {
+                (keys[row], counts[row]) = (key, merged.count(at));
+                merged.sum(at, sum);
+            }
+            Ok(order.len())
+        })
     }
 
     /// The norm of all that the tables have gathered, with equal keys summed; NaN if any is not finite.

@@ -99,6 +99,7 @@ impl Engine {
         let (_pass, mut lifetime) = (self.enter_to_change()?, table.lifetime());
         let contents = table.contents()?;
         table.steps.store(steps, Relaxed);
+        table.restarted_at.store(0, Relaxed);
         lifetime
             .as_mut()
             .map_or(Ok(()), |it| it.retire(&contents, steps, self.place()))

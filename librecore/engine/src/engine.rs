@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 use crate::checkpoint::Current;
 use crate::home::Home;
 use crate::storage::History;
-use crate::{Description, Error, Kernels, Place, Result, Settings, Table, Workers};
+use crate::{Description, Error, Kernels, Place, Result, Schema, Settings, Table, Workers};
 
 /// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
 ///
@@ -110,15 +110,16 @@ impl Engine {
         Ok(pass)
     }
 
-    /// Makes an empty table. With `exist_ok`, returns the one of that name if it has the same settings.
+    /// Makes an empty table. With `exist_ok`, returns the one of that name if it has these settings, or was
+    /// made with them.
     pub fn create_table(
         &self,
         name: &str,
         width: usize,
-        settings: Settings,
+        schema: impl Into<Schema>,
         exist_ok: bool,
     ) -> Result<Arc<Table>> {
-        let new = Description::new(name, width, settings);
+        let new = Description::new(name, width, schema);
         new.check()?;
         let table = match self.table(name) {
             Some(table) => table,
@@ -138,12 +139,22 @@ impl Engine {
                 "table {name:?} already exists; pass exist_ok to use it"
             )));
         }
+        let (has, mut asked) = (table.schema(), new.schema);
+        if table.width() == width && has.is_of_same_table(&asked) {
+            return Ok(table);
+        }
+        if has.inherits.optimizer && asked.inherits.optimizer {
+            asked.settings.optimizer = has.settings.optimizer;
+        }
+        if has.inherits.init && asked.inherits.init {
+            asked.settings.init = has.settings.init;
+        }
         let fields = |width: usize, settings: &Settings| {
             let mut fields = serde_json::json!(settings);
             fields["width"] = width.into();
             fields
         };
-        let (has, asked) = (fields(table.width(), table.settings()), fields(width, &new.settings));
+        let (has, asked) = (fields(table.width(), &has.settings), fields(width, &asked.settings));
         let different =
             has.as_object().into_iter().flatten().filter(|&(field, value)| *value != asked[field]);
         let different: Vec<_> =

@@ -27,6 +27,11 @@ impl<'a> Gradients<'a> {
         check_rate("lr", lr).map(|()| Self { lr, ..self })
     }
 
+    /// The table that they are for.
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
     /// Copies the inputs, so that the update can run after the caller has reused them.
     pub fn into_owned(self) -> Result<Gradients<'static>> {
         let Batch { keys, grads, scale } = self.batch;
@@ -47,8 +52,26 @@ pub struct Batch<'a> {
 
 impl Batch<'_> {
     /// The most that these rows can add to any value of any key's gradient, before `scale`. It is NaN or
-    /// infinite if, and only if, a gradient or weight is.
+    /// infinite if, and only if, a gradient or weight that reaches a key is.
     pub(crate) fn bound(&self, rows: Range<usize>, kernels: Kernels) -> f64 {
+        let bound = self.bound_of_all(rows.clone(), kernels);
+        if bound.is_finite() { bound } else { self.bound_of_terms(rows) }
+    }
+
+    /// Leaves out padding and empty bags.
+    #[cold]
+    fn bound_of_terms(&self, rows: Range<usize>) -> f64 {
+        let mut bound = 0.0;
+        self.keys.for_each_term(rows, 1.0, |at, row, weight| {
+            if self.keys.padding != Some(self.keys.ids[at]) {
+                let largest = f32::from_bits(largest_bits(self.grads.row(row, self.grads.shape().1)));
+                bound += f64::from(largest) * f64::from(weight.abs());
+            }
+        });
+        bound
+    }
+
+    fn bound_of_all(&self, rows: Range<usize>, kernels: Kernels) -> f64 {
         let keys = self.keys.keys_of(rows.clone());
         let weights = self.keys.bags.as_ref().and_then(|bags| bags.weights.as_deref());
         let weights = weights.map_or(&[1.0][..], |weights| &weights[keys.clone()]);

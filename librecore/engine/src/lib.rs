@@ -7,6 +7,8 @@ mod accumulate;
 mod block;
 mod change;
 mod checkpoint;
+mod configure;
+mod description;
 mod engine;
 mod gradients;
 mod groups;
@@ -25,7 +27,9 @@ mod optimizer;
 mod piece;
 mod reader;
 mod rows;
+mod rule;
 mod scan;
+mod schema;
 mod settings;
 mod shard;
 mod storage;
@@ -41,6 +45,7 @@ mod write;
 use recore_common::workers;
 
 pub use checkpoint::{Assembly, Directory, DirectoryStats, Records, Saved, SavedRows, Snapshot};
+pub use description::Description;
 pub use engine::Engine;
 pub use gradients::{Batch, Gradients, admit};
 pub use index::mix;
@@ -53,10 +58,11 @@ pub use lifetime::Dropped;
 pub use lookup::{Lookup, Missing};
 pub use matrix::{Matrix, MatrixMut};
 pub use memory::{Buffer, with_room};
-pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, Sgd};
+pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 pub use piece::Outputs;
 pub use recore_common::{Error, Result, Workers, require};
 pub use scan::{Position, Scan, Scanned};
+pub use schema::{Inherits, Offer, Schema, is_default};
 pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};
 pub use shard::{PARTITIONS, Place, Shard, check_not_of_shards, shard_of};
 pub use storage::{
@@ -64,6 +70,6 @@ pub use storage::{
     random,
 };
 pub use store::{Backend, Embedded, Options, parse_bytes};
-pub use table::{Description, Table, TableStats};
+pub use table::{Table, TableStats};
 pub use update::Step;
 pub use write::Write;

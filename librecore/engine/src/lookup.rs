@@ -62,9 +62,14 @@ impl<'i, 'o> Lookup<'i, 'o> {
     /// Also reads each key's optimizer state, from the same moment as its row.
     pub fn with_state(mut self, state: MatrixMut<'o>) -> Result<Self> {
         require!(self.keys.bags.is_none(), "a pooled read has no optimizer state");
-        self.table.check_shape("state", state.shape(), (self.keys.rows(), self.table.state_width()))?;
         self.out.state = Some(state);
-        Ok(self)
+        self.check_state().map(|()| self)
+    }
+
+    /// It is checked again as it runs, since the table may have been configured meanwhile.
+    fn check_state(&self) -> Result<()> {
+        let Some(state) = &self.out.state else { return Ok(()) };
+        self.table.check_shape("state", state.shape(), (self.keys.rows(), self.table.state_width()))
     }
 
     /// Also marks the keys that have a row.
@@ -95,6 +100,7 @@ impl Engine {
 
     pub(crate) fn lookup_for(&self, purpose: Purpose, mut parts: Vec<Lookup>) -> Result<()> {
         let _pass = self.enter();
+        parts.iter().try_for_each(Lookup::check_state)?;
         let contents = parts.iter().map(|part| part.table.contents()).collect::<Result<Vec<_>>>()?;
         let result = share(&contents, |all| self.read_parts(purpose, &mut parts, all));
         // A read needs no room, so a full disk does not stop it.
@@ -123,7 +129,7 @@ impl Engine {
         };
         let mut pieces = Vec::new();
         for (Lookup { table, keys, missing, out, .. }, rows) in parts.iter_mut().zip(contents) {
-            let filler = if *missing == Missing::Zeros { Filler::ZEROS } else { table.filler };
+            let filler = if *missing == Missing::Zeros { Filler::ZEROS } else { table.filler() };
             let mut found = out.found.as_deref_mut();
             for range in keys.pieces(piece_rows, PIECE_KEYS) {
                 let out = Outputs {
@@ -189,8 +195,9 @@ impl Engine {
         if self.is_tiered() {
             return keys.chunks(PREFETCH_KEYS).try_for_each(|keys| self.prefetch_cold(table, keys));
         }
-        let (contents, format) = (table.contents()?, table.shape.format);
+        let contents = table.contents()?;
         let rows = contents.read().unwrap();
+        let format = rows.shape.format;
         for keys in keys[..keys.len().min(PREFETCH_BYTES / format.bytes().max(64))].chunks(BLOCK) {
             find_block(&rows.index, keys, |_, row| prefetch_values(rows.values_at(row.slot), format));
         }

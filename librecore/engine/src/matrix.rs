@@ -42,7 +42,8 @@ impl<'a> Matrix<'a> {
         Ok(Self { data: data.into(), rows, width, stride })
     }
 
-    pub(crate) fn shape(&self) -> (usize, usize) {
+    /// Its rows and columns.
+    pub fn shape(&self) -> (usize, usize) {
         (self.rows, self.width)
     }
 
@@ -111,7 +112,8 @@ impl<'a> MatrixMut<'a> {
         Ok(Self { start, rows, width, stride, borrow: PhantomData })
     }
 
-    pub(crate) fn shape(&self) -> (usize, usize) {
+    /// Its rows and columns.
+    pub fn shape(&self) -> (usize, usize) {
         (self.rows, self.width)
     }
 

@@ -71,6 +71,12 @@ impl<'a> Merged<'a> {
         (term.next == NONE && term.weight == 1.0).then(|| &term.grad[..width])
     }
 
+    /// How often key number `at` occurs.
+    pub fn count(&self, at: usize) -> u32 {
+        let next = |&term: &u32| Some(self.terms[term as usize].next).filter(|&next| next != NONE);
+        std::iter::successors(Some(self.firsts[at]), next).count() as u32
+    }
+
     /// Sums the gradients of key number `at`.
     #[inline(always)]
     pub fn sum(&self, at: usize, sum: &mut [f32]) {

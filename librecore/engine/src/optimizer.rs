@@ -2,22 +2,28 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernels::math::{map_columns, sum_of_squares};
-use crate::{Result, require};
+use crate::rule::{Formula, Rms, Rule};
+use crate::{Result, is_default, require};
 
 /// Declares an optimizer's settings together with their defaults, which are PyTorch's where it has one.
+/// Those after a semicolon are written only when they are used.
 macro_rules! optimizers {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty = $default:expr),+ })+) => {
+    ($($(#[$doc:meta])* $name:ident {
+        $($field:ident: $type:ty = $default:expr),+ $(; $($later:ident: $later_type:ty),+)?
+    })+) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
             #[serde(default, deny_unknown_fields)]
             #[allow(missing_docs)]
-            pub struct $name { $(pub $field: $type),+ }
+            pub struct $name {
+                $(pub $field: $type,)+
+                $($(#[serde(skip_serializing_if = "is_default")] pub $later: $later_type,)+)?
+            }
 
             impl Default for $name {
                 fn default() -> Self {
-                    Self { $($field: $default),+ }
+                    Self { $($field: $default,)+ $($($later: Default::default(),)+)? }
                 }
             }
         )+
@@ -25,17 +31,23 @@ macro_rules! optimizers {
 }
 
 optimizers! {
-    /// As `torch.optim.SGD`, without momentum.
-    Sgd { lr: f64 = 1e-3, weight_decay: f64 = 0.0 }
+    /// As `torch.optim.SGD`.
+    Sgd { lr: f64 = 1e-3, weight_decay: f64 = 0.0; momentum: f64, dampening: f64, nesterov: bool }
     /// As `torch.optim.Adagrad`.
     Adagrad {
         lr: f64 = 1e-2, lr_decay: f64 = 0.0, weight_decay: f64 = 0.0, initial_accumulator_value: f64 = 0.0,
         eps: f64 = 1e-10
     }
-    /// As `torch.optim.SparseAdam`, with `torch.optim.Adam`'s two kinds of weight decay.
+    /// As `torch.optim.SparseAdam`, with `torch.optim.Adam`'s further settings. With `corrected_eps`, `eps` is
+    /// added after the correction for bias, as that adds it.
     Adam {
         lr: f64 = 1e-3, betas: (f64, f64) = (0.9, 0.999), eps: f64 = 1e-8, weight_decay: f64 = 0.0,
-        decoupled_weight_decay: bool = false
+        decoupled_weight_decay: bool = false; amsgrad: bool, corrected_eps: bool
+    }
+    /// As `torch.optim.RMSprop`.
+    RmsProp {
+        lr: f64 = 1e-2, alpha: f64 = 0.99, eps: f64 = 1e-8, weight_decay: f64 = 0.0, momentum: f64 = 0.0,
+        centered: bool = false
     }
     /// FTRL-Proximal (McMahan et al., 2013, algorithm 1).
     Ftrl {
@@ -44,20 +56,18 @@ optimizers! {
     }
 }
 
-/// An optimizer and its settings.
+/// An optimizer and its settings. `buffers` gives the state of each.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
+#[allow(missing_docs)]
 pub enum Optimizer {
-    /// No state.
     Sgd(Sgd),
-    /// State: a sum of squares for each column.
     Adagrad(Adagrad),
-    /// State: one sum of mean squares for the row.
     RowWiseAdagrad(Adagrad),
-    /// State: the first moments, then the second.
     Adam(Adam),
-    /// State: the sums of squares, then the linear terms.
     Ftrl(Ftrl),
+    #[serde(rename = "rmsprop")]
+    RmsProp(RmsProp),
 }
 
 impl Default for Optimizer {
@@ -76,14 +86,28 @@ pub fn check_rate(name: &str, value: f64) -> Result<()> {
 
 impl Optimizer {
     /// The learning rate that a table starts with.
-    pub fn lr(&self) -> f64 {
+    pub fn lr(mut self) -> f64 {
+        *self.lr_mut()
+    }
+
+    pub(crate) fn lr_mut(&mut self) -> &mut f64 {
         match self {
             Self::Sgd(Sgd { lr, .. })
             | Self::Adagrad(Adagrad { lr, .. })
             | Self::RowWiseAdagrad(Adagrad { lr, .. })
             | Self::Adam(Adam { lr, .. })
-            | Self::Ftrl(Ftrl { lr, .. }) => *lr,
+            | Self::Ftrl(Ftrl { lr, .. })
+            | Self::RmsProp(RmsProp { lr, .. }) => lr,
         }
+    }
+
+    pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) == std::mem::discriminant(other)
+    }
+
+    /// Whether the state that one has made means the same to the other.
+    pub fn shares_state_with(&self, other: &Self) -> bool {
+        self.is_same_kind(other) && self.buffers() == other.buffers()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -93,7 +117,18 @@ impl Optimizer {
             check_rate("eps", eps)
         };
         let rates = match *self {
-            Self::Sgd(sgd) => vec![("weight_decay", sgd.weight_decay)],
+            Self::Sgd(Sgd { weight_decay, momentum, dampening, nesterov, .. }) => {
+                require!(
+                    !nesterov || momentum > 0.0 && dampening == 0.0,
+                    "nesterov needs a momentum, and no dampening"
+                );
+                vec![("weight_decay", weight_decay), ("momentum", momentum), ("dampening", dampening)]
+            }
+            Self::RmsProp(RmsProp { alpha, eps, weight_decay, momentum, .. }) => {
+                check_eps(eps)?;
+                require!((0.0..=1.0).contains(&alpha), "alpha must be in [0, 1]; got {alpha}");
+                vec![("weight_decay", weight_decay), ("momentum", momentum)]
+            }
             Self::Adagrad(adagrad) | Self::RowWiseAdagrad(adagrad) => {
                 check_eps(adagrad.eps)?;
                 vec![
@@ -122,25 +157,36 @@ impl Optimizer {
         rates.into_iter().chain([("lr", self.lr())]).try_for_each(|(name, value)| check_rate(name, value))
     }
 
+    /// The parts of a row's state, in order. They all have one length.
+    pub(crate) fn buffers(&self) -> &'static [&'static str] {
+        match *self {
+            Self::Sgd(Sgd { momentum: 0.0, .. }) => &[],
+            Self::Sgd(_) => &["momentum"],
+            Self::Adagrad(_) => &["sum of squares"],
+            Self::RowWiseAdagrad(_) => &["sum of mean squares"],
+            Self::Adam(Adam { amsgrad: false, .. }) => &["first moment", "second moment"],
+            Self::Adam(_) => &["first moment", "second moment", "largest second moment"],
+            Self::Ftrl(_) => &["sum of squares", "linear term"],
+            Self::RmsProp(RmsProp { momentum: 0.0, centered: false, .. }) => &["mean square"],
+            Self::RmsProp(RmsProp { momentum: 0.0, .. }) => &["mean square", "mean"],
+            Self::RmsProp(RmsProp { centered: false, .. }) => &["mean square", "momentum"],
+            Self::RmsProp(_) => &["mean square", "momentum", "mean"],
+        }
+    }
+
     /// The floats of state that a row of `width` has.
     pub(crate) fn state_width(&self, width: usize) -> usize {
-        match self {
-            Self::Sgd(_) => 0,
-            Self::RowWiseAdagrad(_) => 1,
-            Self::Adagrad(_) => width,
-            Self::Adam(_) | Self::Ftrl(_) => 2 * width,
-        }
+        if matches!(self, Self::RowWiseAdagrad(_)) { 1 } else { self.buffers().len() * width }
     }
 
     /// Gives a row the state of one that has never been trained.
     #[inline(always)]
     pub fn reset(&self, state: &mut [f32]) {
         match self {
-            Self::Sgd(_) => {}
             Self::Adagrad(adagrad) | Self::RowWiseAdagrad(adagrad) => {
                 state.fill(adagrad.initial_accumulator_value as f32)
             }
-            Self::Adam(_) => state.fill(0.0),
+            Self::Sgd(_) | Self::Adam(_) | Self::RmsProp(_) => state.fill(0.0),
             Self::Ftrl(ftrl) => {
                 let (squares, linear) = state.split_at_mut(state.len() / 2);
                 squares.fill(ftrl.initial_accumulator_value as f32);
@@ -154,18 +200,48 @@ impl Optimizer {
         let step = step as f64;
         let decayed = |adagrad: &Adagrad| (lr / (1.0 + (step - 1.0) * adagrad.lr_decay)) as f32;
         let (weight_decay, formula) = match self {
-            Self::Sgd(sgd) => (sgd.weight_decay, Formula::Sgd { lr: lr as f32 }),
+            Self::Sgd(sgd) if sgd.momentum == 0.0 => (sgd.weight_decay, Formula::Sgd { lr: lr as f32 }),
+            &Self::Sgd(Sgd { weight_decay, momentum, dampening, nesterov, .. }) => {
+                let share = if step == 1.0 { 1.0 } else { 1.0 - dampening as f32 };
+                (
+                    weight_decay,
+                    Formula::Momentum { lr: lr as f32, momentum: momentum as f32, share, nesterov },
+                )
+            }
+            &Self::RmsProp(RmsProp { alpha, eps, weight_decay, momentum, centered, .. }) => {
+                let [lr, rate, alpha, eps, momentum] =
+                    [lr, 1.0 - alpha, alpha, eps, momentum].map(|it| it as f32);
+                let has_momentum = self.buffers().contains(&"momentum");
+                (
+                    weight_decay,
+                    Formula::RmsProp(Rms { lr, alpha, rate, eps, momentum, has_momentum, centered }),
+                )
+            }
             Self::Adagrad(it) => (it.weight_decay, Formula::Adagrad { lr: decayed(it), eps: it.eps as f32 }),
             Self::RowWiseAdagrad(it) => {
                 (it.weight_decay, Formula::RowWiseAdagrad { lr: decayed(it), eps: it.eps as f32 })
             }
-            &Self::Adam(Adam { betas, eps, weight_decay, decoupled_weight_decay, .. }) => {
+            &Self::Adam(Adam {
+                betas,
+                eps,
+                weight_decay,
+                decoupled_weight_decay,
+                amsgrad,
+                corrected_eps,
+                ..
+            }) => {
                 let (coupled, decoupled) =
                     if decoupled_weight_decay { (0.0, weight_decay) } else { (weight_decay, 0.0) };
+                let correction = (1.0 - betas.1.powf(step)).sqrt();
                 let formula = Formula::Adam {
-                    step_size: (lr * (1.0 - betas.1.powf(step)).sqrt() / (1.0 - betas.0.powf(step))) as f32,
+                    step_size: (lr * correction / (1.0 - betas.0.powf(step))) as f32,
                     rates: ((1.0 - betas.0) as f32, (1.0 - betas.1) as f32),
-                    eps: eps as f32,
+                    eps: if corrected_eps {
+                        ((eps * correction) as f32).max(f32::MIN_POSITIVE)
+                    } else {
+                        eps as f32
+                    },
+                    amsgrad,
                     keep: (1.0 - lr * decoupled) as f32,
                 };
                 (coupled, formula)
@@ -178,88 +254,5 @@ impl Optimizer {
             ),
         };
         Rule { weight_decay: weight_decay as f32, formula }
-    }
-}
-
-/// One step's arithmetic, with all that is the same for every row worked out.
-#[derive(Clone, Copy)]
-pub struct Rule {
-    /// The caller adds this much of the row to its gradient.
-    pub weight_decay: f32,
-    formula: Formula,
-}
-
-#[derive(Clone, Copy)]
-enum Formula {
-    Sgd { lr: f32 },
-    Adagrad { lr: f32, eps: f32 },
-    RowWiseAdagrad { lr: f32, eps: f32 },
-    Adam { step_size: f32, rates: (f32, f32), eps: f32, keep: f32 },
-    Ftrl { lr: f32, l1: f32, l2: f32, beta: f32 },
-}
-
-impl Rule {
-    /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
-    /// start it before the row is locked.
-    #[inline(always)]
-    pub fn summarize(&self, grad: &[f32]) -> f32 {
-        match self.formula {
-            Formula::RowWiseAdagrad { .. } => sum_of_squares(grad) / grad.len() as f32,
-            _ => 0.0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32) {
-        match self.formula {
-            Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
-            Formula::Adagrad { lr, eps } => map_columns(
-                [row, state],
-                grad,
-                #[inline(always)]
-                |[w, squares], g| {
-                    let squares = squares + g * g;
-                    [w - lr * (g / (squares.sqrt() + eps)), squares]
-                },
-            ),
-            Formula::RowWiseAdagrad { lr, eps } => {
-                state[0] += summary;
-                let rate = lr / (state[0].sqrt() + eps);
-                map_columns([row], grad, |[w], g| [w - rate * g]);
-            }
-            Formula::Adam { step_size, rates, eps, keep } => {
-                let (first, second) = state.split_at_mut(grad.len());
-                map_columns(
-                    [row, first, second],
-                    grad,
-                    #[inline(always)]
-                    |[w, first, second], g| {
-                        let first = first + rates.0 * (g - first);
-                        let second = second + rates.1 * (g * g - second);
-                        [keep * w - step_size * (first / (second.sqrt() + eps)), first, second]
-                    },
-                );
-            }
-            Formula::Ftrl { lr, l1, l2, beta } => {
-                let (squares, linear) = state.split_at_mut(grad.len());
-                map_columns(
-                    [row, squares, linear],
-                    grad,
-                    #[inline(always)]
-                    |[w, before, linear], g| {
-                        let squares = before + g * g;
-                        let root = squares.sqrt();
-                        let linear = linear + g - (root - before.sqrt()) / lr * w;
-                        let curvature = (beta + root) / lr + l2;
-                        let is_zero = linear.abs() <= l1 || curvature == 0.0;
-                        [
-                            if is_zero { 0.0 } else { (l1.copysign(linear) - linear) / curvature },
-                            squares,
-                            linear,
-                        ]
-                    },
-                );
-            }
-        }
     }
 }

@@ -127,9 +127,10 @@ impl<'a> Piece<'a> {
                 }
             }
             if let Some(state) = &mut out.state {
+                let optimizer = self.table.settings().optimizer;
                 for (at, state) in state.rows(first..first + keys.len(), state_width).enumerate() {
                     if !pass.reader.copy_state(at, state) {
-                        self.table.settings().optimizer.reset(state);
+                        optimizer.reset(state);
                     }
                 }
             }

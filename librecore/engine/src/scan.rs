@@ -119,7 +119,7 @@ impl Scanned for Engine {
 
 impl Rows {
     /// Appends the keys of some positions from `start` on, once each, and returns the position after them.
-    fn keys_from(&self, start: u32, listed: &mut Vec<u64>) -> Result<Option<u32>> {
+    pub(crate) fn keys_from(&self, start: u32, listed: &mut Vec<u64>) -> Result<Option<u32>> {
         let mut keys = Vec::new();
         let mut end = self.index.keys_from(start, &mut keys);
         if !self.cold.is_unused() {

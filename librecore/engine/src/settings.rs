@@ -1,4 +1,4 @@
-//! What is fixed when a table is made.
+//! How a table holds, trains and drops its rows.
 
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,10 @@ impl Settings {
     /// Whether it matters how often a call names a key.
     pub fn counts_occurrences(&self) -> bool {
         self.admit_after > 1 || self.max_rows.is_some() && self.evict == Evict::Lfu
+    }
+
+    pub(crate) fn keeps_every_row(&self) -> bool {
+        self.admit_after == 1 && self.ttl_steps.is_none() && self.max_rows.is_none()
     }
 
     /// Clients and servers of all releases must agree on it, so a later setting may count only when it is used.

@@ -1,10 +1,7 @@
 //! A named table: its settings, counters and current contents.
 
-use std::sync::atomic::{
-    AtomicU64,
-    Ordering::{Relaxed, SeqCst},
-};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use recore_common::trace::Part;
 use serde::{Deserialize, Serialize};
@@ -16,100 +13,55 @@ use crate::lifetime::{Dropped, Lifetime};
 use crate::optimizer::check_rate;
 use crate::rows::Shape;
 use crate::storage::random;
-use crate::{DType, Error, MAX_WIDTH, Result, Settings, require};
-
-const MAX_NAME_BYTES: usize = 255;
-
-/// All that a checkpoint holds of a table, besides its rows and admission counters.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Description {
-    /// Its name in its store.
-    pub name: String,
-    /// The floats in a row.
-    pub width: usize,
-    /// What it was made with, its seed filled in.
-    pub settings: Settings,
-    /// The learning rate.
-    pub lr: f64,
-    /// Steps taken.
-    pub steps: u64,
-    /// Steps left out for a NaN or infinite gradient.
-    pub skipped_steps: u64,
-    /// Writes and steps, if `max_rows` is set.
-    pub calls: u64,
-    /// What it has dropped.
-    pub dropped: Dropped,
-}
-
-impl Description {
-    /// Of a table that has just been made.
-    pub fn new(name: &str, width: usize, mut settings: Settings) -> Self {
-        settings.init = settings.init.seeded(name);
-        let (name, lr, dropped) = (name.into(), settings.optimizer.lr(), Dropped::default());
-        Self { name, width, settings, lr, steps: 0, skipped_steps: 0, calls: 0, dropped }
-    }
-
-    /// Fails if no table can be like this.
-    pub fn check(&self) -> Result<()> {
-        let Self { name, width, dropped, .. } = self;
-        require!(
-            (1..=MAX_NAME_BYTES).contains(&name.len()),
-            "a table's name must be 1 to {MAX_NAME_BYTES} bytes long, not {}",
-            name.len()
-        );
-        require!(!name.contains('\0'), "a table's name must not hold NUL");
-        require!((1..=MAX_WIDTH).contains(width), "width must be from 1 to {MAX_WIDTH}, not {width}");
-        self.settings.check()?;
-        Filler::new(self.settings.init, *width)?;
-        check_rate("lr", self.lr)?;
-        let counts =
-            [self.steps, self.calls, dropped.expired_rows, dropped.evicted_rows, dropped.unadmitted_keys];
-        require!(counts.iter().all(|&count| count < u64::MAX / 4 * 3), "a table's counts are impossible");
-        Ok(())
-    }
-
-    /// Adds the counts of another shard of the same table.
-    pub fn absorb(&mut self, other: &Self) -> Result<()> {
-        other.check()?;
-        if (&self.name, self.width, self.settings) != (&other.name, other.width, other.settings) {
-            return Err(Error::Damaged(format!("the shards disagree about table {:?}", self.name)));
-        }
-        self.steps = self.steps.max(other.steps);
-        self.skipped_steps = self.skipped_steps.max(other.skipped_steps);
-        self.calls = self.calls.max(other.calls);
-        self.dropped.absorb(other.dropped);
-        Ok(())
-    }
-
-    pub(crate) fn shape(&self) -> Shape {
-        Shape::new(self.width, &self.settings)
-    }
-
-    /// The floats in a row's optimizer state.
-    pub fn state_width(&self) -> usize {
-        self.shape().state_width
-    }
-}
+use crate::{DType, Description, Error, Result, Schema, Settings, require};
 
 /// Rows of one width under 64-bit keys. Any number of threads may use it at once.
 ///
 /// Its locks are taken in the order `gathered`, `lifetime`, rows, all within the engine's gate.
 pub struct Table {
     name: String,
-    settings: Settings,
-    tag: u32,
-    pub(crate) shape: Shape,
-    pub(crate) filler: Filler,
+    width: usize,
+    /// All but its rates change only between calls. No other lock is taken while it is held.
+    config: RwLock<Config>,
     /// Outlives `clear`, so that a scan's position keeps its meaning.
     pub(crate) salt: u64,
     home: Arc<Home>,
     /// A call works on the contents that it found here, so clearing or dropping waits for no one.
     contents: RwLock<Result<Contents>>,
     pub(crate) gathered: Mutex<Gathered>,
-    lifetime: Option<Mutex<Lifetime>>,
-    lr_bits: AtomicU64,
+    lifetime: Mutex<Lifetime>,
     pub(crate) steps: AtomicU64,
+    /// As `Description::restarted_at`.
+    pub(crate) restarted_at: AtomicU64,
     pub(crate) skipped_steps: AtomicU64,
+}
+
+/// A schema, and what calls need of it.
+struct Config {
+    schema: Schema,
+    shape: Shape,
+    filler: Filler,
+    tag: u32,
+    identity: u32,
+    /// As given to `Table::schedule`. It is never saved.
+    schedule: Option<(f64, f64)>,
+}
+
+impl Config {
+    fn new(schema: Schema, width: usize) -> Result<Self> {
+        let (settings, identity) = (&schema.settings, schema.identity());
+        let (shape, filler) = (Shape::new(width, settings), Filler::new(settings.init, width)?);
+        Ok(Self { schema, shape, filler, tag: settings.tag(), identity, schedule: None })
+    }
+
+    fn lr(&self, schedule: Option<(f64, f64)>) -> f64 {
+        let Schema { lr: base, inherits, .. } = self.schema;
+        match schedule {
+            Some((rate, unscaled)) if inherits.lr || base == unscaled => rate,
+            Some((rate, unscaled)) if unscaled > 0.0 => base * (rate / unscaled),
+            _ => base,
+        }
+    }
 }
 
 /// A table's counters.
@@ -151,24 +103,26 @@ impl Table {
     /// An empty table.
     pub(crate) fn new(description: &Description, home: &Arc<Home>) -> Result<Arc<Self>> {
         description.check()?;
-        let (settings, shape, salt) = (description.settings, description.shape(), random());
+        let salt = random();
         let table = Self {
             name: description.name.clone(),
-            settings,
-            tag: settings.tag(),
-            shape,
-            filler: Filler::new(settings.init, description.width)?,
+            width: description.width,
+            config: RwLock::new(Config::new(description.schema, description.width)?),
             salt,
             home: home.clone(),
-            contents: RwLock::new(Ok(home.new_contents(shape, salt)?)),
+            contents: RwLock::new(Ok(home.new_contents(description.shape(), salt)?)),
             gathered: Mutex::default(),
-            lifetime: Lifetime::new(&settings, home).map(Mutex::new),
-            lr_bits: AtomicU64::new(0),
+            lifetime: Mutex::new(Lifetime::new(&description.schema.settings, home)),
             steps: AtomicU64::new(0),
+            restarted_at: AtomicU64::new(0),
             skipped_steps: AtomicU64::new(0),
         };
         table.set_counts(description);
         Ok(Arc::new(table))
+    }
+
+    fn config(&self) -> RwLockReadGuard<'_, Config> {
+        self.config.read().unwrap()
     }
 
     /// The name that the table was made with.
@@ -178,52 +132,94 @@ impl Table {
 
     /// The floats in a row.
     pub fn width(&self) -> usize {
-        self.shape.format.width
+        self.width
     }
 
     /// The floats in a row's optimizer state.
     pub fn state_width(&self) -> usize {
-        self.shape.state_width
+        self.config().shape.state_width
     }
 
-    /// The settings that the table was made with, its seed filled in.
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    /// Its settings as they are now, the seed filled in.
+    pub fn settings(&self) -> Settings {
+        self.config().schema.settings
+    }
+
+    /// Those, with its base rate.
+    pub fn schema(&self) -> Schema {
+        self.config().schema
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        self.config().shape
+    }
+
+    pub(crate) fn filler(&self) -> Filler {
+        self.config().filler
+    }
+
+    /// For a table whose rows are elsewhere, or get contents to match. A schedule goes on, from the new base rate.
+    pub fn set_schema(&self, schema: Schema) -> Result<()> {
+        let (new, mut config) = (Config::new(schema, self.width)?, self.config.write().unwrap());
+        let is_same_rate = (schema.lr, schema.inherits.lr) == (config.schema.lr, config.schema.inherits.lr);
+        let schedule = config.schedule.map(|old| if is_same_rate { old } else { (schema.lr, schema.lr) });
+        *config = Config { schedule, ..new };
+        Ok(())
     }
 
     /// For a trace: that many keys of it, for that many rows of a caller's.
     pub fn part(&self, keys: usize, rows: usize) -> Part {
-        let (table, dtype) = (self.name.clone(), self.settings.dtype.name());
+        let (table, dtype) = (self.name.clone(), self.settings().dtype.name());
         Part { table, keys, rows, width: self.width(), dtype, sample: Vec::new() }
     }
 
-    /// Tells it from a table of the same name with other settings. It is never zero.
+    /// Tells its settings from others. It is never zero.
     pub fn tag(&self) -> u32 {
-        self.tag
+        self.config().tag
+    }
+
+    /// As `Schema::identity`.
+    pub fn identity(&self) -> u32 {
+        self.config().identity
     }
 
     /// The learning rate of calls made from now on.
     pub fn lr(&self) -> f64 {
-        f64::from_bits(self.lr_bits.load(SeqCst))
+        let config = self.config();
+        config.lr(config.schedule)
     }
 
-    /// Sets the learning rate. Calls already made keep theirs.
+    /// Sets the base rate, and ends any schedule. Calls already made keep theirs.
     pub fn set_lr(&self, lr: f64) -> Result<()> {
         check_rate("lr", lr)?;
-        if self.lr_bits.swap(lr.to_bits(), SeqCst) != lr.to_bits() && !self.home.is_read_only {
+        let Config { schema, schedule, .. } = &mut *self.config.write().unwrap();
+        if (schema.lr != lr || schema.inherits.lr) && !self.home.is_read_only {
             self.home.set_changed(true);
+        }
+        (schema.lr, schema.inherits.lr, *schedule) = (lr, false, None);
+        Ok(())
+    }
+
+    /// Follows a schedule that has taken an optimizer's rate from `unscaled` to `rate`: a table with a rate of
+    /// its own scales it alike. Unless it `starts` one, this does nothing once the schedule has ended.
+    pub fn schedule(&self, rate: f64, unscaled: f64, starts: bool) -> Result<()> {
+        let (schedule, mut config) = (Some((rate, unscaled)), self.config.write().unwrap());
+        [rate, unscaled, config.lr(schedule)].into_iter().try_for_each(|lr| check_rate("lr", lr))?;
+        if starts || config.schedule.is_some() {
+            config.schedule = schedule;
         }
         Ok(())
     }
 
-    /// The steps taken, which Adam's bias correction and Adagrad's rate decay depend on.
+    /// The steps taken.
     pub fn steps(&self) -> u64 {
         self.steps.load(Relaxed)
     }
 
-    /// Counts a step, and returns its number.
-    pub(crate) fn begin_step(&self) -> u64 {
-        self.steps.fetch_add(1, Relaxed) + 1
+    /// Counts a step. Returns its number, and its number among those that the optimizer's state has seen.
+    pub(crate) fn begin_step(&self) -> (u64, u64) {
+        let before = self.steps.fetch_add(1, Relaxed);
+        (before + 1, before.saturating_sub(self.restarted_at.load(Relaxed)) + 1)
     }
 
     pub(crate) fn contents(&self) -> Result<Contents> {
@@ -235,8 +231,13 @@ impl Table {
         let _old = std::mem::replace(&mut *self.contents.write().unwrap(), new);
     }
 
+    /// `None` for a table that keeps every row, whose changes need not take turns.
     pub(crate) fn lifetime(&self) -> Option<MutexGuard<'_, Lifetime>> {
-        self.lifetime.as_ref().map(|lifetime| lifetime.lock().unwrap())
+        (!self.settings().keeps_every_row()).then(|| self.lock_lifetime())
+    }
+
+    pub(crate) fn lock_lifetime(&self) -> MutexGuard<'_, Lifetime> {
+        self.lifetime.lock().unwrap()
     }
 
     /// Fails if the table was dropped.
@@ -257,46 +258,39 @@ impl Table {
     /// The table's counters.
     pub fn stats(&self) -> Result<TableStats> {
         let pending_keys = self.pending_keys() as u64;
-        let (contents, lifetime) = (self.contents()?, self.lifetime());
-        let (rows, admission) =
-            (contents.read().unwrap(), lifetime.as_ref().and_then(|it| it.admission.as_ref()));
+        let (contents, lifetime) = (self.contents()?, self.lock_lifetime());
+        let (rows, admission) = (contents.read().unwrap(), lifetime.admission.as_ref());
         Ok(TableStats {
             rows: rows.len(),
             rows_in_memory: rows.index.len(),
             bytes: rows.bytes() + admission.map_or(0, |admission| admission.bytes()),
-            cold_bytes: rows.len().saturating_sub(rows.index.len()) * self.shape.record_bytes() as u64,
+            cold_bytes: rows.len().saturating_sub(rows.index.len()) * rows.shape.record_bytes() as u64,
             steps: self.steps(),
             skipped_steps: self.skipped_steps.load(Relaxed),
             pending_keys,
-            dropped: lifetime.as_ref().map(|lifetime| lifetime.dropped).unwrap_or_default(),
+            dropped: lifetime.dropped,
         })
     }
 
     /// Its settings and counts as they are now.
     pub fn describe(&self) -> Description {
-        let (calls, dropped) = self.lifetime().map(|it| (it.calls, it.dropped)).unwrap_or_default();
-        let (lr, steps, skipped_steps) = (self.lr(), self.steps(), self.skipped_steps.load(Relaxed));
-        Description {
-            lr,
-            steps,
-            skipped_steps,
-            calls,
-            dropped,
-            ..Description::new(&self.name, self.width(), self.settings)
-        }
+        let Lifetime { calls, dropped, .. } = *self.lock_lifetime();
+        let [steps, restarted_at, skipped_steps] =
+            [&self.steps, &self.restarted_at, &self.skipped_steps].map(|count| count.load(Relaxed));
+        let (name, width, schema) = (self.name.clone(), self.width, self.schema());
+        Description { name, width, schema, steps, restarted_at, skipped_steps, calls, dropped }
     }
 
     pub(crate) fn set_counts(&self, description: &Description) {
-        self.lr_bits.store(description.lr.to_bits(), Relaxed);
         self.steps.store(description.steps, Relaxed);
+        self.restarted_at.store(description.restarted_at, Relaxed);
         self.skipped_steps.store(description.skipped_steps, Relaxed);
-        if let Some(mut lifetime) = self.lifetime() {
-            (lifetime.calls, lifetime.dropped) = (description.calls, description.dropped);
-        }
+        let mut lifetime = self.lock_lifetime();
+        (lifetime.calls, lifetime.dropped) = (description.calls, description.dropped);
     }
 
     pub(crate) fn clear(&self) -> Result<()> {
-        let empty = self.home.new_contents(self.shape, self.salt)?;
+        let empty = self.home.new_contents(self.shape(), self.salt)?;
         // Held throughout, so that no step applies older gradients to the new rows.
         let (mut gathered, mut lifetime) = (self.gathered.lock().unwrap(), self.lifetime());
         self.check_alive()?;
@@ -316,7 +310,7 @@ impl Table {
 
     pub(crate) fn check_trainable(&self) -> Result<()> {
         require!(
-            self.settings.dtype != DType::Int8,
+            self.settings().dtype != DType::Int8,
             "table {:?} holds int8 rows, which are for serving; train in f32, f16 or bf16",
             self.name
         );

@@ -10,8 +10,8 @@ use crate::index::mix;
 use crate::kernels::convert::{DType, Format, Rounding};
 use crate::kernels::math::add_scaled;
 use crate::merge::Merged;
-use crate::optimizer::Rule;
 use crate::rows::Room;
+use crate::rule::Rule;
 use crate::table::by_table;
 use crate::{Engine, Error, Gradients, Result, Table};
 
@@ -81,6 +81,9 @@ impl Engine {
     pub(crate) fn take_steps(&self, steps: Vec<Step>) -> Result<()> {
         let (mut taken, mut groups, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
         for plan in self.plan(steps)? {
+            if !plan.step.batches.is_empty() {
+                plan.step.table.check_trainable()?;
+            }
             if admit(plan.step.table, self.is_finite(&plan.step)?)? {
                 taken.push(plan.step);
                 groups.push(plan.groups);
@@ -101,7 +104,7 @@ impl Engine {
             let results = self.workers.map(total, tasks, |(at, motion, group)| {
                 let merged = Merged::new(&taken[at].batches, &groups[at], group).map_err(Error::part_way)?;
                 self.kernels.run_at(
-                    motion.table.shape.format,
+                    rooms[at].rows.shape.format,
                     #[inline(always)]
                     |format| motion.apply(&rooms[at], &merged, format),
                 )
@@ -122,16 +125,16 @@ struct Motion<'a> {
 impl<'a> Motion<'a> {
     /// Counts the step.
     fn new(table: &'a Table, lr: f64) -> Self {
-        let (settings, step) = (table.settings(), table.begin_step());
+        let (settings, (step, optimizer_step)) = (table.settings(), table.begin_step());
         let rounding_seed = mix(mix(settings.init.seed(table.name())).wrapping_add(step));
-        Self { table, rule: settings.optimizer.rule(lr, step), rounding_seed }
+        Self { table, rule: settings.optimizer.rule(lr, optimizer_step), rounding_seed }
     }
 
     #[inline(always)]
     fn apply(self, room: &Room, merged: &Merged, format: Format) -> Result<()> {
         let (Self { table, rule, .. }, width) = (self, format.width);
         let is_narrow = format.dtype != DType::F32;
-        let mut writer = room.writer();
+        let (mut writer, filler, optimizer) = (room.writer(), table.filler(), table.settings().optimizer);
         let mut scratch = vec![0.0; if is_narrow { 2 * width } else { width }];
         let (sum, widened) = scratch.split_at_mut(width);
         for (first, keys) in (0usize..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {
@@ -154,9 +157,9 @@ impl<'a> Motion<'a> {
                 }
                 let values = if is_narrow { &mut *widened } else { bytemuck::cast_slice_mut(cell) };
                 if is_new {
-                    table.filler.fill(key, values);
+                    filler.fill(key, values);
                     format.round(values);
-                    table.settings().optimizer.reset(state);
+                    optimizer.reset(state);
                 }
                 if rule.weight_decay != 0.0 {
                     add_scaled(sum, rule.weight_decay, values);

@@ -13,13 +13,14 @@ use crate::table::by_table;
 use crate::{Engine, Keys, Matrix, Result, Table, require};
 
 /// One table's part of a write.
-#[non_exhaustive]
 #[allow(missing_docs)]
 pub struct Write<'a> {
     pub table: Arc<Table>,
     pub keys: Keys<'a>,
     pub rows: Matrix<'a>,
     pub state: Option<Matrix<'a>>,
+    /// The settings that it was checked against.
+    checked: u32,
 }
 
 impl<'a> Write<'a> {
@@ -32,31 +33,40 @@ impl<'a> Write<'a> {
     ) -> Result<Self> {
         require!(keys.bags.is_none(), "a write takes one row a key, not bags");
         table.check_shape("rows", rows.shape(), (keys.rows(), table.width()))?;
-        if let Some(state) = &state {
-            table.check_shape("state", state.shape(), (keys.rows(), table.state_width()))?;
+        let write = Self { checked: table.tag(), table, keys, rows, state };
+        write.check_settings().map(|()| write)
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        let (table, count) = (&self.table, self.keys.rows());
+        if let Some(state) = &self.state {
+            table.check_shape("state", state.shape(), (count, table.state_width()))?;
         }
-        if table.settings().dtype == DType::Int8 {
-            let largest = rows.runs(0..keys.rows()).map(largest_bits).max().unwrap_or(0);
-            require!(
-                largest <= (f32::MAX / 4.0).to_bits(),
-                "table {:?} holds int8 rows, which have no NaN, infinity or value near it",
-                table.name()
-            );
-        }
-        Ok(Self { table, keys, rows, state })
+        check_fits(table.name(), table.settings().dtype, self.rows.runs(0..count))
     }
 
     /// Copies the inputs, so that the write can run after the caller has reused them.
     pub fn into_owned(self) -> Result<Write<'static>> {
         let state = self.state.map(Matrix::into_owned).transpose()?;
-        Ok(Write { table: self.table, keys: self.keys.into_owned()?, rows: self.rows.into_owned()?, state })
+        let (keys, rows) = (self.keys.into_owned()?, self.rows.into_owned()?);
+        Ok(Write { table: self.table, keys, rows, state, checked: self.checked })
     }
+}
+
+/// Fails if rows of that type cannot hold these values.
+pub fn check_fits<'a>(table: &str, dtype: DType, values: impl IntoIterator<Item = &'a [f32]>) -> Result<()> {
+    require!(
+        dtype != DType::Int8 || values.into_iter().all(|run| largest_bits(run) <= (f32::MAX / 4.0).to_bits()),
+        "table {table:?} would hold int8 rows, which have no NaN, infinity or value near it"
+    );
+    Ok(())
 }
 
 impl Engine {
     /// Sets rows in any number of tables. Of equal keys, the last wins.
     pub fn write(&self, parts: Vec<Write>) -> Result<()> {
         let _pass = self.enter_to_change()?;
+        parts.iter().filter(|part| part.checked != part.table.tag()).try_for_each(Write::check_settings)?;
         let parts = by_table(&parts, |part| &part.table);
         let tables: Vec<&Table> = parts.iter().map(|parts| &*parts[0].table).collect();
         let keys = |at: usize| (tables[at], parts[at].iter().map(|part| (&part.keys, 1.0)).collect());
@@ -66,7 +76,7 @@ impl Engine {
             let total = groups.iter().map(|groups| groups.cost).sum();
             let results = self.workers.map(total, tasks.collect(), |(at, group)| {
                 self.kernels.run_at(
-                    tables[at].shape.format,
+                    rooms[at].rows.shape.format,
                     #[inline(always)]
                     |format| put(&parts[at], &groups[at], group, &rooms[at], format),
                 )
@@ -79,7 +89,7 @@ impl Engine {
 #[inline(always)]
 fn put(parts: &[&Write], groups: &Groups, group: usize, room: &Room, format: Format) -> Result<()> {
     let (width, state_width) = (format.width, room.rows.shape.state_width);
-    let (mut writer, mut keys) = (room.writer(), Vec::new());
+    let (mut writer, mut keys, optimizer) = (room.writer(), Vec::new(), parts[0].table.settings().optimizer);
     let runs =
         groups.group(group).flat_map(|(part, run)| run.chunks(BLOCK).map(move |run| (parts[part], run)));
     for (part, mentions) in runs {
@@ -95,7 +105,7 @@ fn put(parts: &[&Write], groups: &Groups, group: usize, room: &Room, format: For
             format.encode(part.rows.row(mention.row as usize, width), values, Rounding::Nearest);
             match &part.state {
                 Some(given) => state.copy_from_slice(given.row(mention.row as usize, state_width)),
-                None => part.table.settings().optimizer.reset(state),
+                None => optimizer.reset(state),
             }
         }
     }

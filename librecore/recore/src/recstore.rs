@@ -49,12 +49,12 @@ pub fn table(width: usize) -> Result<Table> {
         return if is_registered {
             store.table(&name)
         } else {
-            store.create_table(&name, width, settings, true)
+            store.create_table(&name, width, settings.into(), true)
         };
     }
     let store = default::find(default::NAME)?;
     match store.table(TABLE) {
-        Err(Error::NotFound(_)) => match store.create_table(TABLE, width, settings, false) {
+        Err(Error::NotFound(_)) => match store.create_table(TABLE, width, settings.into(), false) {
             // Another thread has just made it, or else this says that it is missing.
             Err(Error::AlreadyExists(_) | Error::ReadOnly(_)) => store.table(TABLE),
             made => made,

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use recore_cluster::{Client, JsonObject};
 use recore_common::trace::{self, Layer, Span, Watch};
 use recore_common::{Future, Queue, interrupt};
-use recore_engine::{self as engine, Backend, Embedded, Error, Options, Result, Settings, require};
+use recore_engine::{
+    self as engine, Backend, Description, Embedded, Error, Offer, Options, Result, Schema, require,
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -152,11 +154,11 @@ impl Store {
         self: &Arc<Self>,
         name: &str,
         width: usize,
-        settings: Settings,
+        schema: Schema,
         exist_ok: bool,
     ) -> Result<Table> {
         self.check_open()?;
-        Ok(Table { store: self.clone(), local: self.backend.create_table(name, width, settings, exist_ok)? })
+        Ok(Table { store: self.clone(), local: self.backend.create_table(name, width, schema, exist_ok)? })
     }
 
     pub fn table(self: &Arc<Self>, name: &str) -> Result<Table> {
@@ -202,6 +204,31 @@ impl Table {
     /// Runs `body` once the asynchronous calls before this one have run.
     pub fn enter<R>(&self, body: impl FnOnce(&dyn Backend, &engine::Table) -> Result<R>) -> Result<R> {
         body(self.store.enter()?, self.check_alive()?)
+    }
+
+    /// As it is now, or as it last was if it has gone.
+    pub fn describe(&self) -> Result<Description> {
+        self.check_alive()
+            .map_or_else(|_| Ok(self.local.describe()), |table| self.store.backend.describe(table))
+    }
+
+    pub fn configure(&self, fields: &JsonObject) -> Result<()> {
+        self.enter(|store, table| store.configure(table, &|old| old.configured(table.name(), fields)))
+    }
+
+    /// Says whether the table inherits its optimizer. It is called at every step, so it asks no server unless the
+    /// offer would change something.
+    pub fn offer(&self, mut offer: Offer) -> Result<bool> {
+        self.enter(|store, table| {
+            let changes = |offer| table.schema().offered(table.name(), offer) != table.schema();
+            if offer.init.is_some() && changes(offer) && store.row_count(table)? > 0 {
+                offer.init = None;
+            }
+            if changes(offer) {
+                store.configure(table, &|old| Ok(old.offered(table.name(), offer)))?;
+            }
+            Ok(table.schema().inherits.optimizer)
+        })
     }
 
     /// Begins a trace of a call with only keys.

@@ -29,6 +29,7 @@ fn generated_header() -> &'static str {
             "status.rs",
             "store.rs",
             "table.rs",
+            "settings.rs",
             "part.rs",
             "call.rs",
             "gradients.rs",

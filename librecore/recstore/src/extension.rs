@@ -87,7 +87,7 @@ impl Space {
             return Ok(standing);
         }
         let (table, keys, values) =
-            (store.create_table(NOTES, NOTE_WIDTH, Settings::default(), true)?, [key], [value]);
+            (store.create_table(NOTES, NOTE_WIDTH, Settings::default().into(), true)?, [key], [value]);
         let row = Matrix::new("a note", cast_slice(&values), None, (1, NOTE_WIDTH))?;
         store.write(vec![Write::new(table, Keys::new(&keys, None, None)?, row, None)?]).map(|()| value)
     }

@@ -14,7 +14,8 @@ use crate::extension::NOTES;
 use crate::payload::Item;
 
 /// The only one that RecStore's server has.
-pub const DEFAULT_OPTIMIZER: Optimizer = Optimizer::Sgd(Sgd { lr: 0.01, weight_decay: 0.0 });
+pub const DEFAULT_OPTIMIZER: Optimizer =
+    Optimizer::Sgd(Sgd { lr: 0.01, weight_decay: 0.0, momentum: 0.0, dampening: 0.0, nesterov: false });
 
 const PREFIX: &str = "recstore/";
 /// It has a row for the hash of each name that has been registered.
@@ -114,7 +115,12 @@ impl Space {
             return Ok(table);
         }
         require!(tables(store).len() < MAX_WIDTHS, "a store has rows of at most {MAX_WIDTHS} widths");
-        store.create_table(&name, width, Settings { optimizer: self.optimizer, ..Settings::default() }, true)
+        store.create_table(
+            &name,
+            width,
+            Settings { optimizer: self.optimizer, ..Settings::default() }.into(),
+            true,
+        )
     }
 
     /// Runs a change to these items.
@@ -254,7 +260,7 @@ impl Space {
 
     pub fn register(&self, store: &dyn Backend, name: &str) -> Result<()> {
         let (table, batch) = (
-            store.create_table(NAMES, 1, Settings::default(), true)?,
+            store.create_table(NAMES, 1, Settings::default().into(), true)?,
             Batch { keys: vec![key_of(name)], rows: vec![1.0] },
         );
         let (keys, rows) = batch.parts()?;

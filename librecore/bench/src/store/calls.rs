@@ -88,7 +88,7 @@ fn each_workload_does_its_work_on_the_table() {
 
     let store = Embedded::open(&<_>::default(), Arc::new(Workers::new(1).unwrap())).unwrap();
     for (name, workload) in super::workload::WORKLOADS {
-        let table = store.create_table(name, 4, <_>::default(), false).unwrap();
+        let table = store.create_table(name, 4, recore_engine::Settings::default().into(), false).unwrap();
         let (mut calls, mut batch) = (Calls::new(&store, &table, 90), Generator::new(50, 0));
         calls.write(&Vec::from_iter((0..50).map(super::workload::key_of))).unwrap();
         calls.output.fill(f32::NAN);

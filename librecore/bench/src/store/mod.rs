@@ -98,7 +98,7 @@ impl<'a> Store<'a> {
         let rows_here = 2 * batch as u64 + if self.transport.is_none() { rows } else { 0 };
         system::check_room(rows_here * (4 * width as u64 + 32), "--rows, --width or --batch")?;
         let settings = Settings { optimizer: Optimizer::RowWiseAdagrad(<_>::default()), ..<_>::default() };
-        let table = self.backend.create_table(&self.name, width, settings, false)?;
+        let table = self.backend.create_table(&self.name, width, settings.into(), false)?;
         let step = FILL_VALUES.div_ceil(width);
         let calls = Calls::new(&*self.backend, &table, step);
         for start in (0..rows).step_by(step) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use recore_common::{Error, Result};
 use recore_engine::{
-    Backend, Checkpoint, Disk, Engine, Gradients, Label, Lookup, Position, Scanned, Settings, Table,
-    TableStats, Write,
+    Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Position, Scanned, Schema,
+    Table, TableStats, Write,
 };
 use serde_json::{Map, Value};
 
@@ -68,14 +68,8 @@ impl Backend for Client {
         self.engine.close(false).map(|()| self.disconnect())
     }
 
-    fn create_table(
-        &self,
-        name: &str,
-        width: usize,
-        settings: Settings,
-        exist_ok: bool,
-    ) -> Result<Arc<Table>> {
-        self.create(name, width, settings, exist_ok)
+    fn create_table(&self, name: &str, width: usize, schema: Schema, exist_ok: bool) -> Result<Arc<Table>> {
+        self.create(name, width, schema, exist_ok)
     }
 
     fn table(&self, name: &str) -> Result<Option<Arc<Table>>> {
@@ -84,6 +78,14 @@ impl Backend for Client {
 
     fn drop_table(&self, name: &str) -> Result<bool> {
         self.remove(name)
+    }
+
+    fn configure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
+        self.reconfigure(table, edit)
+    }
+
+    fn describe(&self, table: &Table) -> Result<Description> {
+        self.refresh_table(table)
     }
 
     fn table_stats(&self, table: &Table) -> Result<TableStats> {
@@ -123,7 +125,7 @@ impl Backend for Client {
     }
 
     fn update(&self, parts: Vec<Gradients>) -> Result<()> {
-        self.take_steps(self.engine.steps_of(&parts))
+        self.take_steps(&parts)
     }
 
     fn accumulate(&self, parts: Vec<Gradients>) -> Result<()> {
@@ -135,14 +137,14 @@ impl Backend for Client {
         }
     }
 
-    fn step(&self, tables: &[Arc<Table>]) -> Result<()> {
-        self.step_gathered(tables)
+    fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
+        self.step_gathered(tables, keeps)
     }
 
     fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
         let scale = self.options.gradient_scale.unwrap_or(1.0).abs();
         match self.options.ranks {
-            Some(_) => self.engine.view_gathered(tables, |steps| self.joint_norm(steps, order)),
+            Some(_) => self.joint_norm(tables, order),
             None => self.engine.gradient_norm(tables, order).map(|norm| f64::from(norm as f32 * scale)),
         }
     }

@@ -31,6 +31,9 @@ pub struct Change {
 
 pub struct Unfinished(Lane, Change);
 
+/// For each shard: its result, or that it has no such table.
+pub type Outcomes = Vec<Result<u64>>;
+
 impl Change {
     pub fn new(kind: Kind, frames: Vec<Vec<Frame>>) -> Self {
         let count = frames.len();
@@ -128,12 +131,18 @@ impl Client {
             Ok(vec![frame])
         };
         let change = Change::new(Kind::Alter, self.shards().map(frame).collect::<Result<_>>()?);
-        let is_led = matches!(alter, Alter::CreateTable { .. } | Alter::DropTable { .. });
+        let is_led =
+            matches!(alter, Alter::CreateTable { .. } | Alter::Configure { .. } | Alter::DropTable { .. });
         self.change(Change { is_led, ..change }).map(|results| results[0])
     }
 
     /// Gives each shard's result.
-    pub(super) fn change(&self, mut change: Change) -> Result<Vec<u64>> {
+    pub(super) fn change(&self, change: Change) -> Result<Vec<u64>> {
+        self.change_each(change)?.into_iter().collect()
+    }
+
+    /// As `change`, but a table may be found on only some shards.
+    pub(super) fn change_each(&self, mut change: Change) -> Result<Outcomes> {
         self.check_writable().and(self.check_whole())?;
         if change.frames.iter().all(Vec::is_empty) {
             return Ok(Vec::new());
@@ -175,11 +184,12 @@ impl Client {
     }
 
     pub(super) fn finish_all(&self) -> Result<()> {
-        std::iter::from_fn(|| self.finish_where(|_| true)).try_for_each(|result| result.map(drop))
+        std::iter::from_fn(|| self.finish_where(|_| true))
+            .try_for_each(|result| result?.into_iter().try_for_each(|it| it.map(drop)))
     }
 
     /// `None` if no unfinished change is that one.
-    pub(super) fn finish_where(&self, is_it: impl Fn(&Change) -> bool) -> Option<Result<Vec<u64>>> {
+    pub(super) fn finish_where(&self, is_it: impl Fn(&Change) -> bool) -> Option<Result<Outcomes>> {
         let mut unfinished = self.unfinished.lock().unwrap();
         let at = unfinished.iter().position(|it| is_it(&it.1))?;
         let Unfinished(lane, change) = unfinished.remove(at);
@@ -192,7 +202,7 @@ impl Client {
         self.unfinished.lock().unwrap().iter().map(|it| (it.0.session, it.1.header.number)).collect()
     }
 
-    fn attempt(&self, mut lane: Lent, mut change: Change, deadline: Instant) -> Result<Vec<u64>> {
+    fn attempt(&self, mut lane: Lent, mut change: Change, deadline: Instant) -> Result<Outcomes> {
         let is_joint = self.options.ranks.is_some() && matches!(change.kind, Kind::Update | Kind::Norm);
         let _alone = is_joint.then(|| self.meeting.lock().unwrap());
         let known_loss = self.check_whole().err();
@@ -226,14 +236,14 @@ impl Client {
             return Err(known_loss.unwrap_or(Error::Incomplete(incomplete)));
         }
         lane.finished = change.header.number;
-        match failure.map_or_else(|| change.results.into_iter().flatten().collect(), Err) {
-            // What the others made of a table that is going does not matter.
-            Err(cause) if is_applied && !matches!(cause, Error::NotFound(_)) => {
-                Err(Error::Incomplete(format!(
-                    "{cause}. The call has changed only some rows, and cannot be finished; roll the store back"
-                )))
-            }
-            result => result,
+        let outcomes: Outcomes = change.results.into_iter().flatten().collect();
+        let refusals = outcomes.iter().filter_map(|it| it.as_ref().err());
+        match failure.or_else(|| refusals.clone().find(|it| !matches!(it, Error::NotFound(_))).cloned()) {
+            Some(cause) if is_applied => Err(Error::Incomplete(format!(
+                "{cause}. The call has changed only some rows, and cannot be finished; roll the store back"
+            ))),
+            Some(cause) => Err(cause),
+            None => Ok(outcomes),
         }
     }
 

@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Error, Result};
-use recore_engine::{DType, Format, Rounding, Step, Table, add_scaled, admit, set_scaled, with_room};
+use recore_engine::{
+    DType, Format, Gradients, Rounding, Step, Table, add_scaled, admit, set_scaled, with_room,
+};
+use recore_transfer::endpoint::Frame;
 
 use super::Client;
-use super::change::Change;
+use super::change::{Change, Outcomes};
 use super::pack::{Packed, Share};
 use super::routing::{Bagged, Routing};
-use crate::wire::{Flags, Head, Kind, MAX_FRAME_BYTES, PieceMut};
+use crate::wire::{Flags, Head, Header, Kind, MAX_FRAME_BYTES, PieceMut};
 
 /// One table's gradients.
 enum Form<'a> {
@@ -68,8 +71,8 @@ impl Client {
         }
     }
 
-    /// `order` is for a norm, and makes it one.
-    fn encode(&self, mut steps: Vec<Step>, order: Option<f64>) -> Result<Change> {
+    /// `order` is for a norm, and makes it one. A shard that has given its result gets no pieces.
+    fn encode(&self, mut steps: Vec<Step>, order: Option<f64>, results: &[Option<u64>]) -> Result<Change> {
         let _span = Span::part(Layer::Client, "pack");
         let kind = if order.is_some() { Kind::Norm } else { Kind::Update };
         // Gradients span too wide a range for float16.
@@ -78,19 +81,28 @@ impl Client {
         let (mut heads, mut forms) = (Vec::new(), Vec::new());
         for step in &steps {
             step.table.check_alive()?;
-            self.note_rate(step.table, step.lr);
+            // Taken first, so that if the settings change meanwhile, the shards refuse what follows.
+            let (tag, is_scheduled) = (step.table.tag(), step.table.lr() != step.table.schema().lr);
             let is_finite = self.is_finite(step)?;
             // A rank that is refused must still tell the others.
             let is_taken = match admit(step.table, is_finite) {
                 Err(_) if self.options.ranks.is_some() => false,
                 is_taken => is_taken?,
             };
-            let mut head = Head::new(step.table, Flags::default().with(Flags::NON_FINITE, !is_finite), dtype);
-            head.rate = order.unwrap_or(step.lr);
+            let flags = Flags::default().with(Flags::NON_FINITE, !is_finite);
+            let mut head =
+                Head::new(step.table, flags.with(Flags::SCHEDULED, is_scheduled && order.is_none()), dtype);
+            (head.rate, head.tag) = (order.unwrap_or(step.lr), tag);
+            if !is_scheduled {
+                self.note_rate(step.table, step.lr);
+            }
             heads.push(head);
             forms.push(self.form(step, !is_taken)?);
         }
-        let frames = |shard| {
+        let frames = |shard: usize| {
+            if results[shard].is_some() {
+                return Ok(vec![Frame::new(Header::BYTES)?]);
+            }
             let share = |at: usize| match &forms[at] {
                 Form::Merged(routing, _) => Share::of_slots(at, steps[at].table, heads[at], routing, shard),
                 Form::Bagged(bags, _) => Share::of_bags(at, steps[at].table, heads[at], &bags[shard]),
@@ -107,33 +119,55 @@ impl Client {
         Ok(Change::new(kind, self.shards().map(frames).collect::<Result<_>>()?))
     }
 
-    pub(super) fn take_steps(&self, steps: Vec<Step>) -> Result<()> {
-        self.change(self.encode(steps, None)?).map(drop)
+    pub(super) fn take_steps(&self, parts: &[Gradients]) -> Result<()> {
+        let (steps, tables) =
+            (self.engine.steps_of(parts), Vec::from_iter(parts.iter().map(Gradients::table)));
+        let rates: Vec<f64> = steps.iter().map(|step| step.table.lr()).collect();
+        let send = |results: &mut [Option<u64>]| {
+            let mut steps = steps.clone();
+            // New settings may have come with a new rate.
+            for (step, _) in steps.iter_mut().zip(&rates).filter(|(step, lr)| step.table.lr() != **lr) {
+                step.lr = step.table.lr();
+            }
+            note(self.change_each(self.encode(steps, None, results)?)?, results)
+        };
+        self.with_current_settings(&tables, send).map(drop)
     }
 
     /// A step that was left unfinished has used up its gradients, so the same call again finishes it.
-    pub(super) fn step_gathered(&self, tables: &[Arc<Table>]) -> Result<()> {
-        self.engine.use_gathered(tables, |steps| {
-            let mut names: Vec<String> = steps.iter().map(|step| step.table.name().into()).collect();
-            names.sort_unstable();
-            let is_empty = steps.iter().all(|step| step.batches.is_empty());
-            match is_empty.then(|| self.finish_where(|change| change.step_of == names)).flatten() {
-                Some(result) => result,
-                None => self.change(self.encode(steps, None)?.for_step_of(names)),
-            }
-            .map(drop)
-        })
+    pub(super) fn step_gathered(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
+        let send = |results: &mut [Option<u64>]| {
+            self.engine.use_gathered(tables, keeps, |steps| {
+                let mut names: Vec<String> = steps.iter().map(|step| step.table.name().into()).collect();
+                names.sort_unstable();
+                let is_empty = steps.iter().all(|step| step.batches.is_empty());
+                let outcomes = match is_empty.then(|| self.finish_where(|it| it.step_of == names)).flatten() {
+                    Some(outcomes) => outcomes,
+                    None => self.change_each(self.encode(steps, None, results)?.for_step_of(names)),
+                };
+                note(outcomes?, results)
+            })
+        };
+        let result = self.with_current_settings(&borrowed(tables), send);
+        if let Err(Error::Incomplete(_)) = result {
+            self.engine.discard(tables)?;
+        }
+        result.map(drop)
     }
 
     /// Of all the ranks' gradients together.
-    pub(super) fn joint_norm(&self, steps: Vec<Step>, order: f64) -> Result<f64> {
+    pub(super) fn joint_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
         if order.is_nan() || order <= 0.0 {
             return Err(Error::InvalidArgument(format!(
                 "a norm's order must be positive, or infinity; got {order}"
             )));
         }
-        let norms: Vec<f64> =
-            self.change(self.encode(steps, Some(order))?)?.into_iter().map(f64::from_bits).collect();
+        let norms = self.with_current_settings(&borrowed(tables), |results| {
+            let change =
+                self.engine.view_gathered(tables, |steps| self.encode(steps, Some(order), results))?;
+            note(self.change_each(change)?, results)
+        })?;
+        let norms: Vec<f64> = norms.into_iter().map(f64::from_bits).collect();
         let norm = match order {
             _ if norms.iter().any(|norm| norm.is_nan()) => f64::NAN,
             f64::INFINITY => norms.into_iter().fold(0.0, f64::max),
@@ -142,6 +176,18 @@ impl Client {
         // Rounded as an embedded store's is.
         Ok(f64::from(norm as f32))
     }
+}
+
+fn borrowed(tables: &[Arc<Table>]) -> Vec<&Table> {
+    tables.iter().map(|table| &**table).collect()
+}
+
+/// Keeps each shard's first result, and fails if any has none yet.
+fn note(outcomes: Outcomes, results: &mut [Option<u64>]) -> Result<()> {
+    for (result, outcome) in results.iter_mut().zip(&outcomes) {
+        *result = result.or(outcome.as_ref().ok().copied());
+    }
+    outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
 }
 
 impl Form<'_> {

@@ -6,6 +6,7 @@
 mod backend;
 mod change;
 mod checkpoints;
+mod configure;
 mod exchange;
 mod gradients;
 mod lane;

@@ -123,9 +123,12 @@ impl Client {
         let head = |Lookup { table, missing, out, .. }: &Lookup| {
             let flags =
                 Flags::default().with(Flags::LOOK, looks).with(Flags::ZEROS, *missing == Missing::Zeros);
-            let flags = flags.with(Flags::STATE, out.state.is_some()).with(Flags::FOUND, out.found.is_some());
+            let flags = flags.with(Flags::FOUND, out.found.is_some());
             let dtype = if looks || out.state.is_some() { DType::F32 } else { self.options.wire };
-            table.check_alive().map(|()| Head::new(table, flags, dtype))
+            let head = Head::new(table, flags, dtype);
+            table
+                .check_alive()
+                .map(|()| out.state.as_ref().map_or(head, |state| head.with_state(state.shape().1)))
         };
         let heads = parts.iter().map(head).collect::<Result<Vec<_>>>()?;
         let plans: Vec<_> = Span::part(Layer::Client, "route")
@@ -254,9 +257,10 @@ fn finish(
             .flat_map(|key| (0..keys.ids.len()).filter(move |&at| keys.ids[at] == key));
         for at in padding {
             out.rows.row(at, width).fill(0.0);
-            out.state
-                .iter_mut()
-                .for_each(|state| table.settings().optimizer.reset(state.row(at, table.state_width())));
+            if let Some(state) = &mut out.state {
+                let (_, state_width) = state.shape();
+                table.settings().optimizer.reset(state.row(at, state_width));
+            }
             out.found.iter_mut().for_each(|found| found[at] = 0);
         }
         return Ok(());

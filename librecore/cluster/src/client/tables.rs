@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use recore_common::Result;
-use recore_engine::{Description, Settings, Table, TableStats};
+use recore_engine::{Description, Schema, Table, TableStats};
 use serde_json::{Map, Value, json};
 
 use super::Client;
@@ -12,21 +12,41 @@ use crate::wire::{self, Alter, Ask};
 
 impl Client {
     /// Gives the client's table for the servers' one of that name, and ends any that stood for another.
-    fn adopt(&self, name: &str, described: Option<&Description>) -> Result<Option<Arc<Table>>> {
-        let mut rates = self.agreed_rates.lock().unwrap();
-        let is_same = |table: &Arc<Table>| {
-            described.is_some_and(|it| (it.width, &it.settings) == (table.width(), table.settings()))
-        };
-        if let Some(table) = self.engine.table(name).filter(is_same) {
-            return Ok(Some(table));
+    pub(super) fn adopt(&self, name: &str, described: Option<&Description>) -> Result<Option<Arc<Table>>> {
+        described.map_or(Ok(()), Description::check)?;
+        if let Some((table, described)) = self.engine.table(name).zip(described)
+            && table.width() == described.width
+            && table.schema().is_of_same_table(&described.schema)
+        {
+            return self.catch_up(&table, described.schema).map(|()| Some(table));
         }
         self.engine.drop_table(name)?;
-        rates.remove(name);
-        let Some(&Description { width, settings, lr, .. }) = described else { return Ok(None) };
-        let table = self.engine.create_table(name, width, settings, false)?;
-        table.set_lr(lr)?;
-        rates.insert(name.into(), lr);
-        Ok(Some(table))
+        self.agreed_rates.lock().unwrap().remove(name);
+        let Some(&Description { width, schema, .. }) = described else { return Ok(None) };
+        let table = self.engine.create_table(name, width, schema, false)?;
+        self.take_schema(&table, schema).map(|()| Some(table))
+    }
+
+    /// A base rate that was set here, and that the servers have yet to hear of, stays.
+    fn catch_up(&self, table: &Table, schema: Schema) -> Result<()> {
+        let own = table.schema();
+        if (own.revision, own.settings) == (schema.revision, schema.settings) {
+            return Ok(());
+        }
+        let agreed = self.agreed_rates.lock().unwrap().get(table.name()).copied();
+        self.take_schema(table, schema)?;
+        let is_own_newer =
+            agreed != Some(own.lr) && own.settings.optimizer.lr() == schema.settings.optimizer.lr();
+        if is_own_newer || !own.inherits.lr && schema.inherits.lr && own.inherits.optimizer {
+            table.set_lr(own.lr)?;
+        }
+        Ok(())
+    }
+
+    /// It is what the servers have.
+    pub(super) fn take_schema(&self, table: &Table, schema: Schema) -> Result<()> {
+        self.agreed_rates.lock().unwrap().insert(table.name().into(), schema.lr);
+        table.set_schema(schema)
     }
 
     pub(super) fn find(&self, name: &str) -> Result<Option<Arc<Table>>> {
@@ -35,12 +55,12 @@ impl Client {
             return Ok(Some(table));
         }
         let _alone = self.naming.lock().unwrap();
-        let table = self.adopt(name, self.describe(name)?.as_ref())?;
+        let table = self.adopt(name, self.describe_remote(name)?.as_ref())?;
         self.confirmed.lock().unwrap().extend(table.as_ref().map(|_| name.into()));
         Ok(table)
     }
 
-    fn describe(&self, name: &str) -> Result<Option<Description>> {
+    pub(super) fn describe_remote(&self, name: &str) -> Result<Option<Description>> {
         self.ask_one(&mut self.lane(), 0, &Ask::Describe { table: name.into() })
     }
 
@@ -48,19 +68,20 @@ impl Client {
         &self,
         name: &str,
         width: usize,
-        settings: Settings,
+        schema: Schema,
         exist_ok: bool,
     ) -> Result<Arc<Table>> {
-        let new = Description::new(name, width, settings);
+        let new = Description::new(name, width, schema);
         new.check()?;
         let _alone = self.naming.lock().unwrap();
         // Another client may be half way through making it.
         let found: Vec<Option<Description>> =
             self.ask_all(&mut self.lane(), &Ask::Describe { table: name.into() })?;
-        let create = Alter::CreateTable { name: name.into(), width, settings, exist_ok };
+        let Schema { settings, inherits, .. } = schema;
+        let create = Alter::CreateTable { name: name.into(), width, settings, inherits, exist_ok };
         if found.iter().all(Option::is_some) && self.unfinished.lock().unwrap().is_empty() {
             self.adopt(name, found[0].as_ref())?;
-            return self.engine.create_table(name, width, settings, exist_ok);
+            return self.engine.create_table(name, width, schema, exist_ok);
         }
         if found[0].is_none() {
             self.adopt(name, None)?;
@@ -69,7 +90,9 @@ impl Client {
             }
         }
         self.alter(&create)?;
-        self.adopt(name, Some(&new)).map(|table| table.expect("it was described"))
+        // Another client may have made it first, and configured it since.
+        let made = if exist_ok { self.describe_remote(name)? } else { None };
+        self.adopt(name, Some(&made.unwrap_or(new))).map(|table| table.expect("it was described"))
     }
 
     pub(super) fn remove(&self, name: &str) -> Result<bool> {
@@ -82,10 +105,9 @@ impl Client {
     pub(super) fn reload_tables(&self) -> Result<()> {
         let _alone = self.naming.lock().unwrap();
         for name in self.engine.tables().iter().map(|table| table.name()) {
-            let described = self.describe(name)?;
+            let described = self.describe_remote(name)?;
             if let Some((table, described)) = self.adopt(name, described.as_ref())?.zip(described) {
-                table.set_lr(described.lr)?;
-                self.agreed_rates.lock().unwrap().insert(name.into(), described.lr);
+                self.take_schema(&table, described.schema)?;
                 self.engine.discard(&[table])?;
             }
         }
@@ -98,11 +120,12 @@ impl Client {
         agreed.get(table.name()).is_some_and(|&it| it != lr).then(|| agreed.remove(table.name()));
     }
 
-    /// A step brings its learning rate with it. This sends those that have been set since, for checkpoints.
+    /// A step brings a base rate with it. This sends those that have been set since, for checkpoints.
     pub(super) fn send_rates(&self) -> Result<()> {
         let (tables, agreed) = (self.engine.tables(), self.agreed_rates.lock().unwrap().clone());
-        let changed = tables.iter().filter(|table| agreed.get(table.name()) != Some(&table.lr()));
-        let changed: BTreeMap<String, f64> = changed.map(|table| (table.name().into(), table.lr())).collect();
+        let rates = tables.iter().map(|table| (table.name().to_owned(), table.schema().lr));
+        let changed: BTreeMap<String, f64> =
+            rates.filter(|(name, lr)| agreed.get(name) != Some(lr)).collect();
         if !changed.is_empty() && !self.is_read_only() {
             self.ask_all::<()>(&mut self.lane(), &Ask::SetRates { rates: changed.clone() })?;
             self.agreed_rates.lock().unwrap().extend(changed);

@@ -20,7 +20,8 @@ impl Client {
         let routings = parts.iter().map(route).collect::<Result<Vec<_>>>()?;
         let frames = |shard| {
             let share = |(at, Write { table, state, .. }): (usize, &'_ Write)| {
-                let head = Head::new(table, Flags::default().with(Flags::STATE, state.is_some()), DType::F32);
+                let head = Head::new(table, Flags::default(), DType::F32);
+                let head = state.as_ref().map_or(head, |state| head.with_state(state.shape().1));
                 Share::of_slots(at, &parts[at].table, head, &routings[at], shard)
             };
             let packed =
@@ -30,8 +31,8 @@ impl Client {
                 for (slot, cell) in slots.clone().zip(piece.rows.chunks_exact_mut(4 * table.width())) {
                     cell.copy_from_slice(cast_slice(rows.row(routing.first(slot), table.width())));
                 }
-                if let Some(state) = state.as_ref().filter(|_| table.state_width() > 0) {
-                    for (slot, cell) in slots.zip(piece.state.chunks_exact_mut(table.state_width())) {
+                if let Some(state) = state.as_ref().filter(|state| state.shape().1 > 0) {
+                    for (slot, cell) in slots.zip(piece.state.chunks_exact_mut(state.shape().1)) {
                         cell.copy_from_slice(state.row(routing.first(slot), cell.len()));
                     }
                 }

@@ -8,12 +8,18 @@ use recore_common::trace::{self, Span};
 use recore_common::{Error, Result, require};
 use recore_engine::{
     Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, NonFinite, Pooling,
-    Rounding, Scanned, Table, Write, admit,
+    Rounding, Scanned, Schema, Table, Write, admit,
 };
 
 use super::ledger::Request;
 use super::shard::Shard;
 use crate::wire::{self, Alter, Answer, Flags, Kind, Piece, Pieces, decode_rows};
+
+fn replaced(table: &str) -> Error {
+    Error::NotFound(format!(
+        "table {table:?} has other settings now, or was dropped, and another has its name"
+    ))
+}
 
 /// A piece, with its table.
 struct Part<'a> {
@@ -22,14 +28,14 @@ struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    fn new(shard: &Shard, piece: Piece<'a>) -> Result<Self> {
+    /// How gradients are packed depends on the settings, so they must be for the current ones.
+    fn new(shard: &Shard, kind: Kind, piece: Piece<'a>) -> Result<Self> {
         let (table, head) = (shard.table(piece.table)?, piece.head);
-        let widths = (head.width as usize, head.state_width as usize);
-        if (table.width(), table.state_width()) != widths || ![0, table.tag()].contains(&head.tag) {
-            return Err(Error::NotFound(format!(
-                "table {:?} was dropped, and another has its name",
-                piece.table
-            )));
+        let is_gradient = matches!(kind, Kind::Update | Kind::Norm);
+        let is_its_tag = [0, table.tag()].contains(&head.tag) || !is_gradient && head.tag == table.identity();
+        let state_fits = !head.flags.has(Flags::STATE) || table.state_width() == head.state_width as usize;
+        if !(is_its_tag && state_fits && table.width() == head.width as usize) {
+            return Err(replaced(piece.table));
         }
         Ok(Self { table, piece })
     }
@@ -51,7 +57,7 @@ impl<'a> Part<'a> {
     }
 
     fn state_shape(&self) -> (usize, usize) {
-        (self.piece.head.rows as usize, self.table.state_width())
+        (self.piece.head.rows as usize, self.piece.head.state_width as usize)
     }
 
     fn lookup<'o>(
@@ -95,7 +101,7 @@ pub fn read(
     is_shared: bool,
 ) -> Result<()> {
     shard.check_whole()?;
-    let parts = pieces.into_iter().map(|piece| Part::new(shard, piece)).collect::<Result<Vec<_>>>()?;
+    let parts = pieces.into_iter().map(|piece| Part::new(shard, kind, piece)).collect::<Result<Vec<_>>>()?;
     let mut pairs = parts.iter().zip(&mut answers);
     match kind {
         Kind::Contains => {
@@ -144,7 +150,7 @@ pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
     for request in requests {
         let first = parts.len();
         for piece in request.body.frames()?.iter().flat_map(|frame| Pieces::of(request.kind, frame)) {
-            parts.push(Part::new(shard, piece?)?);
+            parts.push(Part::new(shard, request.kind, piece?)?);
         }
         let mut tables: Vec<&str> = parts[first..].iter().map(|part| part.piece.table).collect();
         tables.sort_unstable();
@@ -196,19 +202,19 @@ fn write<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
 fn update<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
     let mut steps = BTreeMap::new();
     for (part, _) in &parts {
-        let (.., is_finite) =
-            steps.entry(part.piece.table).or_insert((&part.table, part.piece.head.rate, true));
+        let (.., is_finite) = steps.entry(part.piece.table).or_insert((&part.table, part.piece.head, true));
         *is_finite &= !part.has(Flags::NON_FINITE);
     }
     steps.values().try_for_each(|&(table, _, is_finite)| admit(table, is_finite).map(drop))?;
     let is_skipped = |name: &str| !steps[name].2 && steps[name].0.settings().nonfinite == NonFinite::Skip;
     let taken = parts.into_iter().filter(|(part, _)| !is_skipped(part.piece.table)).map(|(part, grads)| {
-        Gradients::new(part.table.clone(), part.keys()?, grads)?.at_rate(steps[part.piece.table].1)
+        Gradients::new(part.table.clone(), part.keys()?, grads)?.at_rate(steps[part.piece.table].1.rate)
     });
     shard.store.update(taken.collect::<Result<_>>()?)?;
-    steps.iter().try_for_each(|(name, &(table, lr, _))| match is_skipped(name) {
+    steps.iter().try_for_each(|(name, &(table, head, _))| match is_skipped(name) {
         true => shard.engine().skip_step(table),
-        false => table.set_lr(lr),
+        false if head.flags.has(Flags::SCHEDULED) || head.rate == table.lr() => Ok(()),
+        false => table.set_lr(head.rate),
     })
 }
 
@@ -223,12 +229,14 @@ fn norm<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<f64> {
     shard.engine().norm(shard.engine().steps_of(&gradients), order)
 }
 
-/// Shard 0 gets a table's creation or removal first, and settles any race. The others only follow.
+/// Shard 0 gets a table's creation, configuration or removal first, and settles any race. The others only follow.
 fn alter(shard: &Shard, alter: Alter) -> Result<u64> {
     let (store, follows) = (&shard.store, shard.notes().place().index > 0);
     match alter {
-        Alter::CreateTable { name, width, settings, exist_ok } => {
-            let create = |exist_ok| store.create_table(&name, width, settings, exist_ok);
+        Alter::CreateTable { name, width, settings, inherits, exist_ok } => {
+            let mut schema = Schema::from(settings);
+            schema.inherits = inherits;
+            let create = |exist_ok| store.create_table(&name, width, schema, exist_ok);
             match create(exist_ok || follows) {
                 Err(Error::AlreadyExists(_)) if follows => {
                     store.drop_table(&name).and_then(|_| create(false))
@@ -236,9 +244,28 @@ fn alter(shard: &Shard, alter: Alter) -> Result<u64> {
                 result => result,
             }?;
         }
+        Alter::Configure { name, schema } => {
+            let edit = |own| later_of(&name, own, schema, follows);
+            match shard.table(&name).and_then(|table| store.configure(&table, &edit)) {
+                // The others will not hear of this, so it must not count as applied.
+                Err(Error::NotFound(why)) if !follows => Err(Error::AlreadyExists(why)),
+                result => result,
+            }?
+        }
         Alter::DropTable { name } => return store.drop_table(&name).map(u64::from),
         Alter::Clear { name } => store.clear(&*shard.table(&name)?)?,
         Alter::SetSteps { name, steps } => store.set_steps(&*shard.table(&name)?, steps)?,
     }
     Ok(0)
+}
+
+fn later_of(name: &str, own: Schema, new: Schema, follows: bool) -> Result<Schema> {
+    let version = |it: Schema| (it.revision, it.restarts, it.settings);
+    match new.revision.checked_sub(own.revision) {
+        _ if new.identity() != own.identity() => Err(replaced(name)),
+        Some(1) => Ok(new),
+        Some(2..) if follows => Ok(new),
+        _ if follows || version(new) == version(own) => Ok(own),
+        _ => Err(Error::AlreadyExists(format!("another client keeps configuring table {name:?}"))),
+    }
 }

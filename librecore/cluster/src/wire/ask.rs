@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use recore_engine::{Catalog, Checkpoint, Position, Records, Settings};
+use recore_engine::{Catalog, Checkpoint, Inherits, Position, Records, Schema, Settings, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::Numbers;
@@ -101,10 +101,28 @@ pub enum Ask {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Alter {
-    CreateTable { name: String, width: usize, settings: Settings, exist_ok: bool },
-    DropTable { name: String },
-    Clear { name: String },
-    SetSteps { name: String, steps: u64 },
+    CreateTable {
+        name: String,
+        width: usize,
+        settings: Settings,
+        #[serde(default, skip_serializing_if = "is_default")]
+        inherits: Inherits,
+        exist_ok: bool,
+    },
+    Configure {
+        name: String,
+        schema: Schema,
+    },
+    DropTable {
+        name: String,
+    },
+    Clear {
+        name: String,
+    },
+    SetSteps {
+        name: String,
+        steps: u64,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -27,7 +27,9 @@ impl Flags {
     pub const LOOK: Self = Self(32);
     /// Some gradient of the step, for any shard, is NaN or infinite.
     pub const NON_FINITE: Self = Self(64);
-    const ALL: u16 = 127;
+    /// The step's rate is a schedule's, and so does not become the table's base rate.
+    pub const SCHEDULED: Self = Self(128);
+    const ALL: u16 = 255;
 
     pub fn with(self, flag: Self, is_set: bool) -> Self {
         if is_set { Self(self.0 | flag.0) } else { self }
@@ -55,7 +57,7 @@ pub struct Head {
     /// How the rows travel: its place in `DTYPES`.
     dtype: u8,
     name_bytes: u8,
-    /// The table's, or zero for any.
+    /// That of the table's settings, or zero for any. Except for gradients, its identity will do.
     pub tag: u32,
 }
 
@@ -87,9 +89,14 @@ impl Head {
             flags,
             dtype: DTYPES.iter().position(|&it| it == dtype).expect("rows travel as floats") as u8,
             name_bytes: table.name().len() as u8,
-            tag: table.tag(),
+            tag: table.identity(),
             ..Self::zeroed()
         }
+    }
+
+    /// With state as wide as the caller's, which the table's may no longer be.
+    pub fn with_state(self, width: usize) -> Self {
+        Self { flags: self.flags.with(Flags::STATE, true), state_width: width as u32, ..self }
     }
 
     pub fn format(&self) -> Format {

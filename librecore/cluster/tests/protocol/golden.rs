@@ -78,7 +78,7 @@ fn the_server_answers_version_1() {
     watched("the server", || {
         let server = serve(json!({}));
         let client = connect(&[server.address()], json!({})).unwrap();
-        client.create_table("t", 2, Default::default(), false).unwrap();
+        client.create_table("t", 2, recore_engine::Settings::default().into(), false).unwrap();
         let Raw(mut channel) = Raw::open(&endpoint("tcp", TOKEN), &server);
         let mut call = |request: Vec<u8>| {
             channel.send_from(&request, never()).unwrap();
@@ -121,7 +121,7 @@ fn the_client_speaks_version_1() {
         });
 
         let client = connect(&[address], json!({"timeout": 60})).unwrap();
-        let table = client.engine().create_table("t", 2, Default::default(), false).unwrap();
+        let table = client.engine().create_table("t", 2, recore_engine::Settings::default(), false).unwrap();
         let keys = |keys| Keys::new(keys, None, None).unwrap();
         let rows = |rows: &'static [f32]| Matrix::new("rows", rows, None, (rows.len() / 2, 2)).unwrap();
         let write = Write::new(table.clone(), keys(&[1, 2]), rows(&[1.0, 2.0, 3.0, 4.0]), None);

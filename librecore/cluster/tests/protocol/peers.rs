@@ -58,7 +58,7 @@ impl Bystander {
     const SHAPE: (usize, usize) = (Self::KEYS.len(), WIDTH);
 
     pub fn new(client: Client) -> Self {
-        let table = client.create_table(Self::TABLE, WIDTH, settings(), false).unwrap();
+        let table = client.create_table(Self::TABLE, WIDTH, settings().into(), false).unwrap();
         let mut bystander = Self { client, table, rows: vec![0.0; Self::KEYS.len() * WIDTH] };
         bystander.check();
         bystander

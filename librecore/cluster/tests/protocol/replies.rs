@@ -86,7 +86,7 @@ fn call(rng: &mut Rng, client: &Client, table: Arc<Table>) -> Result<()> {
         7 => Scan::new(table).next(client, &mut KEYS.clone(), &mut rows, Some(&mut state)).map(drop),
         8 => client.table_stats(&table).map(drop),
         9 => client.stats().map(drop),
-        10 => client.create_table("other", WIDTH, settings(), true).map(drop),
+        10 => client.create_table("other", WIDTH, settings().into(), true).map(drop),
         11 => client.drop_table("other").map(drop),
         12 => client.checkpoint(Label::default(), &mut drop),
         13 => client.roll_back(&newest()?),
@@ -136,7 +136,7 @@ fn bad_replies_are_errors() {
             listener: front.listen_for_channels(":0").unwrap(),
         });
         let client = connect(&spoilers.each_ref().map(|it| it.server.address()), json!({})).unwrap();
-        let table = client.create_table("t", WIDTH, settings(), false).unwrap();
+        let table = client.create_table("t", WIDTH, settings().into(), false).unwrap();
         let rows = Matrix::new("rows", &[1.0; KEYS.len() * WIDTH], None, (KEYS.len(), WIDTH)).unwrap();
         client
             .write(vec![Write::new(table, Keys::new(&KEYS, None, None).unwrap(), rows, None).unwrap()])

@@ -182,7 +182,7 @@ fn the_requests_are_understood_until_they_are_spoiled() {
         let (directory, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(0));
         let server = serve(json!({"path": directory.path()}));
         let client = connect(&[server.address()], json!({})).unwrap();
-        client.create_table(TARGET, WIDTH, settings(), false).unwrap();
+        client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
         client.checkpoint(Label::default(), &mut drop).unwrap();
         let mut raw = Raw::open(&endpoint("tcp", TOKEN), &server);
         let members = raw.ask(hello(1)).unwrap()["members"].take();
@@ -204,14 +204,14 @@ fn bad_requests_harm_no_other_client() {
         let directory = tempfile::tempdir().unwrap();
         let server = serve(json!({"path": directory.path()}));
         let mut bystander = Bystander::new(connect(&[server.address()], json!({})).unwrap());
-        bystander.client.create_table(TARGET, WIDTH, settings(), false).unwrap();
+        bystander.client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
         bystander.client.checkpoint(Label::default(), &mut drop).unwrap();
         let transport = pick(rng, &TRANSPORTS);
         let (writer, reader) = (endpoint(transport, TOKEN), endpoint(transport, READ_TOKEN));
         // A real client would connect again, and hide the loss of its connection.
         let mut witness = Raw::greet(&reader, &server, rng.u64(..));
         for _ in 0..30 {
-            bystander.client.create_table(TARGET, WIDTH, settings(), true).ok();
+            bystander.client.create_table(TARGET, WIDTH, settings().into(), true).ok();
             visit(rng, tally, (&writer, &server), TARGET, false);
             visit(rng, tally, (&reader, &server), Bystander::TABLE, true);
             bystander.check();
@@ -228,7 +228,7 @@ fn bad_checkpoints_and_rollbacks_leave_a_store_that_opens() {
         let directory = tempfile::tempdir().unwrap();
         let server = serve(json!({"path": directory.path()}));
         let client = connect(&[server.address()], json!({})).unwrap();
-        client.create_table(TARGET, WIDTH, settings(), false).unwrap();
+        client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
         client.checkpoint(Label::default(), &mut drop).unwrap();
         let writer = endpoint(pick(rng, &TRANSPORTS), TOKEN);
         (0..20).for_each(|_| visit(rng, tally, (&writer, &server), TARGET, true));
@@ -289,7 +289,7 @@ fn every_byte_of_a_header_and_a_head_is_checked() {
     watched("sweeping", || {
         let (server, writer) = (serve(json!({})), endpoint("tcp", TOKEN));
         let mut bystander = Bystander::new(connect(&[server.address()], json!({})).unwrap());
-        bystander.client.create_table(TARGET, WIDTH, settings(), false).unwrap();
+        bystander.client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
         let (keys, offsets) = (vec![1, 2], vec![0, 2]);
         let bag = Piece { table: TARGET, flags: BAGS | WEIGHTS, keys, offsets, ..Piece::default() };
         for (kind, at) in [READ, UPDATE].into_iter().flat_map(|kind| (0..48).map(move |at| (kind, at))) {
@@ -297,8 +297,8 @@ fn every_byte_of_a_header_and_a_head_is_checked() {
                 let mut frame = bag.alone(kind, 1);
                 frame[at] = byte;
                 let result = Raw::greet(&writer, &server, recore_engine::random()).call(&frame);
-                // The attempt, the number and the rate may be anything, and the flags were 3 already.
-                let is_free = (4..24).contains(&at) || (at, byte) == (40, 3);
+                // The attempt, the number, the rate and the width of unsent state may be anything, and the flags were 3 already.
+                let is_free = (4..24).contains(&at) || (36..38).contains(&at) || (at, byte) == (40, 3);
                 assert!(is_free || result.is_err(), "{byte} at {at} of kind {kind}");
             }
         }

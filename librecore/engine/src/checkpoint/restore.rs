@@ -31,7 +31,7 @@ struct Change {
     saved: SavedTable,
     /// The table's own, or new ones that are already filled.
     contents: Contents,
-    lifetime: Option<Lifetime>,
+    lifetime: Lifetime,
     gone: Vec<u64>,
     /// The records to come, if they are to be in memory; or else their entries.
     records: Vec<(Vec<Address>, Vec<u8>)>,
@@ -84,7 +84,7 @@ impl Engine {
     fn compare(&self, saved: SavedTable) -> Result<(Change, Vec<Selection>)> {
         let description = &saved.description;
         let is_same = |table: &Arc<Table>| {
-            (table.width(), table.settings()) == (description.width, &description.settings)
+            table.width() == description.width && table.schema().is_of_same_table(&description.schema)
         };
         let table = self
             .table(&description.name)
@@ -98,12 +98,10 @@ impl Engine {
                     let gone = contents.read().unwrap().subtract_from(&saved.rows, &mut wanted)?;
                     (contents, gone)
                 }
-                None => (self.home.new_contents(table.shape, table.salt)?, Vec::new()),
+                None => (self.home.new_contents(description.shape(), table.salt)?, Vec::new()),
             };
-        let mut lifetime = Lifetime::new(&description.settings, &self.home);
-        if let Some(admission) =
-            lifetime.as_mut().and_then(|it| it.admission.as_mut()).filter(|_| !self.home.is_read_only)
-        {
+        let mut lifetime = Lifetime::new(&description.schema.settings, &self.home);
+        if let Some(admission) = lifetime.admission.as_mut().filter(|_| !self.home.is_read_only) {
             admission.load(&saved.counters)?;
         }
         let change =
@@ -119,7 +117,8 @@ impl Engine {
         into_memory: bool,
         all: &[Contents],
     ) -> Result<()> {
-        let (is_fresh, contents, shape) = (change.is_fresh(), &change.contents, change.table.shape);
+        let (is_fresh, contents, shape) =
+            (change.is_fresh(), &change.contents, change.saved.description.shape());
         if is_fresh {
             contents.read().unwrap().log.layouts().now = change.saved.rows.clone();
         }
@@ -171,7 +170,8 @@ impl Change {
     fn apply(self) -> Result<()> {
         let Self { table, saved, contents, lifetime, gone, records, mut entries } = self;
         *table.gathered.lock().unwrap() = Gathered::default();
-        table.lifetime().into_iter().zip(lifetime).for_each(|(mut old, new)| *old = new);
+        *table.lock_lifetime() = lifetime;
+        table.set_schema(saved.description.schema)?;
         table.set_counts(&saved.description);
         table.set_contents(Ok(contents.clone()));
 
@@ -182,7 +182,7 @@ impl Change {
         rows.log.layouts().now = saved.rows;
         for (addresses, bytes) in records {
             rows.load(
-                &addresses.into_iter().zip(bytes.chunks(table.shape.content_bytes())).collect::<Vec<_>>(),
+                &addresses.into_iter().zip(bytes.chunks(rows.shape.content_bytes())).collect::<Vec<_>>(),
             )?;
         }
         entries.chunks(COLD_BATCH).try_for_each(|entries| rows.load_cold(entries))

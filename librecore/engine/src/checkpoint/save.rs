@@ -163,7 +163,7 @@ impl Engine {
 
 impl Cut {
     fn write(&self, files: &Arc<Files>) -> Result<SavedTable> {
-        let bytes = u64::from(self.slots) * self.table.shape.record_bytes() as u64;
+        let bytes = u64::from(self.slots) * self.description.shape().record_bytes() as u64;
         let next = AtomicU64::new(0);
         on_nice_threads(THREADS.min((bytes / BYTES_A_THREAD) as usize), || {
             self.save_awaited(&next).inspect_err(|_| next.store(self.slots.into(), Relaxed))

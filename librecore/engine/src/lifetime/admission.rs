@@ -51,14 +51,22 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn new(settings: &Settings, home: &Home) -> Self {
+    pub fn new(home: &Home) -> Self {
         Self {
-            needed: settings.admit_after,
-            full: (settings.admit_keys as usize).div_ceil(PARTITIONS),
+            needed: 1,
+            full: 0,
             counters: Counters::new(),
             saved: None,
             version: 0,
             charges: [&home.budget, &home.counters].map(|budget| Charge::new(budget.clone())),
+        }
+    }
+
+    pub fn with_limits(self, settings: &Settings) -> Self {
+        Self {
+            needed: settings.admit_after,
+            full: (settings.admit_keys as usize).div_ceil(PARTITIONS),
+            ..self
         }
     }
 

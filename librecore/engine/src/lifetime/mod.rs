@@ -14,7 +14,7 @@ pub use admission::{Admission, Counters};
 use crate::block::{BLOCK, find_block};
 use crate::groups::Groups;
 use crate::home::{Contents, Home};
-use crate::rows::Rows;
+use crate::rows::{Ages, Rows};
 use crate::tier::Fetched;
 use crate::{Evict, Place, Result, Settings};
 use line::Line;
@@ -42,6 +42,14 @@ impl Dropped {
     }
 }
 
+/// A row's ages under new settings. Where it had none, it counts as changed by the last step or call.
+pub fn carry_ages(ages: Ages, old: &Settings, new: &Settings, steps: u64, calls: u64) -> Ages {
+    let step = old.ttl_steps.map_or(steps, |_| ages[0]);
+    let rank = old.max_rows.map_or(calls & CALL, |_| ages[usize::from(old.ttl_steps.is_some())]);
+    let rank = if new.evict == Evict::Lfu { rank } else { rank & CALL };
+    if new.ttl_steps.is_some() { [step, rank] } else { [rank, 0] }
+}
+
 pub struct Lifetime {
     pub admission: Option<Admission>,
     /// Ordered by the step of the last change.
@@ -55,19 +63,27 @@ pub struct Lifetime {
 }
 
 impl Lifetime {
-    /// `None` for a table that keeps every row.
-    pub fn new(settings: &Settings, home: &Home) -> Option<Self> {
-        let admission = (settings.admit_after > 1).then(|| Admission::new(settings, home));
-        let expiry = settings.ttl_steps.map(|steps| (steps, Line::new(0)));
-        let capacity = settings.max_rows.map(|rows| (rows, Line::new(expiry.is_some().into())));
-        (admission.is_some() || expiry.is_some() || capacity.is_some()).then(|| Self {
-            admission,
-            expiry,
-            capacity,
-            evict: settings.evict,
-            calls: 0,
-            dropped: Dropped::default(),
-        })
+    pub fn new(settings: &Settings, home: &Home) -> Self {
+        let (evict, dropped) = (settings.evict, Dropped::default());
+        let mut new = Self { admission: None, expiry: None, capacity: None, evict, calls: 0, dropped };
+        new.configure(settings, home);
+        new
+    }
+
+    /// The counts stay, and so do the orders of rows whose ages have stayed.
+    pub fn configure(&mut self, settings: &Settings, home: &Home) {
+        let admission = self.admission.take();
+        self.admission = (settings.admit_after > 1)
+            .then(|| admission.unwrap_or_else(|| Admission::new(home)).with_limits(settings));
+        let has_same_ages = (self.expiry.is_some(), self.capacity.is_some(), self.evict)
+            == (settings.ttl_steps.is_some(), settings.max_rows.is_some(), settings.evict);
+        let line = |old: Option<(u64, Line)>, word| {
+            old.filter(|_| has_same_ages).map_or_else(|| Line::new(word), |(_, line)| line)
+        };
+        let (expiry, capacity) = (self.expiry.take(), self.capacity.take());
+        self.expiry = settings.ttl_steps.map(|steps| (steps, line(expiry, 0)));
+        self.capacity = settings.max_rows.map(|rows| (rows, line(capacity, self.expiry.is_some().into())));
+        self.evict = settings.evict;
     }
 
     /// For when all the table's rows go.

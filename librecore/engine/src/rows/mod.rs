@@ -213,6 +213,19 @@ impl Row<'_> {
         }
     }
 
+    /// As it would be saved. `key` is its own.
+    pub fn record(&mut self, key: u64) -> Record<'_> {
+        let ages = if self.rows.shape.ages > 0 { self.rows.note(self.held.slot()).ages() } else { [0; 2] };
+        let (values, state) = self.parts();
+        Record { key, ages, values, state: bytemuck::cast_slice(state) }
+    }
+
+    pub fn set_ages(&mut self, ages: Ages) {
+        if self.rows.shape.ages > 0 {
+            self.rows.note(self.held.slot()).set_ages(ages);
+        }
+    }
+
     #[inline(always)]
     fn fill(&mut self, record: &Record) {
         let (values, state) = self.parts();

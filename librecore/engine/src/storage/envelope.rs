@@ -8,7 +8,7 @@ use crate::memory::with_room;
 use crate::{Error, Result};
 
 /// The version of the stored format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 const MARK: [u8; 8] = *b"\x89recore\n";
 const HEADER_BYTES: usize = 32;

@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::files::Numbered;
 use super::layout::MAX_RECORDS;
 use super::{CHECKSUM_BYTES, Checkpoint, Files, Layout, Part, Segment, envelope};
-use crate::table::Description;
-use crate::{Error, Result};
+use crate::{Description, Error, Result};
 
 /// An admission counter's record: a key, a word of count and generation, and the checksum.
 pub const COUNTER_BYTES: usize = 8 + 4 + CHECKSUM_BYTES;

@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 use super::background::Background;
 use super::{Backend, Options};
 use crate::{
-    Checkpoint, DirectoryStats, Disk, Engine, Gradients, Label, Lookup, Position, Result, Scanned, Settings,
-    Table, TableStats, Workers, Write,
+    Checkpoint, Description, DirectoryStats, Disk, Engine, Gradients, Label, Lookup, Position, Result,
+    Scanned, Schema, Table, TableStats, Workers, Write,
 };
 
 /// An engine, with the threads that look after it.
@@ -90,14 +90,8 @@ impl Backend for Embedded {
         self.engine.close(saves).map(|()| self.background.stop())
     }
 
-    fn create_table(
-        &self,
-        name: &str,
-        width: usize,
-        settings: Settings,
-        exist_ok: bool,
-    ) -> Result<Arc<Table>> {
-        self.engine.create_table(name, width, settings, exist_ok)
+    fn create_table(&self, name: &str, width: usize, schema: Schema, exist_ok: bool) -> Result<Arc<Table>> {
+        self.engine.create_table(name, width, schema, exist_ok)
     }
 
     fn table(&self, name: &str) -> Result<Option<Arc<Table>>> {
@@ -106,6 +100,14 @@ impl Backend for Embedded {
 
     fn drop_table(&self, name: &str) -> Result<bool> {
         self.engine.drop_table(name)
+    }
+
+    fn configure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
+        self.engine.configure(table, edit)
+    }
+
+    fn describe(&self, table: &Table) -> Result<Description> {
+        Ok(table.describe())
     }
 
     fn table_stats(&self, table: &Table) -> Result<TableStats> {
@@ -151,8 +153,8 @@ impl Backend for Embedded {
         self.engine.accumulate(parts)
     }
 
-    fn step(&self, tables: &[Arc<Table>]) -> Result<()> {
-        self.engine.step(tables)
+    fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
+        self.engine.step(tables, keeps)
     }
 
     fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {

@@ -12,7 +12,8 @@ pub use embedded::Embedded;
 pub use options::{Options, parse_bytes};
 
 use crate::{
-    Checkpoint, Disk, Engine, Gradients, Label, Lookup, Result, Scanned, Settings, Table, TableStats, Write,
+    Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Result, Scanned, Schema, Table,
+    TableStats, Write,
 };
 
 /// Each method does what [`Engine`]'s of that name does, wherever the rows are.
@@ -32,15 +33,12 @@ pub trait Backend: Scanned + Send + Sync {
     fn flush(&self) -> Result<()>;
     fn close(&self, saves: bool) -> Result<()>;
 
-    fn create_table(
-        &self,
-        name: &str,
-        width: usize,
-        settings: Settings,
-        exist_ok: bool,
-    ) -> Result<Arc<Table>>;
+    fn create_table(&self, name: &str, width: usize, schema: Schema, exist_ok: bool) -> Result<Arc<Table>>;
     fn table(&self, name: &str) -> Result<Option<Arc<Table>>>;
     fn drop_table(&self, name: &str) -> Result<bool>;
+    fn configure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()>;
+    /// Its schema and steps as they are now, which `table` then has too.
+    fn describe(&self, table: &Table) -> Result<Description>;
     fn table_stats(&self, table: &Table) -> Result<TableStats>;
     fn row_count(&self, table: &Table) -> Result<u64>;
     fn steps(&self, table: &Table) -> Result<u64>;
@@ -54,7 +52,7 @@ pub trait Backend: Scanned + Send + Sync {
     fn write(&self, parts: Vec<Write>) -> Result<()>;
     fn update(&self, parts: Vec<Gradients>) -> Result<()>;
     fn accumulate(&self, parts: Vec<Gradients>) -> Result<()>;
-    fn step(&self, tables: &[Arc<Table>]) -> Result<()>;
+    fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()>;
     fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64>;
     fn delete(&self, table: &Table, keys: &[u64]) -> Result<u64>;
     fn clear(&self, table: &Table) -> Result<()>;

@@ -52,7 +52,7 @@ fn read(files: Files, memory: Option<u64>) -> Result<Vec<Contents>> {
     for table in store.engine.tables().into_iter().skip(1) {
         store.table = table;
         all.push(store.try_scan(10)?);
-        store.engine.step(&[store.table.clone()])?;
+        store.engine.step(std::slice::from_ref(&store.table), false)?;
     }
     store.engine.close(true).map(|()| all)
 }
@@ -109,7 +109,7 @@ fn a_newer_format_is_refused_by_name() {
     let mut files = sample().0;
     files.get_mut("catalog").unwrap()[8] += 1;
     let Err(Error::NewerFormat(message)) = read(files, None) else { panic!("it opened") };
-    assert!(message.contains("format version 2"), "{message}");
+    assert!(message.contains("format version 3"), "{message}");
 }
 
 fn unwrap(bytes: &[u8]) -> (Value, Vec<u8>) {

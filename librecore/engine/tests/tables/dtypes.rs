@@ -11,7 +11,7 @@ fn table(kernels: Kernels, dtype: DType, width: usize) -> Fixture {
     let engine = Engine::new(Arc::new(Workers::new(1).unwrap()), None, kernels);
     let settings = Settings {
         dtype,
-        optimizer: Optimizer::Sgd(Sgd { lr: 1.0, weight_decay: 0.0 }),
+        optimizer: Optimizer::Sgd(Sgd { lr: 1.0, ..Sgd::default() }),
         ..Settings::default()
     };
     Fixture { table: engine.create_table("t", width, settings, false).unwrap(), engine }

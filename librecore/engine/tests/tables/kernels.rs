@@ -9,12 +9,24 @@ use crate::{Fixture, keys, noise, scramble};
 fn optimizers() -> [Optimizer; 5] {
     let adagrad = Adagrad { lr: 0.1, lr_decay: 0.1, ..Adagrad::default() };
     [
-        Optimizer::Sgd(Sgd { lr: 0.1, weight_decay: 0.01 }),
+        Optimizer::Sgd(Sgd { lr: 0.1, weight_decay: 0.01, ..Sgd::default() }),
         Optimizer::Adagrad(adagrad),
         Optimizer::RowWiseAdagrad(adagrad),
         Optimizer::Adam(Adam { weight_decay: 0.1, decoupled_weight_decay: true, ..Adam::default() }),
         Optimizer::Ftrl(Ftrl { lr: 0.1, l1: 0.1, l2: 0.1, ..Ftrl::default() }),
     ]
+}
+
+/// Those whose state has optional parts.
+fn variants() -> Vec<Optimizer> {
+    let rmsprop = [(0.0, false), (0.9, false), (0.0, true), (0.9, true)]
+        .map(|(momentum, centered)| Optimizer::RmsProp(RmsProp { momentum, centered, ..RmsProp::default() }));
+    let others = [
+        Optimizer::Sgd(Sgd { momentum: 0.9, dampening: 0.1, ..Sgd::default() }),
+        Optimizer::Sgd(Sgd { momentum: 0.9, nesterov: true, ..Sgd::default() }),
+        Optimizer::Adam(Adam { amsgrad: true, corrected_eps: true, ..Adam::default() }),
+    ];
+    rmsprop.into_iter().chain(others).collect()
 }
 
 const INITS: [Init; 3] = [
@@ -49,7 +61,7 @@ fn every_kernel_set_gives_the_portable_ones_bits() {
     let sets = Kernels::available();
     println!("kernel sets on this processor: {:?}", sets.iter().map(|set| set.name()).collect::<Vec<_>>());
     for width in (1..=35).chain([63, 64, 65, 128, 129, 1000, 4096]) {
-        for (at, optimizer) in optimizers().into_iter().enumerate() {
+        for (at, optimizer) in optimizers().into_iter().chain(variants()).enumerate() {
             let run =
                 |kernels| train(&Fixture::new(1, kernels, width, optimizer, INITS[(width + at) % 3]), 40);
             let portable = run(sets[0]);
@@ -101,6 +113,6 @@ fn output_too_large_for_the_cache_equals_small_reads() {
 
     table.engine.accumulate(table.gradients(keys(&ids), &expected)).unwrap();
     table.table.set_lr(1.0).unwrap();
-    table.engine.step(std::slice::from_ref(&table.table)).unwrap();
+    table.engine.step(std::slice::from_ref(&table.table), false).unwrap();
     assert!(table.lookup(keys(&ids)).iter().all(|&value| value == 0.0));
 }

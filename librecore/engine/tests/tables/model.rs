@@ -149,7 +149,7 @@ fn apply(op: &Op, real: &Fixture, map: &mut Map) {
         }
         Op::Prefetch(batch) => real.engine.prefetch(&real.table, &batch.ids).unwrap(),
         Op::Step => {
-            real.engine.step(&tables).unwrap();
+            real.engine.step(&tables, false).unwrap();
             let sums = std::mem::take(&mut map.gathered);
             map.step(sums);
         }

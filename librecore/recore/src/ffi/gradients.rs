@@ -33,7 +33,40 @@ fn span(name: &'static str, tables: &[Arc<Table>]) -> Span {
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_step(tables: In<In<TableHandle>>, table_count: usize) -> Status {
     guard(|| {
-        on_tables(tables, table_count, |store, tables| span("step", tables).around(|| store.step(tables)))
+        on_tables(tables, table_count, |store, tables| {
+            span("step", tables).around(|| store.step(tables, false))
+        })
+    })
+}
+
+/// As recore_step, but the gradients stay, as in PyTorch, until they are discarded.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_apply_gradients(tables: In<In<TableHandle>>, table_count: usize) -> Status {
+    guard(|| {
+        on_tables(tables, table_count, |store, tables| {
+            span("step", tables).around(|| store.step(tables, true))
+        })
+    })
+}
+
+/// Gives each distinct key that the table has gathered here, in rising order as int64, with how often it occurred
+/// and the sum of its gradients; and in `count`, how many there are. That is at most the table's "pending_keys".
+/// `occurrences` and `grads` have room for `key_count` keys.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_gradients(
+    table: In<TableHandle>,
+    keys: Out<u64>,
+    key_count: usize,
+    occurrences: Out<u32>,
+    occurrences_len: usize,
+    grads: Out<f32>,
+    grads_len: usize,
+    count: Out<usize>,
+) -> Status {
+    guard(|| {
+        let (keys, grads) = (keys.buffer("keys", key_count)?.get(), grads.buffer("grads", grads_len)?.get());
+        let (table, occurrences) = (table.get()?, occurrences.buffer("occurrences", occurrences_len)?.get());
+        count.set("count", || table.store.enter()?.engine().gradients(&table.local, keys, occurrences, grads))
     })
 }
 

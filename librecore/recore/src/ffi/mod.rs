@@ -15,6 +15,7 @@ mod part;
 mod pointers;
 mod recstore;
 mod server;
+mod settings;
 mod status;
 mod store;
 mod table;

@@ -3,6 +3,8 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
+use recore_engine::Schema;
+
 use super::pointers::{Handle, In, Out, Owned};
 use super::status::{Status, guard};
 use super::table::TableHandle;
@@ -103,7 +105,8 @@ pub extern "C" fn recore_store_stats(store: In<StoreHandle>, json: Out<*mut c_ch
 /// Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
 /// {"optimizer": {"kind": "adam", "lr": 0.01}, "init": {"kind": "uniform", "low": -0.1, "high": 0.1}}
 /// The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows" and "evict".
-/// With `exist_ok`, a table of that name is returned if its width and settings are the same.
+/// A table that is given no optimizer or initializer takes a framework's: see recore_table_offer.
+/// With `exist_ok`, a table of that name and width is returned if it has these settings, or was made with them.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_create_table(
     store: In<StoreHandle>,
@@ -115,7 +118,8 @@ pub extern "C" fn recore_store_create_table(
 ) -> Status {
     guard(|| {
         table.set_handle(|| {
-            store.get()?.create_table(name.text("name")?, width, settings.json("settings")?, exist_ok)
+            let schema = Schema::parse(&settings.json("settings")?)?;
+            store.get()?.create_table(name.text("name")?, width, schema, exist_ok)
         })
     })
 }

@@ -39,18 +39,6 @@ pub extern "C" fn recore_table_width(table: In<TableHandle>, width: Out<usize>) 
     guard(|| width.set("width", || Ok(table.get()?.local.width())))
 }
 
-/// Gives the floats in a row's optimizer state.
-#[unsafe(no_mangle)]
-pub extern "C" fn recore_table_state_width(table: In<TableHandle>, width: Out<usize>) -> Status {
-    guard(|| width.set("width", || Ok(table.get()?.local.state_width())))
-}
-
-/// Gives the settings that the table was made with, defaults filled in, as JSON for recore_text_free.
-#[unsafe(no_mangle)]
-pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
-    guard(|| json.set_text(|| Ok(to_json(table.get()?.local.settings()))))
-}
-
 /// Gives "rows", "rows_in_memory", "bytes", "cold_bytes", "steps", "skipped_steps", "pending_keys", "expired_rows",
 /// "evicted_rows" and "unadmitted_keys", as JSON for recore_text_free.
 #[unsafe(no_mangle)]
@@ -62,18 +50,6 @@ pub extern "C" fn recore_table_stats(table: In<TableHandle>, json: Out<*mut c_ch
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_len(table: In<TableHandle>, rows: Out<u64>) -> Status {
     guard(|| rows.set("rows", || table.get()?.enter(|store, table| store.row_count(table))))
-}
-
-/// Gives the learning rate.
-#[unsafe(no_mangle)]
-pub extern "C" fn recore_table_lr(table: In<TableHandle>, lr: Out<f64>) -> Status {
-    guard(|| lr.set("lr", || Ok(table.get()?.check_alive()?.lr())))
-}
-
-/// Sets the learning rate of the calls made from now on.
-#[unsafe(no_mangle)]
-pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status {
-    guard(|| table.get()?.check_alive()?.set_lr(lr))
 }
 
 /// Gives the number of steps taken.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use recore_common::{Error, Result, require};
 use recore_engine::{
-    Backend, Checkpoint, Disk, Engine, Gradients, Label, Lookup, Optimizer, Position, Scanned, Settings,
-    Step, Table, TableStats, Write, admit,
+    Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Optimizer, Position, Scanned,
+    Schema, Settings, Step, Table, TableStats, Write, admit,
 };
 use serde_json::{Map, Value, json};
 
@@ -149,7 +149,7 @@ impl Backend for Client {
         &self,
         name: &str,
         width: usize,
-        settings: Settings,
+        Schema { settings, .. }: Schema,
         exist_ok: bool,
     ) -> Result<Arc<Table>> {
         let view = match self.is_for_operators {
@@ -198,6 +198,14 @@ impl Backend for Client {
 
     fn drop_table(&self, _: &str) -> Result<bool> {
         Err(cannot("drop a table"))
+    }
+
+    fn configure(&self, _: &Table, _: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
+        Err(cannot("change a table's settings"))
+    }
+
+    fn describe(&self, table: &Table) -> Result<Description> {
+        Ok(table.describe())
     }
 
     fn table_stats(&self, table: &Table) -> Result<TableStats> {
@@ -256,8 +264,8 @@ impl Backend for Client {
         self.engine.accumulate(parts)
     }
 
-    fn step(&self, tables: &[Arc<Table>]) -> Result<()> {
-        self.engine.use_gathered(tables, |steps| self.take_steps(steps))
+    fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
+        self.engine.use_gathered(tables, keeps, |steps| self.take_steps(steps))
     }
 
     fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {

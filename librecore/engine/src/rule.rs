@@ -1,0 +1,191 @@
+//! The optimizers' arithmetic on one row.
+
+use crate::kernels::math::{map_columns, sum_of_squares};
+
+/// One step's arithmetic, with all that is the same for every row worked out.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    /// The caller adds this much of the row to its gradient.
+    pub weight_decay: f32,
+    pub formula: Formula,
+}
+
+#[derive(Clone, Copy)]
+pub enum Formula {
+    Sgd { lr: f32 },
+    Momentum { lr: f32, momentum: f32, share: f32, nesterov: bool },
+    Adagrad { lr: f32, eps: f32 },
+    RowWiseAdagrad { lr: f32, eps: f32 },
+    Adam { step_size: f32, rates: (f32, f32), eps: f32, keep: f32, amsgrad: bool },
+    Ftrl { lr: f32, l1: f32, l2: f32, beta: f32 },
+    RmsProp(Rms),
+}
+
+#[derive(Clone, Copy)]
+pub struct Rms {
+    pub lr: f32,
+    pub alpha: f32,
+    /// One less `alpha`, rounded once.
+    pub rate: f32,
+    pub eps: f32,
+    pub momentum: f32,
+    pub has_momentum: bool,
+    pub centered: bool,
+}
+
+/// A row's state as its buffers, each as long as the row.
+#[inline(always)]
+fn buffers<const N: usize>(mut state: &mut [f32], width: usize) -> [&mut [f32]; N] {
+    std::array::from_fn(|_| state.split_off_mut(..width).expect("the state has that many"))
+}
+
+impl Rms {
+    /// One column's weight, mean square, momentum and mean. Those that are not kept come as zeros.
+    #[inline(always)]
+    fn column(self, [w, square, momentum, mean]: [f32; 4], g: f32, centered: bool) -> [f32; 4] {
+        let square = self.alpha * square + self.rate * g * g;
+        let mean = if centered { mean + self.rate * (g - mean) } else { 0.0 };
+        // Rounding can take a steady gradient's variance below zero.
+        let deviation = if centered { (square - mean * mean).max(0.0) } else { square }.sqrt();
+        let momentum = self.momentum * momentum + g / (deviation + self.eps);
+        [w - self.lr * momentum, square, momentum, mean]
+    }
+
+    #[inline(always)]
+    fn apply(self, row: &mut [f32], state: &mut [f32], grad: &[f32]) {
+        match (self.has_momentum, self.centered) {
+            (false, false) => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, square], g| {
+                    let [w, square, ..] = self.column([w, square, 0.0, 0.0], g, false);
+                    [w, square]
+                },
+            ),
+            (true, false) => {
+                let [squares, momenta] = buffers(state, grad.len());
+                map_columns(
+                    [row, squares, momenta],
+                    grad,
+                    #[inline(always)]
+                    |[w, square, momentum], g| {
+                        let [w, square, momentum, _] = self.column([w, square, momentum, 0.0], g, false);
+                        [w, square, momentum]
+                    },
+                );
+            }
+            (false, true) => {
+                let [squares, means] = buffers(state, grad.len());
+                map_columns(
+                    [row, squares, means],
+                    grad,
+                    #[inline(always)]
+                    |[w, square, mean], g| {
+                        let [w, square, _, mean] = self.column([w, square, 0.0, mean], g, true);
+                        [w, square, mean]
+                    },
+                );
+            }
+            (true, true) => {
+                let [squares, momenta, means] = buffers(state, grad.len());
+                map_columns(
+                    [row, squares, momenta, means],
+                    grad,
+                    #[inline(always)]
+                    |column, g| self.column(column, g, true),
+                );
+            }
+        }
+    }
+}
+
+impl Rule {
+    /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
+    /// start it before the row is locked.
+    #[inline(always)]
+    pub fn summarize(&self, grad: &[f32]) -> f32 {
+        match self.formula {
+            Formula::RowWiseAdagrad { .. } => sum_of_squares(grad) / grad.len() as f32,
+            _ => 0.0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32) {
+        match self.formula {
+            Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
+            Formula::Momentum { lr, momentum, share, nesterov } => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, buffer], g| {
+                    let buffer = momentum * buffer + share * g;
+                    [w - lr * if nesterov { g + momentum * buffer } else { buffer }, buffer]
+                },
+            ),
+            Formula::RmsProp(rms) => rms.apply(row, state, grad),
+            Formula::Adagrad { lr, eps } => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, squares], g| {
+                    let squares = squares + g * g;
+                    [w - lr * (g / (squares.sqrt() + eps)), squares]
+                },
+            ),
+            Formula::RowWiseAdagrad { lr, eps } => {
+                state[0] += summary;
+                let rate = lr / (state[0].sqrt() + eps);
+                map_columns([row], grad, |[w], g| [w - rate * g]);
+            }
+            Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
+                let [first, second, largest] = buffers(state, grad.len());
+                map_columns(
+                    [row, first, second, largest],
+                    grad,
+                    #[inline(always)]
+                    |[w, first, second, largest], g| {
+                        let first = first + rates.0 * (g - first);
+                        let second = second + rates.1 * (g * g - second);
+                        let largest = if second < largest { largest } else { second };
+                        [keep * w - step_size * (first / (largest.sqrt() + eps)), first, second, largest]
+                    },
+                );
+            }
+            Formula::Adam { step_size, rates, eps, keep, amsgrad: false } => {
+                let (first, second) = state.split_at_mut(grad.len());
+                map_columns(
+                    [row, first, second],
+                    grad,
+                    #[inline(always)]
+                    |[w, first, second], g| {
+                        let first = first + rates.0 * (g - first);
+                        let second = second + rates.1 * (g * g - second);
+                        [keep * w - step_size * (first / (second.sqrt() + eps)), first, second]
+                    },
+                );
+            }
+            Formula::Ftrl { lr, l1, l2, beta } => {
+                let (squares, linear) = state.split_at_mut(grad.len());
+                map_columns(
+                    [row, squares, linear],
+                    grad,
+                    #[inline(always)]
+                    |[w, before, linear], g| {
+                        let squares = before + g * g;
+                        let root = squares.sqrt();
+                        let linear = linear + g - (root - before.sqrt()) / lr * w;
+                        let curvature = (beta + root) / lr + l2;
+                        let is_zero = linear.abs() <= l1 || curvature == 0.0;
+                        [
+                            if is_zero { 0.0 } else { (l1.copysign(linear) - linear) / curvature },
+                            squares,
+                            linear,
+                        ]
+                    },
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! A table's settings, with what decides how they change.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{DType, Error, Init, Optimizer, Result, Settings};
+
+/// What a table was not given, and so takes from the framework that uses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[allow(missing_docs)]
+pub struct Inherits {
+    pub optimizer: bool,
+    pub lr: bool,
+    pub init: bool,
+}
+
+/// All of a table that `configure` can change.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    /// With the seed filled in, once it is a table's.
+    pub settings: Settings,
+    /// The base rate, which no schedule changes.
+    pub lr: f64,
+    /// What it was not given.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inherits: Inherits,
+    /// Rises with each change, so that shards agree on which is the later.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revision: u64,
+    /// Rises each time that all optimizer state starts afresh.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restarts: u64,
+    /// Set by the first change: see `identity`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    first_tag: Option<u32>,
+}
+
+/// What a framework would give a table that has none of its own.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Offer {
+    optimizer: Option<Optimizer>,
+    /// Only for a table that is empty.
+    pub init: Option<Init>,
+    /// Whether the optimizer is a new one, whose state starts afresh even if its kind is the same.
+    restart: bool,
+}
+
+/// A field that came after version 1 is written only when it is used, so tags and messages stay the same.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl From<Settings> for Schema {
+    fn from(settings: Settings) -> Self {
+        let (lr, inherits) = (settings.optimizer.lr(), Inherits::default());
+        Self { settings, lr, inherits, revision: 0, restarts: 0, first_tag: None }
+    }
+}
+
+impl Schema {
+    /// Of a new table. It inherits the optimizer and initializer that `fields` leave out.
+    pub fn parse(fields: &Map<String, Value>) -> Result<Self> {
+        let inherits = Inherits { optimizer: true, lr: true, init: true };
+        Self { inherits, ..Settings::default().into() }.with(fields)
+    }
+
+    /// The tag of the settings that the table was made with. It tells the table from another of its name.
+    pub fn identity(&self) -> u32 {
+        self.first_tag.unwrap_or_else(|| self.settings.tag())
+    }
+
+    /// Whether the two are of one table, perhaps at different times.
+    pub fn is_of_same_table(&self, other: &Self) -> bool {
+        self.settings == other.settings || self.identity() == other.identity()
+    }
+
+    /// With these settings of table `name` replaced. "lr" is the base rate.
+    pub fn configured(self, name: &str, fields: &Map<String, Value>) -> Result<Self> {
+        let mut fields = fields.clone();
+        let lr = fields.remove("lr").map(serde_json::from_value).transpose().map_err(malformed)?;
+        let mut new = self.with(&fields)?;
+        if let Some(lr) = lr {
+            (*new.settings.optimizer.lr_mut(), new.lr, new.inherits.lr) = (lr, lr, false);
+        }
+        Ok(new.after(self, name))
+    }
+
+    /// With what table `name` takes of the offer.
+    pub fn offered(self, name: &str, offer: Offer) -> Self {
+        let mut new = self;
+        if let Some(optimizer) = offer.optimizer.filter(|_| self.inherits.optimizer) {
+            new.settings.optimizer = optimizer;
+            new.lr = if self.inherits.lr { optimizer.lr() } else { self.lr };
+            new.restarts += u64::from(offer.restart);
+        }
+        if let Some(init) = offer.init.filter(|_| self.inherits.init && self.settings.init == Init::default())
+        {
+            new.settings.init = init;
+        }
+        new.after(self, name)
+    }
+
+    /// A null optimizer or initializer is inherited from now on.
+    fn with(mut self, fields: &Map<String, Value>) -> Result<Self> {
+        let mut all = serde_json::json!(self.settings);
+        for (field, value) in fields {
+            let is_null = value.is_null();
+            match field.as_str() {
+                "optimizer" => (self.inherits.optimizer, self.inherits.lr) = (is_null, is_null),
+                "init" => self.inherits.init = is_null,
+                _ => {}
+            }
+            match field.as_str() {
+                "optimizer" if is_null => {}
+                "init" if is_null => all[field] = serde_json::json!(Init::default()),
+                _ => all[field] = value.clone(),
+            }
+        }
+        self.settings = serde_json::from_value(all).map_err(malformed)?;
+        if self.settings.dtype == DType::Int8 && self.inherits.optimizer {
+            self.settings.optimizer = Optimizer::default();
+        }
+        if fields.get("optimizer").is_some_and(|optimizer| !optimizer.is_null()) {
+            self.lr = self.settings.optimizer.lr();
+        }
+        Ok(self)
+    }
+
+    /// As the revision that follows `old`, unless it changes nothing.
+    fn after(mut self, old: Self, name: &str) -> Self {
+        self.settings.init = self.settings.init.seeded(name);
+        if self != old {
+            self.restarts += u64::from(!self.settings.optimizer.is_same_kind(&old.settings.optimizer));
+            (self.revision, self.first_tag) = (old.revision + 1, Some(old.identity()));
+        }
+        self
+    }
+}
+
+fn malformed(cause: serde_json::Error) -> Error {
+    Error::InvalidArgument(format!("bad settings: {cause}"))
+}

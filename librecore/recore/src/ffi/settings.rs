@@ -1,0 +1,88 @@
+//! A table's settings and learning rate.
+
+use std::ffi::c_char;
+
+use serde_json::json;
+
+use super::pointers::{In, Out};
+use super::status::{Status, guard};
+use super::table::TableHandle;
+use crate::store::to_json;
+
+/// Gives the floats in a row's optimizer state.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_state_width(table: In<TableHandle>, width: Out<usize>) -> Status {
+    guard(|| width.set("width", || Ok(table.get()?.describe()?.state_width())))
+}
+
+/// Gives the table's settings, defaults filled in, as JSON for recore_text_free.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
+    guard(|| json.set_text(|| Ok(to_json(&table.get()?.describe()?.schema.settings))))
+}
+
+/// Gives a JSON object, to be freed with recore_text_free:
+///   "base_lr"          the rate without any schedule
+///   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
+///   "optimizer_steps"  the steps since its optimizer state last started afresh
+///   "identity"         a number that tells it from a table of its name that was made with other settings
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_info(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
+    guard(|| {
+        let table = table.get()?.describe()?;
+        let info = json!({
+            "base_lr": table.schema.lr,
+            "inherits": table.schema.inherits,
+            "optimizer_steps": table.optimizer_steps(),
+            "identity": table.schema.identity(),
+        });
+        json.set_text(|| Ok(to_json(&info)))
+    })
+}
+
+/// Changes the settings that `settings` names, between two calls. It is a JSON object as for
+/// recore_store_create_table, and also takes "lr", the base rate. Rows, gathered gradients and handles stay.
+/// Optimizer state that the new optimizer cannot use starts afresh. A null "optimizer" or "init" is inherited again.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_configure(table: In<TableHandle>, settings: In<c_char>) -> Status {
+    guard(|| table.get()?.configure(&settings.json("settings")?))
+}
+
+/// For a framework: offers the table what it may not have been given. `offer` is a JSON object:
+///   "optimizer"  taken, with its rate, unless the table has its own
+///   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
+///   "init"       taken while the table is empty and has none
+/// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_offer(
+    table: In<TableHandle>,
+    offer: In<c_char>,
+    inherits: Out<bool>,
+) -> Status {
+    guard(|| inherits.set("inherits", || table.get()?.offer(offer.json("offer")?)))
+}
+
+/// Gives the learning rate of the calls made from now on.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_lr(table: In<TableHandle>, lr: Out<f64>) -> Status {
+    guard(|| lr.set("lr", || Ok(table.get()?.check_alive()?.lr())))
+}
+
+/// Sets the base rate, which checkpoints keep, for the calls made from now on. It ends any schedule.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status {
+    guard(|| table.get()?.check_alive()?.set_lr(lr))
+}
+
+/// For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its
+/// own scales it alike, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer: without it,
+/// the call does nothing once recore_table_set_lr has ended the schedule.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_table_schedule_lr(
+    table: In<TableHandle>,
+    lr: f64,
+    unscaled: f64,
+    starts: bool,
+) -> Status {
+    guard(|| table.get()?.check_alive()?.schedule(lr, unscaled, starts))
+}
