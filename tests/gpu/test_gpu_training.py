@@ -37,6 +37,37 @@ def test_training_follows_the_cpu(options):
     torch.testing.assert_close(trained("cuda", **options), trained("cpu"))
 
 
+SCRIPTS = {
+    "adam": (lambda it: torch.optim.Adam(it, 0.01, eps=1e-6), None),
+    "fused, scaled": (lambda it: torch.optim.AdamW(it, 0.01, fused=True), None),
+    "by norm": (lambda it: torch.optim.SGD(it, 0.1, momentum=0.9), nn.utils.clip_grad_norm_),
+    "by value": (lambda it: torch.optim.RMSprop(it, eps=0.01), nn.utils.clip_grad_value_),
+    "adagrad": (lambda it: torch.optim.Adagrad(it, 0.1, eps=0.01), None),
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_stock_script_follows_pytorchs_layer(script):
+    results, (make_optimizer, clip) = [], SCRIPTS[script]
+    for layers in (recore.torch, nn):
+        torch.manual_seed(0)
+        dense, rows = nn.Linear(16, 1), torch.randn(50, 16)
+        model = nn.Sequential(layers.Embedding.from_pretrained(rows, freeze=False), dense).cuda()
+        optimizer, scaler = make_optimizer(model.parameters()), torch.amp.GradScaler(init_scale=1024)
+        for step in range(6):
+            optimizer.zero_grad()
+            loss = model(torch.arange(100, device="cuda") % 50).square().mean()
+            scaler.scale(loss * (torch.inf if step == 2 else 1)).backward()
+            if clip:
+                scaler.unscale_(optimizer)
+                clip(model.parameters(), 0.001)
+            scaler.step(optimizer)
+            scaler.update()
+        assert all(it.is_cuda for it in model.parameters())
+        results.append((model[0].weight.detach().clone(), dense.weight, scaler.get_scale()))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
 def test_rows_that_were_looked_up_early_are_used(stream):
     embedding, batches = recore.torch.Embedding(4), [torch.arange(start, 1000).cuda() for start in range(4)]
     stream.synchronize()

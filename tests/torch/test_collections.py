@@ -170,7 +170,7 @@ def test_a_collection_reopens_its_tables_and_a_follower_serves_them(tmp_path):
     ):
         ours = rt.EmbeddingBagCollection(configs, optimizer=ADAGRAD, init=recore.Normal(), store=store)
         served = rt.EmbeddingBagCollection(configs, store=reader)
-        assert ours.table("own").init == served.table("own").init == recore.Normal(seed=7)
+        assert ours.table("own").init == served.table("own").init != served.table("shared").init
         assert torch.equal(ours(batch).values(), first) and not store.stats()["changed"]
         second = step(ours)
         store.checkpoint()
@@ -198,3 +198,55 @@ def test_a_collection_that_disagrees_with_its_store_is_refused_and_adds_no_table
     with pytest.raises(recore.AlreadyExistsError, match='"old" already exists'):
         rt.EmbeddingCollection([EmbeddingConfig(5, 2, "new"), config], store=store, **settings)
     assert store.tables() == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("values", "lengths", "sizes", "inverse"),
+    [
+        ([1, 2, 3, 4, 5, 6], [1] * 6, None, [[1, 0]] * 3),
+        ([1, 2, 3, 4, 5, 6], [1] * 6, None, [[0, 1, 0], [1, 1, 1], [0, 0, 1]]),
+        (
+            [1, 2, 3, 4, 5, 6, 7],
+            [2, 1, 0, 3, 1, 0],
+            [[1], [3], [2]],
+            [[0, 0, 0, 0], [2, 1, 0, 2], [0, 1, 1, 0]],
+        ),
+    ],
+)
+def test_inverse_indices_and_batch_sizes_by_feature(values, lengths, sizes, inverse):
+    batch = KeyedJaggedTensor(
+        ["c", "a", "b"],
+        torch.tensor(values),
+        lengths=torch.tensor(lengths),
+        stride_per_key_per_rank=sizes,
+        inverse_indices=(["c", "a", "b"], torch.tensor(inverse)),
+    )
+    ours, theirs = rt.EmbeddingBagCollection(bag_configs()), torchrec.EmbeddingBagCollection(bag_configs())
+    ours.load_state_dict(theirs.state_dict())
+    results = []
+    for module in (ours, theirs):
+        module(batch).values().square().sum().backward()
+        torch.optim.SGD(module.parameters(), 0.1).step()
+        results.append(module(batch).to_dict())
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("init", [None, recore.Normal(), recore.Normal(seed=3)])
+def test_initial_rows_follow_pytorchs_seed_and_differ_between_tables(init):
+    def rows(seed):
+        torch.manual_seed(seed)
+        ours = rt.EmbeddingCollection([EmbeddingConfig(9, 4, name) for name in ("user", "item")], init=init)
+        return [ours.table(name).read([5]).tolist() for name in ("user", "item")]
+
+    assert rows(0) == rows(0) and rows(0)[0] != rows(0)[1]
+    assert (rows(0) == rows(1)) == (init == recore.Normal(seed=3))
+
+
+def test_a_collections_tables_are_layers_that_a_script_can_initialize():
+    ours = rt.EmbeddingBagCollection(bag_configs(), missing="zeros")
+    for module in ours.modules():
+        if isinstance(module, torch.nn.EmbeddingBag):
+            torch.nn.init.constant_(module.weight, 2)
+    assert (ours.table("own").read([2**50]) == 2).all() and not ours.eval()(features()).values().any()
+    ours.reset_parameters()
+    assert ours.table("own").init.high == 20**-0.5

@@ -34,6 +34,18 @@ def test_an_embedding_makes_the_round_trip(tmp_path, dtype):
     assert torch.equal(again(keys), expected)
 
 
+def test_an_imported_matrix_follows_a_stock_optimizer(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((3, 1), np.float32))
+    for line in ("import s t rows.npy", "export s t out.safetensors", "import s again out.safetensors"):
+        run(tmp_path, line).check_returncode()
+    with recore.open(tmp_path / "s") as store:
+        for name in ("t", "again"):
+            layer = recore.torch.Embedding(store.table(name))
+            layer(torch.tensor([1])).backward()
+            torch.optim.SGD(layer.parameters(), 0.25).step()
+            assert layer(torch.tensor([1])).item() == 0.75
+
+
 def test_a_recore_modules_state_dict_is_imported_whole(tmp_path, store):
     table = store.create_table("t", 2, recore.Adam(lr=0.5), recore.Normal())
     table.update([7, -1], [[1.0, 2.0], [3.0, 4.0]])

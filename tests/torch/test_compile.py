@@ -4,6 +4,7 @@ import pytest
 import recore
 import recore.torch as rt
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 
@@ -41,3 +42,15 @@ def test_compiled_training_equals_eager(in_backward):
             optimizer.step()
         results.append((weights.grad, rows.state_dict(), bags.state_dict()))
     assert_close(*results)
+
+
+def test_models_of_one_class_share_their_compiled_code():
+    counter, ids = CompileCounterWithBackend("aot_eager"), torch.tensor([[1, 2]])
+    for _ in range(12):
+        model = torch.nn.Sequential(rt.EmbeddingBag(9, 3, mode="sum"), torch.nn.Tanh())
+        before = model(ids)
+        compiled = torch.compile(model, backend=counter, fullgraph=True)(ids)
+        compiled.sum().backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+        assert torch.equal(compiled, before) and len(model[0].table) == 2
+    assert counter.frame_count == 1

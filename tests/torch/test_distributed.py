@@ -1,12 +1,10 @@
-"""Ranks in real processes. Most are forked from one that has loaded PyTorch, which takes seconds."""
+"""One store for several ranks."""
 
-import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import traceback
 import warnings
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
@@ -22,57 +20,6 @@ import torch.distributed as dist
 from rank_job import STEPS, Model, batch, contents, optimizers_of, train
 from recore.torch._hosts import Host
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pytest", "recore.torch", "torch._dynamo"])
-
-
-def _rank(pipe, environment, body, arguments):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
-    try:
-        pipe.send((True, body(int(environment["RANK"]), *arguments)))
-    except BaseException:
-        pipe.send((False, traceback.format_exc()))
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    """Gives each rank's result, or None if it was killed. As under torchrun, jobs share a key-value store."""
-    keys = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(keys.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-    }
-
-    def run(body, *arguments, size=2):
-        with ExitStack() as stack:
-            pipes, outcomes = [], []
-            for rank in range(size):
-                ours, theirs = FORKS.Pipe(duplex=False)
-                environment = {
-                    **shared,
-                    "RANK": str(rank),
-                    "WORLD_SIZE": str(size),
-                    "CUDA_VISIBLE_DEVICES": "",
-                }
-                process = FORKS.Process(target=_rank, args=(theirs, environment, body, arguments))
-                process.start()
-                stack.callback(process.join)
-                stack.callback(process.kill)
-                theirs.close()
-                pipes.append(ours)
-            for pipe in pipes:
-                assert pipe.poll(120), f"a rank hangs; the earlier ones gave {outcomes}"
-                try:
-                    outcomes.append(pipe.recv())
-                except EOFError:
-                    outcomes.append((True, None))
-        assert all(is_ok for is_ok, _ in outcomes), "\n".join(text for is_ok, text in outcomes if not is_ok)
-        return [result for _, result in outcomes]
-
-    yield run
 
 
 @pytest.fixture
@@ -215,7 +162,7 @@ def test_steps_in_backward_are_refused_if_a_rank_misses_one(ranks):
 
 def unhurried(rank):
     with rt.distributed.open(mode="async") as store:
-        module = rt.Embedding(store.create_table("t", 2, recore.SGD(1.0), exist_ok=True))
+        module = rt.Embedding(store.create_table("t", 2, recore.SGD(1.0), recore.Zeros(), exist_ok=True))
         optimizer = rt.Optimizer(module)
         for _ in range(3 + 2 * rank):
             module(torch.tensor([7, rank])).sum().backward()
@@ -232,7 +179,7 @@ def wrapping_private_tables(rank):
     dist.init_process_group("gloo", init_method="env://")
     module = rt.Embedding(4)
     module.extra = torch.nn.Parameter(torch.ones(1))
-    with pytest.warns(UserWarning, match="each rank would train its own copy"):
+    with pytest.raises(ValueError, match=r"each rank would train a copy.*store=store"):
         DDP(module)
 
     group = [dist.new_group([other]) for other in range(2)][rank]
@@ -240,7 +187,7 @@ def wrapping_private_tables(rank):
         return store.servers
 
 
-def test_a_store_may_be_for_one_group_and_ddp_warns_of_embedded_tables(ranks):
+def test_a_store_may_be_for_one_group_and_ddp_refuses_embedded_tables(ranks):
     [first], [second] = ranks(wrapping_private_tables)
     assert first != second and first.startswith("127.0.0.1:")
 
@@ -269,7 +216,9 @@ def saving_and_loading(rank, path):
 
         with pytest.raises(RuntimeError, match="lacks table 'large'"):
             model.load_state_dict(by_reference)
-        with pytest.raises(recore.InvalidArgumentError, match=r"rank 0 is at .*state_dict.* rank 1 at Optim"):
+        with pytest.raises(
+            recore.InvalidArgumentError, match=r"rank 0 is at .*state_dict.* rank 1 at an optim"
+        ):
             optimizers_of(model)[0].step() if rank else rt.state_dict(model, "only rank 0")
         return results
 

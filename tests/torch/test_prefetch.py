@@ -1,6 +1,9 @@
 """The loader wrapper."""
 
+import queue
 import threading
+import weakref
+from itertools import islice
 
 import pytest
 import recore
@@ -72,3 +75,31 @@ def test_rows_read_before_a_load_are_not_served_after_it():
     ):
         assert turn == 0 or module(ids) == turn - 1
         module.load_state_dict({"weight": torch.tensor([[float(turn)]])})
+
+
+def test_leaving_the_loop_does_not_wait_for_the_loader():
+    batches = queue.Queue()
+    batches.put(0)
+    loader = iter(batches.get, None)
+    assert next(iter(rt.Prefetcher(loader, {}))) == 0
+    batches.put(1), batches.put(None)
+    assert list(rt.Prefetcher(loader, {})) == [1]
+
+
+@pytest.mark.parametrize("make", [lambda: iter(range(7)), lambda: (batch for batch in range(7))])
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_an_iterator_goes_on_where_the_last_loop_stopped(make, is_reused):
+    loader = make()
+    first = rt.Prefetcher(loader, {})
+    rounds = [list(islice(first if is_reused else rt.Prefetcher(loader, {}), 2)) for _ in range(5)]
+    assert rounds == [[0, 1], [2, 3], [4, 5], [6], []]
+    assert [list(islice(rt.Prefetcher(range(7), {}), 2)) for _ in range(2)] == [[0, 1], [0, 1]]
+
+
+def test_an_abandoned_iterator_is_let_go():
+    loader = (batch for batch in range(7))
+    reference = weakref.ref(loader)
+    next(iter(rt.Prefetcher(loader, {})))
+    del loader
+    list(rt.Prefetcher([], {}))
+    assert reference() is None

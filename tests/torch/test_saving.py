@@ -99,9 +99,10 @@ def test_rows_load_under_another_optimizer_with_a_warning():
     assert_same(model, other)
 
 
-def test_a_users_table_refuses_rows_from_another_initializer(store):
-    with pytest.raises(RuntimeError, match="unseen keys would differ"):
-        rt.Embedding(store.create_table("t", 4)).load_state_dict(rt.Embedding(4).state_dict())
+def test_a_table_in_a_store_takes_the_saved_initializer_and_rule(store):
+    model, other = rt.Embedding(4), rt.Embedding(store.create_table("t", 4))
+    other.load_state_dict(trained(model).state_dict())
+    assert_same(trained(model), trained(other))
 
 
 def test_new_modules_differ_and_follow_the_seed():

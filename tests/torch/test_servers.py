@@ -39,6 +39,7 @@ def test_a_collection_makes_its_tables_there_and_finds_them_again(remote, store)
     features = torchrec.KeyedJaggedTensor(["a", "b"], torch.arange(5), lengths=torch.tensor([2, 0, 1, 2]))
     results = []
     for home in (remote, store):
+        torch.manual_seed(0)
         tables = rt.EmbeddingBagCollection(configs, store=home)
         tables(features).values().sum().backward()
         rt.Optimizer(tables).step()

@@ -256,8 +256,8 @@ def test_a_private_table_keeps_its_settings_through_a_load(make, row_dtype, rows
 
 
 def test_settings_that_cannot_apply_are_refused(store):
-    with pytest.raises(TypeError, match=r"'dtype'.*row_dtype"):
-        rt.Embedding(4, dtype=torch.float16)
+    with pytest.raises(TypeError, match=r"'rows'.*max_rows"):
+        rt.Embedding(4, rows=5)
     with pytest.raises(ValueError, match="its own max_rows"):
         rt.Embedding(store.create_table("t", 4), max_rows=5)
 

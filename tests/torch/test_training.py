@@ -8,7 +8,7 @@ import recore
 import recore.torch as rt
 import torch
 from torch import nn, tensor
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error:.*recore")
@@ -121,7 +121,7 @@ def test_every_zero_grad_reaches_the_table(zero):
 
 
 def test_modules_can_share_a_table(store):
-    table = store.create_table("t", 1, recore.Adagrad(1))
+    table = store.create_table("t", 1, recore.Adagrad(1), recore.Zeros())
     model = nn.ModuleList([rt.Embedding(table), rt.EmbeddingBag(store.table("t"))])
     optimizer = rt.Optimizer(model)
     sum(module(tensor([[7]])).sum() for module in model).backward()
@@ -131,7 +131,7 @@ def test_modules_can_share_a_table(store):
 
 
 def test_groups_and_frozen_tables():
-    model = nn.ModuleList(rt.Embedding(1, init=recore.Zeros()) for _ in range(3))
+    model = nn.ModuleList(rt.Embedding(1, optimizer=recore.SGD(), init=recore.Zeros()) for _ in range(3))
     model[2].requires_grad_(False)
     optimizer = rt.Optimizer(
         [{"params": model[0].parameters(), "lr": 3}, {"params": model[1:].parameters()}], lr=2
@@ -205,28 +205,6 @@ def test_an_overflow_without_a_scaler_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "miss",
-    [
-        lambda model: clip_grad_value_(model.parameters(), 1),
-        lambda model: [parameter.grad.square().sum() for parameter in model.parameters()],
-        lambda model: [parameter.grad.abs().max() for parameter in model.parameters()],
-        lambda model: [parameter.grad.clone().norm() for parameter in model.parameters()],
-        lambda model: [parameter.grad.add_(1) for parameter in model.parameters()],
-        lambda model: [setattr(parameter, "grad", parameter.grad / 2) for parameter in model.parameters()],
-        lambda model: [setattr(each.grad, "data", each.grad.data / 2) for each in model.parameters()],
-        lambda model: torch.cat([parameter.grad.flatten() for parameter in model.parameters()]),
-    ],
-)
-def test_what_would_miss_the_gradients_is_an_error(miss):
-    model, optimizers = twins()[0]
-    model(IDS).sum().backward()
-    with pytest.raises(ValueError, match="dense_parameters"):
-        miss(model)
-        optimizers[1].step()
-    assert len(list(rt.dense_parameters(model))) == 2
-
-
-@pytest.mark.parametrize(
     "dense",
     [
         lambda parameters: torch.optim.SGD(parameters, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -240,7 +218,7 @@ def test_what_would_miss_the_gradients_is_an_error(miss):
         torch.optim.RMSprop,
     ],
 )
-def test_dense_optimizers_pass_over_tables(dense):
+def test_stock_optimizers_leave_alone_the_tables_that_recores_holds(dense):
     results = []
     for parameters_of in (nn.Module.parameters, rt.dense_parameters):
         model, optimizers = twins()[0]
@@ -255,15 +233,25 @@ def test_dense_optimizers_pass_over_tables(dense):
     assert_close(*results)
 
 
-def test_gradients_that_no_step_gets_are_warned_of():
+def test_gradients_that_no_optimizer_holds_are_warned_of_and_merged():
     module = rt.Embedding(1)
-    module(IDS).sum().backward()
-    with pytest.warns(UserWarning, match="no optimizer steps them"):
-        module(IDS).sum().backward()
-    optimizer = rt.Optimizer(module)
-    module.zero_grad()
-    with pytest.warns(UserWarning, match="before their step"):
+    with pytest.warns(UserWarning, match="no optimizer holds it"):
+        for _ in range(200):
+            module(IDS).sum().backward()
+    assert module.table.stats()["pending_keys"] < 64 * len(IDS)
+    assert module.table.gradients()[1].tolist() == [[200], [600], [200]]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_stock_optimizers_zero_grad_after_its_step_leaves_the_tables_theirs(set_to_none):
+    module, optimizer = zeros(recore.SGD(1))
+    stock = torch.optim.Adam(module.parameters())
+    for _ in range(2):
+        module(tensor([1])).sum().backward()
+        stock.step()
+        stock.zero_grad(set_to_none)
         optimizer.step()
+    assert values(module, [1]) == [-2]
 
 
 def test_a_step_inside_backward_follows_its_scheduler_and_refuses_what_it_excludes():
@@ -290,17 +278,16 @@ def test_only_passes_that_fill_grad_reach_the_table():
     optimizer, weights = rt.Optimizer(bags.named_parameters()), torch.ones(1, 1, requires_grad=True)
     loss = bags(tensor([[1]]), per_sample_weights=weights).sum()
     assert torch.autograd.grad(loss, [weights], retain_graph=True)[0] == 2
-    torch.autograd.grad(loss, [*bags.parameters()], retain_graph=True, allow_unused=True)
     loss.backward(inputs=[weights], retain_graph=True)
     assert bags.table.stats()["pending_keys"] == 0
     loss.backward(inputs=[*bags.parameters()], retain_graph=True)
-    (loss + sum(parameter.square().sum() for parameter in bags.parameters())).backward(retain_graph=True)
+    loss.backward(retain_graph=True)
     optimizer.step()
     assert values(bags, [1]) == [0]
     with pytest.raises(RuntimeError, match="twice"):
         torch.autograd.grad(loss.square(), [weights], create_graph=True)[0].backward()
 
 
-def test_a_group_cannot_set_what_the_table_fixed():
-    with pytest.raises(ValueError, match="weight_decay is fixed"):
+def test_a_group_cannot_set_the_tables_rule():
+    with pytest.raises(ValueError, match="weight_decay is part of a table's rule"):
         rt.Optimizer([{"params": rt.Embedding(1).parameters(), "weight_decay": 0.1}])

@@ -1,17 +1,23 @@
-"""recore's tables as PyTorch modules. The collections need TorchRec; the rest does not."""
+"""recore's tables as PyTorch modules. The collections and sharders need TorchRec; the rest does not."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import _dcp as _dcp
 from . import _ddp as _ddp
+from . import _fsdp as _fsdp
 from . import distributed
 from ._lookups import read, update
-from ._modules import Embedding, EmbeddingBag, dense_parameters, state_dict
+from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer
 from ._prefetch import Prefetcher
+from ._table_module import dense_parameters, state_dict
 
 if TYPE_CHECKING:
     from ._collections import EmbeddingBagCollection as EmbeddingBagCollection
     from ._collections import EmbeddingCollection as EmbeddingCollection
+    from ._sharders import EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder
+    from ._sharders import EmbeddingCollectionSharder as EmbeddingCollectionSharder
 
 __all__ = [
     "Embedding",
@@ -27,8 +33,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("EmbeddingBagCollection", "EmbeddingCollection"):
-        from . import _collections
-
-        return getattr(_collections, name)
+    if name.removesuffix("Sharder") in ("EmbeddingBagCollection", "EmbeddingCollection"):
+        return getattr(
+            import_module("._sharders" if name.endswith("Sharder") else "._collections", __name__), name
+        )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

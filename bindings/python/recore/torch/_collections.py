@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +12,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import recore
 
-from .._call import POOLINGS
-from . import _saving
-from ._lookups import Pool, Read, as_keys, as_weights
-from ._modules import LookupModule, TableModule, given_settings, padding_key
+from .. import _arguments as arguments
+from .._call import POOLINGS, Missing
+from ._lookups import Parts, Pool, Read, as_keys, as_weights
+from ._modules import Embedding, EmbeddingBag
+from ._table_module import LookupModule, TableModule, padding_key
+from ._tables import given_settings, open_table
 
 try:
     from torchrec import EmbeddingBagConfig, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -64,44 +69,43 @@ def _settings_for(config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"dtype": _DTYPES[config.data_type.value], **given}
 
 
-def _reopen(table: recore.Table, width: int, given: dict[str, Any]) -> recore.Table:
-    """Refuses settings that differ from the table's. Those left out, a seed among them, are the table's."""
-    settings = {**_saving.settings_of(table), **given}
-    if getattr(settings["init"], "seed", 0) is None:
-        settings["init"] = replace(settings["init"], seed=getattr(table.init, "seed", None))
-    return table.store.create_table(table.name, width, exist_ok=True, **settings)
+def _own_seed(init: recore.Init, name: str) -> recore.Init:
+    """One seed for all tables would give an id the same row in each."""
+    if (seed := getattr(init, "seed", None)) is None:
+        return init
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
+    return replace(init, seed=int.from_bytes(digest, "little"))  # type: ignore[call-arg]
 
 
 def _tables_for(
     configs: Sequence[Any], store: recore.Store, settings: Mapping[str, Any]
 ) -> dict[str, recore.Table]:
     """A refusal leaves no new table behind, since a store with a path would keep it."""
-    stats, tables, new = store.stats(), {}, []
+    before, tables = store.tables(), {}
     try:
         for config in configs:
-            given = _settings_for(config, settings)
-            if config.name in stats["tables"] or stats.get("read_only"):
-                tables[config.name] = _reopen(store.table(config.name), config.embedding_dim, given)
-            else:
-                given["init"] = given.get("init") or _init_of(config)
-                tables[config.name] = store.create_table(  # On servers, another rank may be making it too.
-                    config.name, config.embedding_dim, exist_ok=bool(store.servers), **given
-                )
-                new.append(config.name)
+            name, given = config.name, _settings_for(config, settings)
+            is_shared = len(configs) > 1 and isinstance(settings["init"], recore.Init)
+            if is_shared and not (name in before and store.table(name).init == given["init"]):
+                given["init"] = _own_seed(given["init"], name)
+            tables[name] = open_table(store, name, config.embedding_dim, given, partial(_init_of, config))
     except recore.Error:
-        for name in new:
+        for name in {config.name for config in configs} & (set(store.tables()) - set(before)):
             store.drop_table(name)
         raise
     return tables
 
 
 class _Collection(LookupModule):
+    _FORCE_STATE_DICT_LOAD = True
+
     def __init__(
         self,
         configs: Sequence[Any],
         device: Any,
         store: recore.Store | None,
         padding_idx: int | None,
+        missing: Missing,
         settings: dict[str, Any],
     ) -> None:
         super().__init__()
@@ -113,9 +117,14 @@ class _Collection(LookupModule):
                 f"a collection needs one or more tables with different names; got {names}"
             )
         self.padding_idx = padding_key(padding_idx)
+        self.missing = arguments.choice("missing", missing, "initial", "zeros")  # type: ignore[assignment]
         self._configs = list(configs)
         tables = _tables_for(configs, recore.open() if store is None else store, settings)
-        self._tables = {name: TableModule(table, is_private=store is None) for name, table in tables.items()}
+        self._tables: dict[str, TableModule] = {it.name: self._layer(it, tables[it.name]) for it in configs}
+        for layer in self._tables.values():
+            layer._link.is_private = store is None
+            if device is not None:
+                layer.to(device)
         for config in configs:  # As TorchRec does, and its models expect.
             config.feature_names = config.feature_names or [config.name]
 
@@ -125,9 +134,28 @@ class _Collection(LookupModule):
         self._features = [feature for _, feature in parts]
         self._names = [feature if uses[feature] == 1 else f"{feature}@{table}" for table, feature in parts]
 
+    @abstractmethod
+    def _layer(self, config: Any, table: recore.Table) -> TableModule:
+        """As TorchRec's collection has for that table."""
+
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu")
+        return self._part_modules()[0]._link.device
+
+    def reset_parameters(self) -> None:
+        for config in self._configs:
+            with torch.no_grad():
+                config.init_fn(self._tables[config.name].weight)
+
+    def _parts(self, reads_padding: bool = False) -> Parts:
+        if (
+            not torch.compiler.is_compiling()
+            and len({it._link.table.store.name for it in self._tables.values()}) > 1
+        ):
+            raise recore.InvalidArgumentError(
+                "a collection's tables must be in one store, so tie only such tables"
+            )
+        return super()._parts()
 
     def table(self, name: str) -> recore.Table:
         """The table of that config, for use outside autograd."""
@@ -138,8 +166,6 @@ class _Collection(LookupModule):
 
     def _positions(self, features: KeyedJaggedTensor) -> list[int]:
         """Where each part's feature is in the input."""
-        if features.variable_stride_per_key():
-            raise recore.InvalidArgumentError("every feature must have the same batch size")
         positions = {name: position for position, name in enumerate(features.keys())}
         if missing := [feature for feature in self._features if feature not in positions]:
             raise recore.InvalidArgumentError(
@@ -149,13 +175,14 @@ class _Collection(LookupModule):
 
 
 class EmbeddingBagCollection(_Collection):
-    """As TorchRec's, for any 64-bit ids. `num_embeddings` only sets the range of the initial values.
+    """As TorchRec's, for any 64-bit ids. `num_embeddings` is never a limit.
 
     Args:
         tables, is_weighted: As in TorchRec.
-        device: Changes nothing: the tables are in host memory, and results are on the device of the ids.
-        optimizer, init, settings: As in `Embedding`, for all tables or in a dict by name. `init` and
-            `row_dtype` follow each config unless given.
+        device: The tables stay in host memory, and results are on the device of the ids.
+        missing: As in `Embedding`.
+        optimizer, init, settings: Likewise, for all tables or in a dict by name. `init` and `row_dtype`
+            follow each config unless given. Each table gets a seed of its own from one that is given for all.
         store: Where the tables are made; a new one unless given. A table that is there already is used:
             it must have its config's width and data type, and the settings that are given.
         padding_idx: An id that is left out of every bag.
@@ -171,17 +198,22 @@ class EmbeddingBagCollection(_Collection):
         init: recore.Init | Mapping[str, recore.Init] | None = None,
         store: recore.Store | None = None,
         padding_idx: int | None = None,
+        missing: Missing = "initial",
         **settings: Any,
     ) -> None:
         poolings = {config.name: POOLINGS.get(config.pooling.value.lower()) for config in tables}
         if None in poolings.values():
             raise recore.InvalidArgumentError("every table's pooling must be SUM or MEAN")
         super().__init__(
-            tables, device, store, padding_idx, {"optimizer": optimizer, "init": init, **settings}
+            tables, device, store, padding_idx, missing, {"optimizer": optimizer, "init": init, **settings}
         )
         self.embedding_bags = nn.ModuleDict(self._tables)
         self._is_weighted = is_weighted
         self._poolings = [poolings[name] or 0 for name in self._part_tables]
+
+    def _layer(self, config: Any, table: recore.Table) -> TableModule:
+        mode = config.pooling.value.lower()
+        return EmbeddingBag(table, num_embeddings=config.num_embeddings, mode=mode, include_last_offset=True)
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self._configs
@@ -194,18 +226,46 @@ class EmbeddingBagCollection(_Collection):
         if self._is_weighted and weights is None:
             raise recore.InvalidArgumentError("the collection is weighted, but its input has no weights")
         return Pool(
-            self._parts(self.padding_idx),
+            self._parts(),
             self._positions(features),
             self._poolings,
             len(features.keys()),
             as_keys(features.values()),
-            features.offsets().contiguous(),
+            _even_offsets(features),
             None if weights is None else as_weights(weights),
         )
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if isinstance(features, torch.fx.Proxy):
+            return self._as_leaf(features)
         lookup = self._lookup(features)
-        return KeyedTensor(keys=self._names, values=self._run(lookup)[0], length_per_key=lookup.parts.widths)
+        pooled, widths = self._run(lookup)[0], lookup.parts.widths
+        if (inverse := features.inverse_indices_or_none()) is not None:
+            pooled = self._expand(pooled.split(widths, dim=1), *inverse)
+        return KeyedTensor(keys=self._names, values=pooled, length_per_key=widths)
+
+    def _expand(self, parts: Sequence[Tensor], names: list[str], indices: Tensor) -> Tensor:
+        """Gives each sample the bag that its feature's inverse indices name."""
+        if missing := [feature for feature in self._features if feature not in names]:
+            raise recore.InvalidArgumentError(f"the inverse indices lack the features {missing}")
+        chosen = (indices[names.index(feature)].to(parts[0].device) for feature in self._features)
+        return torch.cat(
+            [part.index_select(0, rows) for part, rows in zip(parts, chosen, strict=True)], dim=1
+        )
+
+
+def _even_offsets(features: KeyedJaggedTensor) -> Tensor:
+    """With empty bags added to the features whose batches are shorter than the longest."""
+    offsets: Tensor = features.offsets().contiguous()
+    if not features.variable_stride_per_key():
+        return offsets
+    sizes = features.stride_per_key()
+    if len(set(sizes)) > 1 and features.inverse_indices_or_none() is None:
+        raise recore.InvalidArgumentError("features with different batch sizes need inverse_indices")
+    starts = itertools.accumulate(sizes, initial=0)
+    bags = torch.arange(max(sizes), device=offsets.device)
+    places = [start + bags.clamp(max=size) for start, size in zip(starts, sizes, strict=False)]
+    return torch.cat([offsets[torch.cat(places)], offsets[-1:]])
 
 
 class EmbeddingCollection(_Collection):
@@ -221,13 +281,17 @@ class EmbeddingCollection(_Collection):
         init: recore.Init | Mapping[str, recore.Init] | None = None,
         store: recore.Store | None = None,
         padding_idx: int | None = None,
+        missing: Missing = "initial",
         **settings: Any,
     ) -> None:
         super().__init__(
-            tables, device, store, padding_idx, {"optimizer": optimizer, "init": init, **settings}
+            tables, device, store, padding_idx, missing, {"optimizer": optimizer, "init": init, **settings}
         )
         self.embeddings = nn.ModuleDict(self._tables)
         self._need_indices = need_indices
+
+    def _layer(self, config: Any, table: recore.Table) -> TableModule:
+        return Embedding(table, num_embeddings=config.num_embeddings)
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
         return self._configs
@@ -249,11 +313,11 @@ class EmbeddingCollection(_Collection):
     def _lookup(self, features: KeyedJaggedTensor) -> Read:
         self._positions(features)
         jagged = features.to_dict()
-        return Read(
-            self._parts(self.padding_idx), [as_keys(jagged[feature].values()) for feature in self._features]
-        )
+        return Read(self._parts(), [as_keys(jagged[feature].values()) for feature in self._features])
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        if isinstance(features, torch.fx.Proxy):
+            return self._as_leaf(features)  # type: ignore[no-any-return]
         rows, jagged = self._run(self._lookup(features)), features.to_dict()
         return {
             name: JaggedTensor(

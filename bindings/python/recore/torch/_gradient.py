@@ -1,163 +1,194 @@
-"""The `.grad` of a table's parameter, through which stock clipping and loss scaling reach the table.
+"""The `.grad` of a table's parameter: the gradients gathered in the table, with equal ids summed.
 
-It has no elements, like its parameter, so dense optimizers pass over it. Taking its norm, scaling it and
-zeroing it act on the gradients gathered in the table. Anything else that would miss them is an error.
+If ranks take their steps together, it is the mean of theirs, and using it waits for them all.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recore import InvalidArgumentError
 
-if TYPE_CHECKING:
-    from ._link import Link
+from ._link import Link
+from ._matrix import LEAVE_OUT, Matrix, aten, scalar
+from ._steps import joint_gradients, norm
+from ._team import Team
 
-aten = torch.ops.aten
+#: In-place operators that may leave zeros as they are, and then need only the rows that have gradients.
+_ELEMENTWISE = (
+    aten.clamp_,
+    aten.clamp_min_,
+    aten.clamp_max_,
+    aten.clip_,
+    aten.nan_to_num_,
+    aten.neg_,
+    aten.sign_,
+)
 
-_LEAVE_OUT = "leave the tables out with recore.torch.dense_parameters(model)"
+
+class _Merged(NamedTuple):
+    keys: Tensor
+    grads: Tensor
+    #: How often each key occurred, which admission and eviction count.
+    counts: Tensor
 
 
-def out_of_reach(action: object) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{action} cannot reach the gradients of a recore table, which can only be normed, "
-        f"or scaled or zeroed in place; {_LEAVE_OUT}"
-    )
-
-
-class TableGradient(torch.Tensor):
-    """With no link, it is something computed from a table's gradient, and its value is unknown."""
-
-    link: Link | None
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, link: Link | None, like: torch.Tensor) -> TableGradient:
-        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        self.link = link
-        return self
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"TableGradient({self.link.table.name!r})" if self.link else "TableGradient()"
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        if value is not self:  # As it is after `grad.data *= 2`.
-            raise out_of_reach("assigning to .grad.data")
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _empty(self).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return _empty(self)
+class Gradient(Matrix):
+    noun = "gradients"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if op.overloadpacket is aten._amp_foreach_non_finite_check_and_unscale_:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(*args)
-        if op.overloadpacket.__name__.startswith("_foreach_"):
-            return _on_lists(op, args, kwargs)
-        link = _link_of(args[0]) if args else None
-        if link is not None and (result := _on_table(link, op.overloadpacket, *args, **kwargs)) is not None:
-            return result
-        return _on_nothing(op, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _or_stored_rows(self, function: str) -> Tensor:
+        return self if "norm" in function else super()._or_stored_rows(function)
+
+    def _merged(self) -> _Merged:
+        link = _still_waiting(self.link)
+        keys, grads, counts = joint_gradients(link)
+        if link.overflowed:  # The table refused them, so which rows they were for is not known.
+            keys, grads, counts = (
+                np.zeros(1, np.int64),
+                np.full((1, link.table.width), np.nan, np.float32),
+                [1],
+            )
+        return _Merged(torch.from_numpy(keys), torch.from_numpy(grads), torch.from_numpy(np.int64(counts)))
+
+    def _replace(self, merged: _Merged) -> None:
+        link, (keys, grads, counts) = self.link, (it.numpy() for it in merged)
+        link.table.discard()
+        link.has_grad = link.is_used = link.is_pending = True
+        team = Team.of(link.table.store) if link.is_in_step else None
+        if link.overflowed or (team and team.rank != team.leader):
+            return
+        if not np.isfinite(grads).all() and link.table.nonfinite == "refuse" and not team:
+            link.overflowed = True
+            return
+        # Each key has a bag, in which its first occurrence has all the weight.
+        offsets, weights = np.concatenate([[0], counts.cumsum()]), np.zeros(counts.sum(), np.float32)
+        weights[offsets[:-1]] = team.size if team else 1
+        link.table.accumulate(keys.repeat(counts), grads, offsets, weights)
+
+    def _stored_keys(self) -> Tensor:
+        return self._merged().keys
+
+    def _has_other_ids(self) -> bool:
+        keys = self._stored_keys()
+        return bool(((keys < 0) | (keys >= self.link.size)).any())
+
+    def _read(self, keys: Tensor) -> Tensor:
+        merged = self._merged()
+        rows = merged.grads.new_zeros(len(keys), self.link.table.width)
+        found = torch.isin(keys, merged.keys)
+        rows[found] = merged.grads[torch.searchsorted(merged.keys, keys[found])]
+        return rows
+
+    def _write(self, keys: Tensor, rows: Tensor) -> None:
+        old = self._merged()
+        all_keys = torch.cat([old.keys, keys]).unique()
+        grads, counts = old.grads.new_zeros(len(all_keys), rows.shape[1]), torch.ones_like(all_keys)
+        places = torch.searchsorted(all_keys, old.keys)
+        grads[places], counts[places] = old.grads, old.counts
+        grads[torch.searchsorted(all_keys, keys)] = rows
+        # A row whose gradient was zeroed is no longer named, so that no momentum moves it.
+        kept = ~torch.isin(all_keys, keys) | (grads != 0).any(1)
+        self._replace(_Merged(all_keys[kept], grads[kept], counts[kept]))
+
+    def _shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        link = self.link
+        if op is aten.zero_:
+            link.zero(set_to_none=False)
+            return self
+        if op in (aten.linalg_vector_norm, aten.norm) and not any(args[1:]) and (args or [2])[0] != 0:
+            order = 2.0 if not args or args[0] is None else args[0]
+            result = torch.tensor(norm(_still_waiting(link), order), dtype=kwargs.get("dtype") or self.dtype)
+            return result.to(self.device).as_subclass(_Norm if link.is_beside_fsdp else Tensor)
+        if (
+            op in (aten.mul_, aten.div_)
+            and not any(kwargs.values())
+            and (factor := scalar(args[0])) is not None
+        ):
+            factor = factor if op is aten.mul_ else 1 / factor if factor else math.inf
+            _still_waiting(link).table.scale_gradients(factor)
+            return self
+        is_plain = not any(isinstance(it, Tensor) for it in tree_leaves((args, kwargs)))
+        if op in _ELEMENTWISE and is_plain and not op(torch.zeros((), device="cpu"), *args, **kwargs):
+            merged = self._merged()
+            op(merged.grads, *args, **kwargs)
+            self._replace(merged)
+            return self
+        return None
+
+    def assign(self, value: Tensor) -> None:
+        value = value.to_dense() if value.is_sparse else value
+        if not isinstance(value, Matrix) and not self.is_matrix():
+            merged = self._merged()
+            if value.shape == merged.grads.shape:  # It was computed from `_stored_rows`.
+                return self._replace(merged._replace(grads=value.detach().to("cpu", torch.float32)))
+        super().assign(value)
+
+    def coalesce(self) -> Tensor:
+        """As the gradient of a layer with `sparse=True`."""
+        if not self.is_matrix():
+            raise self.refusal("coalesce()")
+        keys, grads, _ = self._merged()
+        sparse = torch.sparse_coo_tensor(
+            keys[None], grads, self.shape, is_coalesced=True, check_invariants=False
+        )
+        return sparse.to(self.device, self.dtype)
 
 
-def _link_of(value: object) -> Link | None:
-    return value.link if isinstance(value, TableGradient) else None
+class _Norm(Tensor):
+    """Beside FSDP's gradients, whose norms cannot be mixed with plain tensors. It is equal on all ranks."""
 
-
-def _empty(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for other in (it for it in tree_leaves((args, kwargs)) if isinstance(it, DTensor)):
+            mesh = other.device_mesh
+            args, kwargs = tree_map_only(
+                _Norm,
+                lambda it: DTensor.from_local(it.as_subclass(Tensor), mesh, [Replicate()] * mesh.ndim),  # noqa: B023
+                (args, kwargs or {}),
+            )
+            return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 def _still_waiting(link: Link) -> Link:
     if link.steps_in_backward:
         raise InvalidArgumentError(
             f"table {link.table.name!r} took its step inside backward, so its gradients cannot be "
-            "measured, clipped "
-            f"or unscaled; drop in_backward=True, or for clipping {_LEAVE_OUT}"
+            f"measured, clipped or unscaled; drop in_backward=True, or for clipping {LEAVE_OUT}"
         )
     return link
 
 
-def _on_table(
-    link: Link, op: Any, grad: TableGradient, operand: Any = None, *_: Any, **options: Any
-) -> torch.Tensor | None:
-    if op in (aten.detach, aten.alias):
-        return TableGradient(link, grad)
-    if op in (aten.linalg_vector_norm, aten.norm):
-        norm = _still_waiting(link).norm(2.0 if operand is None else operand)
-        return torch.tensor(norm, dtype=options.get("dtype") or grad.dtype)
-    if op in (aten.mul_, aten.div_) and options.get("rounding_mode") is None:
-        factor = torch.as_tensor(operand, dtype=torch.float64)
-        _still_waiting(link).table.scale_gradients(
-            factor.item() if op is aten.mul_ else factor.reciprocal().item()
-        )
-        return grad
-    if op is aten.add_ and isinstance(operand, torch.Tensor) and not operand.numel():
-        return grad  # As from a penalty on all parameters, which has nothing to say about a table's.
-    if op is aten.zero_:
-        link.table.discard()
-        link.overflowed = False
-        return grad
-    return None
-
-
-def _on_lists(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
-    """Runs a `_foreach_` op on one tensor at a time."""
-    name = op.overloadpacket.__name__.removeprefix("_foreach_")
-    single = aten.linalg_vector_norm if name == "norm" else getattr(aten, name)
-    # These take their factor by position only in lists.
-    factor = {"value": args[3]} if name.startswith(("addcmul", "addcdiv")) and len(args) > 3 else {}
-    positional, named = args[: len(args) - len(factor)], {**kwargs, **factor}
-
-    def item(value: Any, at: int) -> Any:
-        return value[at] if isinstance(value, list | tuple) else value
-
-    results = [
-        single(*(item(value, at) for value in positional), **{key: item(named[key], at) for key in named})
-        for at in range(len(args[0]))
-    ]
-    return results if op._schema.returns else None
-
-
-def _unscale(grads: list[torch.Tensor], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
-    if torch.cuda.is_initialized():  # A GPU's scaler copies these two to the CPU, and does not wait for them.
-        torch.cuda.current_stream().synchronize()
-    if dense := [grad for grad in grads if not isinstance(grad, TableGradient)]:
+def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    if not found_inf.is_cuda and torch.cuda.is_initialized():
+        # A GPU's scaler copies these two to the CPU, and does not wait for them.
+        for device in range(torch.cuda.device_count()):
+            if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
+                torch.cuda.current_stream(device).synchronize()
+    if dense := [grad for grad in grads if not isinstance(grad, Gradient)]:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inverse_scale)
-    for link in filter(None, map(_link_of, grads)):
-        if not math.isfinite(_still_waiting(link).norm(2.0)):
+    for link in (grad.link for grad in grads if isinstance(grad, Gradient)):
+        if not math.isfinite(norm(_still_waiting(link), 2.0)):
             found_inf.fill_(1.0)
-        # The parameter may be in a dense optimizer too. The scale is 1 when the scaler only checks.
+        # The parameter may be in two optimizers. The scale is 1 when the scaler only checks.
         if not link.is_unscaled and inverse_scale.item() != 1.0:
             link.table.scale_gradients(inverse_scale.item())
             link.is_unscaled = True
 
 
-def _on_nothing(op: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the op on empty tensors, provided that this cannot be mistaken for running it on the gradients."""
-    is_in_place = op.overloadpacket.__name__.endswith("_")
-    # Fused optimizers take the parameters first, and only read their gradients.
-    if is_in_place and any(map(_link_of, tree_leaves(args[0]))):
-        raise out_of_reach(op)
-    plain_args, plain_kwargs = tree_map_only(TableGradient, _empty, (args, kwargs))
-    try:
-        result = op(*plain_args, **plain_kwargs)
-    except (RuntimeError, IndexError) as cause:
-        raise out_of_reach(op) from cause
-    if is_in_place:
-        return None if result is None else args[0]
-    if not all(isinstance(leaf, torch.Tensor) and leaf.numel() == 0 for leaf in tree_leaves(result)):
-        raise out_of_reach(op)
-    return tree_map_only(torch.Tensor, lambda empty: TableGradient(None, empty), result)
+# Otherwise one table would make PyTorch clip all of a model's gradients one at a time.
+_foreach_utils._foreach_supported_types.append(Gradient)  # type: ignore[arg-type]

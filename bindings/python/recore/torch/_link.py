@@ -1,65 +1,111 @@
-"""What PyTorch's side knows about a table: its parameter, and the gradients that await a step."""
+"""What PyTorch's side knows about a table, however many modules share it."""
 
 from __future__ import annotations
 
 import itertools
-import math
+import json
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 import recore
 
+from .._settings import encode
 from . import _saving
-from ._gradient import TableGradient, out_of_reach
 from ._team import Team
+
+#: Gradients that nothing drops are merged this often, so that they take no more memory than their rows.
+_PASSES_BETWEEN_MERGES = 64
 
 _ids = itertools.count()
 _by_id: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 _by_name: weakref.WeakValueDictionary[tuple[str, str], Link] = weakref.WeakValueDictionary()
-_by_parameter = WeakIdKeyDictionary()
+
+
+def _nothing() -> Any:
+    return None
 
 
 class Link:
-    """One for each table, however many modules share it.
-
-    The table's `parameter` has no elements. It makes lookups need gradients, puts the table in
-    `model.parameters()`, and has a `.grad` that stands for the gradients gathered in the table.
-    """
+    """It refers to its parameter and optimizers weakly, so that the rows go when their modules do."""
 
     def __init__(self, table: recore.Table, is_private: bool) -> None:
-        self.id = next(_ids)
         self.table = table
-        #: Whether the module made the table and its store, and so may make the table anew.
+        #: Whether a module made the table and its store, so that nothing else has them.
         self.is_private = is_private
-        #: How many state dicts have been loaded into the table.
-        self.loads = 0
-        #: How many steps this process's optimizer has taken.
-        self.steps = 0
         team = Team.of(table.store)
         #: Whether its steps and norms wait for other ranks.
         self.is_in_step = team is not None and team.is_sync
-        self.is_pending = False
-        self.overflowed = False
-        self.is_unscaled = False
+        #: Stands for it in compiled code, which is then the same for every table.
+        self.handle = torch.tensor(next(_ids), device="cpu")
+
+        self.parameter: Callable[[], Any] = _nothing
+        #: The rows of the parameter, which are those of the ids from 0. It is 0 if no size was given.
+        self.size = 0
+        self.dtype, self.device, self.requires_grad = torch.float32, torch.device("cpu"), True
+        #: The dtype of lookups under FSDP's mixed precision.
+        self.compute_dtype: torch.dtype | None = None
+        self.is_beside_fsdp = False
+        #: A sized layer's `padding_idx`. It reads as zeros unless it has a row.
+        self.padding: int | None = None
+        self.has_padding_row = False
+        #: Why it must not be trained, if it must not.
+        self.refusal: str | None = None
+        self.shares_memory = False
+
+        #: Whether this process has changed it since its last module was made. If not, its rows are older.
+        self.is_touched = False
+        #: How often this process has loaded or edited its rows, given it gradients, and stepped it.
+        self.loads = self.passes = self.steps = 0
+
+        #: Whether `.grad` is not None, and whether a backward pass on this rank has made it so.
+        self.has_grad = self.is_used = False
+        #: Whether the table may hold gradients, and whether a step has had them already.
+        self.is_pending = self.is_applied = False
+        self.overflowed = self.is_unscaled = False
+        #: While a stock optimizer takes its step, `.grad` reads as None.
+        self.is_hidden = False
+        #: A stock optimizer has stepped, so the gradients are meant for recore's, and outlast a `zero_grad`.
+        self.is_due = False
+        self._undropped = 0
+
+        #: The `recore.torch.Optimizer` that holds it, and the stock ones.
+        self.optimizer: Callable[[], Any] = _nothing
+        self.holders: weakref.WeakKeyDictionary[torch.optim.Optimizer, float] = weakref.WeakKeyDictionary()
+        #: The stock optimizer whose state its rows hold. None if they hold what their store did.
+        self.state_owner: Callable[[], Any] | None = None
         self.steps_in_backward = False
-        self._optimizer: tuple[weakref.ref[torch.optim.Optimizer], int] | None = None
+        #: Whether it has a `.grad` after such a step, which makes clipping an error. TorchRec's have none.
+        self.shows_grad = True
+        self.hooks: dict[int, Callable[[Any], None]] = OrderedDict()
+
         self._home = _saving.Home.of(table.store)
-        self._parameter: Callable[[], nn.Parameter | None] = lambda: None
-        _by_id[self.id] = _by_name[table.store.name, table.name] = self
+        _by_id[int(self.handle)] = _by_name[table.store.name, table.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._home, self.table.name, self.table.lr, _saving.export(self.table))
+        # Arrays, since `multiprocessing` would send tensors by descriptors that close with them.
+        saved = {field: tensor.numpy() for field, tensor in _saving.export(self.table).items()}
+        info = self.table._info()
+        state = {name: getattr(self, name) for name in ("size", "padding", "has_padding_row", "dtype")}
+        if self.shares_memory:
+            state["refusal"] = (
+                "share_memory() cannot share a table, so this process would train a copy of it; make it on "
+                "servers, with recore.serve and recore.connect"
+            )
+        return _restored, (self._home, self.table.name, info["base_lr"], saved, info["inherits"]), state
 
     @staticmethod
     def of(table: recore.Table, is_private: bool) -> Link:
         link = _by_name.get((table.store.name, table.name))
         return link if link is not None and link._is_alive() else Link(table, is_private)
+
+    @staticmethod
+    def behind(handle: torch.Tensor) -> Link:
+        return _by_id[int(handle)]
 
     @staticmethod
     def all_in(store: recore.Store) -> list[Link]:
@@ -73,123 +119,73 @@ class Link:
             return False
         return True
 
-    @staticmethod
-    def behind(parameter: torch.Tensor) -> Link | None:
-        link: Link | None = _by_parameter.get(parameter)
-        return link
+    def note_new_rows(self) -> None:
+        """After anything but a step has changed them."""
+        self.is_touched, self.loads = True, self.loads + 1
+        self.has_padding_row = self.padding is not None and self.padding in self.table
 
-    def parameter(self) -> nn.Parameter:
-        parameter = self._parameter()
-        return self.adopt(nn.Parameter(torch.empty(0, device="cpu"))) if parameter is None else parameter
+    def note_load(self) -> None:
+        self.table._info()  # If another rank loaded it, this brings its settings here.
+        self.note_new_rows()
+        self.state_owner = _nothing
+        self.discard()
 
-    def adopt(self, parameter: nn.Parameter) -> nn.Parameter:
-        # Weakly, so that no cycle keeps the rows in memory after their module has gone.
-        self._parameter = weakref.ref(parameter)
-        _by_parameter[parameter] = self
-        return parameter
+    def zero(self, set_to_none: bool) -> None:
+        if not self.is_due:
+            self._drop()
+            self.is_used &= not set_to_none
+        self.has_grad &= not set_to_none
 
-    def claim(self, optimizer: torch.optim.Optimizer, group: int, in_backward: bool) -> None:
-        self._optimizer = weakref.ref(optimizer), group
-        self.steps_in_backward = in_backward
-        self.follow_lr()
-
-    def follow_lr(self) -> None:
-        if self._optimizer and (optimizer := self._optimizer[0]()):
-            self.table.lr = optimizer.param_groups[self._optimizer[1]]["lr"]
-
-    def was_zeroed(self) -> bool:
-        """Whether `.grad` was set to None, as `Module.zero_grad` does."""
-        grad = self.parameter().grad
-        if grad is not None and getattr(grad, "link", None) is not self:
-            raise out_of_reach("assigning to .grad")
-        return grad is None
-
-    def forget(self) -> None:
-        """Notes that nothing awaits a step."""
-        self.is_pending = self.overflowed = self.is_unscaled = False
-        self.parameter().grad = None
-
-    def discard(self) -> None:
+    def _drop(self) -> None:
         if self.is_pending:
             self.table.discard()
-        self.forget()
+        self.is_pending = self.is_applied = self.overflowed = self.is_unscaled = self.is_due = False
+        self._undropped = 0
 
-    def norm(self, order: float) -> float:
-        return math.nan if self.overflowed else self.table.gradient_norm(order)
+    def discard(self) -> None:
+        self._drop()
+        self.has_grad = self.is_used = self.is_hidden = False
 
-    def _before_gradients(self) -> None:
-        if self.is_pending and self._optimizer is None and self.table.stats()["pending_keys"]:
+    def note_step(self, keeps_gradients: bool) -> None:
+        self.steps, self.is_applied = self.steps + 1, True
+        if not keeps_gradients:
+            self.is_pending = False
+            self.discard()
+
+    def before_gradients(self) -> None:
+        if self.refusal:
+            raise recore.InvalidArgumentError(f"table {self.table.name!r} cannot be trained: {self.refusal}")
+        if self.is_due and not self.has_grad:
+            self.discard()
+        is_held = self.steps_in_backward or self.optimizer() is not None or bool(self.holders)
+        if self._undropped == _PASSES_BETWEEN_MERGES and not is_held:
             warnings.warn(
-                "recore's tables have gradients, but no optimizer steps them: make a recore.torch.Optimizer, "
-                "or freeze them with requires_grad_(False)",
+                f"table {self.table.name!r} gathers gradients, but no optimizer holds it: give one its "
+                "parameter, or freeze it with requires_grad_(False)",
                 stacklevel=1,
             )
-        if self.was_zeroed() and self.is_pending:
-            self.discard()
-        if self.steps_in_backward:
-            self.follow_lr()
+        self.passes, self._undropped = self.passes + 1, self._undropped + 1
+        if self._undropped % _PASSES_BETWEEN_MERGES == 0 and (self.is_applied or not is_held):
+            keys, grads, _ = self.table.gradients()
+            self.table.discard()
+            self.table.accumulate(keys, grads)
+        self.is_touched, self.is_hidden, self.is_due, self.is_unscaled = True, False, False, False
 
 
-def _restored(home: _saving.Home, name: str, lr: float, saved: _saving.Saved) -> Link:
-    table = _saving.create(home.store, name, saved)
-    table.lr = lr
-    return Link(table, is_private=True)
+def offer(table: recore.Table, init: recore.Init) -> None:
+    """A table that was given no initializer takes this one, if it is empty."""
+    table._native.offer(json.dumps({"init": encode("init", init, recore.Init)}))
 
 
-def _wants_gradient(parameter: nn.Parameter) -> bool:
-    """Whether this backward pass adds to its `.grad`, which `autograd.grad` and `inputs=` may rule out."""
-    if not parameter.requires_grad or torch.autograd._is_checkpoint_valid():  # True in a plain `backward()`.
-        return parameter.requires_grad
-    # Autograd is switched off inside an operator, and finding the parameter's node needs it.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # It is among the inputs of `autograd.grad`.
-        return False
-
-
-def deliver(link_ids: Sequence[int], send: Callable[[list[int], bool], bool]) -> None:
-    """Hands a backward pass's gradients to the tables. Part `p` is for the link `link_ids[p]`.
-
-    `send(parts, step)` accumulates those parts, or steps with them, and says whether they were finite.
-    """
-    links = [_by_id[link_id] for link_id in link_ids]
-    wanted = [_wants_gradient(link.parameter()) for link in links]
-    for step in (False, True):
-        parts = [part for part, link in enumerate(links) if wanted[part] and link.steps_in_backward == step]
-        chosen = {links[part] for part in parts}
-        for link in chosen:
-            link._before_gradients()
-        overflowed = bool(parts) and not send(parts, step)
-        if overflowed and step:
-            raise not_finite()
-        for link in chosen:
-            link.is_pending, link.is_unscaled = not step, False
-            link.overflowed |= overflowed
-            link.steps += step
-            if (parameter := link.parameter()).grad is None:
-                parameter.grad = TableGradient(link, parameter)
-    stores = {
-        link.table.store.name
-        for link, is_due in zip(links, wanted, strict=True)
-        if is_due and link.is_in_step
-    }
-    if stores:
-        show_gradients(link for (store, _), link in list(_by_name.items()) if store in stores)
-
-
-def show_gradients(links: Iterable[Link]) -> None:
-    """Gives each a `.grad`, so that clipping and unscaling take a norm even on ranks that did not use it."""
-    for link in links:
-        parameter = link.parameter()
-        if parameter.grad is None and parameter.requires_grad and not link.steps_in_backward:
-            link.discard()
-            parameter.grad = TableGradient(link, parameter)
-
-
-def not_finite() -> recore.NonFiniteError:
-    return recore.NonFiniteError(
-        "a gradient for recore's tables is NaN or infinite, so they did not take this step; "
-        'a GradScaler, or tables made with nonfinite="skip", would leave it out and go on'
-    )
+def _restored(
+    home: _saving.Home, name: str, lr: float, saved: dict[str, Any], inherits: dict[str, bool] | None = None
+) -> Link:
+    """Saved models name this function."""
+    table = _saving.create(home.store, name, {field: torch.as_tensor(it) for field, it in saved.items()})
+    if inherits and inherits["optimizer"]:
+        table.configure(optimizer=None)
+    if not (inherits and inherits["lr"]):
+        table.lr = lr
+    link = Link(table, is_private=True)
+    link.state_owner = _nothing
+    return link

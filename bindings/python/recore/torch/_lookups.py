@@ -7,27 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch.autograd.function import once_differentiable
 
 import recore
 
-from . import _extension
+from . import _operators as operators
 from ._errors import call
-from ._link import deliver
-
-_extension.load()
-ops = torch.ops.recore
+from ._link import Link
+from ._operators import ops
 
 
 def as_keys(ids: Tensor, what: str = "ids") -> Tensor:
-    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+    if not isinstance(ids, Tensor):
         raise recore.InvalidArgumentError(
-            f"{what} must be a tensor of integers; got {getattr(ids, 'dtype', type(ids))}"
+            f"{what} must be a tensor, not a {type(ids).__name__}; convert them with torch.as_tensor"
         )
     # After a large lookup the caches are cold, and even an operator that does nothing is slow.
     if ids.dtype is torch.int64 and ids.dim() == 1 and ids.is_contiguous():
         return ids
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise recore.InvalidArgumentError(f"{what} must be a tensor of integers; got {ids.dtype}")
     return ids.to(torch.int64).reshape(-1).contiguous()
 
 
@@ -38,11 +37,28 @@ def as_weights(weights: Tensor) -> Tensor:
 class Parts(NamedTuple):
     """The tables of a lookup, one for each part. They are all in one store."""
 
-    store: str
-    tables: list[str]
+    #: Their links, or while compiling, their links' handles.
+    tables: list[Any]
     widths: list[int]
-    links: list[int]
     padding: int | None
+    #: Whether the padding has a row to read. It never gets a gradient.
+    reads_padding: bool = False
+    missing_zeros: bool = False
+
+    @classmethod
+    def of(cls, links: Sequence[Link], padding: int | None, **options: bool) -> Parts:
+        tables = [link.handle for link in links] if _is_compiling() else list(links)
+        return cls(tables, [link.table.width for link in links], padding, **options)
+
+
+def _is_compiling() -> bool:
+    """An exported program has the tables' names, so that it runs without Python."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def _run(function: Callable[..., Any], operator: Callable[..., Any], *arguments: Any) -> Any:
+    """The first argument is `Parts.tables`."""
+    return (operator if isinstance(arguments[0][0], Tensor) else function)(*arguments)
 
 
 class Read(NamedTuple):
@@ -55,12 +71,13 @@ class Read(NamedTuple):
         return self.keys
 
     def fetch(self) -> list[Tensor]:
-        store, tables, widths, _, padding = self.parts
-        return list(call(ops.read.default, store, tables, widths, padding, self.keys))
+        tables, widths, padding, reads_padding, missing_zeros = self.parts
+        arguments = (tables, widths, None if reads_padding else padding, self.keys, missing_zeros)
+        return list(_run(operators.read, operators.compiled.read, *arguments))
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
-        """The rows, fetched unless given, with gradients that flow to the tables."""
-        if not _takes_gradient(parameters):
+        """The rows, fetched unless given, whose gradients flow to the tables if there are `parameters`."""
+        if not parameters:
             return self.fetch() if rows is None else rows
         return list(_Read.apply(self, rows, *parameters))
 
@@ -78,30 +95,28 @@ class Pool(NamedTuple):
 
     def keys_by_part(self) -> list[Tensor]:
         samples = (len(self.offsets) - 1) // self.feature_count
-        bounds = self.offsets.cpu()[torch.arange(self.feature_count + 1) * samples].tolist()
+        bounds = self.offsets.cpu()[torch.arange(self.feature_count + 1, device="cpu") * samples].tolist()
         return [self.keys[bounds[feature] : bounds[feature + 1]] for feature in self.features]
 
     def layout(self) -> tuple[Any, ...]:
-        store, tables, widths, _, padding = self.parts
-        return store, tables, self.features, self.poolings, self.feature_count, sum(widths), padding
+        tables, widths, padding, *_ = self.parts
+        return tables, self.features, self.poolings, self.feature_count, sum(widths), padding
 
     def fetch(self) -> list[Tensor]:
-        return [call(ops.pool.default, *self.layout(), self.keys, self.offsets, self.weights)]
+        bags = (self.keys, self.offsets, self.weights, self.parts.missing_zeros)
+        return [_run(operators.pool, operators.compiled.pool, *self.layout(), *bags)]
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
-        if not _takes_gradient(parameters if self.weights is None else [*parameters, self.weights]):
+        weighs = self.weights is not None and self.weights.requires_grad and torch.is_grad_enabled()
+        if not (parameters or weighs):
             return self.fetch() if rows is None else rows
         return [_Pool.apply(self, rows, self.weights, *parameters)]
-
-
-def _takes_gradient(inputs: list[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, read: Read, rows: list[Tensor] | None, *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.parts, ctx.inputs = read.parts, 2 + len(parameters)
+        ctx.tables, ctx.padding, ctx.parameters = read.parts.tables, read.parts.padding, len(parameters)
         ctx.save_for_backward(*read.keys)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # A table whose rows went unused takes no step.
@@ -109,13 +124,13 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        store, tables, _, links, padding = ctx.parts
-        keys = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         used = {part: grad.contiguous() for part, grad in enumerate(grads) if grad is not None}
-        links, tables, keys = ([column[part] for part in used] for column in (links, tables, keys))
-        _deliver_read(links, store, tables, padding, keys, list(used.values()))
-        return (None,) * int(ctx.inputs)
+        tables, keys = ([column[part] for part in used] for column in (ctx.tables, ctx.saved_tensors))
+        if used:
+            arguments = (tables, ctx.padding, keys, list(used.values()))
+            _run(operators.read_backward, operators.compiled.read_backward, *arguments)
+        return None, None, *_no_gradients(ctx)
 
 
 class _Pool(torch.autograd.Function):
@@ -123,7 +138,8 @@ class _Pool(torch.autograd.Function):
     def forward(
         ctx: Any, pool: Pool, rows: list[Tensor] | None, weights: Tensor | None, *parameters: Tensor
     ) -> Tensor:
-        ctx.links, ctx.layout, ctx.parameters = pool.parts.links, pool.layout(), len(parameters)
+        ctx.layout, ctx.missing_zeros = pool.layout(), pool.parts.missing_zeros
+        ctx.tables, ctx.parameters = pool.parts.tables, len(parameters)
         ctx.save_for_backward(pool.keys, pool.offsets, weights)
         return (pool.fetch() if rows is None else rows)[0]
 
@@ -131,77 +147,21 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         keys, offsets, weights = ctx.saved_tensors
-        grad = grad.contiguous()
-        # First, since a step inside backward moves the rows.
-        weight_grads = (
-            call(ops.pool_weight_grads, *ctx.layout, keys, offsets, grad) if ctx.needs_input_grad[2] else None
-        )
-        _deliver_pooled(ctx.links, *ctx.layout, keys, offsets, weights, grad)
-        return (None, None, weight_grads) + (None,) * int(ctx.parameters)
+        grad, weight_grads = grad.contiguous(), None
+        if ctx.needs_input_grad[2]:  # First, since a step inside backward moves the rows.
+            arguments = (*ctx.layout, keys, offsets, grad, ctx.missing_zeros)
+            weight_grads = _run(operators.pool_weight_grads, operators.compiled.pool_weight_grads, *arguments)
+            weight_grads = weight_grads.to(weights.device)
+        if ctx.parameters:
+            arguments = (*ctx.layout, keys, offsets, weights, grad)
+            _run(operators.pool_backward, operators.compiled.pool_backward, *arguments)
+        return None, None, weight_grads, *_no_gradients(ctx)
 
 
-# These two are operators so that compiled backward passes run their Python, instead of tracing it.
-
-
-@torch.library.custom_op(
-    "recore_python::deliver_read",
-    mutates_args=(),
-    schema="(int[] links, str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads) -> ()",
-)
-def _deliver_read(links: Sequence[int], *arguments: Any) -> None:
-    deliver(links, lambda parts, step: call(ops.read_backward, *arguments, parts, step))
-
-
-@torch.library.custom_op(
-    "recore_python::deliver_pooled",
-    mutates_args=(),
-    schema="(int[] links, str store, str[] tables, int[] features, int[] poolings, int feature_count, "
-    "int width, int? padding, Tensor keys, Tensor offsets, Tensor? weights, Tensor grad) -> ()",
-)
-def _deliver_pooled(links: Sequence[int], *arguments: Any) -> None:
-    deliver(links, lambda parts, step: call(ops.pool_backward, *arguments, parts, step))
-
-
-def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
-
-
-def _fake_read(store: str, tables: Any, widths: list[int], padding: Any, keys: list[Tensor]) -> list[Tensor]:
-    return [_floats(ids, ids.shape[0], width) for ids, width in zip(keys, widths, strict=True)]
-
-
-def _fake_pool(*arguments: Any) -> Tensor:
-    feature_count, width, _, keys, offsets = arguments[4:9]
-    return _floats(keys, (offsets.shape[0] - 1) // feature_count, width)
-
-
-def _in_backward(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch 2.10 loses track of which pass a `Function`'s nodes are in, and then cannot split its graph."""
-
-    def tagging(*arguments: Any) -> Any:
-        meta = torch.fx.traceback.get_current_meta()
-        if "from_node" in meta:  # Then it belongs to the one node that is being traced.
-            meta["partitioner_tag"] = "is_backward"
-        return fake(*arguments)
-
-    return tagging if torch.__version__ < "2.11" else fake
-
-
-_FAKES: dict[str, Any] = {
-    "recore::read": _fake_read,
-    "recore::pool": _fake_pool,
-    "recore::pool_weight_grads": _in_backward(
-        lambda *arguments: _floats(arguments[7], arguments[7].shape[0])
-    ),
-    "recore::update": lambda *arguments: None,
-    "recore_python::deliver_read": _in_backward(lambda *arguments: None),
-    "recore_python::deliver_pooled": _in_backward(lambda *arguments: None),
-}
-
-for _name, _fake in _FAKES.items():
-    torch.library.register_fake(_name, _fake)
-    # Tables are not among the compiler's tensors, so it must not drop, merge or reorder these calls.
-    torch.library._register_effectful_op(_name, EffectType.ORDERED)
+def _no_gradients(ctx: Any) -> list[Tensor | None]:
+    """For the parameters. The compiler would cut an input whose gradient is None off from autograd."""
+    is_compiled = isinstance(ctx.tables[0], Tensor)
+    return [torch.zeros(0, device="cpu") if is_compiled else None for _ in range(ctx.parameters)]
 
 
 def read(table: recore.Table, keys: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
-"""Modules with one table, and what all of recore's modules share."""
+"""`torch.nn`'s two layers, on a table. Saved models name this module."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import inspect
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -13,270 +12,305 @@ from torch import Tensor, nn
 import recore
 
 from .. import _arguments as arguments
-from .._call import POOLINGS
-from . import _references, _saving
+from .._call import POOLINGS, Missing
+from . import _editing
 from ._link import Link
-from ._lookups import Parts, Pool, Read, as_keys, as_weights
-from ._team import once
+from ._lookups import Pool, Read, as_keys, as_weights
+from ._table_module import LookupModule, TableModule, padding_key
+from ._tables import give_initializer, given_settings, open_table, unused_name
+
+__all__ = ["Embedding", "EmbeddingBag", "TableModule"]
 
 
-class TableModule(nn.Module):
-    """Makes a table part of a model: of its parameters, its `state_dict` and its copies."""
+class _Layer(TableModule, LookupModule):
+    # Models of format 1 were saved without these.
+    num_embeddings: Any = None
+    max_norm: float | None = None
+    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
+    _init: recore.Init = recore.Normal()
 
-    def __init__(self, table: recore.Table, is_private: bool) -> None:
-        super().__init__()
-        self._link = Link.of(table, is_private)
-        self.table_parameter = self._link.parameter()
-
-    @property
-    def table(self) -> recore.Table:
-        """The table, for use outside autograd."""
-        return self._link.table
-
-    def extra_repr(self) -> str:
-        return f"{self.table.name!r}, {self.table.width}, optimizer={self.table.optimizer}"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._link.adopt(self.table_parameter)
-
-    def _apply(self, fn: Any, recurse: bool = True) -> TableModule:
-        """Rows stay as they are, in host memory, whatever `to`, `half` or `to_empty` does to the model."""
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        reference = (_references.saving.get() or {}).get((self.table.store.name, self.table.name))
-        saved = {_references.FIELD: reference.to_tensor()} if reference else _saving.export(self.table)
-        destination.update({prefix + field: tensor for field, tensor in saved.items()})
-
-    def _load_from_state_dict(
+    def __init__(
         self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        first: recore.Table | int | None,
+        embedding_dim: int | None,
+        padding_idx: int | None,
+        weight: Tensor | None,
+        device: Any,
+        dtype: torch.dtype | None,
+        *,
+        num_embeddings: int | None = None,
+        table: recore.Table | int | None = None,
+        store: recore.Store | None = None,
+        name: str | None = None,
+        missing: Missing = "initial",
+        **settings: Any,
     ) -> None:
-        saved = {
-            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-        }
-        alone = [field for field in (_references.FIELD, "weight") if field in saved and "rows" not in saved]
-        fields = tuple(alone[:1]) or _saving.FIELDS
-        unexpected_keys.extend(
-            prefix + key for key in saved if key not in fields and key.partition(".")[0] not in self._modules
+        if isinstance(first, recore.Table) or embedding_dim is None:
+            table = table if first is None else first
+        elif first is not None:
+            num_embeddings = first
+        if not isinstance(table, recore.Table | None):
+            table, embedding_dim = None, table
+        size = (
+            0 if num_embeddings is None else arguments.integer("num_embeddings", num_embeddings, 0, 2**63 - 1)
         )
-        if missing := [prefix + field for field in fields if field not in saved]:
-            missing_keys.extend(missing)
-            return
-        # Each call of `load_state_dict` has one list of errors, which tells it from other calls.
-        try:
-            if fields == (_references.FIELD,):
-                _references.restore(self.table, saved[_references.FIELD], load=error_msgs)
-            else:
-                self._copy_in(saved, is_dense=fields == ("weight",), load=error_msgs)
-        except (recore.InvalidArgumentError, recore.NotFoundError, recore.ReadOnlyError) as cause:
-            error_msgs.append(f"cannot load {prefix}* into table {self.table.name!r}: {cause}")
+        padding = padding_key(padding_idx)
+        if padding is not None and -size <= padding < 0:
+            padding += size
+        if not isinstance(dtype, torch.dtype | None):
+            raise TypeError(f"dtype is that of the results; for that of the rows, write row_dtype={dtype!r}")
+        arguments.choice("missing", missing, "initial", "zeros")
 
-    def _copy_in(self, saved: _saving.Saved, is_dense: bool, load: object) -> None:
-        def restore() -> None:
-            if is_dense:
-                _saving.restore_dense(self.table, saved["weight"])
-            else:
-                _saving.restore(self.table, saved, may_replace=self._link.is_private)
-
-        once(self.table.store, f"load_state_dict() into table {self.table.name!r}", restore)
-        self.table.discard()  # Each rank has its own.
-        self._link.loads += 1
-        self._link.forget()
-        home = _saving.Home.of(self.table.store)
-        if home.load is not load:
-            home.load, home.loaded_uid = load, None
-
-
-class LookupModule(nn.Module, ABC):
-    """A module whose forward pass is one lookup, which a `Prefetcher` can make early."""
-
-    #: A lookup made early, with its rows.
-    _early: tuple[Read | Pool, list[Tensor]] | None = None
-
-    @abstractmethod
-    def _lookup(self, *inputs: Any, **named: Any) -> Read | Pool:
-        """The lookup that `forward` makes for these inputs."""
-
-    @abstractmethod
-    def _part_modules(self) -> Sequence[TableModule]:
-        """The table of each of the lookup's parts."""
-
-    def _parts(self, padding: int | None) -> Parts:
-        links = [module._link for module in self._part_modules()]
-        tables = [link.table for link in links]
-        names, widths = [table.name for table in tables], [table.width for table in tables]
-        return Parts(tables[0].store.name, names, widths, [link.id for link in links], padding)
-
-    def _run(self, lookup: Read | Pool) -> list[Tensor]:
-        rows = None if self._early is None else self._take_early(lookup)
-        return lookup.attach(rows, [module.table_parameter for module in self._part_modules()])
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _take_early(self, lookup: Read | Pool) -> list[Tensor] | None:
-        if self._early is None or not _equal(lookup, self._early[0]):
-            return None
-        rows, self._early = self._early[1], None
-        for part in rows:
-            if part.is_cuda:  # Another thread's stream allocated it.
-                part.record_stream(torch.cuda.current_stream(part.device))
-        return rows
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.device == other.device and torch.equal(one, other)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_equal, one, other))
-    return type(one) is type(other) and bool(one == other)
-
-
-def padding_key(padding_idx: int | None) -> int | None:
-    return None if padding_idx is None else arguments.signed_key(padding_idx, "padding_idx")
-
-
-#: `create_table`'s settings as modules take them. `dtype` would be taken for PyTorch's, that of the results.
-_KEYWORDS = {"row_dtype" if name == "dtype" else name: name for name in _saving.SETTINGS}
-
-
-def given_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's keywords as `create_table`'s, without those that are None."""
-    if unknown := [name for name in keywords if name not in _KEYWORDS]:
-        raise TypeError(f"unexpected argument {unknown[0]!r}; a table's settings are {', '.join(_KEYWORDS)}")
-    return {_KEYWORDS[name]: value for name, value in keywords.items() if value is not None}
-
-
-class _OneTable(TableModule, LookupModule):
-    def __init__(self, table: recore.Table | int, padding_idx: int | None, settings: dict[str, Any]) -> None:
         given = given_settings(settings)
-        if isinstance(table, recore.Table):
-            if given:
-                raise recore.InvalidArgumentError(f"a table that exists has its own {' and '.join(given)}")
-            super().__init__(table, is_private=False)
-        else:
-            given.setdefault("init", recore.Normal())
-            # These tables all have one name, so its seed would give them all the same rows.
-            if getattr(given["init"], "seed", 0) is None:
-                given["init"] = replace(given["init"], seed=int(torch.randint(2**62, (), device="cpu")))
-            super().__init__(recore.open().create_table("embedding", table, **given), is_private=True)
-        self.embedding_dim = self.table.width
-        self.padding_idx = padding_key(padding_idx)
+        link = _link_for(table, embedding_dim, store, name, given)
+        if link.parameter() is None:
+            # No tensor has more elements than this, and the size is only a hint.
+            link.size = min(size, 2**60 // link.table.width)
+            link.padding = padding if size else None
+        link.is_touched = False
+        link.has_padding_row = link.padding is not None and link.padding in link.table
+        TableModule.__init__(self, link)
+        self.num_embeddings, self.embedding_dim = num_embeddings, link.table.width
+        self.padding_idx, self.missing = padding, missing
+        self._init = given.get("init") or (link.table.init if table else recore.Normal())
+
+        like = torch.empty(0, device=device, dtype=dtype) if weight is None else weight
+        if table is None or device is not None or dtype is not None:
+            self.to(like.device, like.dtype)
+        if weight is not None:
+            self.weight.data = weight
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **named: Any) -> Any:
+        """As `torch.nn`'s, and it also takes this layer's further arguments. The rows are copied."""
+        if embeddings.dim() != 2:
+            raise recore.InvalidArgumentError(
+                f"embeddings must be a matrix; got shape {tuple(embeddings.shape)}"
+            )
+        stock = nn.EmbeddingBag if issubclass(cls, nn.EmbeddingBag) else nn.Embedding
+        names = list(inspect.signature(stock.from_pretrained).parameters)[2:]
+        named |= dict(zip(names, args, strict=False), _weight=embeddings)
+        layer = cls(embeddings.shape[0], embeddings.shape[1], **named)
+        return layer.requires_grad_(not freeze)
+
+    def reset_parameters(self) -> None:
+        _editing.initialize(self._link, _editing.seeded(self._init))
+        self._fill_padding_idx_with_zero()
+
+    def _fill_padding_idx_with_zero(self) -> None:
+        if self._link.has_padding_row and self._link.is_touched:
+            self.weight.data[self._link.padding] = 0
 
     def _part_modules(self) -> Sequence[TableModule]:
         return [self]
 
+    def _rows(self, read: Read) -> Tensor:
+        """One for each id, with `max_norm` and `scale_grad_by_freq` applied."""
+        rows, keys = self._run(read)[0], read.keys[0]
+        if self.max_norm is not None:
+            rows = self._renormed(rows, keys)
+        if self.scale_grad_by_freq and rows.requires_grad:
+            rows = self._scaled_by_frequency(rows, keys)
+        return rows
 
-class Embedding(_OneTable):
-    """As `nn.Embedding`, for any 64-bit ids and with no size given up front. Train it with `Optimizer`.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _scaled_by_frequency(self, rows: Tensor, keys: Tensor) -> Tensor:
+        _, places, counts = keys.unique(return_inverse=True, return_counts=True)
+        rows = rows.clone()
+        rows.register_hook(lambda grad: grad / counts[places, None])
+        return rows
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _renormed(self, rows: Tensor, keys: Tensor) -> Tensor:
+        """The table gets them too, but a lookup that trains nothing adds no row to it."""
+        renormed = rows.clone()
+        torch.embedding_renorm_(
+            renormed.detach(),
+            torch.arange(len(keys), device=keys.device),
+            self.max_norm or 0.0,
+            self.norm_type,
+        )
+        changed = (renormed != rows).any(1).cpu()
+        if not rows.requires_grad:
+            changed &= torch.from_numpy(self.table.contains(keys.cpu().numpy()))
+        if changed.any() and not self.table.store.stats().get("read_only"):
+            _editing.set_rows(self.table, keys.cpu()[changed], renormed.detach().cpu()[changed])
+        return renormed
+
+
+def _link_for(
+    table: recore.Table | None,
+    width: int | None,
+    store: recore.Store | None,
+    name: str | None,
+    given: dict[str, Any],
+) -> Link:
+    if table is not None:
+        own = [*given, *(what for what, it in (("store", store), ("name", name)) if it is not None)]
+        if own or width not in (None, table.width):
+            raise recore.InvalidArgumentError(
+                f"a table that exists has its own {' and '.join(own) or 'width'}"
+            )
+        give_initializer(table, recore.Normal)
+        return Link.of(table, is_private=False)
+    if width is None:
+        raise TypeError("a layer needs its embedding_dim, or a table")
+    if store is not None:
+        return Link.of(
+            open_table(store, name or unused_name(store), width, given, recore.Normal), is_private=False
+        )
+    init = _editing.seeded(given.get("init") or recore.Normal())
+    return Link(
+        recore.open().create_table(name or "embedding", width, **{**given, "init": init}), is_private=True
+    )
+
+
+class Embedding(_Layer, nn.Embedding):  # type: ignore[misc]
+    """As `nn.Embedding`, for any 64-bit ids: `Embedding(1000, 16)`, `Embedding(16)` or `Embedding(table)`.
+
+    `num_embeddings` is never a limit. It only makes `weight` a matrix, whose row `i` is that of id `i`.
 
     Args:
-        table: A table, or the width of a new one in a store of its own.
-        padding_idx: An id that reads as zeros and is never trained. It is an id like any other: -1 means -1.
-        optimizer, init: For a new table, as in `Store.create_table`. `init` is `Normal()` unless given, and
-            a seed that is left out is drawn from PyTorch's generator.
-        settings: Its other settings, such as `max_rows`. `dtype` is called `row_dtype`: results are float32.
+        padding_idx: An id that is never trained. A negative one counts from `num_embeddings`, if given.
+        sparse: Changes nothing: a step always moves only the rows that it names.
+        device, dtype: Results are of this dtype, on the device of the ids. Rows stay in host memory.
+        store, name: Where the table is made, or found; in a store of its own unless given.
+        missing: With "zeros", ids that have no row read as zeros, except in lookups that train them.
+        optimizer, init, settings: As in `Store.create_table`, whose `dtype` is called `row_dtype`. `init` is
+            `Normal()` unless given, and a seed that is left out is drawn from PyTorch's generator.
     """
 
     def __init__(
         self,
-        table: recore.Table | int,
-        *,
+        first: recore.Table | int | None = None,
+        /,
+        embedding_dim: int | None = None,
         padding_idx: int | None = None,
-        optimizer: recore.Optimizer | None = None,
-        init: recore.Init | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
         **settings: Any,
     ) -> None:
-        super().__init__(table, padding_idx, {"optimizer": optimizer, "init": init, **settings})
+        _Layer.__init__(self, first, embedding_dim, padding_idx, _weight, device, dtype, **settings)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        if _freeze:
+            self.requires_grad_(False)
 
     def _lookup(self, input: Tensor) -> Read:
-        return Read(self._parts(self.padding_idx), [as_keys(input)])
+        keys = as_keys(input.values() if getattr(input, "is_nested", False) else input)
+        return Read(
+            self._parts(self._link.has_padding_row and self.padding_idx == self._link.padding), [keys]
+        )
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(self._lookup(input))[0].view(*input.shape, self.embedding_dim)
+        if isinstance(input, torch.fx.Proxy):
+            return self._as_leaf(input)
+        rows = self._rows(self._lookup(input))
+        if not input.is_nested:
+            return rows.view(*input.shape, self.embedding_dim)
+        _check_jagged(input)
+        rows = rows.view(*input.values().shape, self.embedding_dim)
+        return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
 
 
-class EmbeddingBag(_OneTable):
-    """As `nn.EmbeddingBag`, with `Embedding`'s arguments. `mode` is "mean" or "sum"; both take weights."""
+def _check_jagged(input: Tensor) -> None:
+    if input.layout is not torch.jagged:
+        raise recore.InvalidArgumentError("nested ids must have layout=torch.jagged")
+
+
+class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
+    """As `nn.EmbeddingBag`, with `Embedding`'s further arguments. Weights work with `mode="mean"` too."""
 
     def __init__(
         self,
-        table: recore.Table | int,
-        *,
-        mode: Literal["sum", "mean"] = "mean",
+        first: recore.Table | int | None = None,
+        /,
+        embedding_dim: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        optimizer: recore.Optimizer | None = None,
-        init: recore.Init | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
         **settings: Any,
     ) -> None:
-        if mode not in POOLINGS:
-            raise recore.InvalidArgumentError(f'mode must be "sum" or "mean"; got {mode!r}')
-        super().__init__(table, padding_idx, {"optimizer": optimizer, "init": init, **settings})
-        self.mode = mode
-        self.include_last_offset = include_last_offset
+        arguments.choice("mode", mode, "sum", "mean", "max")
+        _Layer.__init__(self, first, embedding_dim, padding_idx, _weight, device, dtype, **settings)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self.mode, self.include_last_offset = mode, include_last_offset
 
-    def _lookup(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Pool:
+    def _bags(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> tuple[Any, ...]:
+        """Flat ids, offsets with the last one, and flat weights."""
+        if getattr(input, "is_nested", False):
+            _check_jagged(input)
+            input, weights = input.contiguous(), None if weights is None else weights.contiguous().values()
+            return self._flat(input.values(), as_keys(input.offsets(), "offsets"), weights)  # type: ignore[attr-defined]
         keys = as_keys(input)
         if input.dim() == 2 and offsets is None:
-            offsets = torch.arange(input.shape[0] + 1) * input.shape[1]
-        elif input.dim() == 1 and offsets is not None and offsets.dim() == 1:
-            offsets = as_keys(offsets, "offsets")
-            if not self.include_last_offset:
-                offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
-        else:
+            return self._flat(input, torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1], weights)
+        if input.dim() != 1 or offsets is None or getattr(offsets, "ndim", 1) != 1:
             raise recore.InvalidArgumentError(
                 "give a matrix with a bag in each row, or a vector of ids and one of offsets"
             )
-        if per_sample_weights is not None and per_sample_weights.shape != input.shape:
+        offsets = as_keys(offsets, "offsets")
+        if not self.include_last_offset:
+            offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
+        return self._flat(keys, offsets, weights)
+
+    @staticmethod
+    def _flat(input: Tensor, offsets: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
+        if weights is not None and weights.shape != input.shape:
             raise recore.InvalidArgumentError("per_sample_weights must have the shape of the ids")
-        weights = None if per_sample_weights is None else as_weights(per_sample_weights)
-        return Pool(self._parts(self.padding_idx), [0], [POOLINGS[self.mode]], 1, keys, offsets, weights)
+        return as_keys(input), offsets, None if weights is None else as_weights(weights)
+
+    def _is_fused(self) -> bool:
+        """If not, PyTorch pools the rows."""
+        return self.mode != "max" and self.max_norm is None and not self.scale_grad_by_freq
+
+    def _lookup(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Read | Pool:
+        keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
+        if not self._is_fused():
+            return Read(self._parts(), [keys])
+        return Pool(self._parts(), [0], [POOLINGS[self.mode]], 1, keys, offsets, weights)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return self._run(self._lookup(input, offsets, per_sample_weights))[0]
+        if isinstance(input, torch.fx.Proxy):
+            return self._as_leaf(input, offsets, per_sample_weights)
+        if self._is_fused():
+            return self._run(self._lookup(input, offsets, per_sample_weights))[0]
+        keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
+        if not torch.compiler.is_compiling():
+            _check_offsets(offsets, len(keys))
+        rows, count = self._rows(Read(self._parts(), [keys])), keys.shape[0]
+        places = torch.arange(count, device=keys.device)
+        return nn.functional.embedding_bag(
+            places if self.padding_idx is None else places.where(keys != self.padding_idx, count),
+            nn.functional.pad(rows, (0, 0, 0, 1)),
+            offsets.to(keys.device),
+            mode=self.mode,
+            per_sample_weights=None if weights is None else weights.to(rows),
+            include_last_offset=True,
+            padding_idx=count,
+        )
 
 
-def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The model's parameters, without those that stand for recore's tables."""
-    return (parameter for parameter in model.parameters() if Link.behind(parameter) is None)
-
-
-def state_dict(model: nn.Module, name: str, metadata: Any = None) -> dict[str, Any]:
-    """`model.state_dict()`, with references to checkpoints in place of the rows of stores that have a path.
-
-    It takes one checkpoint of each such store. `load_state_dict` rolls the whole store back to it.
-    With a store from `recore.torch.distributed`, every rank must make both calls.
-
-    Args:
-        name: Keeps the checkpoints until they are dropped, or later ones take the name.
-        metadata: As in `Store.checkpoint`.
-    """
-    if not isinstance(name, str):
-        raise recore.InvalidArgumentError(f"the checkpoints need a name, which keeps them; got {name!r}")
-    tables = [module.table for module in model.modules() if isinstance(module, TableModule)]
-    stores = {table.store.name: table.store for table in tables if table.store.path is not None}
-    for store in stores.values():
-        if store.stats()["read_only"]:
-            raise recore.ReadOnlyError(
-                f"the store at {store.path} is read-only, so it cannot take a checkpoint; "
-                "model.state_dict() copies the rows"
-            )
-    references = {}
-    for store in stores.values():
-        references.update(_references.take(store, name, metadata))
-    token = _references.saving.set(references)
-    try:
-        return model.state_dict()
-    finally:
-        _references.saving.reset(token)
+def _check_offsets(offsets: Tensor, count: int) -> None:
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != count or (offsets.diff() < 0).any():
+        raise recore.InvalidArgumentError(
+            f"offsets must start at 0, never fall, and end at the number of keys, {count}"
+        )

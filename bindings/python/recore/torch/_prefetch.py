@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -14,8 +12,9 @@ from torch.utils._pytree import tree_map_only
 import recore
 
 from .. import _arguments as arguments
+from ._lookahead import Lookahead
 from ._lookups import Pool, Read
-from ._modules import LookupModule
+from ._table_module import LookupModule
 
 Batch = TypeVar("Batch")
 
@@ -63,14 +62,10 @@ class Prefetcher(Generic[Batch]):
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = iter(self.loader)
-        thread = ThreadPoolExecutor(1, "recore-prefetch")
+        loader = Lookahead.of(self.loader)
         try:
-            coming = deque(thread.submit(self._prepare, batches) for _ in range(self._depth))
-            while prepared := coming.popleft().result():
-                coming.append(thread.submit(self._prepare, batches))
-                batch, early = prepared
-                for module, ages, lookup, rows in early:
+            for batch, early in loader.batches(self._depth, self._prepare):
+                for module, ages, lookup, rows in early or ():
                     is_fresh = all(
                         now[0] == then[0] and 0 <= now[1] - then[1] <= self._staleness
                         for now, then in zip(_ages(module), ages, strict=True)
@@ -78,26 +73,32 @@ class Prefetcher(Generic[Batch]):
                     module._early = (lookup, rows) if is_fresh else None
                 yield batch
         finally:
-            thread.shutdown(cancel_futures=True)
+            loader.pause()
             for module in self._lookups:
                 module._early = None
 
-    @torch.no_grad()
-    def _prepare(self, batches: Iterator[Batch]) -> tuple[Batch, list[_Early]] | None:
-        for batch in batches:
-            early = []
-            for module, inputs_of in self._lookups.items():
-                inputs = inputs_of(batch)
-                lookup = module._lookup(*inputs) if isinstance(inputs, tuple) else module._lookup(inputs)
-                if self._staleness:
-                    # Copied, so that ids changed in place later no longer match.
-                    lookup = tree_map_only(Tensor, torch.clone, lookup)
-                    early.append(_Early(module, _ages(module), lookup, _arrived(lookup.fetch())))
-                else:
-                    for part, keys in zip(module._part_modules(), lookup.keys_by_part(), strict=True):
-                        part.table.prefetch(keys.cpu().numpy())
-            return batch, early
-        return None
+    @property
+    def _prepare(self) -> Callable[[Batch], list[_Early]]:
+        """For another thread, which must look rows up as this one would."""
+        return torch.set_grad_enabled(torch.is_grad_enabled())(self._look_ahead)
+
+    def _look_ahead(self, batch: Batch) -> list[_Early]:
+        early = []
+        for module, inputs_of in self._lookups.items():
+            inputs = inputs_of(batch)
+            lookup = module._lookup(*inputs) if isinstance(inputs, tuple) else module._lookup(inputs)
+            if self._staleness:
+                # Copied, so that ids changed in place later no longer match.
+                lookup = tree_map_only(Tensor, lambda it: it.detach().clone(), lookup)
+                early.append(_Early(module, _ages(module), lookup, _arrived(lookup.fetch())))
+            else:
+                hint(module, lookup)
+        return early
+
+
+def hint(module: LookupModule, lookup: Read | Pool) -> None:
+    for part, keys in zip(module._part_modules(), lookup.keys_by_part(), strict=True):
+        part.table.prefetch(keys.cpu().numpy())
 
 
 def _arrived(rows: list[Tensor]) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -29,9 +29,11 @@ class Reference:
     table: str
     width: int
     settings: dict[str, Any]
-    #: A digest of each of the checkpoint's tables. PyTorch shows a module only its own entries, and the
-    #: first one to load must know what its rollback would do to the others.
+    #: A digest of the settings of each of the checkpoint's tables. PyTorch shows a module only its own
+    #: entries, and the first one to load must know what its rollback would do to the others.
     digests: dict[str, int]
+    #: The identity of each, which stays when it is configured.
+    identities: dict[str, int] = field(default_factory=dict)
 
     def to_tensor(self) -> torch.Tensor:
         return torch.frombuffer(bytearray(json.dumps(asdict(self)).encode()), dtype=torch.uint8).clone()
@@ -40,7 +42,9 @@ class Reference:
     def from_tensor(cls, tensor: torch.Tensor) -> Reference:
         try:
             reference = cls(**json.loads(bytes(tensor.tolist())))
-            if not (isinstance(reference.settings, dict) and isinstance(reference.digests, dict)):
+            if not all(
+                isinstance(it, dict) for it in (reference.settings, reference.digests, reference.identities)
+            ):
                 raise TypeError("expected objects")
         except (ValueError, TypeError, AttributeError) as cause:
             raise recore.InvalidArgumentError(
@@ -60,7 +64,7 @@ def _settings(table: recore.Table) -> dict[str, Any]:
 def _digest(table: recore.Table, fields: dict[str, Any]) -> int:
     """Of only these settings, so that one which a later release adds does not change it."""
     settings = _settings(table)
-    return zlib.crc32(json.dumps([table.width, [settings.get(field) for field in fields]]).encode())
+    return zlib.crc32(json.dumps([table.width, [settings.get(name) for name in fields]]).encode())
 
 
 def take(store: recore.Store, name: str, metadata: Any) -> dict[tuple[str, str], Reference]:
@@ -73,10 +77,17 @@ def _take(store: recore.Store, name: str, metadata: Any) -> list[Reference]:
     uid = store.checkpoint(name=name, metadata=metadata).uid
     tables = [store.table(table) for table in store.tables()]
     digests = {table.name: _digest(table, _settings(table)) for table in tables}
+    identities = {table.name: table._info()["identity"] for table in tables}
     return [
-        Reference(uid, name, str(store.path), table.name, table.width, _settings(table), digests)
+        Reference(uid, name, str(store.path), table.name, table.width, _settings(table), digests, identities)
         for table in tables
     ]
+
+
+def _is_same(table: recore.Table, reference: Reference) -> bool:
+    """Whether the checkpoint has this very table, though perhaps with other settings."""
+    identity = reference.identities.get(table.name)
+    return identity is not None and identity == table._info()["identity"]
 
 
 def _check_table(table: recore.Table, reference: Reference) -> None:
@@ -88,15 +99,17 @@ def _check_table(table: recore.Table, reference: Reference) -> None:
     if table.name != reference.table:
         raise recore.InvalidArgumentError(f"it was saved from table {reference.table!r}")
     now = {"width": table.width, **_settings(table)}
-    for field, saved in {"width": reference.width, **reference.settings}.items():
-        if now.get(field) != saved:
+    for name, saved in {
+        "width": reference.width,
+        **({} if _is_same(table, reference) else reference.settings),
+    }.items():
+        if now.get(name) != saved:
             raise recore.InvalidArgumentError(
-                f"it was saved with {field}={saved}, but the table has {now.get(field)}"
+                f"it was saved with {name}={saved}, but the table has {now.get(name)}"
             )
 
 
-def _roll_back(store: recore.Store, reference: Reference) -> dict[str, float]:
-    """Gives the tables' learning rates, which each client of servers keeps for itself."""
+def _roll_back(store: recore.Store, reference: Reference) -> None:
     if all(checkpoint.uid != reference.uid for checkpoint in store.checkpoints()):
         resharded = f", or resharding left it behind: open with checkpoint={reference.name!r}"
         raise recore.NotFoundError(
@@ -106,7 +119,9 @@ def _roll_back(store: recore.Store, reference: Reference) -> dict[str, float]:
         )
     links = Link.all_in(store)
     for table in (link.table for link in links):
-        if reference.digests.get(table.name) != _digest(table, reference.settings):
+        if not _is_same(table, reference) and reference.digests.get(table.name) != _digest(
+            table, reference.settings
+        ):
             fault = "has other settings for" if table.name in reference.digests else "lacks"
             raise recore.InvalidArgumentError(
                 f"checkpoint {reference.name!r} {fault} table {table.name!r}, which a module uses"
@@ -117,7 +132,6 @@ def _roll_back(store: recore.Store, reference: Reference) -> dict[str, float]:
     # A server that was restarted may hold more than its head, with nothing changed since.
     if not is_there or stats["read_only"] != bool(store.servers):
         store.rollback(reference.uid)
-    return {link.table.name: link.table.lr for link in links}
 
 
 def restore(table: recore.Table, tensor: torch.Tensor, load: object) -> None:
@@ -126,11 +140,9 @@ def restore(table: recore.Table, tensor: torch.Tensor, load: object) -> None:
     _check_table(table, reference)
     if home.load is not load:
         what = f"load_state_dict() of {reference.name!r} (uid {reference.uid})"
-        rates = once(table.store, what, lambda: _roll_back(table.store, reference))
+        once(table.store, what, lambda: _roll_back(table.store, reference))
         for link in Link.all_in(table.store):
-            link.table.lr = rates.get(link.table.name, link.table.lr)
-            link.loads += 1
-            link.discard()
+            link.note_load()
         home.load, home.loaded_uid = load, reference.uid
     elif home.loaded_uid != reference.uid:
         raise recore.InvalidArgumentError(

@@ -9,27 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import recore
 
-from .._settings import decode
+from .._settings import decode_settings, encode
 
 Saved = dict[str, torch.Tensor]
 
 FIELDS = ("keys", "rows", "optimizer_state", "steps", "settings")
-
-#: `create_table`'s settings, which are also a table's attributes.
-SETTINGS = (
-    "optimizer",
-    "init",
-    "nonfinite",
-    "dtype",
-    "admit_after",
-    "admit_keys",
-    "ttl_steps",
-    "max_rows",
-    "evict",
-)
 
 _WRITE_BYTES = 64 << 20
 
@@ -60,28 +48,27 @@ def _new_home(memory: int | None) -> Home:
     return Home.of(recore.open(memory=memory))
 
 
-def settings_of(table: recore.Table) -> dict[str, Any]:
-    return {name: getattr(table, name) for name in SETTINGS}
+def keys_of(table: recore.Table) -> NDArray[np.int64]:
+    """In order."""
+    keys = np.concatenate([np.empty(0, np.int64), *(batch[0].copy() for batch in table.scan())])
+    keys.sort()
+    return keys
 
 
 def export(table: recore.Table) -> Saved:
     """Sorted by key, so that equal tables save equal tensors."""
-    keys = np.concatenate([np.empty(0, np.uint64), *(batch[0].copy() for batch in table.scan())]).view(
-        np.int64
-    )
-    keys.sort()
+    keys = keys_of(table)
     rows, state, found = table.read(keys, state=True, found=True)
     if not found.all():  # Deleted meanwhile.
         keys, rows, state = keys[found], rows[found], state[found]
     settings = np.frombuffer(table._native.settings().encode(), np.uint8).copy()
-    arrays = (keys, rows, state, np.array(table.steps), settings)
+    arrays = (keys, rows, state, np.array(table._info()["optimizer_steps"]), settings)
     return {field: torch.from_numpy(array) for field, array in zip(FIELDS, arrays, strict=True)}
 
 
 def _settings(saved: Saved) -> dict[str, Any]:
     try:
-        settings = json.loads(bytes(saved["settings"].tolist()))
-        return {**settings, "optimizer": decode(settings["optimizer"]), "init": decode(settings["init"])}
+        return decode_settings(bytes(saved["settings"].tolist()))
     except (ValueError, TypeError, KeyError) as cause:
         raise recore.InvalidArgumentError(
             f"its settings are damaged, or from a later release ({cause!r})"
@@ -93,7 +80,7 @@ def _array(tensor: torch.Tensor) -> Any:
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
 
 
-def _fill(table: recore.Table, keys: torch.Tensor, rows: torch.Tensor, state: torch.Tensor | None) -> None:
+def fill(table: recore.Table, keys: torch.Tensor, rows: torch.Tensor, state: torch.Tensor | None) -> None:
     shards = table.store.stats()["shards"] if table.store.servers else []
     # One shard may get all of a write's rows, with headers besides.
     most = min([_WRITE_BYTES, *(shard["max_call"] // 2 for shard in shards)])
@@ -120,11 +107,15 @@ def _check_rows(table: recore.Table, rows: torch.Tensor, count: int) -> None:
 
 def create(store: recore.Store, name: str, saved: Saved) -> recore.Table:
     table = store.create_table(name, saved["rows"].shape[1], **_settings(saved))
-    restore(table, saved, may_replace=False)
+    restore(table, saved)
     return table
 
 
-def restore(table: recore.Table, saved: Saved, may_replace: bool) -> None:
+def _state_layout(table: recore.Table) -> tuple[Any, ...]:
+    return type(table.optimizer), table.state_width, getattr(table.optimizer, "centered", None)
+
+
+def restore(table: recore.Table, saved: Saved) -> None:
     """Checks all it can, then replaces the table's contents."""
     keys, settings, steps = saved["keys"], _settings(saved), saved["steps"]
     if keys.dtype != torch.int64 or keys.dim() != 1 or steps.dtype != torch.int64 or steps.dim() or steps < 0:
@@ -132,31 +123,24 @@ def restore(table: recore.Table, saved: Saved, may_replace: bool) -> None:
             "its keys must be a vector of int64, and its steps one int64 from 0 up"
         )
     _check_rows(table, saved["rows"], len(keys))
-    state = saved["optimizer_state"] if type(settings["optimizer"]) is type(table.optimizer) else None
-    if state is None:
-        was, now = type(settings["optimizer"]).__name__, type(table.optimizer).__name__
-        warnings.warn(
-            f"loading rows trained by {was} into a table with {now}: its state starts afresh", stacklevel=1
-        )
-    else:
-        _check_shape("optimizer states", state, (len(keys), table.state_width))
+    rule, init = settings["optimizer"], settings["init"]
+    origin = recore.open().create_table(table.name, table.width, rule, init)  # This checks them.
+    _check_shape("optimizer states", saved["optimizer_state"], (len(keys), origin.state_width))
 
-    # Keys without a row read from the initializer, so it is part of what was saved.
-    if settings["init"] != table.init:
-        if not may_replace:
-            raise recore.InvalidArgumentError(
-                f"it was saved with init={settings['init']}, but the table has {table.init}, "
-                "so unseen keys would differ"
-            )
-        store, name, lr = table.store, table.name, table.lr
-        options = {**settings_of(table), "init": settings["init"]}
-        recore.open().create_table(name, table.width, **options)  # Checks them before anything is dropped.
-        store.drop_table(name)
-        vars(table).update(vars(store.create_table(name, table.width, **options)))  # Users may hold it.
-        table.lr = lr
     table.clear()
+    if table.dtype != "int8":
+        table._native.offer(json.dumps({"optimizer": encode("optimizer", rule, recore.Optimizer)}))
+    # Keys without a row read from the initializer, so it is part of what was saved.
+    if init != table.init:
+        table.configure(init=init)
+    state = saved["optimizer_state"] if _state_layout(origin) == _state_layout(table) else None
+    if state is None:
+        warnings.warn(
+            f"loading rows trained by {rule} into a table with {table.optimizer}: its state starts afresh",
+            stacklevel=1,
+        )
     table.steps = 0 if state is None else int(steps)  # First, since `ttl_steps` counts from the write.
-    _fill(table, keys, saved["rows"], state)
+    fill(table, keys, saved["rows"], state)
 
 
 def restore_dense(table: recore.Table, weight: torch.Tensor) -> None:
@@ -164,4 +148,4 @@ def restore_dense(table: recore.Table, weight: torch.Tensor) -> None:
     _check_rows(table, weight, len(weight) if weight.dim() else 0)
     table.clear()
     table.steps = 0
-    _fill(table, torch.arange(len(weight)), weight, None)
+    fill(table, torch.arange(len(weight), device="cpu"), weight, None)

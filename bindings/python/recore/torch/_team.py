@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import pickle
 import secrets
@@ -25,6 +26,8 @@ _c10d: Any = dist
 #: For work that all ranks are known to have begun, such as a large checkpoint. A death still ends the wait.
 _PATIENT = timedelta(days=7)
 
+_JOINED = "the end of its inputs"
+
 
 class Team:
     """Has a gloo group of its own, so that it needs no GPU, and never comes between the user's collectives.
@@ -32,6 +35,7 @@ class Team:
     Attributes:
         name: Shared by the ranks, and by no other team.
         is_sync: Whether they take each step together.
+        leader: The first rank that took part in the last `gather`.
     """
 
     _by_store: ClassVar[weakref.WeakValueDictionary[str, Team]] = weakref.WeakValueDictionary()
@@ -41,6 +45,9 @@ class Team:
         if not dist.is_initialized():
             _init_default_group(self._timeout)
         self.rank, self.size, self.is_sync = dist.get_rank(group), dist.get_world_size(group), is_sync
+        self.leader = 0
+        #: Numbers the tables of layers that were given no name, alike on every rank.
+        self.numbers = itertools.count()
         if self.rank < 0:
             raise recore.InvalidArgumentError("this process is not in the group")
         keys = _c10d.distributed_c10d._get_process_group_store(group or dist.group.WORLD)
@@ -62,8 +69,28 @@ class Team:
         for name in [name for name, team in self._by_store.items() if team is self]:
             del self._by_store[name]
 
-    def gather(self, what: str, value: T, is_patient: bool = False) -> list[T]:
-        """Each rank's value. `what` names the call, and must be the same on all."""
+    def gather(self, what: str, value: T, is_patient: bool = False, may_be_joined: bool = False) -> list[T]:
+        """Each rank's value. `what` names the call, and must be the same on all.
+
+        If it `may_be_joined`, ranks that only `listen` are left out.
+        """
+        calls = dict(enumerate(self._exchange(what, value, is_patient)))
+        if may_be_joined:
+            calls = {rank: call for rank, call in calls.items() if call[0] != _JOINED}
+        self.leader = min(calls)
+        for rank, (other, _) in calls.items():
+            if other != calls[self.leader][0]:
+                raise recore.InvalidArgumentError(
+                    f"the ranks must make the same calls, but rank {self.leader} is at "
+                    f"{calls[self.leader][0]} and rank {rank} at {other}"
+                )
+        return [value for _, value in calls.values()]
+
+    def listen(self) -> list[tuple[str, Any]]:
+        """For a rank that has run out of inputs: the next call of each rank that has not."""
+        return [call for call in self._exchange(_JOINED, None, is_patient=True) if call[0] != _JOINED]
+
+    def _exchange(self, what: str, value: Any, is_patient: bool) -> list[tuple[str, Any]]:
         payload = pickle.dumps((what, value))
         digest = int.from_bytes(hashlib.blake2b(payload, digest_size=8).digest(), "little", signed=True)
         # Every call begins with one size of message, since gloo aborts the process if the ranks' differ.
@@ -72,17 +99,10 @@ class Team:
             for it in self._swap(what, torch.tensor([len(payload), digest], device="cpu"), is_patient)
         ]
         if heads == heads[:1] * self.size:
-            return [value] * self.size
+            return [(what, value)] * self.size
         padded = bytearray(payload.ljust(max(length for length, _ in heads), b"\0"))
         bodies = self._swap(what, torch.frombuffer(padded, dtype=torch.uint8), is_patient)
-        calls = [pickle.loads(body.numpy().tobytes()) for body in bodies]
-        for rank, (other, _) in enumerate(calls):
-            if other != calls[0][0]:
-                raise recore.InvalidArgumentError(
-                    f"the ranks must make the same calls, but rank 0 is at {calls[0][0]} "
-                    f"and rank {rank} at {other}"
-                )
-        return [value for _, value in calls]
+        return [pickle.loads(body.numpy().tobytes()) for body in bodies]
 
     def _swap(self, what: str, own: torch.Tensor, is_patient: bool) -> list[torch.Tensor]:
         if self._gloo is None:

@@ -29,6 +29,9 @@ void check(recore_status status) {
                   "): ", recore_last_error());
 }
 
+#define REQUIRE(condition, ...) \
+  STD_TORCH_CHECK(condition, "recore (status ", static_cast<int>(RECORE_INVALID_ARGUMENT), "): ", __VA_ARGS__)
+
 template <typename T>
 using Handle = std::unique_ptr<T, void (*)(T*)>;
 
@@ -61,9 +64,9 @@ Tensor on_host(const Tensor& tensor) {
 
 template <typename T>
 T* data(const Tensor& tensor, ScalarType type, int64_t dims, const char* what) {
-  STD_TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "recore: ", what, " must be on the CPU or a GPU");
-  STD_TORCH_CHECK(tensor.scalar_type() == type && tensor.dim() == dims && tensor.is_contiguous(),
-                  "recore: ", what, " must be a contiguous ", dims, "-dimensional tensor of ", type);
+  REQUIRE(tensor.is_cpu() || tensor.is_cuda(), what, " must be on the CPU or a GPU");
+  REQUIRE(tensor.scalar_type() == type && tensor.dim() == dims && tensor.is_contiguous(), what,
+          " must be a contiguous ", dims, "-dimensional tensor of ", type);
   return static_cast<T*>(tensor.data_ptr());
 }
 
@@ -71,8 +74,8 @@ const uint64_t* keys_of(const Tensor& keys) { return data<uint64_t>(keys, Scalar
 
 float* rows_of(const Tensor& rows, int64_t count, int64_t width) {
   float* start = data<float>(rows, ScalarType::Float, 2, "rows and gradients");
-  STD_TORCH_CHECK(rows.size(0) == count && rows.size(1) == width, "recore: expected ", count,
-                  " rows of width ", width, ", got ", rows.size(0), " of width ", rows.size(1));
+  REQUIRE(rows.size(0) == count && rows.size(1) == width, "expected ", count, " rows of width ", width,
+          ", got ", rows.size(0), " of width ", rows.size(1));
   return start;
 }
 
@@ -94,7 +97,8 @@ Tensor new_floats(const Tensor& like, const Ints& shape) {
 // One call on some tables of a store.
 class Call {
  public:
-  Call(const std::string& store_name, const Names& names, Padding padding) : padding_(padding) {
+  Call(const std::string& store_name, const Names& names, Padding padding, bool missing_zeros = false)
+      : padding_(padding), missing_zeros_(missing_zeros) {
     auto store = own(recore_store_free, [&](auto out) { return recore_store_find(store_name.c_str(), out); });
     for (const auto& name : names) {
       tables_.push_back(own(recore_table_free,
@@ -113,7 +117,7 @@ class Call {
   // Every tensor that the call is given must come through here. One on a GPU puts it on the current stream.
   const Tensor& use(const Tensor& tensor) {
     if (!tensor.is_cuda() || gpu_ == tensor.get_device_index()) return tensor;
-    STD_TORCH_CHECK(gpu_ < 0, "recore: the tensors of one call are on two GPUs");
+    REQUIRE(gpu_ < 0, "the tensors of one call are on two GPUs");
     static const GpuLibrary library = GpuLibrary::find();
     gpu_ = tensor.get_device_index();
     void* stream = nullptr;
@@ -127,6 +131,7 @@ class Call {
   void add(Add add_part, size_t part, const uint64_t* keys, size_t count, float* rows, size_t rows_len) {
     check(add_part(get(), tables_.at(part).get(), keys, count, rows, rows_len));
     if (padding_) check(recore_call_set_padding(get(), *padding_));
+    if (missing_zeros_) check(recore_call_set_missing_zeros(get()));
   }
 
   // Returns false if it was refused for a gradient that is not finite.
@@ -140,6 +145,7 @@ class Call {
   Handle<recore_call> call_ = own(recore_call_free, recore_call_new);
   std::vector<Handle<recore_table>> tables_;
   Padding padding_;
+  bool missing_zeros_;
   int32_t gpu_ = -1;
 };
 
@@ -156,24 +162,22 @@ class Bags {
         offsets_(widened(on_host(offsets))),
         width_(width) {
     const int64_t bags = offsets.numel() - 1;
-    STD_TORCH_CHECK(feature_count > 0 && bags >= 0 && bags % feature_count == 0, "recore: ", offsets.numel(),
-                    " offsets do not give each of ", feature_count, " features the same number of bags");
+    REQUIRE(feature_count > 0 && bags >= 0 && bags % feature_count == 0, "", offsets.numel(),
+            " offsets do not give each of ", feature_count, " features the same number of bags");
     samples = bags / feature_count;
-    STD_TORCH_CHECK(offsets_[0] == 0 && offsets_[bags] == keys.numel() &&
-                        std::is_sorted(offsets_.begin(), offsets_.end()),
-                    "recore: offsets must start at 0, never fall, and end at the number of keys, ",
-                    keys.numel());
+    REQUIRE(offsets_[0] == 0 && offsets_[bags] == keys.numel() &&
+                std::is_sorted(offsets_.begin(), offsets_.end()),
+            "offsets must start at 0, never fall, and end at the number of keys, ", keys.numel());
     if (weights) {
       weights_ = data<float>(call.use(*weights), ScalarType::Float, 1, "weights");
-      STD_TORCH_CHECK(weights->numel() == keys.numel(), "recore: there are ", weights->numel(),
-                      " weights for ", keys.numel(), " keys");
+      REQUIRE(weights->numel() == keys.numel(), "there are ", weights->numel(), " weights for ", keys.numel(),
+              " keys");
     }
     for (size_t part = 0; part < parts(); ++part) {
-      STD_TORCH_CHECK(0 <= features_[part] && features_[part] < feature_count, "recore: no such feature");
+      REQUIRE(0 <= features_[part] && features_[part] < feature_count, "no such feature");
       columns_.push_back(columns_.back() + call.width(part));
     }
-    STD_TORCH_CHECK(columns_.back() == width, "recore: the tables' widths add up to ", columns_.back(),
-                    ", not ", width);
+    REQUIRE(columns_.back() == width, "the tables' widths add up to ", columns_.back(), ", not ", width);
   }
 
   size_t parts() const { return features_.size(); }
@@ -210,6 +214,7 @@ class Bags {
         const int64_t count = std::count_if(keys_ + offsets[bag], keys_ + offsets[bag + 1], is_real);
         const float divisor = poolings_.at(part) == RECORE_POOL_MEAN ? std::max<int64_t>(count, 1) : 1;
         for (int64_t key = offsets[bag]; key < offsets[bag + 1]; ++key, row += width) {
+          if (!is_real(keys_[key])) continue;
           out[key] +=
               std::inner_product(row, row + width, grads + bag * width_ + columns_[part], 0.0f) / divisor;
         }
@@ -235,8 +240,8 @@ class Bags {
 auto gradient_adder(bool step) { return step ? recore_call_add_update : recore_call_add_accumulate; }
 
 std::vector<Tensor> read_rows(std::string store, Names tables, Ints widths, Padding padding,
-                              std::vector<Tensor> keys) {
-  Call call(store, tables, padding);
+                              std::vector<Tensor> keys, bool missing_zeros) {
+  Call call(store, tables, padding, missing_zeros);
   std::vector<Tensor> out;
   for (size_t part = 0; part < tables.size(); ++part) {
     const int64_t count = call.use(keys.at(part)).numel();
@@ -264,8 +269,9 @@ void update(std::string store, std::string table, Tensor keys, Tensor grads) {
 }
 
 Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
-            int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights) {
-  Call call(store, tables, padding);
+            int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights,
+            bool missing_zeros) {
+  Call call(store, tables, padding, missing_zeros);
   Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
   Tensor out = new_floats(keys, {bags.samples, width});
   for (size_t part = 0; part < bags.parts(); ++part) bags.add(recore_call_add_read, part, out);
@@ -283,15 +289,16 @@ bool pool_backward(std::string store, Names tables, Ints features, Ints poolings
 }
 
 Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
-                         int64_t width, Padding padding, Tensor keys, Tensor offsets, Tensor grad) {
-  Call call(store, tables, padding);
+                         int64_t width, Padding padding, Tensor keys, Tensor offsets, Tensor grad,
+                         bool missing_zeros) {
+  Call call(store, tables, padding, missing_zeros);
   const Tensor host_keys = on_host(keys);
   Bags bags(call, features, poolings, host_keys, offsets, {}, feature_count, width);
   Tensor out = new_floats(host_keys, {keys.numel()});
   float* sums = data<float>(out, ScalarType::Float, 1, "weights");
   std::fill_n(sums, out.numel(), 0.0f);
   bags.add_weight_grads(on_host(grad), padding, sums);
-  return keys.is_cpu() ? out : torch::stable::to(out, keys.device());
+  return out;
 }
 
 }  // namespace
@@ -300,15 +307,17 @@ Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints po
   "str store, str[] tables, int[] features, int[] poolings, int feature_count, int width, int? padding, " \
   "Tensor keys, Tensor offsets"
 
+#define MISSING ", bool missing_zeros=False"
+
 STABLE_TORCH_LIBRARY(recore, m) {
-  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys) -> Tensor[]");
+  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys" MISSING ") -> Tensor[]");
   m.def(
       "read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool "
       "step) -> bool");
   m.def("update(str store, str table, Tensor keys, Tensor grads) -> ()");
-  m.def("pool(" BAGS ", Tensor? weights) -> Tensor");
+  m.def("pool(" BAGS ", Tensor? weights" MISSING ") -> Tensor");
   m.def("pool_backward(" BAGS ", Tensor? weights, Tensor grad, int[] parts, bool step) -> bool");
-  m.def("pool_weight_grads(" BAGS ", Tensor grad) -> Tensor");
+  m.def("pool_weight_grads(" BAGS ", Tensor grad" MISSING ") -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(recore, CompositeExplicitAutograd, m) {

@@ -1,0 +1,148 @@
+"""Lets `torch.distributed.checkpoint` save and load tables. Other state passes through untouched.
+
+It expects each entry of a state dict to be named for a parameter or buffer, and to have its saved size.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+
+import recore
+
+from ._entries import Entry, source_of
+from ._references import FIELD as REFERENCE
+from ._saving import FIELDS
+from ._table_module import TableModule
+
+_NAMES = (*FIELDS, REFERENCE, "weight")
+
+_helpers: Any = state_dict
+_get_fqns, _iterate = _helpers._get_fqns, _helpers._iterate_valid_model_state
+_get_model, _load_model = _helpers._get_model_state_dict, _helpers._load_model_state_dict
+_plan_save, _plan_load = DefaultSavePlanner.set_up_planner, DefaultLoadPlanner.set_up_planner
+
+#: While a model loads: the names of its tables' parameters, which its state dict does not have.
+_tables: ContextVar[frozenset[str]] = ContextVar("tables", default=frozenset())
+
+
+def _table_names(model: nn.Module) -> list[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [f"{name}.weight".lstrip(".") for name, module in modules if isinstance(module, TableModule)]
+
+
+@functools.wraps(_get_fqns)
+def _fqns(model: nn.Module, name: str, *arguments: Any, **named: Any) -> Any:
+    try:
+        return _get_fqns(model, name, *arguments, **named)
+    except AttributeError:
+        module, _, field = name.rpartition(".")
+        if field not in _NAMES:
+            raise
+        return {
+            it.removesuffix("weight") + field
+            for it in _get_fqns(model, f"{module}.weight", *arguments, **named)
+        }
+
+
+@functools.wraps(_iterate)
+def _without_tables(*arguments: Any, **named: Any) -> Iterator[tuple[str, Any]]:
+    return (item for item in _iterate(*arguments, **named) if item[0] not in _tables.get())
+
+
+@functools.wraps(_get_model)
+def _get(model: nn.Module, info: Any) -> Any:
+    if not (info.ignore_frozen_params and info.handle_model and _table_names(model)):
+        return _get_model(model, info)
+    saved = _get_model(model, dataclasses.replace(info, ignore_frozen_params=False))
+    tables = _table_names(model)
+    for name in (name for name, parameter in model.named_parameters() if not parameter.requires_grad):
+        for fqn in _get_fqns(model, name):
+            for key in [fqn.removesuffix("weight") + field for field in _NAMES] if name in tables else [fqn]:
+                saved.pop(key, None)
+    return saved
+
+
+@functools.wraps(_load_model)
+def _load(model: nn.Module, saved: dict[str, Any], info: Any) -> Any:
+    if not (info.handle_model and (names := _table_names(model))):
+        return _load_model(model, saved, info)
+    entries = {}
+    for name in names:
+        bare, wrapped = (
+            min(_get_fqns(model, name, skip_ddp_prefix=skips, skip_compiler_prefix=skips)).removesuffix(
+                "weight"
+            )
+            for skips in (True, False)
+        )
+        entries.update(
+            {wrapped + field: saved.pop(bare + field) for field in _NAMES if bare + field in saved}
+        )
+    if info.broadcast_from_rank0:
+        box = [entries]
+        dist.broadcast_object_list(box, src=0)
+        entries = box[0]
+
+    def add_entries(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        state.update(entries)
+
+    # They come in last, since PyTorch would broadcast or shard them as if they were parameters.
+    token, hook = _tables.set(frozenset(names)), model.register_load_state_dict_pre_hook(add_entries)
+    try:
+        return _load_model(model, saved, info)
+    finally:
+        hook.remove()
+        _tables.reset(token)
+
+
+@functools.wraps(_plan_save)
+def _set_up_save(self: DefaultSavePlanner, *arguments: Any, **named: Any) -> None:
+    """One rank saves all of a shared table's entries, so that they are of one moment."""
+    _plan_save(self, *arguments, **named)
+    if any(isinstance(it, Entry) for it in self.state_dict.values()):
+        self.state_dict = {
+            key: it.plain() if isinstance(it, Entry) else it
+            for key, it in self.state_dict.items()
+            if self.is_coordinator or not (isinstance(it, Entry) and it.is_shared_table)
+        }
+
+
+@functools.wraps(_plan_load)
+def _set_up_load(self: DefaultLoadPlanner, *arguments: Any, **named: Any) -> None:
+    _plan_load(self, *arguments, **named)
+    entries = {key: it for key, it in self.state_dict.items() if isinstance(it, Entry)}
+    if not entries or self.metadata is None:
+        return
+    saved, self.state_dict = self.metadata.state_dict_metadata, dict(self.state_dict)
+    for key, entry in entries.items():
+        field = key.rpartition(".")[2]
+        prefix = key.removesuffix(field)
+        if not (fields := {it for it in _NAMES if prefix + it in saved}):
+            continue  # The planner reports it, or allows it.
+        source = source_of(field, fields) if field in FIELDS else field
+        if field == REFERENCE and field not in fields:
+            raise recore.InvalidArgumentError(
+                f"{prefix}* was saved by copy, so load it into model.state_dict()"
+            )
+        if source is not None and prefix + source not in saved:
+            continue
+        del self.state_dict[key]
+        with torch._C.DisableTorchFunctionSubclass():
+            entry.set_(entry.new_empty(0 if source is None else saved[prefix + source].size))  # type: ignore[call-overload, union-attr]
+        if source is not None:
+            self.state_dict[prefix + source] = entry.plain()
+
+
+_helpers._get_fqns, _helpers._iterate_valid_model_state = _fqns, _without_tables
+_helpers._get_model_state_dict, _helpers._load_model_state_dict = _get, _load
+DefaultSavePlanner.set_up_planner = _set_up_save  # type: ignore[method-assign]
+DefaultLoadPlanner.set_up_planner = _set_up_load  # type: ignore[method-assign]

@@ -1,0 +1,295 @@
+"""What recore's modules share: a table among a model's parameters, and a lookup as its forward pass."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import recore
+
+from .. import _arguments as arguments
+from .._call import Missing
+from . import _entries, _references, _saving
+from ._link import Link
+from ._lookups import Parts, Pool, Read
+from ._team import once
+from ._weight import TableParameter, Weight
+
+
+class _Anchor(torch.autograd.Function):
+    """A plain tensor that autograd traces back to a table's parameter, which the compiler could not take."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        return None
+
+
+class TableModule(nn.Module):
+    """Makes a table part of a model: of its parameters, its `state_dict` and its copies."""
+
+    weight: TableParameter
+
+    #: TorchRec's `load_state_dict` would otherwise throw this module's errors away.
+    _FORCE_STATE_DICT_LOAD = True
+
+    def __init__(self, link: Link) -> None:
+        nn.Module.__init__(self)
+        self._bind(TableParameter.of(link))
+
+    def _bind(self, weight: TableParameter) -> None:
+        self._link, self._parameters["weight"] = weight.link, weight
+        requires_grad = weight.requires_grad
+        with torch.inference_mode(False), torch.enable_grad():
+            self._anchor = _Anchor.apply(weight.requires_grad_())
+        weight.requires_grad_(requires_grad)
+
+    @property
+    def table(self) -> recore.Table:
+        """The table, for use outside autograd."""
+        return self._link.table
+
+    def extra_repr(self) -> str:
+        size = f"{self._link.size}, " if self._link.size else ""
+        return f"{size}{self.table.width}, table={self.table.name!r}, optimizer={self.table.optimizer}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self.register_parameter(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name != "weight":
+            super().register_parameter(name, param)
+        elif isinstance(param, TableParameter) and param.link.table.width == self.table.width:
+            self._bind(param)
+        else:
+            raise self._replaced()
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            raise self._replaced()
+        super().__delattr__(name)
+
+    def _replaced(self) -> recore.InvalidArgumentError:
+        return recore.InvalidArgumentError(
+            f"the weight of this layer is table {self.table.name!r}, which only another table of its width "
+            "can replace. To set its rows, use from_pretrained or layer.weight.data.copy_(rows); to tie it, "
+            "write other.weight = layer.weight; and to transform it, transform the layer's output"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("_anchor", "_early")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if (old := self._parameters.pop("table_parameter", None)) is not None:  # As format 1 saved it.
+            if not isinstance(old, TableParameter):
+                self._link.requires_grad = old.requires_grad
+                torch.utils.swap_tensors(old, TableParameter(self._link))
+            self._parameters["weight"] = old.register()  # type: ignore[attr-defined]
+        self._bind(self.weight)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> TableModule:
+        """The rows stay as they are, in host memory. Only the dtype of lookups follows."""
+        probe = fn(torch.empty(0, dtype=self._link.dtype, device=self._link.device))
+        self._link.shares_memory |= not probe.is_cuda and probe.is_shared()
+        self.weight.move(probe.device, probe.dtype)
+        self._bind(self.weight)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if _entries.is_only_to_be_filled():
+            saved = _entries.placeholders()
+        elif reference := (_references.saving.get() or {}).get((self.table.store.name, self.table.name)):
+            saved = {_references.FIELD: reference.to_tensor()}
+        else:
+            saved = _saving.export(self.table)
+        is_shared = bool(self.table.store.servers)
+        destination.update({prefix + field: _entries.Entry.of(it, is_shared) for field, it in saved.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        saved = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        saved = _entries.unpack(saved)
+        alone = [field for field in (_references.FIELD, "weight") if field in saved and "rows" not in saved]
+        fields = tuple(alone[:1]) or _saving.FIELDS
+        unexpected_keys.extend(
+            prefix + key for key in saved if key not in fields and key.partition(".")[0] not in self._modules
+        )
+        if missing := [prefix + field for field in fields if field not in saved]:
+            missing_keys.extend(missing)
+            return
+        # Each call of `load_state_dict` has one list of errors, which tells it from other calls.
+        try:
+            if fields == (_references.FIELD,):
+                _references.restore(self.table, saved[_references.FIELD], load=error_msgs)
+            else:
+                self._copy_in(saved, is_dense=fields == ("weight",), load=error_msgs)
+        except (recore.InvalidArgumentError, recore.NotFoundError, recore.ReadOnlyError) as cause:
+            error_msgs.append(f"cannot load {prefix}* into table {self.table.name!r}: {cause}")
+
+    def _copy_in(self, saved: _saving.Saved, is_dense: bool, load: object) -> None:
+        if type(saved.get("weight")) is Weight:  # It may be a view of this very table.
+            saved = {"weight": saved["weight"].detach().clone()}
+
+        def restore() -> None:
+            if is_dense:
+                _saving.restore_dense(self.table, saved["weight"])
+            else:
+                _saving.restore(self.table, saved)
+
+        once(self.table.store, f"load_state_dict() into table {self.table.name!r}", restore)
+        self._link.note_load()
+        home = _saving.Home.of(self.table.store)
+        if home.load is not load:
+            home.load, home.loaded_uid = load, None
+
+
+class LookupModule(nn.Module, ABC):
+    """A module whose forward pass is one lookup, which a `Prefetcher` can make early."""
+
+    padding_idx: int | None
+    #: What ids without a row read as, in lookups that do not train them.
+    missing: Missing = "initial"
+
+    #: A lookup made early, with its rows.
+    _early: tuple[Read | Pool, list[Tensor]] | None = None
+
+    @abstractmethod
+    def _lookup(self, *inputs: Any, **named: Any) -> Read | Pool:
+        """The lookup that `forward` makes for these inputs."""
+
+    @abstractmethod
+    def _part_modules(self) -> Sequence[TableModule]:
+        """The table of each of the lookup's parts."""
+
+    def _parts(self, reads_padding: bool = False) -> Parts:
+        links = [module._link for module in self._part_modules()]
+        zeros = self.missing == "zeros" and not (self.training and _may_train(links))
+        return Parts.of(links, self.padding_idx, reads_padding=reads_padding, missing_zeros=zeros)
+
+    def _run(self, lookup: Read | Pool) -> list[Tensor]:
+        modules = self._part_modules()
+        rows = lookup.attach(None if self._early is None else self._take_early(lookup), _inputs(modules))
+        dtype = modules[0]._link.compute_dtype or modules[0]._link.dtype
+        return rows if dtype is torch.float32 else [part.to(dtype) for part in rows]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _take_early(self, lookup: Read | Pool) -> list[Tensor] | None:
+        # Compiled code has other stand-ins for the same tables.
+        if self._early is None or not _equal(
+            (lookup.parts[1:], *lookup[1:]), (self._early[0].parts[1:], *self._early[0][1:])
+        ):
+            return None
+        rows, self._early = self._early[1], None
+        for part in rows:
+            if part.is_cuda:  # Another thread's stream allocated it.
+                part.record_stream(torch.cuda.current_stream(part.device))
+        return rows
+
+    def _as_leaf(self, *inputs: Any) -> Any:
+        """`torch.fx` must not trace into a lookup."""
+        tracer = next(it for it in inputs if isinstance(it, torch.fx.Proxy)).tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), inputs, {})  # type: ignore[attr-defined]
+
+
+def _may_train(links: Sequence[Link]) -> bool:
+    """Activation checkpointing first runs a forward pass without gradients, inside an autograd function."""
+    is_recomputed = not (
+        torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+    return (torch.is_grad_enabled() or is_recomputed) and any(link.requires_grad for link in links)
+
+
+def _inputs(modules: Sequence[TableModule]) -> list[Tensor]:
+    """What autograd takes for the tables. There are none if no table gets a gradient."""
+    if torch.compiler.is_compiling():
+        trains = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        return [module._anchor for module in modules if trains and module._link.requires_grad]
+    weights = [module._parameters.get("weight") for module in modules]
+    for module, weight in zip(modules, weights, strict=True):
+        if weight is not module._link.parameter():
+            raise module._replaced()
+    return [it for it in weights if it.link.requires_grad] if torch.is_grad_enabled() else []  # type: ignore[misc, union-attr]
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.device == other.device and torch.equal(one, other)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    return type(one) is type(other) and bool(one == other)
+
+
+def padding_key(padding_idx: int | None) -> int | None:
+    return None if padding_idx is None else arguments.signed_key(padding_idx, "padding_idx")
+
+
+def links_in(model: nn.Module) -> dict[str, Link]:
+    """By each name that their parameters have."""
+    # TorchRec's modules override `named_parameters`, and not all of them take `remove_duplicate`.
+    return {
+        f"{prefix}.{name}".removeprefix("."): it.link
+        for prefix, module in nn.Module.named_modules(model, remove_duplicate=False)
+        for name, it in module._parameters.items()
+        if isinstance(it, TableParameter)
+    }
+
+
+def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The model's parameters, without those that stand for recore's tables."""
+    return (parameter for parameter in model.parameters() if not isinstance(parameter, TableParameter))
+
+
+def state_dict(model: nn.Module, name: str, metadata: Any = None) -> dict[str, Any]:
+    """`model.state_dict()`, with references to checkpoints in place of the rows of stores that have a path.
+
+    It takes one checkpoint of each such store. `load_state_dict` rolls the whole store back to it.
+    With a store from `recore.torch.distributed`, every rank must make both calls.
+
+    Args:
+        name: Keeps the checkpoints until they are dropped, or later ones take the name.
+        metadata: As in `Store.checkpoint`.
+    """
+    if not isinstance(name, str):
+        raise recore.InvalidArgumentError(f"the checkpoints need a name, which keeps them; got {name!r}")
+    if _entries.is_only_to_be_filled():
+        return model.state_dict()
+    tables = [module.table for module in model.modules() if isinstance(module, TableModule)]
+    stores = {table.store.name: table.store for table in tables if table.store.path is not None}
+    for store in stores.values():
+        if store.stats()["read_only"]:
+            raise recore.ReadOnlyError(
+                f"the store at {store.path} is read-only, so it cannot take a checkpoint; "
+                "model.state_dict() copies the rows"
+            )
+    references = {}
+    for store in stores.values():
+        references.update(_references.take(store, name, metadata))
+    token = _references.saving.set(references)
+    try:
+        return model.state_dict()
+    finally:
+        _references.saving.reset(token)

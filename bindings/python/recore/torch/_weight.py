@@ -1,0 +1,354 @@
+"""A table as a parameter."""
+
+from __future__ import annotations
+
+import copy
+import math
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+import recore
+
+from . import _editing, _operators, _saving
+from ._callers import in_module, is_called_from
+from ._gradient import Gradient
+from ._link import Link
+from ._lookups import Parts, Read, as_keys
+from ._matrix import LEAVE_OUT, Matrix, aten, scalar
+
+
+class Weight(Matrix):
+    """A table's rows."""
+
+    noun = "rows"
+
+    def _view(self, like: Tensor, key: int | None) -> Any:
+        return Weight(self.link, like, key)
+
+    def _stored_keys(self) -> Tensor:
+        return torch.from_numpy(_saving.keys_of(self.link.table))
+
+    def _has_other_ids(self) -> bool:
+        table, size = self.link.table, self.link.size
+        if not 0 < (rows := len(table)) <= size:
+            return rows > size
+        if rows < size // 8:
+            keys = self._stored_keys()
+            return bool(((keys < 0) | (keys >= size)).any())
+        return bool(table.contains(np.arange(size)).sum() < rows)
+
+    def _read(self, keys: Tensor) -> Tensor:
+        link = self.link
+        return torch.from_numpy(
+            link.table.read(keys.numpy(), padding=None if link.has_padding_row else link.padding)
+        )
+
+    def _write(self, keys: Tensor, rows: Tensor) -> None:
+        _editing.write(self.link, keys, rows)
+
+    def _stored_rows(self) -> Tensor:
+        return self._look_up(self._stored_keys())
+
+    def _look_up(self, ids: Tensor, padding: int | None = None) -> Tensor:
+        """Only these rows get gradients."""
+        link = self.link
+        trains = self.requires_grad and torch.is_grad_enabled()
+        if trains:
+            _give_padding_a_row(link)
+        masked = link.padding if link.padding is not None and not link.has_padding_row else None
+        parts = Parts.of([link], padding if masked is None else masked, reads_padding=masked is None)
+        rows = Read(parts, [as_keys(ids)]).attach(None, [link.parameter()] if trains else [])[0]
+        return rows.view(*ids.shape, link.table.width).to(self.device, self.dtype)
+
+    def _shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if (init := _initializer(op, *args)) is not None:
+            _editing.initialize(self.link, _editing.seeded(init, kwargs.get("generator")))
+            return self
+        if (change := _affine(op, *args, **kwargs)) is not None:
+            _editing.transform(self.link, *change)
+            return self
+        is_filled = (
+            op is aten.copy_ and type(args[0]) in (Tensor, nn.Parameter) and args[0].shape == self.shape
+        )
+        if is_filled and self.link.size and not len(self.link.table):
+            self._write(torch.arange(self.link.size, device="cpu"), args[0].detach().to(self.dtype))
+            return self
+        return None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = _SPECIAL[func](*args, **kwargs or {}) if func in _SPECIAL else None
+        return super().__torch_function__(func, types, args, kwargs) if result is None else result
+
+    def _ids(self, index: Any) -> Tensor | None:
+        """The ids that an index names, if it chooses whole rows by number."""
+        index = torch.as_tensor(index) if type(index) in (int, list, np.ndarray) else index
+        if not (type(index) is Tensor and index.dtype in (torch.int32, torch.int64) and self.is_whole()):
+            return None
+        size, ids = self.link.size, index.long()
+        return ids.where((ids >= 0) | (ids < -size), ids + size)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            if isinstance(index, tuple) and index and (ids := self._ids(index[0])) is not None:
+                if all(isinstance(it, slice) for it in index[1:]):
+                    return self[index[0]][(slice(None),) * ids.dim() + index[1:]]
+            elif (ids := self._ids(index)) is not None:
+                if ids.dim() or (self.requires_grad and torch.is_grad_enabled()):
+                    return self._look_up(ids)
+                return cast(Tensor, self._view(torch.empty(self.link.table.width, device="meta"), int(ids)))
+            return Tensor.__getitem__(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if (ids := self._ids(index)) is None or (self.requires_grad and torch.is_grad_enabled()):
+                return Tensor.__setitem__(self, index, value)
+            before = self._look_up(ids)
+            after = before.clone()
+            after[...] = value
+            width = self.link.table.width
+            self._write_changes(ids.cpu().flatten(), before.view(-1, width), after.view(-1, width))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad and not self.requires_grad:
+            raise recore.InvalidArgumentError(
+                f"a view of table {self.link.table.name!r} cannot be a parameter of its own; clone() it "
+                "first, or share the layer's weight itself"
+            )
+        return self
+
+
+class TableParameter(Weight, nn.Parameter):
+    """A table has one, however many modules share it. Optimizers find the table through it."""
+
+    _gradient: Gradient | None
+
+    def __new__(cls, link: Link) -> Any:
+        self = Weight.__new__(cls, link)
+        self._gradient, requires_grad = None, link.requires_grad
+        Tensor.register_post_accumulate_grad_hook(self.requires_grad_(), _take_dense_gradient)  # type: ignore[no-untyped-call]
+        self.requires_grad_(requires_grad)
+        return self
+
+    @staticmethod
+    def of(link: Link) -> TableParameter:
+        parameter: TableParameter | None = link.parameter()
+        return TableParameter(link).register() if parameter is None else parameter
+
+    def register(self) -> TableParameter:
+        self.link.parameter = weakref.ref(self)
+        return self
+
+    def move(self, device: torch.device, dtype: torch.dtype) -> None:
+        """It only claims to be there: the rows stay as they are, in host memory."""
+        link = self.link
+        if not dtype.is_floating_point:
+            raise recore.InvalidArgumentError(f"a layer's dtype must be one of floating point; got {dtype}")
+        device = link.device if device.type == "meta" else device
+        if (device, dtype) != (link.device, link.dtype):
+            link.device, link.dtype, self._gradient = device, dtype, None
+            with torch._C.DisableTorchFunctionSubclass():
+                Tensor.data.__set__(self, Weight(link))  # type: ignore[attr-defined]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape == self.shape:
+            self.move(value.device, value.dtype)
+        self.detach().assign(value)  # type: ignore[attr-defined]
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.link.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            Tensor.requires_grad_(self, requires_grad)
+        self.link.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> Gradient | None:
+        if not self.link.has_grad or self.link.is_hidden:
+            return None
+        if self._gradient is None:
+            self._gradient = Gradient(self.link)
+        return self._gradient
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is None:
+            self.link.zero(set_to_none=True)
+            return
+        if value.numel() or isinstance(value, Matrix):
+            Gradient(self.link).assign(value)
+        else:
+            self.link.zero(set_to_none=False)
+        self.link.has_grad = self.link.is_used = True
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        raise recore.InvalidArgumentError(
+            f"the gradients of table {self.link.table.name!r} go straight to it, past any hook on its "
+            "weight. Use register_post_accumulate_grad_hook and .grad, hook the layer's output, or "
+            f"{LEAVE_OUT}"
+        )
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        handle = RemovableHandle(self.link.hooks)
+        self.link.hooks[handle.id] = hook
+        return handle
+
+    def share_memory_(self) -> Tensor:
+        self.link.shares_memory = True
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _restored, (self.link, self.device, self.requires_grad)
+
+    def __deepcopy__(self, memo: Any) -> TableParameter:
+        link = copy.deepcopy(self.link, memo)
+        link.refusal = None
+        return _restored(link, self.device, self.requires_grad)
+
+
+def _restored(link: Link, device: torch.device, requires_grad: bool) -> TableParameter:
+    """Saved models name this function. One from a GPU loads where there is none."""
+    link.device = device if device.type != "cuda" or torch.cuda.is_available() else link.device
+    link.requires_grad = requires_grad
+    return TableParameter.of(link)
+
+
+def _give_padding_a_row(link: Link) -> None:
+    """It is about to get a gradient, and must then start from zeros."""
+    if link.padding is not None and not link.has_padding_row:
+        link.table.write([link.padding], np.zeros((1, link.table.width)))
+        link.has_padding_row = True
+
+
+def _take_dense_gradient(parameter: TableParameter) -> None:
+    """From an operator that used the whole matrix. Rows whose gradient is zero count as not named."""
+    with torch._C.DisableTorchFunctionSubclass():
+        grad = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
+        Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
+    if grad is not None:
+        grad = grad.to_dense().float()
+        keys = (grad != 0).any(1).nonzero().flatten()
+        _give_padding_a_row(parameter.link)
+        _operators.read_backward([parameter.link], None, [keys], [grad[keys]])
+
+
+def _initializer(op: Any, *args: Any) -> recore.Init | None:
+    if op is aten.normal_:
+        return recore.Normal(*args)
+    if op is aten.uniform_:
+        return recore.Uniform(*args)
+    if op is aten.zero_ or (op is aten.fill_ and scalar(args[0]) == 0):
+        return recore.Zeros()
+    if op is aten.fill_ and (value := scalar(args[0])) is not None:
+        return recore.Constant(value)
+    return None
+
+
+def _affine(op: Any, *args: Any, alpha: float = 1, rounding_mode: str | None = None, **_: Any) -> Any:
+    """The factor and shift of an operator that has them, if the factor is not negative."""
+    if op not in (aten.mul_, aten.div_, aten.add_, aten.sub_) or rounding_mode:
+        return None
+    if (value := scalar(args[0])) is None or not math.isfinite(value):
+        return None
+    if op in (aten.add_, aten.sub_):
+        return 1.0, alpha * value * (1 if op is aten.add_ else -1)
+    return (value if op is aten.mul_ else 1 / value, 0.0) if value > 0 else None
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    **options: Any,
+) -> Tensor | None:
+    if (
+        not (isinstance(weight, Weight) and weight.is_whole())
+        or max_norm
+        or options.get("scale_grad_by_freq")
+    ):
+        return None
+    return weight._look_up(input, None if padding_idx is None else int(weight._ids(padding_idx)))  # type: ignore[arg-type]
+
+
+def _is_optimizers_constructor(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__init__" and isinstance(
+        frame.f_locals.get("self"), torch.optim.Optimizer
+    )
+
+
+def _state_like(input: Weight, *_: Any, **__: Any) -> Tensor | None:
+    """An optimizer's own state for a table has no rows, since the table holds it."""
+    primes = in_module("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+    if is_called_from(lambda frame: _is_optimizers_constructor(frame) or primes(frame)):
+        return torch.zeros(0, input.link.table.width, dtype=input.dtype, device=input.device)
+    return None
+
+
+def _square_for_init(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.nn.init` does nothing to a tensor with no elements, so there a table with no size is square."""
+
+    def special(weight: Weight, *args: Any, **kwargs: Any) -> Any:
+        if weight.link.size or not weight.is_whole() or not is_called_from(in_module("torch.nn.init")):
+            return None
+        return function(
+            torch.empty(weight.link.table.width, weight.link.table.width, device="meta"), *args, **kwargs
+        )
+
+    return special
+
+
+def _kaiming_uniform(tensor: Weight, a: float, nonlinearity: Any, generator: Any, **_: Any) -> Tensor | None:
+    """It is called with this class switched off, and so would not see a square."""
+    if tensor.link.size or not tensor.is_whole():
+        return None
+    bound = nn.init.calculate_gain(nonlinearity, a) * math.sqrt(3 / tensor.link.table.width)
+    return tensor.detach().uniform_(-bound, bound, generator=generator)
+
+
+def _element_size(weight: Weight) -> int | None:
+    """TorchRec's planner would reserve device memory for a table, as for any dense parameter."""
+    return 0 if is_called_from(in_module("torchrec.distributed.planner.storage_reservations")) else None
+
+
+def _refuse_grad(*_: Any, **__: Any) -> None:
+    raise recore.InvalidArgumentError(
+        "autograd.grad cannot give the gradient of a recore table; call backward() and read .grad, or "
+        f"{LEAVE_OUT}"
+    )
+
+
+#: Each gives its function's result, or None if there is nothing special about this call.
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    nn.functional.embedding: _embedding,
+    nn.init.kaiming_uniform_: _kaiming_uniform,
+    Tensor.element_size: _element_size,
+    torch.full_like: _state_like,
+    torch.zeros_like: _state_like,
+    torch.autograd.grad: _refuse_grad,
+    **{it: _square_for_init(it) for it in (Tensor.shape.__get__, Tensor.size, Tensor.numel)},  # type: ignore[attr-defined]
+}

@@ -1,0 +1,7 @@
+import pytest
+from forked_ranks import launcher
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return launcher()
