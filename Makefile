@@ -14,7 +14,7 @@ C_SOURCES := $(shell find benches bindings examples tests -type f '(' -name '*.c
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo demo-keras test build lint format test-rust test-c test-python bench chart peers browser header clean
+.PHONY: demo demo-keras demo-retrieval test build lint format test-rust test-c test-python bench chart peers browser header clean
 
 # ARGS=--help leaves no trace.
 demo: build
@@ -22,6 +22,9 @@ demo: build
 	RECORE_TRACE=build/demo.jsonl PYTHONPATH=examples \
 	    $(BIN)/python -m dlrm --backend both $${DATA:+--data="$$DATA"} $(ARGS)
 	@test ! -e build/demo.jsonl || $(BIN)/recore report build/demo.jsonl -o build/demo.html
+
+demo-retrieval: build
+	PYTHONPATH=examples $(BIN)/python -m two_tower $(ARGS) $${DATA:+-- "$$DATA"}
 
 demo-keras: $(PACKAGE)/librecore.so.0 .venv/.tensorflow
 	PYTHONPATH=examples $(BIN)/python -m keras_clicks $(ARGS)
