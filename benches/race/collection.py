@@ -13,6 +13,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from .common import Entrant, Ids, fill, heading, line, race, sampler, scatter, versus
 
 TABLES, SAMPLES, WIDTH = 26, 4096, 64
+WAYS = ("A stock optimizer", "recore.torch.Optimizer", "in_backward=True")
 
 
 def _entrant(
@@ -29,13 +30,25 @@ def _entrant(
     )
 
 
-def _ours(configs: list[Any], threads: int, in_backward: bool) -> Entrant:
-    store = recore.open(threads=threads)
-    module = recore.torch.EmbeddingBagCollection(configs, optimizer=recore.RowWiseAdagrad(), store=store)
+def _ours(configs: list[Any], threads: int, way: str) -> Entrant:
+    store, rule = recore.open(threads=threads), recore.RowWiseAdagrad()
+    module = recore.torch.EmbeddingBagCollection(configs, optimizer=rule, store=store)
     for config in configs:
         fill(module.table(config.name), config.num_embeddings)
-    optimizer = recore.torch.Optimizer(module, in_backward=in_backward)
-    return _entrant(module, optimizer.step, scatter, [config.name for config in configs])
+    names = [config.name for config in configs]
+    if way != WAYS[0]:
+        return _entrant(
+            module, recore.torch.Optimizer(module, in_backward=way == WAYS[2]).step, scatter, names
+        )
+    for name in names:
+        module.table(name).configure(optimizer=None)
+    optimizer = torchrec.optim.RowWiseAdagrad(module.parameters(), rule.lr)
+
+    def step() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _entrant(module, step, scatter, names)
 
 
 def run(rows: int, rounds: int) -> None:
@@ -47,22 +60,15 @@ def run(rows: int, rounds: int) -> None:
         f"{TABLES} tables of {rows:,} rows, {SAMPLES:,} samples, a whole step (M keys/s, recore / TorchRec)",
         "Keys",
         "Threads",
-        "Optimizer.step",
-        "in_backward=True",
+        *WAYS,
     )
     for threads in (1, 2):
         torch.set_num_threads(threads)
         entrants = {
-            "step": _ours(configs, threads, in_backward=False),
-            "in backward": _ours(configs, threads, in_backward=True),
+            **{way: _ours(configs, threads, way) for way in WAYS},
             "peer": _entrant(peer, lambda: None, lambda ids: ids, names),
         }
         for distribution in ("uniform", "zipf"):
             rate = race(entrants, sampler(distribution, rows, TABLES * SAMPLES), rounds)
-            line(
-                distribution,
-                threads,
-                versus(rate["step"], rate["peer"]),
-                versus(rate["in backward"], rate["peer"]),
-            )
+            line(distribution, threads, *(versus(rate[way], rate["peer"]) for way in WAYS))
         del entrants

@@ -37,7 +37,7 @@ def train(users: Tower, items: Tower, pairs: Tensor, steps: int, log_every: int)
         user, item = pairs[torch.randint(len(pairs), (BATCH,), generator=draws)].T
         scores = users(user) @ items(item).T - log_counts[item]
         loss = nn.functional.cross_entropy(scores, torch.arange(BATCH))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

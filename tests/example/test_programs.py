@@ -75,7 +75,7 @@ def test_the_benchmark_runs():
         "race", "--rows=26000", "--widths=16", "--rounds=1", "--only", "lookups", "collection", "bindings"
     )
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 22 + 30
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 26 + 30
 
 
 @pytest.mark.parametrize(

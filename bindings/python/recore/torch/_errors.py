@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,11 +24,11 @@ def _kind_of(status: int) -> type[Error]:
     )
 
 
-def call(op: Callable[..., Any], *arguments: Any) -> Any:
+def call(op: Any, *arguments: Any) -> Any:
     if torch.compiler.is_compiling():
         return op(*arguments)
     try:
-        return op(*arguments)
+        return op._op(*arguments)  # Past a wrapper that takes a twentieth of a small call.
     except RuntimeError as cause:
         if not (found := _STATUS.search(str(cause))):
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,23 +41,19 @@ class Parts(NamedTuple):
     widths: list[int]
     padding: int | None
     #: Whether the padding has a row to read. It never gets a gradient.
-    reads_padding: bool = False
-    missing_zeros: bool = False
+    reads_padding: bool
+    missing_zeros: bool
 
-    @classmethod
-    def of(cls, links: Sequence[Link], padding: int | None, **options: bool) -> Parts:
-        tables = [link.handle for link in links] if _is_compiling() else list(links)
-        return cls(tables, [link.table.width for link in links], padding, **options)
-
-
-def _is_compiling() -> bool:
-    """An exported program has the tables' names, so that it runs without Python."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    @staticmethod
+    def of(links: list[Link], padding: int | None, reads_padding: bool, missing_zeros: bool = False) -> Parts:
+        # An exported program has the tables' names, so that it runs without Python.
+        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        tables: list[Any] = [link.handle for link in links] if is_compiled else links
+        return Parts(tables, [link.table.width for link in links], padding, reads_padding, missing_zeros)
 
 
-def _run(function: Callable[..., Any], operator: Callable[..., Any], *arguments: Any) -> Any:
-    """The first argument is `Parts.tables`."""
-    return (operator if isinstance(arguments[0][0], Tensor) else function)(*arguments)
+def _operators_for(tables: list[Any]) -> Any:
+    return operators if type(tables[0]) is Link else operators.compiled
 
 
 class Read(NamedTuple):
@@ -72,8 +67,8 @@ class Read(NamedTuple):
 
     def fetch(self) -> list[Tensor]:
         tables, widths, padding, reads_padding, missing_zeros = self.parts
-        arguments = (tables, widths, None if reads_padding else padding, self.keys, missing_zeros)
-        return list(_run(operators.read, operators.compiled.read, *arguments))
+        padding = None if reads_padding else padding
+        return list(_operators_for(tables).read(tables, widths, padding, self.keys, missing_zeros))
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
         """The rows, fetched unless given, whose gradients flow to the tables if there are `parameters`."""
@@ -99,12 +94,15 @@ class Pool(NamedTuple):
         return [self.keys[bounds[feature] : bounds[feature + 1]] for feature in self.features]
 
     def layout(self) -> tuple[Any, ...]:
-        tables, widths, padding, *_ = self.parts
+        tables, widths, padding, _, _ = self.parts
         return tables, self.features, self.poolings, self.feature_count, sum(widths), padding
 
     def fetch(self) -> list[Tensor]:
-        bags = (self.keys, self.offsets, self.weights, self.parts.missing_zeros)
-        return [_run(operators.pool, operators.compiled.pool, *self.layout(), *bags)]
+        (tables, widths, padding, _, missing_zeros), features, poolings, count, keys, offsets, weights = self
+        pool, width = _operators_for(tables).pool, sum(widths)
+        return [
+            pool(tables, features, poolings, count, width, padding, keys, offsets, weights, missing_zeros)
+        ]
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
         weighs = self.weights is not None and self.weights.requires_grad and torch.is_grad_enabled()
@@ -128,8 +126,7 @@ class _Read(torch.autograd.Function):
         used = {part: grad.contiguous() for part, grad in enumerate(grads) if grad is not None}
         tables, keys = ([column[part] for part in used] for column in (ctx.tables, ctx.saved_tensors))
         if used:
-            arguments = (tables, ctx.padding, keys, list(used.values()))
-            _run(operators.read_backward, operators.compiled.read_backward, *arguments)
+            _operators_for(tables).read_backward(tables, ctx.padding, keys, list(used.values()))
         return None, None, *_no_gradients(ctx)
 
 
@@ -150,11 +147,9 @@ class _Pool(torch.autograd.Function):
         grad, weight_grads = grad.contiguous(), None
         if ctx.needs_input_grad[2]:  # First, since a step inside backward moves the rows.
             arguments = (*ctx.layout, keys, offsets, grad, ctx.missing_zeros)
-            weight_grads = _run(operators.pool_weight_grads, operators.compiled.pool_weight_grads, *arguments)
-            weight_grads = weight_grads.to(weights.device)
+            weight_grads = _operators_for(ctx.tables).pool_weight_grads(*arguments).to(weights.device)
         if ctx.parameters:
-            arguments = (*ctx.layout, keys, offsets, weights, grad)
-            _run(operators.pool_backward, operators.compiled.pool_backward, *arguments)
+            _operators_for(ctx.tables).pool_backward(*ctx.layout, keys, offsets, weights, grad)
         return None, None, weight_grads, *_no_gradients(ctx)
 
 
@@ -179,7 +174,7 @@ def update(table: recore.Table, keys: Tensor, grads: Tensor) -> None:
             f"grads must have shape {(*keys.shape, table.width)}; got {tuple(grads.shape)}"
         )
     call(
-        ops.update,
+        ops.update.default,
         table.store.name,
         table.name,
         as_keys(keys),

@@ -104,6 +104,9 @@ class _Layer(TableModule, LookupModule):
     def _part_modules(self) -> Sequence[TableModule]:
         return [self]
 
+    def _part_links(self) -> list[Link]:
+        return [self._link]
+
     def _rows(self, read: Read) -> Tensor:
         """One for each id, with `max_norm` and `scale_grad_by_freq` applied."""
         rows, keys = self._run(read)[0], read.keys[0]
@@ -255,35 +258,27 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
         if getattr(input, "is_nested", False):
             _check_jagged(input)
             input, weights = input.contiguous(), None if weights is None else weights.contiguous().values()
-            return self._flat(input.values(), as_keys(input.offsets(), "offsets"), weights)  # type: ignore[attr-defined]
-        keys = as_keys(input)
-        if input.dim() == 2 and offsets is None:
-            return self._flat(input, torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1], weights)
-        if input.dim() != 1 or offsets is None or getattr(offsets, "ndim", 1) != 1:
+            keys, offsets = as_keys(input.values()), as_keys(input.offsets(), "offsets")  # type: ignore[attr-defined]
+            return keys, offsets, None if weights is None else _flat(weights, input.values())
+        keys, dimensions = as_keys(input), input.dim()
+        if dimensions == 2 and offsets is None:
+            offsets = torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1]
+        elif dimensions != 1 or offsets is None or getattr(offsets, "ndim", 1) != 1:
             raise recore.InvalidArgumentError(
                 "give a matrix with a bag in each row, or a vector of ids and one of offsets"
             )
-        offsets = as_keys(offsets, "offsets")
-        if not self.include_last_offset:
-            offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
-        return self._flat(keys, offsets, weights)
-
-    @staticmethod
-    def _flat(input: Tensor, offsets: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
-        if weights is not None and weights.shape != input.shape:
-            raise recore.InvalidArgumentError("per_sample_weights must have the shape of the ids")
-        return as_keys(input), offsets, None if weights is None else as_weights(weights)
-
-    def _is_fused(self) -> bool:
-        """If not, PyTorch pools the rows."""
-        return self.mode != "max" and self.max_norm is None and not self.scale_grad_by_freq
+        else:
+            offsets = as_keys(offsets, "offsets")
+            if not self.include_last_offset:
+                offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
+        return keys, offsets, None if weights is None else _flat(weights, input)
 
     def _lookup(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Read | Pool:
         keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
-        if not self._is_fused():
-            return Read(self._parts(), [keys])
+        if self.mode == "max" or self.max_norm is not None or self.scale_grad_by_freq:
+            return Read(self._parts(), [keys])  # PyTorch pools these.
         return Pool(self._parts(), [0], [POOLINGS[self.mode]], 1, keys, offsets, weights)
 
     def forward(
@@ -291,8 +286,8 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
     ) -> Tensor:
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, offsets, per_sample_weights)
-        if self._is_fused():
-            return self._run(self._lookup(input, offsets, per_sample_weights))[0]
+        if type(lookup := self._lookup(input, offsets, per_sample_weights)) is Pool:
+            return self._run(lookup)[0]
         keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
         if not torch.compiler.is_compiling():
             _check_offsets(offsets, len(keys))
@@ -307,6 +302,12 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
             include_last_offset=True,
             padding_idx=count,
         )
+
+
+def _flat(weights: Tensor, ids: Tensor) -> Tensor:
+    if weights.shape != ids.shape:
+        raise recore.InvalidArgumentError("per_sample_weights must have the shape of the ids")
+    return as_weights(weights)
 
 
 def _check_offsets(offsets: Tensor, count: int) -> None:

@@ -185,10 +185,13 @@ class LookupModule(nn.Module, ABC):
     def _part_modules(self) -> Sequence[TableModule]:
         """The table of each of the lookup's parts."""
 
+    def _part_links(self) -> list[Link]:
+        return [module._link for module in self._part_modules()]
+
     def _parts(self, reads_padding: bool = False) -> Parts:
-        links = [module._link for module in self._part_modules()]
+        links = self._part_links()
         zeros = self.missing == "zeros" and not (self.training and _may_train(links))
-        return Parts.of(links, self.padding_idx, reads_padding=reads_padding, missing_zeros=zeros)
+        return Parts.of(links, self.padding_idx, reads_padding, zeros)
 
     def _run(self, lookup: Read | Pool) -> list[Tensor]:
         modules = self._part_modules()
@@ -228,11 +231,13 @@ def _inputs(modules: Sequence[TableModule]) -> list[Tensor]:
     if torch.compiler.is_compiling():
         trains = torch.is_grad_enabled() and not torch.compiler.is_exporting()
         return [module._anchor for module in modules if trains and module._link.requires_grad]
-    weights = [module._parameters.get("weight") for module in modules]
-    for module, weight in zip(modules, weights, strict=True):
-        if weight is not module._link.parameter():
+    weights: list[Tensor] = []
+    for module in modules:
+        if (weight := module._parameters.get("weight")) is None or weight is not module._link.parameter():
             raise module._replaced()
-    return [it for it in weights if it.link.requires_grad] if torch.is_grad_enabled() else []  # type: ignore[misc, union-attr]
+        if module._link.requires_grad:
+            weights.append(weight)
+    return weights if weights and torch.is_grad_enabled() else []
 
 
 def _equal(one: Any, other: Any) -> bool:

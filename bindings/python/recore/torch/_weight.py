@@ -63,7 +63,7 @@ class Weight(Matrix):
         if trains:
             _give_padding_a_row(link)
         masked = link.padding if link.padding is not None and not link.has_padding_row else None
-        parts = Parts.of([link], padding if masked is None else masked, reads_padding=masked is None)
+        parts = Parts.of([link], padding if masked is None else masked, masked is None)
         rows = Read(parts, [as_keys(ids)]).attach(None, [link.parameter()] if trains else [])[0]
         return rows.view(*ids.shape, link.table.width).to(self.device, self.dtype)
 
