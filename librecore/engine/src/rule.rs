@@ -101,6 +101,17 @@ impl Rms {
 }
 
 impl Rule {
+    /// Has `body` compiled apart for the lightest formulas, whose loops the others would crowd out of registers.
+    #[inline(always)]
+    pub fn specialize<R>(self, body: impl FnOnce(Self) -> R) -> R {
+        match self.formula {
+            formula @ (Formula::Sgd { .. } | Formula::RowWiseAdagrad { .. }) if self.weight_decay == 0.0 => {
+                body(Self { formula, weight_decay: 0.0 })
+            }
+            _ => body(self),
+        }
+    }
+
     /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
     /// start it before the row is locked.
     #[inline(always)]

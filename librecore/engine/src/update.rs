@@ -106,7 +106,12 @@ impl Engine {
                 self.kernels.run_at(
                     rooms[at].rows.shape.format,
                     #[inline(always)]
-                    |format| motion.apply(&rooms[at], &merged, format),
+                    |format| {
+                        motion.rule.specialize(
+                            #[inline(always)]
+                            |rule| Motion { rule, ..motion }.apply(&rooms[at], &merged, format),
+                        )
+                    },
                 )
             });
             results.into_iter().collect()

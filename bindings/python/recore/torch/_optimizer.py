@@ -111,7 +111,7 @@ class Optimizer(TableOptimizer):
         place = self._places[link]
         lr, unscaled = float(self.param_groups[place.number]["lr"]), place.base_lr
         if (stock := _stock_optimizer(link)) is None:
-            _rules.offer(link, recore.Adam(place.first_lr))
+            link.table._native.offer(_rules.adam_offer(place.first_lr))
         else:
             group, stock_lr = (
                 next(it for it, weight in tables_of(stock) if weight.link is link),

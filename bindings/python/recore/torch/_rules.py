@@ -72,6 +72,11 @@ def _as_offer(rule: recore.Optimizer | None, restart: bool) -> str:
     return json.dumps({"optimizer": rule and encode("optimizer", rule, recore.Optimizer), "restart": restart})
 
 
+@functools.lru_cache(256)
+def adam_offer(lr: float) -> str:
+    return _as_offer(recore.Adam(lr), False)
+
+
 def offer(link: Link, rule: recore.Optimizer | None, restart: bool = False) -> bool:
     """Says whether the table took it, or would have."""
     return link.table._native.offer(_as_offer(rule, restart))
