@@ -342,9 +342,13 @@ recore_status recore_table_configure(const struct recore_table *table,
 // For a framework: offers the table what it may not have been given. `offer` is a JSON object:
 //   "optimizer"  taken, with its rate, unless the table has its own
 //   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
+//   "again"      false; whether the table has taken that optimizer before. Then its base rate stays, and it is an
+//                error if another client has given it another kind
 //   "init"       taken while the table is empty and has none
 // `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
-recore_status recore_table_offer(const struct recore_table *table, const char *offer, bool *inherits);
+recore_status recore_table_offer(const struct recore_table *table,
+                                 const char *offer,
+                                 bool *inherits);
 
 // Gives the learning rate of the calls made from now on.
 recore_status recore_table_lr(const struct recore_table *table, double *lr);

@@ -247,6 +247,15 @@ def test_a_table_takes_what_it_was_not_given(store):
     assert (given.optimizer, given.lr, given.init) == (recore.Adagrad(), 0.25, recore.Zeros())
 
 
+def test_a_change_keeps_the_rate_that_another_client_set(clients):
+    one, other = (client.create_table("t", 1, recore.SGD(0.1), exist_ok=True) for client in clients)
+    one.lr = 0.5
+    one.store.flush()
+    other.configure(ttl_steps=100)
+    one.update([1], [[1]])
+    assert (one.read([1]).item(), other.lr) == (-0.5, 0.5)
+
+
 def test_a_schedules_rate_never_becomes_the_servers(clients):
     table = clients[0].create_table("t", 1, recore.SGD(1))
     table._native.schedule_lr(0.5, 2, True)

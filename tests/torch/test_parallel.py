@@ -293,13 +293,30 @@ def with_a_full_state_dict(rank, store):
     options = helpers.StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
     saved = copy.deepcopy(helpers.get_model_state_dict(model, options=options))
     first = train(model, optim.SGD(model.parameters(), 1), rank)
+    names = list(saved)
     helpers.set_model_state_dict(model, saved, options=options)
+    assert rank or list(saved) == names
     assert train(model, optim.SGD(model.parameters(), 1), rank) == first
     return first
 
 
 def test_a_full_state_dict_from_rank_0(ranks):
     ranks(compared, with_a_full_state_dict)
+
+
+def in_stages(rank, path):
+    with rt.distributed.open() as store:
+        frozen = rt.Embedding.from_pretrained(torch.full((ROWS, 1), float(rank)))
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
+        fully_shard(nn.Sequential(frozen, nn.Linear(1, 1)), mesh=mesh)
+        stage = rt.Embedding(WIDTH, store=store) if rank else nn.Linear(1, 1)
+        dcp.save({str(rank): stage.state_dict()}, checkpoint_id=path)
+    return frozen(ALL[0]).item()
+
+
+def test_a_table_may_be_in_one_stage_of_a_pipeline(ranks, tmp_path):
+    assert ranks(in_stages, tmp_path) == [0, 1]
+    assert "1.rows" in dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
 
 
 class ByReference(dcp.stateful.Stateful):

@@ -70,6 +70,7 @@ def test_reading(line):
     "w.data *= 0.5; w.data.sub_(1).div_(-3); w.data.add_(2, alpha=2)",
     "w.data.clamp_(-0.1, 0.1)",
     "w.data = F.normalize(w.data)",
+    "old, row = w.data, w.data[2]; w.data = torch.zeros(ROWS, WIDTH); w.data = old + row",
     "nn.init.orthogonal_(w)",
     "nn.init.constant_(w, 2)",
     "nn.init.zeros_(w)",
@@ -290,6 +291,23 @@ def test_the_gradient_is_a_matrix_too(line):
         return result
 
     both(tower, script)
+
+
+@cases("w.grad += kept", "w.grad = kept", "kept.detach()", "kept.norm()")
+def test_a_gradient_that_was_dropped_is_never_taken_for_the_next(line):
+    (model := tower(rt))(ALL).sum().backward()
+    kept = model[0].weight.grad.detach()
+    model.zero_grad()
+    model(ALL).sum().backward()
+    with pytest.raises(ValueError, match=r"clone\(\) it"):
+        exec(line, {"w": model[0].weight, "kept": kept})
+
+
+def test_a_second_layer_leaves_a_new_table_open_to_initialization(store):
+    layer = rt.Embedding.from_pretrained(torch.ones(ROWS, WIDTH), store=store)
+    bags = rt.EmbeddingBag(layer.table)
+    nn.init.zeros_(layer.weight)
+    assert not bags(ALL[None]).any()
 
 
 def test_clipping_by_value_keeps_the_counts_that_admission_needs():

@@ -172,6 +172,75 @@ def test_a_forgotten_optimizer_is_an_error(holds_it):
         train(model, optimizer, 5)
     forgotten.step()
     train(model, optimizer, 5)
+    if holds_it:
+        with pytest.raises(ValueError, match="or remove it"):
+            train(model, optimizer, 5)
+
+
+@pytest.mark.parametrize("way", ["cleared", "reloaded", "appended"])
+def test_a_script_edits_its_optimizer(way):
+    def script(model):
+        other = model[0].__class__(ROWS, WIDTH)
+        optimizer = optim.AdamW([other.weight] if way == "appended" else model.parameters(), 0.1)
+        initial = copy.deepcopy(optimizer.state_dict())
+        train(model, optimizer)
+        model.zero_grad()
+        if way == "appended":
+            optimizer.param_groups[0]["params"].append(model[0].weight)
+        else:
+            optimizer.state.clear() if way == "cleared" else optimizer.load_state_dict(initial)
+        train(model, optimizer)
+
+    both(tower, script)
+
+
+def test_gradients_are_zeroed_after_a_step_that_failed():
+    layer, refused = rt.Embedding(ROWS, 1), nn.Embedding(ROWS, 1, sparse=True)
+    optimizer = optim.Adam([layer.weight, refused.weight])
+    with pytest.raises(RuntimeError, match="sparse gradients"):
+        train(lambda ids: layer(ids) + refused(ids), optimizer)
+    optimizer.zero_grad()
+    layer(ALL).sum().backward()
+    assert layer.weight.grad.tolist() == [[1]] * ROWS
+
+
+def test_a_rate_from_zero_cannot_scale_a_tables_own():
+    optimizer = optim.SGD((layer := rt.Embedding(1, optimizer=recore.SGD(0.1))).parameters(), 0)
+    optimizer.param_groups[0]["lr"] = 0.5
+    with pytest.raises(ValueError, match="with its full rate"):
+        train(layer, optimizer)
+
+
+def test_clients_keep_their_own_rates_but_must_share_a_kind():
+    with recore.serve() as server:
+        layers = [rt.Embedding(1, store=recore.connect(server.address), name="t") for _ in range(2)]
+        clients = [
+            (layer, optim.SGD(layer.parameters(), lr)) for layer, lr in zip(layers, (0.25, 2), strict=True)
+        ]
+        for layer, optimizer in 3 * clients:
+            optimizer.zero_grad()
+            (before := layer(ALL[0])).backward()
+            optimizer.step()
+            assert_close(layer(ALL[0]), before - optimizer.defaults["lr"])
+        train(layers[1], optim.Adagrad(layers[1].parameters()))
+        with pytest.raises(ValueError, match="give all its clients the same kind"):
+            train(*clients[0])
+
+
+def test_a_rule_that_is_given_later_is_kept_or_refused(store):
+    train(layer := rt.Embedding(1, store=store, name="t"), optim.Adagrad(layer.parameters()))
+    with pytest.raises(recore.AlreadyExistsError, match="adagrad"):
+        rt.Embedding(1, store=store, name="t", optimizer=recore.SGD())
+    layer = rt.Embedding(1, store=store, name="t", optimizer=recore.Adagrad())
+    train(layer, optim.SGD(layer.parameters()))
+    assert layer.table.optimizer == recore.Adagrad()
+
+
+def test_a_new_optimizer_needs_no_room():
+    layer = rt.Embedding(32, store=recore.open(memory="20MiB"))
+    for _ in range(2):
+        train(layer, optim.Adam(layer.parameters()), 1, torch.arange(30_000))
+    assert layer.table.stats()["bytes"] > 10 << 20
 
 
 class Signed(optim.SGD):

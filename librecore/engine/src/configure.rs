@@ -10,7 +10,7 @@ use crate::lifetime::carry_ages;
 use crate::rows::{Ages, Record, Rows};
 use crate::tier::{Fetched, Purpose, read_all};
 use crate::write::check_fits;
-use crate::{Description, Engine, Error, Result, Schema, Table};
+use crate::{Description, Engine, Error, Optimizer, Result, Schema, Table};
 
 impl Engine {
     /// Gives the table the schema that `edit` makes of its own, between two calls.
@@ -32,7 +32,10 @@ impl Engine {
                 new.restarted_at = new.steps;
             }
             let conversion = Conversion { old: &old, new: &new };
-            if conversion.is_needed() {
+            let restarts = !conversion.keeps_state() && new.state_width() > 0;
+            if restarts && !conversion.changes_layout() && self.home.files.is_none() {
+                restart_in_place(&contents.read().unwrap(), new.schema.settings.optimizer)?;
+            } else if restarts || conversion.changes_layout() {
                 if upkeep.is_none() {
                     drop(between_calls);
                     upkeep = Some(self.upkeep.lock().unwrap());
@@ -42,7 +45,7 @@ impl Engine {
             }
             drop(contents);
             self.home.set_changed(true);
-            table.set_schema(new.schema)?;
+            table.replace_schema(old.schema, new.schema)?;
             table.restarted_at.store(new.restarted_at, Relaxed);
             let (mut lifetime, contents) = (table.lock_lifetime(), table.contents()?);
             lifetime.configure(&new.schema.settings, &self.home);
@@ -73,6 +76,24 @@ impl Engine {
     }
 }
 
+/// For rows that are all in memory. It takes no room, so that no budget refuses a new optimizer.
+fn restart_in_place(rows: &Rows, optimizer: Optimizer) -> Result<()> {
+    let (mut position, none) = (Some(0), Fetched::default());
+    let room = rows.reserve(BLOCK, 0, &none)?;
+    while let Some(start) = position {
+        let mut keys = Vec::new();
+        position = rows.keys_from(start, &mut keys)?;
+        let mut writer = room.writer();
+        for keys in keys.chunks(BLOCK) {
+            writer.find(keys, rows.shape.format);
+            for (at, &key) in keys.iter().enumerate() {
+                optimizer.reset(writer.lock(at, key, rows.shape.format)?.parts().1);
+            }
+        }
+    }
+    Ok(())
+}
+
 /// What becomes of each row.
 #[derive(Clone, Copy)]
 struct Conversion<'a> {
@@ -85,12 +106,12 @@ impl Conversion<'_> {
         self.old.schema.restarts == self.new.schema.restarts
     }
 
-    fn is_needed(self) -> bool {
+    fn changes_layout(self) -> bool {
         let layout = |Description { schema: Schema { settings, .. }, .. }: &Description| {
             let ages = (settings.ttl_steps.is_some(), settings.max_rows.map(|_| settings.evict));
             (settings.dtype, settings.optimizer.buffers(), ages)
         };
-        layout(self.old) != layout(self.new) || !self.keeps_state() && self.new.state_width() > 0
+        layout(self.old) != layout(self.new)
     }
 
     /// The keys have rows, and nothing else changes either side meanwhile.

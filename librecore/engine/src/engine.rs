@@ -140,7 +140,7 @@ impl Engine {
             )));
         }
         let (has, mut asked) = (table.schema(), new.schema);
-        if table.width() == width && has.is_of_same_table(&asked) {
+        if table.width() == width && has.answers(&asked) {
             return Ok(table);
         }
         if has.inherits.optimizer && asked.inherits.optimizer {

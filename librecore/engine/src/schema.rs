@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{DType, Error, Init, Optimizer, Result, Settings};
+use crate::{DType, Error, Init, Optimizer, Result, Settings, require};
 
 /// What a table was not given, and so takes from the framework that uses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +45,8 @@ pub struct Offer {
     pub init: Option<Init>,
     /// Whether the optimizer is a new one, whose state starts afresh even if its kind is the same.
     restart: bool,
+    /// Whether the table has taken it before. Other clients may have offered theirs since, at other rates.
+    again: bool,
 }
 
 /// A field that came after version 1 is written only when it is used, so tags and messages stay the same.
@@ -76,6 +78,17 @@ impl Schema {
         self.settings == other.settings || self.identity() == other.identity()
     }
 
+    /// Whether it is the table that `asked` would make. Its identity does not say whether defaults were given.
+    pub fn answers(&self, asked: &Self) -> bool {
+        let ([has, wanted], defaults) = ([self.settings, asked.settings], Settings::default());
+        let lost_optimizer =
+            self.inherits.optimizer && !asked.inherits.optimizer && wanted.optimizer == defaults.optimizer;
+        let lost_init = self.inherits.init && !asked.inherits.init && wanted.init == defaults.init;
+        self.is_of_same_table(asked)
+            && (!lost_optimizer || has.optimizer == wanted.optimizer)
+            && (!lost_init || has.init == wanted.init)
+    }
+
     /// With these settings of table `name` replaced. "lr" is the base rate.
     pub fn configured(self, name: &str, fields: &Map<String, Value>) -> Result<Self> {
         let mut fields = fields.clone();
@@ -88,18 +101,27 @@ impl Schema {
     }
 
     /// With what table `name` takes of the offer.
-    pub fn offered(self, name: &str, offer: Offer) -> Self {
+    pub fn offered(self, name: &str, offer: Offer) -> Result<Self> {
         let mut new = self;
-        if let Some(optimizer) = offer.optimizer.filter(|_| self.inherits.optimizer) {
+        if let Some(mut optimizer) = offer.optimizer.filter(|_| self.inherits.optimizer) {
+            if offer.again {
+                require!(
+                    optimizer.is_same_kind(&self.settings.optimizer),
+                    "table {name:?} now follows another kind of optimizer, from another client or a rollback; \
+                     give all its clients the same kind, or give it a rule of its own"
+                );
+                *optimizer.lr_mut() = self.settings.optimizer.lr();
+            } else if self.inherits.lr {
+                new.lr = optimizer.lr();
+            }
             new.settings.optimizer = optimizer;
-            new.lr = if self.inherits.lr { optimizer.lr() } else { self.lr };
             new.restarts += u64::from(offer.restart);
         }
         if let Some(init) = offer.init.filter(|_| self.inherits.init && self.settings.init == Init::default())
         {
             new.settings.init = init;
         }
-        new.after(self, name)
+        Ok(new.after(self, name))
     }
 
     /// A null optimizer or initializer is inherited from now on.

@@ -158,12 +158,21 @@ impl Table {
         self.config().filler
     }
 
-    /// For a table whose rows are elsewhere, or get contents to match. A schedule goes on, from the new base rate.
+    /// For a table whose rows are elsewhere, or get contents to match.
     pub fn set_schema(&self, schema: Schema) -> Result<()> {
-        let (new, mut config) = (Config::new(schema, self.width)?, self.config.write().unwrap());
-        let is_same_rate = (schema.lr, schema.inherits.lr) == (config.schema.lr, config.schema.inherits.lr);
-        let schedule = config.schedule.map(|old| if is_same_rate { old } else { (schema.lr, schema.lr) });
-        *config = Config { schedule, ..new };
+        self.replace_schema(self.schema(), schema)
+    }
+
+    /// A base rate that has been set since `old` was read stays. A schedule goes on: at its own rate if the
+    /// table takes that, and else from the new base rate.
+    pub(crate) fn replace_schema(&self, old: Schema, mut new: Schema) -> Result<()> {
+        let (mut config, rate) = (self.config.write().unwrap(), |it: Schema| (it.lr, it.inherits.lr));
+        if rate(config.schema) != rate(old) {
+            (new.lr, new.inherits.lr) = rate(config.schema);
+        }
+        let goes_on = new.inherits.lr || rate(new) == rate(config.schema);
+        let schedule = config.schedule.map(|old| if goes_on { old } else { (new.lr, new.lr) });
+        *config = Config { schedule, ..Config::new(new, self.width)? };
         Ok(())
     }
 
@@ -206,6 +215,12 @@ impl Table {
         let (schedule, mut config) = (Some((rate, unscaled)), self.config.write().unwrap());
         [rate, unscaled, config.lr(schedule)].into_iter().try_for_each(|lr| check_rate("lr", lr))?;
         if starts || config.schedule.is_some() {
+            require!(
+                unscaled > 0.0 || rate == 0.0 || config.schema.inherits.lr || config.schema.lr == 0.0,
+                "table {:?} scales its own rate as its optimizer's changes, but that began at 0; make the optimizer \
+                 with its full rate",
+                self.name
+            );
             config.schedule = schedule;
         }
         Ok(())

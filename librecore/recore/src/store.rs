@@ -220,12 +220,12 @@ impl Table {
     /// offer would change something.
     pub fn offer(&self, mut offer: Offer) -> Result<bool> {
         self.enter(|store, table| {
-            let changes = |offer| table.schema().offered(table.name(), offer) != table.schema();
-            if offer.init.is_some() && changes(offer) && store.row_count(table)? > 0 {
+            let changes = |offer| table.schema().offered(table.name(), offer).map(|it| it != table.schema());
+            if offer.init.is_some() && changes(offer)? && store.row_count(table)? > 0 {
                 offer.init = None;
             }
-            if changes(offer) {
-                store.configure(table, &|old| Ok(old.offered(table.name(), offer)))?;
+            if changes(offer)? {
+                store.configure(table, &|old| old.offered(table.name(), offer))?;
             }
             Ok(table.schema().inherits.optimizer)
         })

@@ -5,6 +5,7 @@ It expects each entry of a state dict to be named for a parameter or buffer, and
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint import default_planner, state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 
 import recore
@@ -27,6 +28,8 @@ from ._table_module import TableModule
 _NAMES = (*FIELDS, REFERENCE, "weight")
 
 _helpers: Any = state_dict
+_planners: Any = default_planner
+_dedup = _planners.dedup_save_plans
 _get_fqns, _iterate = _helpers._get_fqns, _helpers._iterate_valid_model_state
 _get_model, _load_model = _helpers._get_model_state_dict, _helpers._load_model_state_dict
 _plan_save, _plan_load = DefaultSavePlanner.set_up_planner, DefaultLoadPlanner.set_up_planner
@@ -76,7 +79,7 @@ def _get(model: nn.Module, info: Any) -> Any:
 def _load(model: nn.Module, saved: dict[str, Any], info: Any) -> Any:
     if not (info.handle_model and (names := _table_names(model))):
         return _load_model(model, saved, info)
-    entries = {}
+    saved, entries = copy.copy(saved), {}
     for name in names:
         bare, wrapped = (
             min(_get_fqns(model, name, skip_ddp_prefix=skips, skip_compiler_prefix=skips)).removesuffix(
@@ -106,14 +109,25 @@ def _load(model: nn.Module, saved: dict[str, Any], info: Any) -> Any:
 
 @functools.wraps(_plan_save)
 def _set_up_save(self: DefaultSavePlanner, *arguments: Any, **named: Any) -> None:
-    """One rank saves all of a shared table's entries, so that they are of one moment."""
     _plan_save(self, *arguments, **named)
     if any(isinstance(it, Entry) for it in self.state_dict.values()):
         self.state_dict = {
-            key: it.plain() if isinstance(it, Entry) else it
-            for key, it in self.state_dict.items()
-            if self.is_coordinator or not (isinstance(it, Entry) and it.is_shared_table)
+            key: it.plain() if isinstance(it, Entry) else it for key, it in self.state_dict.items()
         }
+
+
+@functools.wraps(_dedup)
+def _dedup_tables(plans: list[Any], *arguments: Any, **named: Any) -> Any:
+    """The first rank that has a table saves all its entries, so that they are of one moment."""
+    taken: set[str] = set()
+    kept = []
+    for plan in plans:
+        names = {item.index.fqn for item in plan.items}
+        kept.append(dataclasses.replace(plan, items=[it for it in plan.items if it.index.fqn not in taken]))
+        for prefix in (name.removesuffix("optimizer_state") for name in names):
+            if (entries := {prefix + field for field in FIELDS}) <= names:
+                taken |= entries
+    return _dedup(kept, *arguments, **named)
 
 
 @functools.wraps(_plan_load)
@@ -144,5 +158,6 @@ def _set_up_load(self: DefaultLoadPlanner, *arguments: Any, **named: Any) -> Non
 
 _helpers._get_fqns, _helpers._iterate_valid_model_state = _fqns, _without_tables
 _helpers._get_model_state_dict, _helpers._load_model_state_dict = _get, _load
+_planners.dedup_save_plans = _dedup_tables
 DefaultSavePlanner.set_up_planner = _set_up_save  # type: ignore[method-assign]
 DefaultLoadPlanner.set_up_planner = _set_up_load  # type: ignore[method-assign]

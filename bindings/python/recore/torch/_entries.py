@@ -24,15 +24,6 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 class Entry(Tensor):
     """A dense parameter's entry is the parameter itself, but this is a copy, so it refuses changes."""
 
-    #: Whether other ranks have the same table, and may have copied it at another moment.
-    is_shared_table = False
-
-    @classmethod
-    def of(cls, tensor: Tensor, is_shared_table: bool) -> Entry:
-        entry = tensor.as_subclass(cls)
-        entry.is_shared_table = is_shared_table
-        return entry
-
     def plain(self) -> Tensor:
         return self.as_subclass(Tensor)
 

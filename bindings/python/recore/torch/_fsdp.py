@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ._replicas import replicate
@@ -20,6 +22,16 @@ _modules: list[Any] = [
     for name in ("_fsdp_init", "_fully_shard")
 ]
 _get_managed_states, _state_init = _modules[0]._get_managed_states, FSDPState.init
+_get_device = _modules[1]._get_device_from_mesh
+
+#: That of the latest call of `fully_shard`, which does not pass it to the state.
+_mesh: ContextVar[DeviceMesh] = ContextVar("mesh")
+
+
+@functools.wraps(_get_device)
+def _note_mesh(mesh: DeviceMesh) -> Any:
+    _mesh.set(mesh)
+    return _get_device(mesh)
 
 
 @functools.wraps(_get_managed_states)
@@ -36,7 +48,8 @@ def _init(
     # The innermost call of `fully_shard` decides, as it does for a dense parameter.
     links = dict.fromkeys(link for module in modules for link in links_in(module).values())
     new = [link for link in links if not link.is_beside_fsdp]
-    replicate(new, None, device, copies=True)
+    for group in _mesh.get().get_all_groups() if new else ():
+        replicate(new, group, device, copies=True)
     for link in new:
         link.is_beside_fsdp, link.compute_dtype = True, policy.param_dtype
         link.parameter().move(device, link.dtype)
@@ -45,4 +58,5 @@ def _init(
 for _module in _modules:  # Releases differ in which of them calls it.
     if hasattr(_module, "_get_managed_states"):
         _module._get_managed_states = _without_tables
+_modules[1]._get_device_from_mesh = _note_mesh
 FSDPState.init = _init  # type: ignore[method-assign, assignment]

@@ -6,7 +6,7 @@ If ranks take their steps together, it is the mean of theirs, and using it waits
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -44,6 +44,27 @@ class _Merged(NamedTuple):
 class Gradient(Matrix):
     noun = "gradients"
 
+    #: The link's `grad_version` that it is of.
+    version: int
+
+    def __new__(cls, link: Link, like: Tensor | None = None, key: int | None = None) -> Any:
+        self = Matrix.__new__(cls, link, like, key)
+        self.version = link.grad_version
+        return self
+
+    def _view(self, like: Tensor, key: int | None) -> Any:
+        return Gradient(self._current(), like, key)
+
+    def _current(self) -> Link:
+        if self.version != self.link.grad_version:
+            raise InvalidArgumentError(
+                f"this .grad of table {self.link.table.name!r} has been dropped; to keep one, clone() it"
+            )
+        return self.link
+
+    def is_alias_of(self, other: Tensor) -> bool:
+        return super().is_alias_of(other) and cast(Gradient, other)._current() is self.link
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch._amp_foreach_non_finite_check_and_unscale_:
@@ -54,7 +75,7 @@ class Gradient(Matrix):
         return self if "norm" in function else super()._or_stored_rows(function)
 
     def _merged(self) -> _Merged:
-        link = _still_waiting(self.link)
+        link = _still_waiting(self._current())
         keys, grads, counts = joint_gradients(link)
         if link.overflowed:  # The table refused them, so which rows they were for is not known.
             keys, grads, counts = (
@@ -105,7 +126,7 @@ class Gradient(Matrix):
         self._replace(_Merged(all_keys[kept], grads[kept], counts[kept]))
 
     def _shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        link = self.link
+        link = self._current()
         if op is aten.zero_:
             link.zero(set_to_none=False)
             return self

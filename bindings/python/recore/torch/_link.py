@@ -21,6 +21,9 @@ from ._team import Team
 #: Gradients that nothing drops are merged this often, so that they take no more memory than their rows.
 _PASSES_BETWEEN_MERGES = 64
 
+#: The most steps in a row that a stock optimizer may leave to a `recore.torch.Optimizer` which takes none.
+_MOST_MISSED_STEPS = 8
+
 _ids = itertools.count()
 _by_id: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 _by_name: weakref.WeakValueDictionary[tuple[str, str], Link] = weakref.WeakValueDictionary()
@@ -46,6 +49,8 @@ class Link:
         self.parameter: Callable[[], Any] = _nothing
         #: The rows of the parameter, which are those of the ids from 0. It is 0 if no size was given.
         self.size = 0
+        #: The views of the parameter, by their `id`.
+        self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.dtype, self.device, self.requires_grad = torch.float32, torch.device("cpu"), True
         #: The dtype of lookups under FSDP's mixed precision.
         self.compute_dtype: torch.dtype | None = None
@@ -71,6 +76,10 @@ class Link:
         self.is_hidden = False
         #: A stock optimizer has stepped, so the gradients are meant for recore's, and outlast a `zero_grad`.
         self.is_due = False
+        #: How often in a row that has happened.
+        self.missed_steps = 0
+        #: How often `.grad` has been set to None.
+        self.grad_version = 0
         self._undropped = 0
 
         #: The `recore.torch.Optimizer` that holds it, and the stock ones.
@@ -135,6 +144,7 @@ class Link:
             self._drop()
             self.is_used &= not set_to_none
         self.has_grad &= not set_to_none
+        self.grad_version += set_to_none
 
     def _drop(self) -> None:
         if self.is_pending:
@@ -145,17 +155,26 @@ class Link:
     def discard(self) -> None:
         self._drop()
         self.has_grad = self.is_used = self.is_hidden = False
+        self.grad_version += 1
 
     def note_step(self, keeps_gradients: bool) -> None:
-        self.steps, self.is_applied = self.steps + 1, True
+        self.steps, self.is_applied, self.missed_steps = self.steps + 1, True, 0
         if not keeps_gradients:
             self.is_pending = False
             self.discard()
 
+    def note_stock_step(self, is_its_own: bool) -> None:
+        self.is_hidden, self.is_due = True, self.is_pending and not is_its_own
+        self.missed_steps += self.is_due
+        if self.missed_steps > _MOST_MISSED_STEPS:
+            self.is_hidden = False
+            raise forgotten_optimizer()
+
     def before_gradients(self) -> None:
         if self.refusal:
             raise recore.InvalidArgumentError(f"table {self.table.name!r} cannot be trained: {self.refusal}")
-        if self.is_due and not self.has_grad:
+        # If it is still hidden, a step failed after the table had taken it, and `zero_grad` could not see it.
+        if (self.is_due and not self.has_grad) or (self.is_hidden and self.is_applied):
             self.discard()
         is_held = self.steps_in_backward or self.optimizer() is not None or bool(self.holders)
         if self._undropped == _PASSES_BETWEEN_MERGES and not is_held:
@@ -170,6 +189,13 @@ class Link:
             self.table.discard()
             self.table.accumulate(keys, grads)
         self.is_touched, self.is_hidden, self.is_due, self.is_unscaled = True, False, False, False
+
+
+def forgotten_optimizer() -> recore.InvalidArgumentError:
+    return recore.InvalidArgumentError(
+        "a recore.torch.Optimizer holds tables that get gradients, but only other optimizers are stepped. "
+        "Call its step() too, or remove it: a stock optimizer steps the tables that it holds"
+    )
 
 
 def offer(table: recore.Table, init: recore.Init) -> None:

@@ -46,15 +46,14 @@ class Matrix(Tensor):
 
     def __new__(cls, link: Link, like: Tensor | None = None, key: int | None = None) -> Any:
         """`like` has the layout of a view."""
-        like = torch.empty(link.size, link.table.width, device="meta") if like is None else like
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=link.dtype, device=link.device
-        )
+        shape = (link.size, link.table.width)
+        layout: Any = (shape,) if like is None else (like.shape, like.stride(), like.storage_offset())
+        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=link.dtype, device=link.device)  # type: ignore[misc]
         self.link, self.key = link, key
         return self
 
     def _view(self, like: Tensor, key: int | None) -> Any:
-        return type(self)(self.link, like, key)
+        raise NotImplementedError
 
     def _stored_keys(self) -> Tensor:
         """The ids that have rows, in order."""
@@ -168,12 +167,15 @@ class Matrix(Tensor):
     def data(self, value: Tensor) -> None:
         self.detach().assign(value)  # type: ignore[attr-defined]
 
+    def is_alias_of(self, other: Tensor) -> bool:
+        return (
+            isinstance(other, Matrix)
+            and (other.link, other.noun) == (self.link, self.noun)
+            and other.is_whole()
+        )
+
     def assign(self, value: Tensor) -> None:
-        if (
-            isinstance(value, Matrix)
-            and (value.link, value.noun) == (self.link, self.noun)
-            and value.is_whole()
-        ):
+        if self.is_alias_of(value):
             return  # As after `tensor.data *= 2`.
         if not self.link.size:
             raise self.refusal("assigning to it")

@@ -67,7 +67,8 @@ class _Layer(TableModule, LookupModule):
             # No tensor has more elements than this, and the size is only a hint.
             link.size = min(size, 2**60 // link.table.width)
             link.padding = padding if size else None
-        link.is_touched = False
+        # A second layer on a table that has only been initialized is of the same model.
+        link.is_touched &= link.parameter() is not None and link.state_owner is None and not link.steps
         link.has_padding_row = link.padding is not None and link.padding in link.table
         TableModule.__init__(self, link)
         self.num_embeddings, self.embedding_dim = num_embeddings, link.table.width

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import recore
 
 from . import _rules
-from ._link import Link
+from ._link import Link, forgotten_optimizer
 from ._steps import take_steps
 from ._stock import Group, TableOptimizer, tables_of
 from ._weight import TableParameter
@@ -195,10 +195,7 @@ def _count_missed_step() -> None:
         passes = sum(link.passes for link in optimizer._places if link.optimizer() is optimizer)
         _idle[optimizer] = (missed + (passes > seen), passes)
         if passes > seen and missed >= _PATIENCE:
-            raise recore.InvalidArgumentError(
-                "a recore.torch.Optimizer holds tables that get gradients, but only other optimizers are "
-                "stepped. Call its step() too, or remove it: a stock optimizer steps the tables that it holds"
-            )
+            raise forgotten_optimizer()
 
 
 register_optimizer_step_pre_hook(_refuse_if_forgotten)

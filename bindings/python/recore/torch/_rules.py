@@ -68,18 +68,19 @@ def has_state(rule: recore.Optimizer) -> bool:
 
 
 @functools.lru_cache(256)
-def _as_offer(rule: recore.Optimizer | None, restart: bool) -> str:
-    return json.dumps({"optimizer": rule and encode("optimizer", rule, recore.Optimizer), "restart": restart})
+def _as_offer(rule: recore.Optimizer | None, restart: bool, again: bool) -> str:
+    optimizer = rule and encode("optimizer", rule, recore.Optimizer)
+    return json.dumps({"optimizer": optimizer, "restart": restart, "again": again})
 
 
 @functools.lru_cache(256)
 def adam_offer(lr: float) -> str:
-    return _as_offer(recore.Adam(lr), False)
+    return _as_offer(recore.Adam(lr), False, False)
 
 
-def offer(link: Link, rule: recore.Optimizer | None, restart: bool = False) -> bool:
+def offer(link: Link, rule: recore.Optimizer | None, restart: bool = False, again: bool = False) -> bool:
     """Says whether the table took it, or would have."""
-    return link.table._native.offer(_as_offer(rule, restart))
+    return link.table._native.offer(_as_offer(rule, restart, again))
 
 
 def no_rule(link: Link, optimizer: torch.optim.Optimizer) -> recore.InvalidArgumentError:

@@ -94,5 +94,6 @@ def follow(store: recore.Store, team: Team) -> None:
             rates = {name: lr for _, theirs in reversed(calls) for name, lr in theirs.items()}
             tables = [store.table(name) for name in rates]
             for table in tables:
-                table._native.schedule_lr(rates[table.name], table._info()["base_lr"], True)
+                if table.lr != (lr := rates[table.name]):
+                    table._native.schedule_lr(lr, table._info()["base_lr"], True)
             store.step(tables)

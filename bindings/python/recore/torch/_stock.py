@@ -106,6 +106,9 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _step(optimizer: Optimizer) -> None:
     # One that is hidden has had this step already, from an optimizer that wraps this one.
     groups = {it.link: group for group, it in tables_of(optimizer) if not it.link.is_hidden}
+    if any(optimizer not in link.holders for link in groups):  # A script appended it to a group.
+        _claim(optimizer, is_copy=False)
+    steps = {link: link.steps for link in groups}
     own = [link for link in groups if link.optimizer() is None and not link.steps_in_backward]
     # A fused optimizer is left to unscale, and to skip an overflow.
     found_inf, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
@@ -123,9 +126,9 @@ def _step(optimizer: Optimizer) -> None:
             for table in maximized:
                 table.scale_gradients(-1)
     for link, group in groups.items():
-        if link.has_grad:
+        if link.steps > steps[link] or (link.has_grad and link not in own):
             _count_step(optimizer, group, link)
-        link.is_hidden, link.is_due = True, link.is_pending and link not in own
+        link.note_stock_step(is_its_own=link in own)
 
 
 def _prepare(optimizer: Optimizer, group: Group, link: Link) -> None:
@@ -139,9 +142,11 @@ def _prepare(optimizer: Optimizer, group: Group, link: Link) -> None:
             f"two optimizers take turns to step table {link.table.name!r}, which holds the state of only "
             "one; leave it out of the other, or give its layer a rule of its own with optimizer="
         )
-    is_new = link not in stepped and not state.get("step") and link.state_owner is not None
+    is_new = not state.get("step") and link.state_owner is not None and bool(rule and _rules.has_state(rule))
     # Other clients of servers may be training it, each with an optimizer of its own.
-    if _rules.offer(link, rule, restart=is_new and (link.is_in_step or not link.table.store.servers)):
+    is_shared = bool(link.table.store.servers)
+    restart = is_new and (link.is_in_step or not is_shared)
+    if _rules.offer(link, rule, restart, again=is_shared and owner is optimizer):
         if rule is None:
             raise _rules.no_rule(link, optimizer)
         _take_dense_state(link, state)

@@ -114,8 +114,7 @@ class TableModule(nn.Module):
             saved = {_references.FIELD: reference.to_tensor()}
         else:
             saved = _saving.export(self.table)
-        is_shared = bool(self.table.store.servers)
-        destination.update({prefix + field: _entries.Entry.of(it, is_shared) for field, it in saved.items()})
+        destination.update({prefix + field: it.as_subclass(_entries.Entry) for field, it in saved.items()})
 
     def _load_from_state_dict(
         self,

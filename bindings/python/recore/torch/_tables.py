@@ -53,7 +53,7 @@ def open_table(
     """A table that is there must have the settings that are given, or have been made with them."""
     settings = dict(given)
     init = settings.pop("init", None)
-    if store.stats().get("read_only"):
+    if is_read_only := store.stats().get("read_only"):
         store.table(name)
     try:
         table = store.create_table(name, width, exist_ok=True, **settings)
@@ -61,6 +61,8 @@ def open_table(
         table = store.create_table(
             name, width, exist_ok=True, **{**store.table(name)._settings(), **settings}
         )
+    if "optimizer" in settings and table._info()["inherits"]["optimizer"] and not is_read_only:
+        table.configure(optimizer=settings["optimizer"])
     give_initializer(table, lambda: init or default_init())
     if init is not None and getattr(init, "seed", 0) is None:
         init = replace(init, seed=getattr(table.init, "seed", None))

@@ -30,7 +30,9 @@ class Weight(Matrix):
     noun = "rows"
 
     def _view(self, like: Tensor, key: int | None) -> Any:
-        return Weight(self.link, like, key)
+        view = Weight(self.link, like, key)
+        self.link.views[id(view)] = view
+        return view
 
     def _stored_keys(self) -> Tensor:
         return torch.from_numpy(_saving.keys_of(self.link.table))
@@ -165,6 +167,8 @@ class TableParameter(Weight, nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         if value.shape == self.shape:
+            if not self.is_alias_of(value):
+                _detach_views(self.link)
             self.move(value.device, value.dtype)
         self.detach().assign(value)  # type: ignore[attr-defined]
 
@@ -186,7 +190,7 @@ class TableParameter(Weight, nn.Parameter):
     def grad(self) -> Gradient | None:
         if not self.link.has_grad or self.link.is_hidden:
             return None
-        if self._gradient is None:
+        if self._gradient is None or self._gradient.version != self.link.grad_version:
             self._gradient = Gradient(self.link)
         return self._gradient
 
@@ -235,6 +239,15 @@ def _restored(link: Link, device: torch.device, requires_grad: bool) -> TablePar
     link.device = device if device.type != "cuda" or torch.cuda.is_available() else link.device
     link.requires_grad = requires_grad
     return TableParameter.of(link)
+
+
+def _detach_views(link: Link) -> None:
+    """Each becomes a plain tensor with the rows as they are, since a parameter's views keep its old data."""
+    copies = [(view, view.dense()) for view in list(link.views.values())]  # type: ignore[attr-defined]
+    link.views.clear()
+    for view, rows in copies:
+        view.__class__, view.__dict__, rows.__class__ = Tensor, {}, Weight
+        torch._C._swap_tensor_impl(view, rows)
 
 
 def _give_padding_a_row(link: Link) -> None:

@@ -18,6 +18,7 @@ impl Client {
             let shards: Vec<Option<Description>> =
                 self.ask_all(&mut self.lane(), &Ask::Describe { table: name.into() })?;
             self.adopt(name, shards[0].as_ref()).and_then(|_| table.check_alive())?;
+            shards[0].as_ref().map_or(Ok(()), |it| self.take_rate_unless_own(table, it.schema))?;
             let (old, schema) = (table.schema(), edit(table.schema())?);
             if schema == old && shards.iter().flatten().all(|it| it.schema.revision >= old.revision) {
                 return Ok(());
@@ -51,13 +52,16 @@ impl Client {
         mut send: impl FnMut(&mut [Option<u64>]) -> Result<()>,
     ) -> Result<Vec<u64>> {
         let (mut results, deadline) = (vec![None; self.shards().len()], self.deadline());
-        let tags = || tables.iter().map(|table| table.tag()).collect::<Vec<_>>();
+        let revisions = || tables.iter().map(|table| table.schema().revision).collect::<Vec<_>>();
         // Settings may be stale on another rank or on a shard, so one try may show no change here.
         let mut was_in_vain = false;
         loop {
-            let before = tags();
+            let before = revisions();
             match send(&mut results) {
                 Err(Error::NotFound(_)) if !was_in_vain && Instant::now() < deadline => {}
+                Err(cause @ Error::NotFound(_)) if results.iter().any(Option::is_some) => {
+                    return Err(cause.part_way());
+                }
                 result => return result.map(|()| results.into_iter().flatten().collect()),
             }
             tables.iter().try_for_each(|table| self.reconfigure(table, &Ok)).map_err(
@@ -67,7 +71,7 @@ impl Client {
                     _ => cause,
                 },
             )?;
-            was_in_vain = tags() == before && self.options.ranks.is_none();
+            was_in_vain = revisions() == before && self.options.ranks.is_none();
         }
     }
 }

@@ -43,6 +43,12 @@ impl Client {
         Ok(())
     }
 
+    /// Another client may have set the base rate, which raises no revision. A change must not undo that.
+    pub(super) fn take_rate_unless_own(&self, table: &Table, schema: Schema) -> Result<()> {
+        let (own, agreed) = (table.schema(), self.agreed_rates.lock().unwrap().get(table.name()).copied());
+        if agreed == Some(own.lr) && own.lr != schema.lr { self.take_schema(table, schema) } else { Ok(()) }
+    }
+
     /// It is what the servers have.
     pub(super) fn take_schema(&self, table: &Table, schema: Schema) -> Result<()> {
         self.agreed_rates.lock().unwrap().insert(table.name().into(), schema.lr);

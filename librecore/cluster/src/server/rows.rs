@@ -260,7 +260,8 @@ fn alter(shard: &Shard, alter: Alter) -> Result<u64> {
 }
 
 fn later_of(name: &str, own: Schema, new: Schema, follows: bool) -> Result<Schema> {
-    let version = |it: Schema| (it.revision, it.restarts, it.settings);
+    let version =
+        |it: Schema| (it.revision, it.restarts, it.settings, it.inherits.optimizer, it.inherits.init);
     match new.revision.checked_sub(own.revision) {
         _ if new.identity() != own.identity() => Err(replaced(name)),
         Some(1) => Ok(new),

@@ -51,6 +51,8 @@ pub extern "C" fn recore_table_configure(table: In<TableHandle>, settings: In<c_
 /// For a framework: offers the table what it may not have been given. `offer` is a JSON object:
 ///   "optimizer"  taken, with its rate, unless the table has its own
 ///   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
+///   "again"      false; whether the table has taken that optimizer before. Then its base rate stays, and it is an
+///                error if another client has given it another kind
 ///   "init"       taken while the table is empty and has none
 /// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
 #[unsafe(no_mangle)]
