@@ -126,6 +126,14 @@ def test_settings_by_table_padding_and_frozen_tables(store):
     assert [len(store.table(name)) for name in rules] == [1, 0]
 
 
+def test_an_init_fn_may_be_any_function_that_treats_the_rows_alike():
+    config = torchrec.EmbeddingBagConfig(
+        10**12, 4, "t", init_fn=lambda it: torch.nn.init.uniform_(it).data.mul_(3)
+    )
+    init = rt.EmbeddingBagCollection([config]).table("t").init
+    assert (init.low, init.high) == (0, 3)
+
+
 def test_what_cannot_be_honoured_is_refused():
     with pytest.raises(ValueError, match="init_fn"):
         rt.EmbeddingBagCollection([EmbeddingBagConfig(5, 2, "t", init_fn=torch.nn.init.orthogonal_)])

@@ -82,6 +82,22 @@ def test_ddp(ranks, clip, has_dense):
     ranks(compared, under_ddp, clip, has_dense)
 
 
+def averaged_by_hand(rank, store):
+    def average(parameters):
+        for parameter in parameters:
+            dist.all_reduce(parameter.grad.data)
+            parameter.grad.data /= 2
+
+    model = Model(store)
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    return train(model, optim.SGD(model.parameters(), 0.5), rank, clip=average)
+
+
+def test_collectives_on_a_table(ranks):
+    ranks(compared, averaged_by_hand)
+
+
 def with_uneven_inputs(rank, store, clip, has_dense, first_to_end):
     model = DDP(Model(store, has_dense))
     optimizer = optim.SGD(model.parameters(), 0.5)
@@ -353,6 +369,7 @@ def test_a_table_that_grew_loads_its_saved_rows(tmp_path, saved_as, template):
             make = {"copy": nn.Module.state_dict, "helper": helpers.get_model_state_dict}.get(template)
             state = {"model": make(model) if make else rt.state_dict(model, "other")}
             dcp.load(state, checkpoint_id=tmp_path / "saved")
+            assert torch.equal(model.user(ids), expected)
             helpers.set_model_state_dict(model, state["model"])
         assert torch.equal(model.user(ids), expected)
 

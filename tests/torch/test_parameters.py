@@ -65,6 +65,8 @@ def test_reading(line):
     "w.data.copy_(torch.randn(ROWS, WIDTH))",
     "w.data = torch.randn(ROWS, WIDTH)",
     "w.data[3].zero_()",
+    "nn.init.constant_(w[0], 0); w[1].data.copy_(torch.ones(WIDTH))",
+    "w[5].detach().zero_(); nn.init.ones_(w[6, 1:])",
     "w.data[3] = 1; w.data[SOME[:2]] = torch.randn(2, WIDTH); w.data[-1, 2] = 7; w.data[ALL > 9] = 0",
     "w.data[2:5].normal_(); w.data[:, 1] *= 2; w.data.T[0].fill_(3); w.data[[0, 4]] += 1",
     "w.data *= 0.5; w.data.sub_(1).div_(-3); w.data.add_(2, alpha=2)",
@@ -348,6 +350,35 @@ def test_an_averaged_model_has_averaged_rows(options):
         return averaged(ALL)
 
     both(tower, script)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_a_subclass_keeps_its_initialization_and_what_it_holds(kind):
+    def build(layers):
+        class Layer(getattr(layers, kind)):
+            def __init__(self):
+                super().__init__(ROWS, WIDTH)
+                self.gain, self.child = nn.Parameter(torch.rand(1)), nn.Linear(1, 1)
+                self.register_buffer("count", torch.rand(1))
+
+            def reset_parameters(self):
+                nn.init.constant_(self.weight, 3)
+
+        return Layer()
+
+    assert build(rt).weight[2].tolist() == [3] * WIDTH
+    both(build, lambda layer: [layer.double().state_dict()[name] for name in ("gain", "count", "child.bias")])
+
+
+def test_a_checkpoint_that_is_merged_into_a_state_dict_loads_whole_or_is_refused():
+    model, dense, trained = tower(rt), tower(nn), tower(rt)
+    model.load_state_dict(model.state_dict() | dense.state_dict())
+    assert torch.equal(model(ALL), dense(ALL))
+    own = model.state_dict()
+    fitting = {name: it for name, it in trained.state_dict().items() if it.shape == own[name].shape}
+    for saved in (fitting, own | fitting):
+        with pytest.raises(RuntimeError, match="do not filter them by shape"):
+            model.load_state_dict(saved, strict=False)
 
 
 def test_a_changed_clone_of_a_state_dict_loads():

@@ -76,7 +76,7 @@ print(model(torch.tensor([[1, 2]]), per_sample_weights=torch.tensor([[10.0, 100.
 @pytest.mark.parametrize(
     ("words", "damage"),
     [
-        ("Missing.*0.rows", lambda state: state.pop("0.rows")),
+        ("must all come", lambda state: state.pop("0.rows")),
         ("shape", lambda state: state.update({"0.rows": torch.ones(3, 5)})),
         ("shape", lambda state: state.update({"0.optimizer_state": torch.ones(2, 8)})),
         ("int64", lambda state: state.update({"0.keys": state["0.keys"].float()})),

@@ -18,10 +18,12 @@ import recore
 
 from .. import _arguments as arguments
 from .._call import POOLINGS, Missing
+from ._link import Link
 from ._lookups import Parts, Pool, Read, as_keys, as_weights
 from ._modules import Embedding, EmbeddingBag
 from ._table_module import LookupModule, TableModule, padding_key
 from ._tables import given_settings, open_table
+from ._weight import Weight
 
 try:
     from torchrec import EmbeddingBagConfig, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -34,22 +36,27 @@ except ModuleNotFoundError as cause:
 _DTYPES = {"FP32": "f32", "FP16": "f16", "BF16": "bf16", "INT8": "int8"}
 
 
+class _InitialRows(Weight):
+    """Takes only the changes that can be made to each row by itself."""
+
+    def _view(self, like: Tensor, key: int | None) -> Any:
+        return _InitialRows(self.link, like, key)
+
+    def _read(self, *_: Any) -> Any:
+        raise recore.InvalidArgumentError(
+            f"table {self.link.table.name!r} has an init_fn that needs a whole matrix; pass init= instead"
+        )
+
+    _copy = _write = _look_up = _read  # type: ignore[assignment]
+
+
 def _init_of(config: Any) -> recore.Init:
-    """The config's `init_fn`, if it is one that can be applied to each row by itself."""
-    function = config.init_fn if isinstance(config.init_fn, partial) else partial(config.init_fn)
-    if not function.args:
-        options = function.keywords
-        if function.func is nn.init.uniform_:
-            return recore.Uniform(options.get("a", 0.0), options.get("b", 1.0))
-        if function.func is nn.init.normal_:
-            return recore.Normal(options.get("mean", 0.0), options.get("std", 1.0))
-        if function.func is nn.init.constant_:
-            return recore.Constant(options["val"])
-        if function.func is nn.init.zeros_:
-            return recore.Zeros()
-    raise recore.InvalidArgumentError(
-        f"table {config.name!r} has an init_fn that needs a whole matrix; pass init= instead"
-    )
+    """What the config's `init_fn` does to a table."""
+    link = Link(recore.open(threads=1).create_table(config.name, config.embedding_dim), is_private=True)
+    link.size = min(config.num_embeddings, 2**60 // config.embedding_dim)
+    with torch.no_grad():
+        config.init_fn(_InitialRows(link))
+    return link.table.init
 
 
 def _for_table(what: str, setting: Any, name: str) -> Any:

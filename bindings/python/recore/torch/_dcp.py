@@ -15,27 +15,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import default_planner, state_dict
+from torch.distributed.checkpoint import default_planner, state_dict, state_dict_loader
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 
 import recore
 
-from ._entries import Entry, source_of
+from ._entries import NAMES, Entry, source_of
 from ._references import FIELD as REFERENCE
 from ._saving import FIELDS
 from ._table_module import TableModule
 
-_NAMES = (*FIELDS, REFERENCE, "weight")
-
 _helpers: Any = state_dict
 _planners: Any = default_planner
-_dedup = _planners.dedup_save_plans
+_loader: Any = state_dict_loader
+_dedup, _read = _planners.dedup_save_plans, _loader._load_state_dict
 _get_fqns, _iterate = _helpers._get_fqns, _helpers._iterate_valid_model_state
 _get_model, _load_model = _helpers._get_model_state_dict, _helpers._load_model_state_dict
 _plan_save, _plan_load = DefaultSavePlanner.set_up_planner, DefaultLoadPlanner.set_up_planner
 
 #: While a model loads: the names of its tables' parameters, which its state dict does not have.
 _tables: ContextVar[frozenset[str]] = ContextVar("tables", default=frozenset())
+
+#: While a checkpoint is read: the entries that it fills, by their prefix and field.
+_filled: ContextVar[dict[str, dict[str, Any]] | None] = ContextVar("filled", default=None)
 
 
 def _table_names(model: nn.Module) -> list[str]:
@@ -49,7 +51,7 @@ def _fqns(model: nn.Module, name: str, *arguments: Any, **named: Any) -> Any:
         return _get_fqns(model, name, *arguments, **named)
     except AttributeError:
         module, _, field = name.rpartition(".")
-        if field not in _NAMES:
+        if field not in NAMES:
             raise
         return {
             it.removesuffix("weight") + field
@@ -70,7 +72,7 @@ def _get(model: nn.Module, info: Any) -> Any:
     tables = _table_names(model)
     for name in (name for name, parameter in model.named_parameters() if not parameter.requires_grad):
         for fqn in _get_fqns(model, name):
-            for key in [fqn.removesuffix("weight") + field for field in _NAMES] if name in tables else [fqn]:
+            for key in [fqn.removesuffix("weight") + field for field in NAMES] if name in tables else [fqn]:
                 saved.pop(key, None)
     return saved
 
@@ -87,9 +89,7 @@ def _load(model: nn.Module, saved: dict[str, Any], info: Any) -> Any:
             )
             for skips in (True, False)
         )
-        entries.update(
-            {wrapped + field: saved.pop(bare + field) for field in _NAMES if bare + field in saved}
-        )
+        entries.update({wrapped + field: saved.pop(bare + field) for field in NAMES if bare + field in saved})
     if info.broadcast_from_rank0:
         box = [entries]
         dist.broadcast_object_list(box, src=0)
@@ -140,7 +140,7 @@ def _set_up_load(self: DefaultLoadPlanner, *arguments: Any, **named: Any) -> Non
     for key, entry in entries.items():
         field = key.rpartition(".")[2]
         prefix = key.removesuffix(field)
-        if not (fields := {it for it in _NAMES if prefix + it in saved}):
+        if not (fields := {it for it in NAMES if prefix + it in saved}):
             continue  # The planner reports it, or allows it.
         source = source_of(field, fields) if field in FIELDS else field
         if field == REFERENCE and field not in fields:
@@ -150,12 +150,32 @@ def _set_up_load(self: DefaultLoadPlanner, *arguments: Any, **named: Any) -> Non
         if source is not None and prefix + source not in saved:
             continue
         del self.state_dict[key]
+        if (filled := _filled.get()) is not None:
+            filled.setdefault(prefix, {})[field] = entry
         with torch._C.DisableTorchFunctionSubclass():
             entry.set_(entry.new_empty(0 if source is None else saved[prefix + source].size))  # type: ignore[call-overload, union-attr]
         if source is not None:
             self.state_dict[prefix + source] = entry.plain()
 
 
+@functools.wraps(_read)
+def _read_in_place(*arguments: Any, **named: Any) -> None:
+    """A dense parameter's entry is the parameter, so filling a model's state dict loads the model."""
+    filled: dict[str, dict[str, Any]] = {}
+    token = _filled.set(filled)
+    try:
+        _read(*arguments, **named)
+    finally:
+        _filled.reset(token)
+    errors: list[str] = []
+    for prefix, entries in filled.items():
+        if (module := next(iter(entries.values())).module()) is not None:
+            module._load_entries(entries, prefix, errors)
+    if errors:
+        raise RuntimeError("\n".join(errors))
+
+
+_loader._load_state_dict = _read_in_place
 _helpers._get_fqns, _helpers._iterate_valid_model_state = _fqns, _without_tables
 _helpers._get_model_state_dict, _helpers._load_model_state_dict = _get, _load
 _planners.dedup_save_plans = _dedup_tables

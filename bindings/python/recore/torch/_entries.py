@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from ._callers import in_module, is_called_from
 from ._references import FIELD as REFERENCE
 from ._saving import FIELDS, Saved
 
+#: All that a table's entries may be called.
+NAMES = (*FIELDS, REFERENCE, "weight")
+
 _HARMLESS = ("detach_", "requires_grad_", "share_memory_")
 _ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or", "xor")
@@ -23,6 +26,15 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 
 class Entry(Tensor):
     """A dense parameter's entry is the parameter itself, but this is a copy, so it refuses changes."""
+
+    #: The module that it is a copy from, unless it is only to be filled.
+    module: Callable[[], Any] = staticmethod(lambda: None)
+
+    @classmethod
+    def of(cls, tensor: Tensor, module: Callable[[], Any]) -> Entry:
+        entry = tensor.as_subclass(cls)
+        entry.module = module
+        return entry
 
     def plain(self) -> Tensor:
         return self.as_subclass(Tensor)
@@ -41,7 +53,7 @@ class Entry(Tensor):
             )
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            return result.as_subclass(cls) if func in _ALIASES else result
+            return cls.of(result, args[0].module) if func in _ALIASES else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().__reduce_ex__(protocol)
@@ -68,7 +80,7 @@ def placeholders() -> Saved:
 def source_of(field: str, saved_fields: Container[str]) -> str | None:
     """The saved entry to load into one of `FIELDS`, which may be a reference or a dense matrix.
 
-    That loader fills tensors in place, and cannot add or remove any. So `unpack` goes by their contents.
+    That loader fills tensors in place, and cannot add or remove any. So `_unpacked` goes by their contents.
     """
     if "rows" in saved_fields:
         return field
@@ -76,7 +88,26 @@ def source_of(field: str, saved_fields: Container[str]) -> str | None:
     return source if source in saved_fields else None
 
 
-def unpack(saved: Saved) -> Saved:
+def to_load(saved: Saved, module: object) -> Saved:
+    """Those of a module's entries that count: all `FIELDS`, a reference, or a dense `weight`.
+
+    A script may have put some of a checkpoint's entries into the module's own state dict.
+    """
+    saved = _unpacked({field: saved[field] for field in NAMES if field in saved})
+    own = {field for field, it in saved.items() if isinstance(it, Entry) and it.module() is module}
+    if "rows" not in saved or "rows" in own:
+        for field in (REFERENCE, "weight"):
+            if field in saved:
+                return {field: saved[field]}
+    given = {field: saved[field] for field in FIELDS if field in saved}
+    if 0 < len(given) < len(FIELDS) or ("rows" in own and "steps" not in own):
+        raise recore.InvalidArgumentError(
+            f"its entries {', '.join(FIELDS)} must all come from one state dict; do not filter them by shape"
+        )
+    return given
+
+
+def _unpacked(saved: Saved) -> Saved:
     if saved.keys() != set(FIELDS) or saved["steps"].numel():
         return saved
     return {REFERENCE: saved["settings"]} if saved["settings"].numel() else {"weight": saved["rows"]}

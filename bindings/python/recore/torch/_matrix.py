@@ -218,9 +218,14 @@ def _on_copies(op: Any, args: Any, kwargs: Any) -> Any:
     copies = {key: matrix._copy(op) for key, matrix in matrices.items()}
     given = {**dict(zip((it.name for it in op._schema.arguments), args, strict=False)), **kwargs}
     outputs = [given.get(it.name) for it in op._schema.arguments if it.alias_info and it.alias_info.is_write]
+    if is_collective := op.namespace == "c10d":  # Their schemas do not say what they write.
+        outputs = list(matrices.values())
     before = {id(it): copies[id(it)].rows.clone() for it in tree_leaves(outputs) if isinstance(it, Matrix)}
     plain_args, plain_kwargs = tree_map_only(Matrix, lambda it: copies[id(it)].view, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
+    for work in tree_leaves(result) if is_collective else ():
+        if isinstance(work, torch.ScriptObject):
+            torch.distributed.Work.unbox(work).wait()
     for key, rows in before.items():
         matrices[key]._write_changes(copies[key].keys, rows, copies[key].rows)
     originals = {id(copies[key].view): matrices[key] for key in before}

@@ -80,6 +80,8 @@ class _Layer(TableModule, LookupModule):
             self.to(like.device, like.dtype)
         if weight is not None:
             self.weight.data = weight
+        elif type(self).reset_parameters is not _Layer.reset_parameters:
+            self.reset_parameters()
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **named: Any) -> Any:

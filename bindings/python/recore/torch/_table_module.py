@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -105,16 +107,30 @@ class TableModule(nn.Module):
         self._link.shares_memory |= not probe.is_cuda and probe.is_shared()
         self.weight.move(probe.device, probe.dtype)
         self._bind(self.weight)
-        return self
+        with self._without_weight():
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    @contextmanager
+    def _without_weight(self) -> Iterator[None]:
+        """For PyTorch to see to whatever else a subclass holds."""
+        parameters = self._parameters
+        vars(self)["_parameters"] = others = {name: it for name, it in parameters.items() if name != "weight"}
+        try:
+            yield
+        finally:
+            vars(self)["_parameters"] = parameters | others
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        module: Any = weakref.ref(self)
         if _entries.is_only_to_be_filled():
-            saved = _entries.placeholders()
+            saved, module = _entries.placeholders(), _entries.Entry.module
         elif reference := (_references.saving.get() or {}).get((self.table.store.name, self.table.name)):
             saved = {_references.FIELD: reference.to_tensor()}
         else:
             saved = _saving.export(self.table)
-        destination.update({prefix + field: it.as_subclass(_entries.Entry) for field, it in saved.items()})
+        destination.update({prefix + field: _entries.Entry.of(it, module) for field, it in saved.items()})
+        with self._without_weight():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -126,28 +142,28 @@ class TableModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        saved = {
-            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-        }
-        saved = _entries.unpack(saved)
-        alone = [field for field in (_references.FIELD, "weight") if field in saved and "rows" not in saved]
-        fields = tuple(alone[:1]) or _saving.FIELDS
-        unexpected_keys.extend(
-            prefix + key for key in saved if key not in fields and key.partition(".")[0] not in self._modules
-        )
-        if missing := [prefix + field for field in fields if field not in saved]:
-            missing_keys.extend(missing)
-            return
-        # Each call of `load_state_dict` has one list of errors, which tells it from other calls.
+        others: list[str] = []
+        with self._without_weight():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs
+            )
+        saved = {key.removeprefix(prefix): it for key, it in state_dict.items() if key.startswith(prefix)}
+        unexpected_keys.extend(key for key in others if key.removeprefix(prefix) not in _entries.NAMES)
+        if not self._load_entries(saved, prefix, error_msgs):
+            missing_keys.extend(prefix + field for field in _saving.FIELDS)
+
+    def _load_entries(self, saved: _saving.Saved, prefix: str, errors: list[str]) -> bool:
+        """Says whether there were any. A load's list of errors tells it from other loads."""
         try:
-            if fields == (_references.FIELD,):
-                _references.restore(self.table, saved[_references.FIELD], load=error_msgs)
+            if not (saved := _entries.to_load(saved, self)):
+                return False
+            if _references.FIELD in saved:
+                _references.restore(self.table, saved[_references.FIELD], load=errors)
             else:
-                self._copy_in(saved, is_dense=fields == ("weight",), load=error_msgs)
+                self._copy_in(saved, is_dense="weight" in saved, load=errors)
         except (recore.InvalidArgumentError, recore.NotFoundError, recore.ReadOnlyError) as cause:
-            error_msgs.append(f"cannot load {prefix}* into table {self.table.name!r}: {cause}")
+            errors.append(f"cannot load {prefix}* into table {self.table.name!r}: {cause}")
+        return True
 
     def _copy_in(self, saved: _saving.Saved, is_dense: bool, load: object) -> None:
         if type(saved.get("weight")) is Weight:  # It may be a view of this very table.

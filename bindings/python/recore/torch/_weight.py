@@ -104,9 +104,7 @@ class Weight(Matrix):
                 if all(isinstance(it, slice) for it in index[1:]):
                     return self[index[0]][(slice(None),) * ids.dim() + index[1:]]
             elif (ids := self._ids(index)) is not None:
-                if ids.dim() or (self.requires_grad and torch.is_grad_enabled()):
-                    return self._look_up(ids)
-                return cast(Tensor, self._view(torch.empty(self.link.table.width, device="meta"), int(ids)))
+                return self._look_up(ids) if ids.dim() else cast(Tensor, _Row.apply(self, int(ids)))
             return Tensor.__getitem__(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -126,6 +124,22 @@ class Weight(Matrix):
                 "first, or share the layer's weight itself"
             )
         return self
+
+
+class _Row(torch.autograd.Function):
+    """A view of one id's row. Only that row gets a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Weight, key: int) -> Any:
+        ctx.link, ctx.key = weight.link, key
+        return weight._view(torch.empty(weight.link.table.width, device="meta"), key)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, None]:
+        _give_padding_a_row(ctx.link)
+        keys, rows = torch.tensor([ctx.key], device=grads[0].device), grads[0].float().contiguous()[None]
+        _operators.read_backward([ctx.link], None, [keys], [rows])
+        return None, None
 
 
 class TableParameter(Weight, nn.Parameter):
@@ -243,7 +257,7 @@ def _restored(link: Link, device: torch.device, requires_grad: bool) -> TablePar
 
 def _detach_views(link: Link) -> None:
     """Each becomes a plain tensor with the rows as they are, since a parameter's views keep its old data."""
-    copies = [(view, view.dense()) for view in list(link.views.values())]  # type: ignore[attr-defined]
+    copies = [(view, view.dense()) for view in list(link.views.values()) if not view.grad_fn]  # type: ignore[attr-defined]
     link.views.clear()
     for view, rows in copies:
         view.__class__, view.__dict__, rows.__class__ = Tensor, {}, Weight
