@@ -33,6 +33,11 @@ def as_weights(weights: Tensor) -> Tensor:
     return weights.float().reshape(-1).contiguous()
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.10's compiler takes `torch.compiler.is_exporting()` to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 class Parts(NamedTuple):
     """The tables of a lookup, one for each part. They are all in one store."""
 
@@ -47,7 +52,7 @@ class Parts(NamedTuple):
     @staticmethod
     def of(links: list[Link], padding: int | None, reads_padding: bool, missing_zeros: bool = False) -> Parts:
         # An exported program has the tables' names, so that it runs without Python.
-        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        is_compiled = torch.compiler.is_compiling() and not is_exporting()
         tables: list[Any] = [link.handle for link in links] if is_compiled else links
         return Parts(tables, [link.table.width for link in links], padding, reads_padding, missing_zeros)
 

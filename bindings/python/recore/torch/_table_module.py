@@ -17,7 +17,7 @@ from .. import _arguments as arguments
 from .._call import Missing
 from . import _entries, _references, _saving
 from ._link import Link
-from ._lookups import Parts, Pool, Read
+from ._lookups import Parts, Pool, Read, is_exporting
 from ._team import once
 from ._weight import TableParameter, Weight
 
@@ -244,7 +244,7 @@ def _may_train(links: Sequence[Link]) -> bool:
 def _inputs(modules: Sequence[TableModule]) -> list[Tensor]:
     """What autograd takes for the tables. There are none if no table gets a gradient."""
     if torch.compiler.is_compiling():
-        trains = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        trains = torch.is_grad_enabled() and not is_exporting()
         return [module._anchor for module in modules if trains and module._link.requires_grad]
     weights: list[Tensor] = []
     for module in modules:
