@@ -8,6 +8,7 @@ treat all values alike then get the rows that there are, and the rest are refuse
 from __future__ import annotations
 
 import os
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -52,27 +53,27 @@ class Matrix(Tensor):
         self.link, self.key = link, key
         return self
 
-    def _view(self, like: Tensor, key: int | None) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _view(self, like: Tensor, key: int | None) -> Any: ...
 
+    @abstractmethod
     def _stored_keys(self) -> Tensor:
         """The ids that have rows, in order."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _has_other_ids(self) -> bool:
         """Whether any of those is not below the size."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _read(self, keys: Tensor) -> Tensor:
         """In float32, on the host."""
-        raise NotImplementedError
 
-    def _write(self, keys: Tensor, rows: Tensor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _write(self, keys: Tensor, rows: Tensor) -> None: ...
 
+    @abstractmethod
     def _shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """The result of an operator on the whole matrix, if it needs no copy of it; or else None."""
-        raise NotImplementedError
 
     def _stored_rows(self) -> Tensor:
         return self._read(self._stored_keys()).to(self.device, self.dtype)

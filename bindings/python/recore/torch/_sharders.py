@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -159,12 +160,12 @@ class _Sharder:
         """A planner may copy its sharders, which a store cannot be."""
         return copy.copy(self)
 
-    def _configs(self, module: Any) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _configs(self, module: Any) -> list[Any]: ...
 
+    @abstractmethod
     def _collection(self, module: Any, configs: list[Any], is_ours: bool, **options: Any) -> Any:
         """Of those of the module's tables."""
-        raise NotImplementedError
 
     def _is_ours(self, table: str) -> bool:
         return self._chosen is None or table in self._chosen

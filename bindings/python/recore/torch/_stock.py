@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,9 +36,9 @@ _stepped: weakref.WeakKeyDictionary[Optimizer, set[Link]] = weakref.WeakKeyDicti
 class TableOptimizer(Optimizer):
     """One that steps its tables itself. While it holds a table, the others leave that alone."""
 
+    @abstractmethod
     def _note_holder(self, link: Link) -> None:
         """Another optimizer has come to hold the table."""
-        raise NotImplementedError
 
 
 def tables_of(optimizer: Optimizer) -> Iterator[tuple[Group, TableParameter]]:
