@@ -331,7 +331,11 @@ recore_status recore_table_settings(const struct recore_table *table, char **jso
 //   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
 //   "optimizer_steps"  the steps since its optimizer state last started afresh
 //   "identity"         a number that tells it from a table of its name that was made with other settings
-recore_status recore_table_info(const struct recore_table *table, char **json);
+//   "client"           on servers, a number that tells this client from the others
+//   "writers"          on servers, the latest clients to change its rows since each shard started. Each has its
+//                      "client", "shard", "is_connected", and the "time" of its last change by that shard's clock
+recore_status recore_table_info(const struct recore_table *table,
+                                char **json);
 
 // Changes the settings that `settings` names, between two calls. It is a JSON object as for
 // recore_store_create_table, and also takes "lr", the base rate. Rows, gathered gradients and handles stay.
@@ -344,6 +348,8 @@ recore_status recore_table_configure(const struct recore_table *table,
 //   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
 //   "again"      false; whether the table has taken that optimizer before. Then its base rate stays, and it is an
 //                error if another client has given it another kind
+//   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
+//                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 //   "init"       taken while the table is empty and has none
 // `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
 recore_status recore_table_offer(const struct recore_table *table,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from . import _arguments as arguments
@@ -11,9 +11,13 @@ from ._errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Optimizer:
-    """How a step moves a row. Only the rows that a step names move or decay."""
+    """How a step moves a row. Only the rows that a step names move or decay.
+
+    With `keras`, the arithmetic is that of Keras's optimizer of the same name, and not PyTorch's.
+    """
 
     lr: float
+    keras: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,10 @@ class RMSprop(Optimizer):
 
 @dataclass(frozen=True)
 class Ftrl(Optimizer):
-    """FTRL-Proximal (McMahan et al., 2013). A row's state is its sums of squares, then its linear terms."""
+    """FTRL-Proximal (McMahan et al., 2013). A row's state is its sums of squares, then its linear terms.
+
+    `l2_shrinkage` and `lr_power`, which is -0.5 unless given, are for `keras`.
+    """
 
     lr: float = 1e-3
     l1: float = 0.0
@@ -83,6 +90,8 @@ class Ftrl(Optimizer):
     beta: float = 0.0
     weight_decay: float = 0.0
     initial_accumulator_value: float = 0.1
+    l2_shrinkage: float = 0.0
+    lr_power: float | None = None
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,7 @@ impl Engine {
         let contents = table.contents()?;
         table.steps.store(steps, Relaxed);
         table.restarted_at.store(0, Relaxed);
+        table.forget_optimizers();
         lifetime
             .as_mut()
             .map_or(Ok(()), |it| it.retire(&contents, steps, self.place()))

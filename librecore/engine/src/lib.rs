@@ -15,6 +15,7 @@ mod groups;
 mod home;
 mod index;
 mod init;
+mod keras;
 mod kernels;
 mod keys;
 mod lifetime;
@@ -62,14 +63,14 @@ pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 pub use piece::Outputs;
 pub use recore_common::{Error, Result, Workers, require};
 pub use scan::{Position, Scan, Scanned};
-pub use schema::{Inherits, Offer, Schema, is_default};
+pub use schema::{Inherits, Offer, OptimizerStep, Schema, is_default};
 pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};
 pub use shard::{PARTITIONS, Place, Shard, check_not_of_shards, shard_of};
 pub use storage::{
     Access, Catalog, Checkpoint, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, Reads, Request, Ring,
     random,
 };
-pub use store::{Backend, Embedded, Options, parse_bytes};
+pub use store::{Backend, Embedded, Options, Writer, parse_bytes};
 pub use table::{Table, TableStats};
 pub use update::Step;
 pub use write::Write;

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::gradients::Batch;
 use crate::groups::Groups;
-use crate::kernels::math::{add_scaled, set_scaled};
+use crate::kernels::math::{add_scaled, map_columns, set_scaled};
 use crate::kernels::prefetch::prefetch_floats;
 use crate::memory::with_room;
 
@@ -75,6 +75,18 @@ impl<'a> Merged<'a> {
     pub fn count(&self, at: usize) -> u32 {
         let next = |&term: &u32| Some(self.terms[term as usize].next).filter(|&next| next != NONE);
         std::iter::successors(Some(self.firsts[at]), next).count() as u32
+    }
+
+    /// Sums the squares of the gradients of key number `at`.
+    #[inline(always)]
+    pub fn sum_squares(&self, at: usize, sum: &mut [f32]) {
+        sum.fill(0.0);
+        let mut next = self.firsts[at];
+        while let Some(term) = self.terms.get(next as usize) {
+            let (grad, weight) = (&term.grad[..sum.len()], term.weight);
+            map_columns([&mut *sum], grad, |[sum], value| [sum + (weight * value) * (weight * value)]);
+            next = term.next;
+        }
     }
 
     /// Sums the gradients of key number `at`.

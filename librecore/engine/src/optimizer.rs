@@ -2,11 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::keras::Keras;
 use crate::rule::{Formula, Rms, Rule};
-use crate::{Result, is_default, require};
+use crate::{Error, Result, is_default, require};
 
 /// Declares an optimizer's settings together with their defaults, which are PyTorch's where it has one.
-/// Those after a semicolon are written only when they are used.
+/// Those after a semicolon are written only when they are used. With `keras`, the arithmetic is [`Keras`]'s.
 macro_rules! optimizers {
     ($($(#[$doc:meta])* $name:ident {
         $($field:ident: $type:ty = $default:expr),+ $(; $($later:ident: $later_type:ty),+)?
@@ -32,27 +33,27 @@ macro_rules! optimizers {
 
 optimizers! {
     /// As `torch.optim.SGD`.
-    Sgd { lr: f64 = 1e-3, weight_decay: f64 = 0.0; momentum: f64, dampening: f64, nesterov: bool }
+    Sgd { lr: f64 = 1e-3, weight_decay: f64 = 0.0; momentum: f64, dampening: f64, nesterov: bool, keras: bool }
     /// As `torch.optim.Adagrad`.
     Adagrad {
         lr: f64 = 1e-2, lr_decay: f64 = 0.0, weight_decay: f64 = 0.0, initial_accumulator_value: f64 = 0.0,
-        eps: f64 = 1e-10
+        eps: f64 = 1e-10; keras: bool
     }
     /// As `torch.optim.SparseAdam`, with `torch.optim.Adam`'s further settings. With `corrected_eps`, `eps` is
     /// added after the correction for bias, as that adds it.
     Adam {
         lr: f64 = 1e-3, betas: (f64, f64) = (0.9, 0.999), eps: f64 = 1e-8, weight_decay: f64 = 0.0,
-        decoupled_weight_decay: bool = false; amsgrad: bool, corrected_eps: bool
+        decoupled_weight_decay: bool = false; amsgrad: bool, corrected_eps: bool, keras: bool
     }
     /// As `torch.optim.RMSprop`.
     RmsProp {
         lr: f64 = 1e-2, alpha: f64 = 0.99, eps: f64 = 1e-8, weight_decay: f64 = 0.0, momentum: f64 = 0.0,
-        centered: bool = false
+        centered: bool = false; keras: bool
     }
     /// FTRL-Proximal (McMahan et al., 2013, algorithm 1).
     Ftrl {
         lr: f64 = 1e-3, l1: f64 = 0.0, l2: f64 = 0.0, beta: f64 = 0.0, weight_decay: f64 = 0.0,
-        initial_accumulator_value: f64 = 0.1
+        initial_accumulator_value: f64 = 0.1; keras: bool, l2_shrinkage: f64, lr_power: Option<f64>
     }
 }
 
@@ -101,6 +102,27 @@ impl Optimizer {
         }
     }
 
+    fn is_keras(&self) -> bool {
+        match *self {
+            Self::Sgd(Sgd { keras, .. })
+            | Self::Adagrad(Adagrad { keras, .. })
+            | Self::RowWiseAdagrad(Adagrad { keras, .. })
+            | Self::Adam(Adam { keras, .. })
+            | Self::Ftrl(Ftrl { keras, .. })
+            | Self::RmsProp(RmsProp { keras, .. }) => keras,
+        }
+    }
+
+    /// Whether a step needs each of a key's gradients, and not only their sum.
+    pub(crate) fn squares_each_mention(&self) -> bool {
+        self.is_keras() && !matches!(self, Self::Sgd(_))
+    }
+
+    /// Whether it keeps anything beside a row's values.
+    pub fn has_state(&self) -> bool {
+        !self.buffers().is_empty()
+    }
+
     pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
         std::mem::discriminant(self) == std::mem::discriminant(other)
     }
@@ -110,10 +132,26 @@ impl Optimizer {
         self.is_same_kind(other) && self.buffers() == other.buffers()
     }
 
+    /// Refuses the settings that its arithmetic would ignore.
+    fn check_used(&self) -> Result<()> {
+        let unused = match (*self, self.is_keras()) {
+            (Self::Sgd(it), true) if it.dampening != 0.0 => "dampening",
+            (Self::Adagrad(it), true) if it.lr_decay != 0.0 => "lr_decay",
+            (Self::RowWiseAdagrad(_), true) => "RowWiseAdagrad",
+            (Self::Adam(it), true) if it.corrected_eps => "corrected_eps",
+            (Self::Ftrl(it), false) if it.l2_shrinkage != 0.0 || it.lr_power.is_some() => {
+                "l2_shrinkage or lr_power"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::InvalidArgument(format!("there is no {unused} when keras is {}", self.is_keras())))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        self.check_used()?;
         // A zero gradient would otherwise give 0 / 0.
         let check_eps = |eps: f64| {
-            require!(eps as f32 > 0.0, "eps must be positive in float32; got {eps}");
+            require!(eps as f32 > 0.0 || self.is_keras(), "eps must be positive in float32; got {eps}");
             check_rate("eps", eps)
         };
         let rates = match *self {
@@ -150,6 +188,8 @@ impl Optimizer {
                 ("l1", ftrl.l1),
                 ("l2", ftrl.l2),
                 ("beta", ftrl.beta),
+                ("l2_shrinkage", ftrl.l2_shrinkage),
+                ("the negative of lr_power", -ftrl.lr_power.unwrap_or(-0.5)),
                 ("weight_decay", ftrl.weight_decay),
                 ("initial_accumulator_value", ftrl.initial_accumulator_value),
             ],
@@ -161,6 +201,7 @@ impl Optimizer {
     pub(crate) fn buffers(&self) -> &'static [&'static str] {
         match *self {
             Self::Sgd(Sgd { momentum: 0.0, .. }) => &[],
+            Self::Sgd(Sgd { keras: true, .. }) => &["velocity"],
             Self::Sgd(_) => &["momentum"],
             Self::Adagrad(_) => &["sum of squares"],
             Self::RowWiseAdagrad(_) => &["sum of mean squares"],
@@ -169,6 +210,8 @@ impl Optimizer {
             Self::Ftrl(_) => &["sum of squares", "linear term"],
             Self::RmsProp(RmsProp { momentum: 0.0, centered: false, .. }) => &["mean square"],
             Self::RmsProp(RmsProp { momentum: 0.0, .. }) => &["mean square", "mean"],
+            Self::RmsProp(RmsProp { centered: false, keras: true, .. }) => &["mean square", "velocity"],
+            Self::RmsProp(RmsProp { keras: true, .. }) => &["mean square", "velocity", "mean"],
             Self::RmsProp(RmsProp { centered: false, .. }) => &["mean square", "momentum"],
             Self::RmsProp(_) => &["mean square", "momentum", "mean"],
         }
@@ -200,6 +243,10 @@ impl Optimizer {
         let step = step as f64;
         let decayed = |adagrad: &Adagrad| (lr / (1.0 + (step - 1.0) * adagrad.lr_decay)) as f32;
         let (weight_decay, formula) = match self {
+            // FTRL divides by the rate, which a schedule may start or end at zero.
+            Self::Ftrl(_) if !(lr as f32).is_normal() => (0.0, Formula::Sgd { lr: 0.0 }),
+            Self::Sgd(Sgd { momentum: 0.0, weight_decay: 0.0, .. }) => (0.0, Formula::Sgd { lr: lr as f32 }),
+            _ if self.is_keras() => (0.0, Formula::Keras(Keras::new(self, lr, step))),
             Self::Sgd(sgd) if sgd.momentum == 0.0 => (sgd.weight_decay, Formula::Sgd { lr: lr as f32 }),
             &Self::Sgd(Sgd { weight_decay, momentum, dampening, nesterov, .. }) => {
                 let share = if step == 1.0 { 1.0 } else { 1.0 - dampening as f32 };
@@ -246,8 +293,6 @@ impl Optimizer {
                 };
                 (coupled, formula)
             }
-            // FTRL divides by the rate, which a schedule may start or end at zero.
-            Self::Ftrl(_) if !(lr as f32).is_normal() => (0.0, Formula::Sgd { lr: 0.0 }),
             &Self::Ftrl(Ftrl { l1, l2, beta, weight_decay, .. }) => (
                 weight_decay,
                 Formula::Ftrl { lr: lr as f32, l1: l1 as f32, l2: l2 as f32, beta: beta as f32 },

@@ -1,5 +1,6 @@
 //! The optimizers' arithmetic on one row.
 
+use crate::keras::Keras;
 use crate::kernels::math::{map_columns, sum_of_squares};
 
 /// One step's arithmetic, with all that is the same for every row worked out.
@@ -19,6 +20,7 @@ pub enum Formula {
     Adam { step_size: f32, rates: (f32, f32), eps: f32, keep: f32, amsgrad: bool },
     Ftrl { lr: f32, l1: f32, l2: f32, beta: f32 },
     RmsProp(Rms),
+    Keras(Keras),
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +37,7 @@ pub struct Rms {
 
 /// A row's state as its buffers, each as long as the row.
 #[inline(always)]
-fn buffers<const N: usize>(mut state: &mut [f32], width: usize) -> [&mut [f32]; N] {
+pub fn buffers<const N: usize>(mut state: &mut [f32], width: usize) -> [&mut [f32]; N] {
     std::array::from_fn(|_| state.split_off_mut(..width).expect("the state has that many"))
 }
 
@@ -122,9 +124,16 @@ impl Rule {
         }
     }
 
+    /// Whether `apply` needs the sum of the squares of a key's gradients.
     #[inline(always)]
-    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32) {
+    pub fn needs_squares(&self) -> bool {
+        matches!(self.formula, Formula::Keras(keras) if keras.needs_squares())
+    }
+
+    #[inline(always)]
+    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32, squares: &mut [f32]) {
         match self.formula {
+            Formula::Keras(keras) => keras.apply(row, state, grad, squares),
             Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
             Formula::Momentum { lr, momentum, share, nesterov } => map_columns(
                 [row, state],

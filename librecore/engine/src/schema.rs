@@ -40,13 +40,30 @@ pub struct Schema {
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Offer {
-    optimizer: Option<Optimizer>,
+    /// With its base rate.
+    pub optimizer: Option<Optimizer>,
     /// Only for a table that is empty.
     pub init: Option<Init>,
     /// Whether the optimizer is a new one, whose state starts afresh even if its kind is the same.
-    restart: bool,
+    pub restart: bool,
     /// Whether the table has taken it before. Other clients may have offered theirs since, at other rates.
-    again: bool,
+    pub again: bool,
+    /// In place of those two: the step that the optimizer is about to take.
+    pub step: Option<OptimizerStep>,
+}
+
+/// A step of a framework's optimizer.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OptimizerStep {
+    /// Tells the optimizer from the others of its process.
+    pub id: u64,
+    /// How many it has taken.
+    pub number: u64,
+    /// Its rate at this step.
+    pub lr: f64,
+    /// Its rate without any schedule.
+    pub unscaled: f64,
 }
 
 /// A field that came after version 1 is written only when it is used, so tags and messages stay the same.

@@ -48,9 +48,10 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Whether it matters how often a call names a key.
-    pub fn counts_occurrences(&self) -> bool {
-        self.admit_after > 1 || self.max_rows.is_some() && self.evict == Evict::Lfu
+    /// Whether a step needs each mention of a key, so that a client must not sum their gradients.
+    pub fn needs_each_mention(&self) -> bool {
+        let counts_them = self.admit_after > 1 || self.max_rows.is_some() && self.evict == Evict::Lfu;
+        counts_them || self.optimizer.squares_each_mention()
     }
 
     pub(crate) fn keeps_every_row(&self) -> bool {

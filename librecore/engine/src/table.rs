@@ -34,6 +34,8 @@ pub struct Table {
     /// As `Description::restarted_at`.
     pub(crate) restarted_at: AtomicU64,
     pub(crate) skipped_steps: AtomicU64,
+    /// The latest optimizers of a framework to step it, by `OptimizerStep::id`, in order.
+    followed: Mutex<Vec<u64>>,
 }
 
 /// A schema, and what calls need of it.
@@ -116,6 +118,7 @@ impl Table {
             steps: AtomicU64::new(0),
             restarted_at: AtomicU64::new(0),
             skipped_steps: AtomicU64::new(0),
+            followed: Mutex::default(),
         };
         table.set_counts(description);
         Ok(Arc::new(table))
@@ -226,6 +229,32 @@ impl Table {
         Ok(())
     }
 
+    /// Notes that this optimizer steps it now.
+    pub fn follow(&self, optimizer: u64) {
+        const REMEMBERED: usize = 64;
+        let mut followed = self.followed.lock().unwrap();
+        if followed.last() != Some(&optimizer) {
+            let excess = followed.len().saturating_sub(REMEMBERED - 1);
+            followed.drain(..excess);
+            followed.push(optimizer);
+        }
+    }
+
+    /// The one that `follow` was last given.
+    pub fn last_optimizer(&self) -> Option<u64> {
+        self.followed.lock().unwrap().last().copied()
+    }
+
+    /// Whether `follow` has been given it.
+    pub fn has_followed(&self, optimizer: u64) -> bool {
+        self.followed.lock().unwrap().contains(&optimizer)
+    }
+
+    /// For when its optimizer state is replaced by a saved one, which may be that of any of them.
+    pub fn forget_optimizers(&self) {
+        self.followed.lock().unwrap().clear();
+    }
+
     /// The steps taken.
     pub fn steps(&self) -> u64 {
         self.steps.load(Relaxed)
@@ -297,6 +326,7 @@ impl Table {
     }
 
     pub(crate) fn set_counts(&self, description: &Description) {
+        self.forget_optimizers();
         self.steps.store(description.steps, Relaxed);
         self.restarted_at.store(description.restarted_at, Relaxed);
         self.skipped_steps.store(description.skipped_steps, Relaxed);

@@ -141,6 +141,7 @@ impl<'a> Motion<'a> {
         let is_narrow = format.dtype != DType::F32;
         let (mut writer, filler, optimizer) = (room.writer(), table.filler(), table.settings().optimizer);
         let mut scratch = vec![0.0; if is_narrow { 2 * width } else { width }];
+        let mut squares = vec![0.0; if rule.needs_squares() { width } else { 0 }];
         let (sum, widened) = scratch.split_at_mut(width);
         for (first, keys) in (0usize..).step_by(BLOCK).zip(merged.keys.chunks(BLOCK)) {
             writer.find(keys, format);
@@ -151,6 +152,9 @@ impl<'a> Motion<'a> {
                 let lone = merged.lone(at, width).filter(|_| rule.weight_decay == 0.0);
                 if lone.is_none() {
                     merged.sum(at, sum);
+                }
+                if rule.needs_squares() {
+                    merged.sum_squares(at, &mut squares[..width]);
                 }
                 let mut summary = rule.summarize(&lone.unwrap_or(sum)[..width]);
                 let mut row = writer.lock(at - first, key, format)?;
@@ -170,7 +174,7 @@ impl<'a> Motion<'a> {
                     add_scaled(sum, rule.weight_decay, values);
                     summary = rule.summarize(sum);
                 }
-                rule.apply(values, state, &lone.unwrap_or(sum)[..width], summary);
+                rule.apply(values, state, &lone.unwrap_or(sum)[..width], summary, &mut squares);
                 if is_narrow {
                     format.encode(widened, cell, Rounding::stochastic(self.rounding_seed, key));
                 }

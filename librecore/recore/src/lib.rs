@@ -4,6 +4,7 @@ mod call;
 mod checkpoints;
 mod default;
 mod ffi;
+mod offer;
 mod recstore;
 mod registry;
 mod store;

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::call::Call;
-use crate::registry;
+use crate::{offer, registry};
 
 pub struct Store {
     name: String,
@@ -216,19 +216,8 @@ impl Table {
         self.enter(|store, table| store.configure(table, &|old| old.configured(table.name(), fields)))
     }
 
-    /// Says whether the table inherits its optimizer. It is called at every step, so it asks no server unless the
-    /// offer would change something.
-    pub fn offer(&self, mut offer: Offer) -> Result<bool> {
-        self.enter(|store, table| {
-            let changes = |offer| table.schema().offered(table.name(), offer).map(|it| it != table.schema());
-            if offer.init.is_some() && changes(offer)? && store.row_count(table)? > 0 {
-                offer.init = None;
-            }
-            if changes(offer)? {
-                store.configure(table, &|old| old.offered(table.name(), offer))?;
-            }
-            Ok(table.schema().inherits.optimizer)
-        })
+    pub fn offer(&self, offer: Offer) -> Result<bool> {
+        self.enter(|store, table| offer::take(store, table, offer))
     }
 
     /// Begins a trace of a call with only keys.

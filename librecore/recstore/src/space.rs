@@ -14,8 +14,14 @@ use crate::extension::NOTES;
 use crate::payload::Item;
 
 /// The only one that RecStore's server has.
-pub const DEFAULT_OPTIMIZER: Optimizer =
-    Optimizer::Sgd(Sgd { lr: 0.01, weight_decay: 0.0, momentum: 0.0, dampening: 0.0, nesterov: false });
+pub const DEFAULT_OPTIMIZER: Optimizer = Optimizer::Sgd(Sgd {
+    lr: 0.01,
+    weight_decay: 0.0,
+    momentum: 0.0,
+    dampening: 0.0,
+    nesterov: false,
+    keras: false,
+});
 
 const PREFIX: &str = "recstore/";
 /// It has a row for the hash of each name that has been registered.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use recore_common::{Error, Result};
 use recore_engine::{
     Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Position, Scanned, Schema,
-    Table, TableStats, Write,
+    Table, TableStats, Write, Writer,
 };
 use serde_json::{Map, Value};
 
@@ -92,6 +92,16 @@ impl Backend for Client {
         table.check_alive()?;
         let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
         self.check_whole().map(|()| self.total(table.name(), shards).expect("there is a shard"))
+    }
+
+    fn client(&self) -> Option<u64> {
+        Some(self.id)
+    }
+
+    fn writers(&self, table: &Table) -> Result<Vec<Writer>> {
+        let shards: Vec<Vec<Writer>> =
+            self.ask_all(&mut self.lane(), &Ask::Writers { table: table.name().into() })?;
+        Ok(shards.concat())
     }
 
     fn row_count(&self, table: &Table) -> Result<u64> {

@@ -37,7 +37,7 @@ impl Client {
         // The form decides how several ranks' sums are rounded, so theirs must not depend on the shards.
         let spread = self.options.ranks.as_ref().map_or(shards, |seat| seat.size as usize);
         let bagged_rows: usize = keys.iter().map(|keys| Bagged::rows_of(keys, spread)).sum();
-        if bagged_rows >= routing.keys.len() && !step.table.settings().counts_occurrences() {
+        if bagged_rows >= routing.keys.len() && !step.table.settings().needs_each_mention() {
             let mut terms = with_room(keys.iter().map(|keys| keys.ids.len()).sum())?;
             for batch in batches {
                 batch.keys.for_each_term(0..batch.keys.rows(), batch.scale * scale, |_, row, weight| {

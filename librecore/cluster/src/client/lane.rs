@@ -45,6 +45,7 @@ impl Lane {
         let hello = Hello {
             versions: vec![VERSION],
             session: self.session,
+            client: Some(client.id),
             finished: self.finished,
             timeout_ms,
             seat: client.options.ranks.clone(),

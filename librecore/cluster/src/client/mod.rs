@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Workers, require};
-use recore_engine::{DType, Engine, Kernels, PARTITIONS};
+use recore_engine::{DType, Engine, Kernels, PARTITIONS, random};
 use recore_transfer::endpoint::Endpoint;
 use serde::Deserialize;
 
@@ -36,6 +36,8 @@ use routing::Routings;
 
 /// Any number of threads may use it at once. Each call has a connection to every shard to itself.
 pub struct Client {
+    /// All its sessions have it.
+    id: u64,
     engine: Engine,
     endpoint: Arc<Endpoint>,
     options: Options,
@@ -86,6 +88,7 @@ impl Client {
         require!(options.wire != DType::Int8, "wire must be f32, f16 or bf16");
         require!(options.gradient_scale.is_none_or(f32::is_finite), "gradient_scale must be finite");
         let client = Self {
+            id: random(),
             engine: Engine::new(workers, None, Kernels::chosen()?),
             endpoint,
             options,

@@ -114,6 +114,7 @@ impl Client {
             let described = self.describe_remote(name)?;
             if let Some((table, described)) = self.adopt(name, described.as_ref())?.zip(described) {
                 self.take_schema(&table, described.schema)?;
+                table.forget_optimizers();
                 self.engine.discard(&[table])?;
             }
         }

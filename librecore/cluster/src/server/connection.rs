@@ -74,6 +74,7 @@ impl<'a> Connection<'a> {
             is_tiered: shard.engine().is_tiered(),
             max_call_bytes: server.staging.max_call_bytes,
         };
+        shard.writers.arrive(hello.client());
         let mut connection =
             Self { server, channel, hello, lock: None, has_said_goodbye: false, traced: Traced::default() };
         let checked = connection.check_hello();
@@ -193,7 +194,8 @@ impl<'a> Connection<'a> {
                 let frames = body.frames().unwrap_or_default().iter().filter(|_| kind != Kind::Alter);
                 let pieces = frames.flat_map(|frame| Pieces::of(kind, frame).map_while(Result::ok));
                 *keys = rows::describe(&server.shard, span, pieces);
-                self.change(Request { session: self.hello.session, number, attempt, kind, body })
+                let (client, session) = (self.hello.client(), self.hello.session);
+                self.change(Request { client, session, number, attempt, kind, body })
             }),
         };
         if self.has_said_goodbye { Ok(()) } else { self.reply(result) }
@@ -243,6 +245,9 @@ impl<'a> Connection<'a> {
             }
             Ask::TableStats { table: name } => {
                 json(shard.check_whole().and_then(|()| shard.table(&name)?.stats()))
+            }
+            Ask::Writers { table } => {
+                json(Ok(shard.writers.of(&table, shard.notes().place().index as usize)))
             }
             Ask::List { table, from } => json(self.list(&table, from)),
             Ask::SetRates { rates } => json(self.check_writable().and_then(|()| {
@@ -352,5 +357,6 @@ fn json(result: Result<impl Serialize>) -> Result<Vec<u8>> {
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
         self.server.shard.ledger.leave(self.hello.session, self.has_said_goodbye);
+        self.server.shard.writers.leave(self.hello.client());
     }
 }

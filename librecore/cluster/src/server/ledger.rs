@@ -17,6 +17,7 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// One session's change.
 pub struct Request {
+    pub client: u64,
     pub session: u64,
     pub number: u64,
     pub attempt: u32,

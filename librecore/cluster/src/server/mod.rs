@@ -8,6 +8,7 @@ mod observe;
 mod rows;
 mod shard;
 mod staging;
+mod writers;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;

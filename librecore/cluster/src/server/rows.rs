@@ -144,7 +144,7 @@ pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
     shard.begin_change()?;
     let kind = requests[0].kind;
     if kind == Kind::Alter {
-        return alter(shard, wire::from_json(&requests[0].body.json()?)?);
+        return alter(shard, requests[0].client, wire::from_json(&requests[0].body.json()?)?);
     }
     let (mut parts, mut named) = (Vec::new(), Vec::new());
     for request in requests {
@@ -162,6 +162,10 @@ pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
             "the ranks must make the same calls, but rank 0 made {:?} and rank {rank} {:?}",
             named[0], named[rank]
         )));
+    }
+    // A group's step counts as its first rank's.
+    if kind != Kind::Norm {
+        shard.writers.record(requests[0].client, named[0].1.iter().copied());
     }
     if kind == Kind::Delete {
         return delete(shard, &parts);
@@ -230,7 +234,7 @@ fn norm<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<f64> {
 }
 
 /// Shard 0 gets a table's creation, configuration or removal first, and settles any race. The others only follow.
-fn alter(shard: &Shard, alter: Alter) -> Result<u64> {
+fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
     let (store, follows) = (&shard.store, shard.notes().place().index > 0);
     match alter {
         Alter::CreateTable { name, width, settings, inherits, exist_ok } => {
@@ -252,8 +256,14 @@ fn alter(shard: &Shard, alter: Alter) -> Result<u64> {
                 result => result,
             }?
         }
-        Alter::DropTable { name } => return store.drop_table(&name).map(u64::from),
-        Alter::Clear { name } => store.clear(&*shard.table(&name)?)?,
+        Alter::DropTable { name } => {
+            shard.writers.forget(&name);
+            return store.drop_table(&name).map(u64::from);
+        }
+        Alter::Clear { name } => {
+            store.clear(&*shard.table(&name)?)?;
+            shard.writers.record(client, [name.as_str()]);
+        }
         Alter::SetSteps { name, steps } => store.set_steps(&*shard.table(&name)?, steps)?,
     }
     Ok(0)

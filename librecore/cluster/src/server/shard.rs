@@ -10,12 +10,14 @@ use recore_engine::{
 };
 
 use super::ledger::Ledger;
+use super::writers::Writers;
 use crate::notes::Notes;
 use crate::wire::Status;
 
 pub struct Shard {
     pub store: Embedded,
     pub ledger: Ledger,
+    pub writers: Writers,
     pub has_directory: bool,
     /// Held by the one connection that may change the catalog.
     pub turn: Mutex<()>,
@@ -55,6 +57,7 @@ impl Shard {
         let shard = Self {
             store,
             ledger: Ledger::new(notes.sessions.clone(), notes.tally),
+            writers: Writers::default(),
             has_directory: options.path.is_some(),
             turn: Mutex::default(),
             has_lost_updates: has_lost_updates.into(),

@@ -27,6 +27,10 @@ pub enum Ask {
     TableStats {
         table: String,
     },
+    /// Gives its `Writer`s.
+    Writers {
+        table: String,
+    },
     /// Gives a `Listing`.
     List {
         table: String,
@@ -129,12 +133,21 @@ pub enum Alter {
 pub struct Hello {
     pub versions: Vec<u16>,
     pub session: u64,
+    /// The same for all the sessions of one client. Without it, the session is a client of its own.
+    #[serde(default)]
+    pub client: Option<u64>,
     /// The number of its last change that is over on all the shards.
     #[serde(default)]
     pub finished: u64,
     /// How long the client waits for a reply.
     pub timeout_ms: u32,
     pub seat: Option<Seat>,
+}
+
+impl Hello {
+    pub fn client(&self) -> u64 {
+        self.client.unwrap_or(self.session)
+    }
 }
 
 /// A client's place among those that take their steps together.

@@ -6,6 +6,7 @@ mod options;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use embedded::Embedded;
@@ -15,6 +16,19 @@ use crate::{
     Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Result, Scanned, Schema, Table,
     TableStats, Write,
 };
+
+/// A client that has changed a table on one shard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Writer {
+    /// As `Backend::client`.
+    pub client: u64,
+    /// The shard's number.
+    pub shard: usize,
+    /// Of its last change, in microseconds by that shard's clock.
+    pub time: u64,
+    /// Whether it has a connection to the shard now.
+    pub is_connected: bool,
+}
 
 /// Each method does what [`Engine`]'s of that name does, wherever the rows are.
 #[allow(missing_docs)]
@@ -40,6 +54,14 @@ pub trait Backend: Scanned + Send + Sync {
     /// Its schema and steps as they are now, which `table` then has too.
     fn describe(&self, table: &Table) -> Result<Description>;
     fn table_stats(&self, table: &Table) -> Result<TableStats>;
+    /// On servers, what tells this client from the others.
+    fn client(&self) -> Option<u64> {
+        None
+    }
+    /// On servers, the latest clients to change the table.
+    fn writers(&self, _: &Table) -> Result<Vec<Writer>> {
+        Ok(Vec::new())
+    }
     fn row_count(&self, table: &Table) -> Result<u64>;
     fn steps(&self, table: &Table) -> Result<u64>;
     fn set_steps(&self, table: &Table, steps: u64) -> Result<()>;

@@ -30,8 +30,14 @@ fn train(table: &Fixture, trainer: u64, new_a_step: u64) {
     }
 }
 
-const SGD: Optimizer =
-    Optimizer::Sgd(Sgd { lr: 1.0, weight_decay: 0.0, momentum: 0.0, dampening: 0.0, nesterov: false });
+const SGD: Optimizer = Optimizer::Sgd(Sgd {
+    lr: 1.0,
+    weight_decay: 0.0,
+    momentum: 0.0,
+    dampening: 0.0,
+    nesterov: false,
+    keras: false,
+});
 
 #[test]
 fn no_row_is_torn_and_no_update_is_lost() {

@@ -25,6 +25,11 @@ fn variants() -> Vec<Optimizer> {
         Optimizer::Sgd(Sgd { momentum: 0.9, dampening: 0.1, ..Sgd::default() }),
         Optimizer::Sgd(Sgd { momentum: 0.9, nesterov: true, ..Sgd::default() }),
         Optimizer::Adam(Adam { amsgrad: true, corrected_eps: true, ..Adam::default() }),
+        Optimizer::Sgd(Sgd { momentum: 0.9, weight_decay: 0.1, keras: true, ..Sgd::default() }),
+        Optimizer::Adagrad(Adagrad { keras: true, ..Adagrad::default() }),
+        Optimizer::Adam(Adam { amsgrad: true, keras: true, ..Adam::default() }),
+        Optimizer::RmsProp(RmsProp { momentum: 0.9, centered: true, keras: true, ..RmsProp::default() }),
+        Optimizer::Ftrl(Ftrl { l1: 0.01, l2_shrinkage: 0.1, keras: true, ..Ftrl::default() }),
     ];
     rmsprop.into_iter().chain(others).collect()
 }

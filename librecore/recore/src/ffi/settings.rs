@@ -26,11 +26,17 @@ pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c
 ///   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
 ///   "optimizer_steps"  the steps since its optimizer state last started afresh
 ///   "identity"         a number that tells it from a table of its name that was made with other settings
+///   "client"           on servers, a number that tells this client from the others
+///   "writers"          on servers, the latest clients to change its rows since each shard started. Each has its
+///                      "client", "shard", "is_connected", and the "time" of its last change by that shard's clock
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_info(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
     guard(|| {
-        let table = table.get()?.describe()?;
+        let (handle, store) = (table.get()?, &table.get()?.store.backend);
+        let table = handle.describe()?;
         let info = json!({
+            "client": store.client(),
+            "writers": handle.check_alive().map_or(Ok(Vec::new()), |table| store.writers(table))?,
             "base_lr": table.schema.lr,
             "inherits": table.schema.inherits,
             "optimizer_steps": table.optimizer_steps(),
@@ -53,6 +59,8 @@ pub extern "C" fn recore_table_configure(table: In<TableHandle>, settings: In<c_
 ///   "restart"    false; whether that optimizer is a new one, so that the state starts afresh
 ///   "again"      false; whether the table has taken that optimizer before. Then its base rate stays, and it is an
 ///                error if another client has given it another kind
+///   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
+///                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 ///   "init"       taken while the table is empty and has none
 /// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
 #[unsafe(no_mangle)]
