@@ -19,6 +19,7 @@ SECTIONS = [
     "collection",
     "bindings",
     "tfra",
+    "keras",
     "memory",
     "ssd",
     "checkpoints",
@@ -75,6 +76,8 @@ def main() -> None:
             print(output_of(TFRA_PYTHON, module, options.rows, options.rounds))
     elif "tfra" in options.only:
         print("\nThere is no TFRA to race: `make bench` installs it.")
+    if "keras" in options.only:
+        print(output_of(sys.executable, "keras_fit", options.rows, options.rounds))
     if "memory" in options.only:
         heading("Resident bytes a row beyond its values and state, at width 64", "Rows", "recore", "TFRA")
         for rows in (options.rows // 10, options.rows):

@@ -33,7 +33,8 @@ def output_of(python: Path | str, module: str, *arguments: object) -> str:
     environment = {
         **os.environ,
         "PYTHONPATH": f"{ROOT}/benches:{ROOT}/bindings/python",
-        "TF_USE_LEGACY_KERAS": "1",  # For TFRA. recore's layer stays on Keras 3.
+        # For TFRA. recore's layer stays on Keras 3.
+        "TF_USE_LEGACY_KERAS": "0" if python == sys.executable else "1",
     }
     command = [python, "-m", f"race.{module}", *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

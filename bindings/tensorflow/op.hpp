@@ -5,6 +5,7 @@
 #include <tensorflow/c/ops.h>
 #include <tensorflow/c/tf_tensor.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <deque>
 #include <memory>
@@ -113,6 +114,11 @@ class Tensor : public std::unique_ptr<TF_Tensor, decltype(&TF_DeleteTensor)> {
     return values<const T>();
   }
 
+  template <typename T>
+  T scalar(const std::string& what) const {
+    return *values<T>(what, {}).data();
+  }
+
   std::string bytes() const {
     const auto bytes = values<const char>();
     return {bytes.data(), bytes.data() + bytes.size()};
@@ -132,24 +138,45 @@ class Attributes {
     return value;
   }
 
-  bool flag(const char* name) const {
-    TF_Bool value = false;
-    TF_OpKernelConstruction_GetAttrBool(node_, name, &value, status_.get());
-    status_.check();
-    return value;
-  }
-
   std::string text(const char* name) const {
-    int32_t list_size = 0, size = 0;
-    TF_OpKernelConstruction_GetAttrSize(node_, name, &list_size, &size, status_.get());
-    status_.check();
-    std::string text(size, '\0');
+    std::string text(size_of(name).bytes, '\0');
     TF_OpKernelConstruction_GetAttrString(node_, name, text.data(), text.size(), status_.get());
     status_.check();
     return text;
   }
 
+  std::vector<int64_t> integers(const char* name) const {
+    std::vector<int64_t> values(size_of(name).count);
+    TF_OpKernelConstruction_GetAttrInt64List(node_, name, values.data(), values.size(), status_.get());
+    status_.check();
+    return values;
+  }
+
+  std::vector<std::string> texts(const char* name) const {
+    const auto [count, bytes] = size_of(name);
+    std::vector<char*> starts(count);
+    std::vector<size_t> lengths(count);
+    std::string storage(std::max(bytes, 0), '\0');
+    TF_OpKernelConstruction_GetAttrStringList(node_, name, starts.data(), lengths.data(), count,
+                                              storage.data(), storage.size(), status_.get());
+    status_.check();
+    std::vector<std::string> texts;
+    for (int32_t at = 0; at < count; ++at) texts.emplace_back(starts[at], lengths[at]);
+    return texts;
+  }
+
  private:
+  struct Size {
+    int32_t count, bytes;
+  };
+
+  Size size_of(const char* name) const {
+    Size size{};
+    TF_OpKernelConstruction_GetAttrSize(node_, name, &size.count, &size.bytes, status_.get());
+    status_.check();
+    return size;
+  }
+
   TF_OpKernelConstruction* node_;
   Status status_;
 };
@@ -164,6 +191,12 @@ class Run {
     TF_GetInput(context_, inputs_++, &input, status_.get());
     status_.check();
     return hold(input);
+  }
+
+  std::vector<const Tensor*> inputs(size_t count) {
+    std::vector<const Tensor*> list(count);
+    for (const Tensor*& tensor : list) tensor = &input();
+    return list;
   }
 
   template <typename T>

@@ -148,7 +148,7 @@ const bool are_defined = [] {
   define<Pool>({"RecstoreEmbPool", bags, values, named + pooled, row_for_each_bag});
   define<PoolUpdate>({"RecstoreEmbPoolUpdate", bags + grads, {}, named + pooled});
 
-  // The anchor is never read. It is the input that the rows' gradient goes to.
+  // Only saved models of format 1 have these. The anchor is never read: the rows' gradient goes to it.
   const Specs handle = {"handle: uint8"}, anchor = {"anchor: float"};
   define<Read>({"RecoreRead", handle + keys + anchor, values, key_type, row_for_each_key<1>});
   define<Update>({"RecoreUpdate", handle + keys + grads, {}, key_type});

@@ -1,8 +1,12 @@
 // The ops through which checkpoints and saved models carry whole tables.
 #include <algorithm>
+#include <clocale>
+#include <cstdlib>
+#include <cstring>
 #include <optional>
 #include <tuple>
 
+#include "background.hpp"
 #include "handle.hpp"
 
 namespace recore::tensorflow {
@@ -14,6 +18,12 @@ std::string part_of(const std::string& json, const std::string& start, char end)
   const size_t last = before == std::string::npos ? before : json.find(end, first);
   if (last == std::string::npos) refuse("the saved table's settings are damaged, or from a later release");
   return json.substr(first, last - first);
+}
+
+// `strtod` takes the locale's decimal point.
+double number_in(std::string json) {
+  std::replace(json.begin(), json.end(), '.', *std::localeconv()->decimal_point);
+  return std::strtod(json.c_str(), nullptr);
 }
 
 const std::string kRestored = "restored rows";
@@ -84,104 +94,133 @@ struct Export {
   void operator()(Run& run) const {
     const Handle handle(run.input());
     if (handle.name == kRestored && !find(handle)) return give_nothing(run);
+    BackgroundSteps::all().finish(handle.store);
     const Table table = handle.table();
+    // Taken first, so that it names no other client's change that the rows lack.
+    const std::string info = table.info();
     const std::vector<int64_t> keys = sorted_keys(table);
     const int64_t count = keys.size();
     std::copy(keys.begin(), keys.end(), run.output<int64_t>({count}).data());
     const auto rows = run.output<float>({count, int64_t(table.width())});
     const auto state = run.output<float>({count, int64_t(table.state_width())});
     Call().read(table, keys, rows).state_out(state).run();
-    *run.output<int64_t>({}).data() = std::stoll(part_of(table.info(), R"("optimizer_steps":)", '}'));
-    *run.output<double>({}).data() = table.lr();
-    const std::string settings = table.settings();
+    *run.output<int64_t>({}).data() = std::stoll(part_of(info, R"("optimizer_steps":)", ','));
+    *run.output<double>({}).data() = number_in(part_of(info, R"("base_lr":)", ','));
+    const std::string settings = table.settings() + '\n' + info;
     std::copy(settings.begin(), settings.end(), run.output<char>({int64_t(settings.size())}).data());
   }
 };
 
-std::string initializer_in(const std::string& settings) {
-  return '{' + part_of(settings, R"("init":{)", '}') + '}';
+// The object that is this field of the settings. None has another within it.
+std::string object_in(const std::string& settings, const std::string& field) {
+  return "{\"" + field + "\":{" + part_of(settings, '"' + field + "\":{", '}') + "}}";
 }
-// The kind, and which of the settings that add to a row's state are on.
-std::tuple<std::string, bool, bool, bool> optimizer_in(const std::string& settings) {
+
+// The kind, and which of the settings that add to a row's state, or change its meaning, are on.
+std::tuple<std::string, bool, bool, bool, bool> optimizer_in(const std::string& settings) {
   const auto has = [&](const char* text) { return settings.find(text) != std::string::npos; };
-  return {part_of(settings, R"("optimizer":{"kind":")", '"'),
-          has(R"("momentum":)") && !has(R"("momentum":0.0,)"), has(R"("centered":true)"),
-          has(R"("amsgrad":true)")};
+  const bool has_momentum = has(R"("momentum":)") && !has(R"("momentum":0.0,)");
+  return {part_of(settings, R"("optimizer":{"kind":")", '"'), has_momentum,
+          has_momentum && has(R"("keras":true)"), has(R"("centered":true)"), has(R"("amsgrad":true)")};
+}
+
+// Calls `visit(first, count)` for as many rows at a time as a server takes in one call.
+template <typename Visit>
+void in_batches(const Table& table, size_t rows, Visit visit) {
+  const size_t batch = (size_t{1} << 22) / (table.width() + table.state_width());
+  for (size_t first = 0; first < rows; first += batch) visit(first, std::min(batch, rows - first));
 }
 
 // Checks all that it can, and then replaces a table's contents.
-class Import {
- public:
-  explicit Import(const Attributes& node) : may_replace_(node.flag("may_replace")) {}
+struct Import {
+  explicit Import(const Attributes&) {}
 
   void operator()(Run& run) const {
     const Handle handle(run.input());
     const auto keys = run.input().vector<int64_t>("the saved keys");
     const Tensor& any_rows = run.input();
     const Tensor& any_state = run.input();
-    const int64_t steps = *run.input().values<int64_t>("the saved step count", {}).data();
-    const double lr = *run.input().values<double>("the saved learning rate", {}).data();
-    const std::string saved = run.input().bytes();
+    const int64_t steps = run.input().scalar<int64_t>("the saved step count");
+    const double lr = run.input().scalar<double>("the saved learning rate");
+    // A second line, which format 1 lacks, is the table's info.
+    const std::string lines = run.input().bytes(), saved = lines.substr(0, lines.find('\n'));
+    const auto inherited = [&](const char* field) {
+      return lines.find('"' + std::string(field) + "\":true", saved.size()) != std::string::npos;
+    };
+    if (steps < 0 || !(lr >= 0)) refuse("the saved step count or learning rate is negative");
+    if (any_rows.shape().size() != 2)
+      refuse("the saved rows must be a matrix; got shape " + describe(any_rows.shape()));
 
-    Table table = find_or_make(handle, any_rows.shape(), saved);
+    const Table origin = Store::open().create_table(handle.name, any_rows.shape()[1], saved);  // Checks them.
+    const auto found = find(handle);
+    const Table table =
+        found ? *found : Store::find(handle.store).create_table(handle.name, origin.width(), saved);
     const int64_t count = keys.size();
     const auto rows = any_rows.values<float>("the saved rows", {count, int64_t(table.width())});
+    const auto state = any_state.values<float>("the saved state", {count, int64_t(origin.state_width())});
     const std::string most = part_of(table.settings(), R"("max_rows":)", ',');
     if (most != "null" && keys.size() > std::stoull(most))
       refuse(std::to_string(count) + " rows were saved, but the table has max_rows=" + most);
+
+    table.clear();
+    if (!found && inherited("optimizer")) table.configure(R"({"optimizer":null})");
+    const bool is_trainable = part_of(table.settings(), R"("dtype":")", '"') != "int8";
+    const bool inherits = is_trainable && table.offer(object_in(saved, "optimizer"));
+    // Keys without a row read from the initializer, so it is part of what was saved.
+    if (object_in(saved, "init") != object_in(table.settings(), "init"))
+      table.configure(object_in(saved, "init"));
     // Another optimizer's state means nothing to this one, which starts afresh.
     const bool resumes = optimizer_in(saved) == optimizer_in(table.settings());
-    const auto state = resumes
-                           ? any_state.values<float>("the saved state", {count, int64_t(table.state_width())})
-                           : Span<const float>();
-    if (steps < 0 || !(lr >= 0)) refuse("the saved step count or learning rate is negative");
-    const double next_lr = resumes ? lr : table.lr();
-    table = with_initializer(handle, initializer_in(saved));
-    table.set_lr(next_lr);
-    table.clear();
+    if (resumes && inherits == inherited("optimizer") && !inherited("lr")) table.set_lr(lr);
     table.set_steps(resumes ? steps : 0);  // First, since ttl_steps counts from the write.
 
-    const size_t width = table.width(), state_width = table.state_width();
-    const size_t batch = kWriteFloats / (width + state_width);
-    for (size_t first = 0; first < keys.size(); first += batch) {
-      const size_t size = std::min(batch, keys.size() - first);
+    in_batches(table, keys.size(), [&](size_t first, size_t size) {
       const auto piece = [&](auto all, size_t each) {
         return decltype(all){all.data() + first * each, size * each};
       };
       Call call;
-      call.write(table, piece(keys, 1), piece(rows, width));
-      if (resumes) call.state_in(piece(state, state_width));
+      call.write(table, piece(keys, 1), piece(rows, origin.width()));
+      if (resumes) call.state_in(piece(state, origin.state_width()));
       call.run();
-    }
+    });
   }
+};
 
- private:
-  static constexpr size_t kWriteFloats = 1 << 22;
+// Makes these distinct keys read as these rows, and keeps their optimizer state. The table may have no
+// others. Only the rows that differ are written, so a key that reads as it did gains none.
+struct Assign {
+  explicit Assign(const Attributes&) {}
 
-  static Table find_or_make(const Handle& handle, const Shape& rows, const std::string& settings) {
-    if (const auto table = find(handle)) return *table;
-    if (rows.size() != 2) refuse("the saved rows must be a matrix; got shape " + describe(rows));
-    return Store::find(handle.store).create_table(handle.name, rows[1], settings);
+  void operator()(Run& run) const {
+    const Table table = Handle(run.input()).table();
+    const auto keys = run.input().vector<int64_t>("keys");
+    const size_t width = table.width(), state_width = table.state_width();
+    const auto rows = run.input().values<float>("the matrix", {int64_t(keys.size()), int64_t(width)});
+    std::vector<uint8_t> found(keys.size());
+    table.contains(keys, found);
+    if (table.size() > size_t(std::count(found.begin(), found.end(), 1)))
+      refuse(
+          "the table has rows for ids outside input_dim, which a matrix or a constraint would pass over; "
+          "give the layer an input_dim that covers them, or copy it with get_weights and set_weights");
+
+    in_batches(table, keys.size(), [&](size_t first, size_t size) {
+      std::vector<int64_t> changed(keys.data() + first, keys.data() + first + size);
+      std::vector<float> now(size * width), state(size * state_width);
+      Call().read(table, changed, now).state_out(state).run();
+      size_t kept = 0;
+      for (size_t at = 0; at < size; ++at) {
+        const float* row = rows.data() + (first + at) * width;
+        if (std::memcmp(row, &now[at * width], width * sizeof(float)) == 0) continue;
+        changed[kept] = changed[at];
+        std::copy_n(row, width, now.begin() + kept * width);
+        if (kept != at)
+          std::copy_n(state.begin() + at * state_width, state_width, state.begin() + kept * state_width);
+        ++kept;
+      }
+      changed.resize(kept), now.resize(kept * width), state.resize(kept * state_width);
+      if (kept > 0) Call().write(table, changed, now).state_in(state).run();
+    });
   }
-
-  // Keys without a row read from the initializer, so it is part of what was saved.
-  Table with_initializer(const Handle& handle, const std::string& saved) const {
-    Table table = handle.table();
-    std::string settings = table.settings();
-    const std::string own = initializer_in(settings);
-    if (own == saved) return table;
-    if (!may_replace_)
-      refuse("the rows were saved with the initializer " + saved + ", but the table has " + own +
-             ", so unseen keys would differ");
-    settings.replace(settings.find(own), own.size(), saved);
-    const size_t width = table.width();
-    Store::open().create_table(handle.name, width, settings);  // Checks them before anything is dropped.
-    Store store = Store::find(handle.store);
-    store.drop_table(handle.name);
-    return store.create_table(handle.name, width, settings);
-  }
-
-  bool may_replace_;
 };
 
 const bool are_defined = [] {
@@ -190,7 +229,9 @@ const bool are_defined = [] {
   const Specs handle = {"handle: uint8"};
   define<Create>({"RecoreCreate", {}, handle, {}});
   define<Export>({"RecoreExport", handle, contents, {}});
-  define<Import>({"RecoreImport", handle + contents, {}, {"may_replace: bool"}});
+  // Saved models of format 1 have the attribute, which nothing reads.
+  define<Import>({"RecoreImport", handle + contents, {}, {"may_replace: bool = true"}});
+  define<Assign>({"RecoreAssign", handle + Specs{"keys: int64", "rows: float"}, {}, {}});
   return true;
 }();
 

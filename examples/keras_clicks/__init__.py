@@ -1,1 +1,1 @@
-"""A small click model in Keras, over recore's tables and over `tf.Variable`s."""
+"""A small click model in Keras, on recore's layer and on Keras's own."""

@@ -56,6 +56,12 @@ def test_the_keras_example_learns_and_follows_variables(tmp_path):
     assert (tmp_path / "saved_model.pb").exists()
 
 
+def test_the_keras_benchmark_runs():
+    result = run("race.keras_fit", 10_000, 1, 2)
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 8
+
+
 def test_the_servers_benchmark_runs():
     result = run("race.servers", 100_000, 1)
     assert result.returncode == 0, result.stderr

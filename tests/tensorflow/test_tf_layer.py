@@ -141,7 +141,7 @@ def test_a_layer_called_twice_takes_one_merged_step(wrap, inside, combiner, opti
 
 
 def test_layers_that_share_a_table_take_one_merged_step(wrap, store):
-    table = store.create_table("t", 1, recore.Adagrad(lr=1.0))
+    table = store.create_table("t", 1, recore.Adagrad(lr=1.0), recore.Zeros())
     rows, bags = rt.Embedding(table), rt.Embedding(table, "sum")
     wrap(stepper(rows.weights + bags.weights, lambda: rows([7]) + bags([[7]])))()
     assert (column(rows, [7]), table.steps) == ([-1], 1)
@@ -178,10 +178,8 @@ def test_a_gradient_changes_nothing_until_it_is_applied_and_may_be_edited():
 def test_a_graph_never_expands_a_pooled_gradient():
     layer = zeros(combiner="sum")
     graph = tf.function(stepper(layer.trainable_weights, lambda: layer(RAGGED))).get_concrete_function().graph
-    assert {op.type for op in graph.get_operations() if "Recore" in op.type} == {
-        "RecorePool",
-        "RecorePoolUpdate",
-    }
+    (step,) = (op for op in graph.get_operations() if op.type == "RecoreStep")
+    assert step.get_attr("modes") == [1] and step.inputs[4].shape[0] == RAGGED.shape[0]
 
 
 @pytest.mark.parametrize("is_taken", [False, True])
@@ -322,11 +320,11 @@ def test_new_tables_differ_unless_keras_is_seeded():
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: tf.function(rt.Embedding(2))(tf.ones(1)), "an int64 dtype"),
+        (lambda: tf.function(rt.Embedding(2))(tf.ones(1) / 2), "Keep the data int64"),
         (lambda: rt.Embedding(recore.open().create_table("t", 1), carry_rows=False), "with a name"),
         (lambda: rt.Embedding(2)(tf.constant(["a"])), "must be integers"),
         (lambda: rt.Embedding(2)([1], [1.0]), "weights need a combiner"),
-        (lambda: rt.Embedding(2, "max"), "combiner .* must be"),
+        (lambda: rt.Embedding(2, "max"), "combiner must be"),
         (lambda: rt.Embedding(2, "sum")(1), "they have none"),
         (lambda: rt.Embedding(2, "sum")(RAGGED, WEIGHTS.to_tensor()), "both be dense, ragged or sparse"),
         (lambda: rt.Embedding(2, "sum")(RAGGED, WEIGHTS[::-1]), "shape of their ids"),
@@ -339,6 +337,13 @@ def test_new_tables_differ_unless_keras_is_seeded():
         (lambda: rt.Embedding(2, carry_rows=False), "would be lost"),
         (lambda: rt.Embedding(zeros().table, optimizer=recore.Adam()), "has its own optimizer"),
         (lambda: rt.Embedding(0), "width"),
+        (lambda: rt.Embedding(), "output_dim"),
+        (lambda: rt.Embedding(0, 4), "input_dim"),
+        (lambda: rt.Embedding(3, input_dim=3, output_dim=3), "both were named"),
+        (lambda: rt.Embedding(zeros().table, 2), "has width 1"),
+        (lambda: rt.Embedding(9, 2, lora_rank=1), "no lora_rank"),
+        (lambda: rt.Embedding(2, embeddings_initializer="he_normal"), "needs an input_dim"),
+        (lambda: rt.Embedding(2, mask_zero=True, padding_id=1), "not both"),
     ],
 )
 def test_bad_input_is_refused(call, cause):

@@ -122,7 +122,6 @@ def test_another_optimizer_starts_afresh(tmp_path):
 @pytest.mark.parametrize(
     ("width", "options", "cause"),
     [
-        (2, {}, "unseen keys would differ"),
         (3, {}, "saved rows"),
         (2, {"max_rows": 4}, "5 rows .* max_rows=4"),
     ],
@@ -131,19 +130,18 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_table_alone(tmp_path, store, 
     table = store.create_table("t", width, **options)
     table.write([5], [[5] * width])
     path = tf.train.Checkpoint(it=train(model_of()).get_layer("bags")._resource).write(tmp_path / "c")
-    with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
+    with pytest.raises(recore.InvalidArgumentError, match=cause):
         tf.train.Checkpoint(it=rt.Embedding(table)._resource).read(path)
     assert (len(table), table.read([5]).tolist()) == (1, [[5] * width])
 
 
 def test_weights_without_a_table_are_refused(tmp_path):
-    keras.Sequential([keras.Input((1,), dtype="int64"), keras.layers.Embedding(4, 2)]).save_weights(
-        tmp_path / "m.weights.h5"
-    )
+    class Embedding(keras.layers.Dense):
+        """It is saved under the same name."""
+
+    keras.Sequential([keras.Input((1,)), Embedding(2)]).save_weights(tmp_path / "m.weights.h5")
     with pytest.raises(ValueError, match="holds no table"):
-        keras.Sequential([keras.Input((1,), dtype="int64"), rt.Embedding(2)]).load_weights(
-            tmp_path / "m.weights.h5"
-        )
+        keras.Sequential([keras.Input((1,)), rt.Embedding(2)]).load_weights(tmp_path / "m.weights.h5")
 
 
 def test_layers_that_shared_a_table_still_do(tmp_path, store):
@@ -322,7 +320,7 @@ def test_a_model_may_only_name_its_table(tmp_path):
         path = checkpoint.write(tmp_path / "c")
         store.table("t").write([77], [[1, 2]])
         checkpoint.read(path).assert_consumed()
-        assert 77 in store.table("t")
+        assert 77 not in store.table("t")
         expected = model(PROBE)
         with pytest.raises(recore.InvalidArgumentError, match="agree on carry_rows"):
             rt.Embedding(store.table("t"))

@@ -6,6 +6,7 @@ import pytest
 import recore
 import recore.tensorflow as rt
 import tensorflow as tf
+from keras_twins import MATRIX, build, data, fit, twins
 
 IDS = np.array([[7, -1], [2**62, 7], [3, 4]])
 
@@ -54,3 +55,31 @@ def test_the_layer_trains_and_is_saved(remote, store, tmp_path, carry_rows):
         remote.table("t").clear()
         model.load_weights(tmp_path / "model.keras")
         np.testing.assert_allclose(model(IDS), expected, atol=1e-6)
+
+
+def fitted(table, batches, *callbacks, **options):
+    model = build(rt.Embedding(table, weights=MATRIX), keras.optimizers.Adam(0.05))
+    return model, model.fit(batches, verbose=0, shuffle=False, callbacks=list(callbacks), **options).history
+
+
+@pytest.mark.parametrize("has_known_length", [True, False])
+def test_fit_takes_batches_of_one_shape_in_its_graph_and_steps_in_the_background(remote, has_known_length):
+    batches = tf.data.Dataset.from_tensor_slices(data()).batch(4, drop_remainder=True)
+    batches = batches if has_known_length else batches.filter(lambda *_: True)
+    table, seen, theirs = remote.create_table("t", 3), [], twins(lambda: keras.optimizers.Adam(0.05))[1]
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(table.steps))
+    model, history = fitted(table, batches, note, epochs=2)
+    np.testing.assert_allclose(history["loss"], fit(theirs, epochs=2)["loss"], rtol=1e-5)
+    assert seen == list(range(1, 9)) and int(model.optimizer.iterations) == 8
+    np.testing.assert_allclose(table.read(range(6)), theirs.get_weights()[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_step_that_servers_refuse_in_the_background_ends_the_fit(batches):
+    ids, saves = np.arange(batches * 600_000).reshape(batches, -1, 3), []
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: saves.append(1))
+    with recore.serve(memory="8MiB") as server, recore.connect(server.address) as store:
+        with pytest.raises(tf.errors.ResourceExhaustedError, match="budget"):
+            dataset = tf.data.Dataset.from_tensor_slices((ids, np.ones(ids.shape[:2])))
+            fitted(store.create_table("t", 3), dataset, note)
+        assert not saves

@@ -1,67 +1,198 @@
-"""A lookup's gradient is `tf.IndexedSlices` with keys for indices. Computing it changes no table."""
+"""A table's gradient as a program gets it: slices that can be summed and scaled without a matrix."""
 
 from __future__ import annotations
 
+import functools
+import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from ._library import ops
+from recore import InvalidArgumentError
+
+from ._anchors import Anchors, size_of
+from ._parts import Part
+from ._wrapping import Function, around
+
+_NO_MATRIX = (
+    "a table's gradient was made dense, but its ids are not all below an input_dim. Keep it "
+    "tf.IndexedSlices: sum gradients with + or the optimizer's gradient_accumulation_steps, and not in a "
+    "variable; use the optimizer's weight_decay for a penalty; and look rows up before a tf.while_loop or "
+    "tf.map_fn"
+)
 
 
-class BagGradients(tf.IndexedSlices):  # type: ignore[misc]
-    """Also keeps a pooled lookup's gradient as it came, with a row for each bag.
+class _Spec(tf.IndexedSlicesSpec):  # type: ignore[misc]
+    """So that a `tf.function` returns them as they are."""
 
-    If nothing sums, scales or clips it, the table takes that form, and a graph never computes the slices.
+    __slots__ = ()
+    value_type = property(lambda self: RowGradients)
+
+    def _from_components(self, tensors: Sequence[tf.Tensor]) -> RowGradients:
+        values, keys, *shape = tensors
+        is_known = self._shape.is_fully_defined()
+        return RowGradients(
+            values, keys, *([tf.constant(self._shape.as_list(), tf.int64)] if is_known else shape)
+        )
+
+
+class _Values:
+    """So that `tf.recompute_grad` passes them on as they are."""
+
+    def get_gradient_components(self, gradients: RowGradients) -> tf.Tensor:
+        return gradients.values
+
+    def replace_gradient_components(self, gradients: RowGradients, values: tf.Tensor) -> RowGradients:
+        return gradients.with_values(values)
+
+
+class RowGradients(tf.IndexedSlices):  # type: ignore[misc]
+    """Keras squares and clips each slice on its own, unless something has made the gradient dense.
+
+    So whatever would make it dense merges equal keys. Its `dense_shape` has no rows unless all keys fit.
     """
 
-    def __init__(self, values: tf.Tensor, op: tf.Operation, grads: tf.Tensor) -> None:
-        _, keys, offsets, *weights, anchor = op.inputs
-        super().__init__(values, tf.identity(keys), tf.shape(anchor))  # The copy is in the backward graph.
-        self.arguments = (keys, offsets, weights, grads, op.get_attr("mode"))
+    __composite_gradient__ = _Values()
+    __array_ufunc__ = None
 
+    #: As in `PartGradients`.
+    source: tuple[Part, tf.Tensor] | None = None
+    is_merged = False
 
-@tf.RegisterGradient("RecoreRead")  # type: ignore[untyped-decorator]
-def _read_gradient(op: tf.Operation, grads: tf.Tensor) -> list[Any]:
-    _, keys, anchor = op.inputs
-    shape = tf.shape(anchor)
-    rows = tf.reshape(tf.convert_to_tensor(grads), [-1, anchor.shape[1] or shape[1]])
-    return [None, None, tf.IndexedSlices(rows, tf.reshape(keys, [-1]), shape)]
+    @classmethod
+    def of(cls, gradient: Any, weight: Any) -> RowGradients:
+        size, width = size_of(weight), weight.shape[1]
+        if isinstance(gradient, cls):
+            return gradient
+        if not isinstance(gradient, tf.IndexedSlices):
+            matrix = tf.convert_to_tensor(gradient)
+            if not size or not matrix.shape.is_compatible_with([size, width]):
+                raise InvalidArgumentError(_NO_MATRIX)
+            dense = cls(matrix, tf.range(size, dtype=tf.int64), tf.constant([size, width], tf.int64))
+            dense.is_merged = True
+            return dense
+        keys = tf.cast(gradient.indices, tf.int64)
+        shape = tf.constant([0, width], tf.int64)
+        if size:
+            shape = tf.where(
+                tf.reduce_all((keys >= 0) & (keys < size)), tf.constant([size, width], tf.int64), shape
+            )
+        slices = cls(gradient.values, keys, shape)
+        slices.source = getattr(gradient, "source", None)
+        return slices
 
+    @property
+    def _type_spec(self) -> _Spec:
+        return _Spec(*super()._type_spec._serialize())
 
-@tf.RegisterGradient("RecorePool")  # type: ignore[untyped-decorator]
-def _pool_gradient(op: tf.Operation, grads: tf.Tensor) -> list[Any]:
-    handle, keys, offsets, *weights, anchor = op.inputs
-    shares = grads = tf.convert_to_tensor(grads)
-    if op.get_attr("mode") == b"mean":
-        shares /= tf.cast(tf.maximum(offsets[1:] - offsets[:-1], 1), tf.float32)[:, None]
-    values = tf.gather(shares, bag_of_each_key(keys, offsets))
-    weight_grads = [None] * len(weights)
-    if weights:
-        if 3 not in (getattr(op, "skip_input_indices", None) or ()):
-            weight_grads = [tf.reduce_sum(values * ops.recore_read(handle, keys, anchor), 1)]
-        values *= weights[0][:, None]
-    return [None, None, None, *weight_grads, BagGradients(values, op, grads)]
+    def as_part(self) -> tuple[Part, tf.Tensor]:
+        return self.source or (Part(self.indices), self.values)
 
+    def with_values(self, values: tf.Tensor) -> RowGradients:
+        changed = RowGradients(values, self.indices, self.dense_shape)
+        changed.is_merged = self.is_merged
+        return changed
 
-def bag_of_each_key(keys: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
-    """Without `tf.repeat`, whose assertions a graph could not leave out."""
-    return tf.searchsorted(offsets[1:], tf.range(tf.size(keys, tf.int64)), side="right")
-
-
-def step(handle: tf.Tensor, gradients: Sequence[tf.IndexedSlices], scale: float | None) -> None:
-    """One step of a table, with all these gradients, each divided by `scale`."""
-
-    def unscaled(grads: tf.Tensor) -> tf.Tensor:
-        return grads if scale is None else grads / scale
-
-    if len(gradients) == 1 and isinstance(gradients[0], BagGradients):
-        keys, offsets, weights, grads, mode = gradients[0].arguments
-        ops.recore_pool_update(handle, keys, offsets, weights, unscaled(grads), mode=mode)
-    else:
-        keys, grads = (
-            tf.concat([it.indices for it in gradients], 0),
-            tf.concat([it.values for it in gradients], 0),
+    def merged(self) -> RowGradients:
+        """Each key's sum is at its first mention. The others stay, as zeros, since admission counts them."""
+        if self.is_merged:
+            return self
+        distinct, numbers = tf.unique(self.indices)
+        count = tf.size(self.indices)
+        firsts = tf.math.unsorted_segment_min(tf.range(count), numbers, tf.size(distinct))
+        merged = self.with_values(
+            tf.math.unsorted_segment_sum(self.values, tf.gather(firsts, numbers), count)
         )
-        ops.recore_update(handle, keys, unscaled(grads))
+        merged.is_merged = True
+        return merged
+
+    def joined(self, other: tf.IndexedSlices) -> RowGradients:
+        values = tf.concat([self.values, other.values], 0)
+        keys = tf.concat([self.indices, tf.cast(other.indices, tf.int64)], 0)
+        shape = tf.minimum(
+            self.dense_shape, other.dense_shape if isinstance(other, RowGradients) else self.dense_shape
+        )
+        return RowGradients(values, keys, shape)
+
+    def check_fits_matrix(self) -> Any:
+        if (shape := tf.get_static_value(self.dense_shape)) is not None and shape[0] == 0:
+            raise InvalidArgumentError(_NO_MATRIX)
+        return tf.debugging.Assert(self.dense_shape[0] > 0, [f"recore: {_NO_MATRIX}"])
+
+    def __add__(self, other: Any) -> Any:
+        other = getattr(other, "accumulated", other)
+        if isinstance(other, tf.IndexedSlices):
+            return self.joined(other).merged()
+        is_nothing = not other if isinstance(other, numbers.Number) else tuple(other.shape[:1]) == (0,)
+        return self.merged() if is_nothing else tf.convert_to_tensor(self) + other
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __neg__(self) -> RowGradients:
+        return self.with_values(-self.values)
+
+    def _scaled(self, scale: Function, factor: Any) -> Any:
+        if isinstance(factor, numbers.Number):
+            return self.with_values(scale(self.values, factor))
+        if factor.shape != ():
+            return scale(tf.convert_to_tensor(self), factor)
+        return self.with_values(scale(self.values, factor)).merged()
+
+    def __mul__(self, factor: Any) -> Any:
+        return self._scaled(operator.mul, factor)
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self._scaled(operator.truediv, divisor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _as_matrix(gradients: RowGradients, dtype: Any = None, name: Any = None, as_ref: bool = False) -> Any:
+    with tf.control_dependencies([gradients.check_fits_matrix()]):
+        return tf.math.unsorted_segment_sum(gradients.values, gradients.indices, gradients.dense_shape[0])
+
+
+tf.register_tensor_conversion_function(RowGradients, _as_matrix, priority=0)
+
+
+@tf.experimental.dispatch_for_api(tf.add, {"x": RowGradients}, {"y": RowGradients})  # type: ignore[untyped-decorator]
+def _add(x: Any, y: Any, name: Any = None) -> Any:
+    return x + y if isinstance(x, RowGradients) else y + x
+
+
+@tf.experimental.dispatch_for_api(tf.multiply, {"x": RowGradients}, {"y": RowGradients})  # type: ignore[untyped-decorator]
+def _multiply(x: Any, y: Any, name: Any = None) -> Any:
+    return x.merged() * y if isinstance(x, RowGradients) else y.merged() * x
+
+
+@tf.experimental.dispatch_for_api(tf.divide, {"x": RowGradients})  # type: ignore[untyped-decorator]
+def _divide(x: Any, y: Any, name: Any = None) -> Any:
+    return x.merged() / y
+
+
+@tf.experimental.dispatch_for_api(tf.add_n, {"inputs": list[RowGradients]})  # type: ignore[untyped-decorator]
+def _add_n(inputs: Any, name: Any = None) -> Any:
+    return functools.reduce(RowGradients.joined, inputs).merged()
+
+
+@around(tf.GradientTape, "gradient")
+def _give_row_gradients(
+    gradient: Function, tape: Any, target: Any, sources: Any, *args: Any, **named: Any
+) -> Any:
+    results = gradient(tape, target, sources, *args, **named)
+    flat = tf.nest.flatten(results)
+    places = [at for at, it in enumerate(flat) if isinstance(it, tf.IndexedSlices)]
+    if not (places and Anchors.alive):
+        return results
+    variables = tf.nest.flatten(sources)
+    for at, owner in zip(places, Anchors.owners(variables[at] for at in places), strict=True):
+        if owner is not None:
+            weight = owner.weight_of(variables[at])
+            flat[at] = RowGradients.of(flat[at], weight)
+            if getattr(weight, "has_matrix_gradient", False):
+                flat[at].check_fits_matrix()
+                flat[at] = flat[at].merged()
+    return tf.nest.pack_sequence_as(results, flat)

@@ -8,6 +8,9 @@ import tensorflow as tf
 from recore import InvalidArgumentError
 from recore import _arguments as arguments
 
+#: Each whole number below 2 to this power is a float of its own.
+_EXACT_BITS = {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}
+
 
 def check_outside_xla() -> None:
     if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
@@ -27,27 +30,42 @@ def keys(given: Any) -> tf.Tensor:
     check_outside_xla()
     if _is_ready(given, tf.int64):
         return given
-    if not tf.is_tensor(given):
+    if not tf.is_tensor(given) and not (isinstance(given, np.ndarray) and given.dtype.kind == "f"):
         # TensorFlow would make floats of an empty list, and refuse one with both -1 and 2**63.
         array = given if isinstance(given, np.ndarray) else np.array(given, object)
         flat = array.ravel().tolist() if array.dtype == object else array.ravel()
         given = arguments.keys(flat).reshape(array.shape)
     tensor = tf.convert_to_tensor(given)
-    if not tensor.dtype.is_integer:
-        return _refused(tensor)
+    if tensor.dtype.is_floating:
+        check_exact(tensor, tf.int64)
+    elif not tensor.dtype.is_integer:
+        raise InvalidArgumentError(
+            f"ids must be integers, and these are {tensor.dtype.name}. Hash text first"
+        )
     return tf.bitcast(tensor, tf.int64) if tensor.dtype == tf.uint64 else tf.cast(tensor, tf.int64)
 
 
-def _refused(ids: tf.Tensor) -> tf.Tensor:
-    cause = (
-        f"ids must be integers, and these are {ids.dtype.name}. Hash text first; "
-        "give keras.Input an int64 dtype, and model.export an input_signature"
-    )
-    if tf.executing_eagerly() or not ids.dtype.is_floating:
-        raise InvalidArgumentError(cause)
+def check_exact(ids: tf.Tensor, dtype: tf.DType) -> None:
+    """Refuses floats that a cast may already have merged, and ids that one to `dtype` would."""
+    if ids.dtype.is_floating:
+        bits = _EXACT_BITS[ids.dtype]
+        is_exact = (ids == tf.round(ids)) & (tf.abs(ids) < 2.0**bits)
+        cause = (
+            f"ids that are {ids.dtype.name} must be whole and below 2**{bits}, or several may have become one"
+        )
+        _require(
+            is_exact, f"{cause}. Keep the data int64, and give keras.Input and any input_signature that dtype"
+        )
+    if not {ids.dtype, dtype} <= {tf.int64, tf.uint64} and dtype != tf.int64:
+        is_exact = tf.cast(tf.cast(ids, dtype), ids.dtype) == ids
+        _require(
+            is_exact, f'some ids do not fit the {dtype.name} of their keras.Input; give it dtype="int64"'
+        )
+
+
+def _require(holds: tf.Tensor, cause: str) -> None:
     # Keras builds some models by tracing them with floats, and hides any error. So only running fails.
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[f"recore: {cause}"])]):
-        return tf.cast(ids, tf.int64)
+    tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[f"recore: {cause}"])
 
 
 def floats(given: Any) -> tf.Tensor:

@@ -3,136 +3,247 @@
 from __future__ import annotations
 
 import re
+import warnings
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.src import backend
+from keras.src.models import cloning
 
 import recore
 from recore import _arguments as arguments
+from recore._settings import SETTINGS
 
+from . import _arrays as arrays
 from . import _inputs as inputs
-from ._handles import handle_of
+from . import _loads as loads
+from . import _rollback as rollback
+from . import _rules as rules
+from ._initializers import initialize
 from ._lookups import Combiner, Lookup
+from ._parts import look_up
 from ._resource import Carried, Referred
+from ._weight import NO_MATRIX, Weight
+from ._wrapping import Function, around
 
 #: `create_table`'s settings as the layer takes them. `dtype` is Keras's, that of the results.
-_SETTINGS = {
-    name: name
-    for name in (
-        "optimizer",
-        "init",
-        "nonfinite",
-        "admit_after",
-        "admit_keys",
-        "ttl_steps",
-        "max_rows",
-        "evict",
-    )
-} | {"row_dtype": "dtype"}
+TABLE_OPTIONS = {"row_dtype" if name == "dtype" else name: name for name in SETTINGS}
+
+#: While a model is cloned: the clone of each table, so that layers which shared one still do.
+_clones: ContextVar[dict[Referred, Referred] | None] = ContextVar("clones", default=None)
+
+
+class LookupLayer(keras.layers.Layer):  # type: ignore[misc]
+    """One whose first argument is ids."""
+
+    def __init__(self, **options: Any) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise recore.InvalidArgumentError(f"Keras must run on TensorFlow, not {keras.backend.backend()}")
+        super().__init__(**{"autocast": False, **options})
+        self.supports_jit = False  # So `Model.compile` leaves XLA off.
+        self._convert_input_args = False  # Keras would narrow a list of ids, or make floats of it.
+        self._allow_non_tensor_positional_args = True
 
 
 @keras.saving.register_keras_serializable("recore")
-class Embedding(keras.layers.Layer):  # type: ignore[misc]
-    """Rows for any 64-bit ids, dense, ragged or sparse, with no size given up front.
+class Embedding(LookupLayer):
+    """As `keras.layers.Embedding`, for any 64-bit ids: dense, ragged or sparse.
 
-    The table takes one step, by its own optimizer, whenever a Keras optimizer applies the layer's gradient.
+    Write `Embedding(input_dim, output_dim)`, `Embedding(output_dim)` or `Embedding(table)`. The last two may
+    have a combiner next. `input_dim` is no limit on the ids: it is the height of the layer's matrix.
 
     Args:
-        table: A table, or the width of a new one in a store of its own.
+        table: A `recore.Table`. Without one, the layer has a new table in memory.
         combiner: Pools the last axis of the ids, as in `tf.nn.embedding_lookup_sparse`.
         padding_id: An id that reads as zeros, is never trained, and is masked or left out of its bag.
-        carry_rows: Whether checkpoints and saved models hold the table's contents. If not, they find it by
-            its name and its store's.
+        carry_rows: Whether saves hold the table's contents. If not, they refer to a checkpoint of its store.
         **options: Any layer's, and for a new table `create_table`'s, with `row_dtype` for its `dtype`.
-            Unless given, `optimizer` is `Adam()`, and `init` is `Uniform(-0.05, 0.05)`.
     """
 
     def __init__(
         self,
-        table: recore.Table | int,
-        combiner: Combiner | None = None,
+        table: recore.Table | int | None = None,
+        output_dim: int | Combiner | None = None,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
         *,
+        input_dim: int | None = None,
+        combiner: Combiner | None = None,
         padding_id: int | None = None,
         carry_rows: bool = True,
         **options: Any,
     ) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise recore.InvalidArgumentError(f"Keras must run on TensorFlow, not {keras.backend.backend()}")
-        given = {name: options.pop(name) for name in _SETTINGS if name in options}
-        super().__init__(**{"autocast": False, **options})
-        if combiner is not None:
-            arguments.choice(
-                "combiner (a table needs no size, only a width)", combiner, "sum", "mean", "sqrtn"
+        given = {theirs: options.pop(ours) for ours, theirs in TABLE_OPTIONS.items() if ours in options}
+        _take_unused(options)
+        super().__init__(**options)
+        if isinstance(output_dim, str) and combiner is None:
+            combiner, output_dim = output_dim, None
+        if not isinstance(table, recore.Table | Referred | None):
+            if None not in (input_dim, output_dim):
+                raise recore.InvalidArgumentError(
+                    "the first argument is input_dim or output_dim, but both were named"
+                )
+            table, input_dim, output_dim = (
+                (None, input_dim, table) if output_dim is None else (None, table, output_dim)
             )
-        self.combiner = combiner
-        self.padding_id = None if padding_id is None else arguments.signed_key(padding_id, "padding_id")
-        self.supports_jit = False  # So `Model.compile` leaves XLA off.
-        self._convert_input_args = False  # Keras would narrow a list of ids, or make floats of it.
-        self._allow_non_tensor_positional_args = True
-        self._resource = _resource(table, carry_rows, {k: v for k, v in given.items() if v is not None})
-        self._anchor = self.add_weight(
-            name="anchor", shape=(0, self.table.width), initializer="zeros", dtype="float32", autocast=False
+        self.combiner: Any = combiner and arguments.choice("the combiner", combiner, "sum", "mean", "sqrtn")
+        self.input_dim = (
+            None if input_dim is None else arguments.integer("input_dim", input_dim, 1, 2**63 - 1)
         )
-        self._resource.anchors.add(self._anchor)
+        self.padding_id = None if padding_id is None else arguments.signed_key(padding_id, "padding_id")
+        self.mask_zero = bool(mask_zero)
+        if self.mask_zero and self.padding_id:
+            raise recore.InvalidArgumentError("give mask_zero or a padding_id, and not both")
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
+        if self.input_dim is None and (self.embeddings_regularizer or self.embeddings_constraint):
+            raise recore.InvalidArgumentError(f"a regularizer or constraint needs a matrix, but {NO_MATRIX}")
+
+        self._resource = _resource(
+            table, output_dim, carry_rows, {k: v for k, v in given.items() if v is not None}
+        )
+        self.output_dim = self.table.width
+        with backend.name_scope(self.name, caller=self):
+            weight = Weight(self._resource.anchors, self.input_dim or 0, self.output_dim)
+        weight.regularizer, weight.constraint = self.embeddings_regularizer, self.embeddings_constraint
+        self._track_variable(weight)
+        self._anchor = weight
         self.built = True
+        with tf.init_scope():
+            initialize(self._resource.anchors, weight, self.embeddings_initializer)
+            if weights is not None:
+                is_listed = isinstance(weights, list) and len(weights) == 1 and np.ndim(weights[0]) != 1
+                arrays.load(self._resource.anchors, weight, weights[0] if is_listed else weights)
 
     @property
     def table(self) -> recore.Table:
         """The table, for use outside the model."""
         return self._resource.table
 
+    @property
+    def embeddings(self) -> Weight:
+        """The rows of the ids below `input_dim`, as a weight."""
+        if self.input_dim is None:
+            raise recore.InvalidArgumentError(NO_MATRIX)
+        return self._anchor
+
+    @property
+    def masked_id(self) -> int | None:
+        return 0 if self.mask_zero else self.padding_id
+
     def call(self, ids: Any, weights: Any = None) -> Any:
         """Gives a row for each id or, with a combiner, for each bag. `weights` have the ids' layout."""
-        anchor = tf.convert_to_tensor(self._anchor.value)
-        rows = Lookup(handle_of(self._resource), anchor, self.combiner, self.padding_id)(ids, weights)
-        return tf.cast(rows, self.compute_dtype)
+        return look_up_all([self], [ids], [weights])[0]
 
     def compute_mask(self, ids: Any, mask: Any = None) -> Any:
-        if self.padding_id is None or self.combiner or isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+        if self.masked_id is None or self.combiner or isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             return None
         if isinstance(ids, keras.KerasTensor):
-            return None if ids.sparse or _is_ragged(ids) else keras.ops.not_equal(ids, self.padding_id)
-        return inputs.keys(ids) != self.padding_id
+            return None if ids.sparse or is_ragged(ids) else keras.ops.not_equal(ids, self.masked_id)
+        return inputs.keys(ids) != self.masked_id
 
     def compute_output_shape(self, ids_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        return (*(ids_shape[:-1] if self.combiner else ids_shape), self.table.width)
+        return (*(ids_shape[:-1] if self.combiner else ids_shape), self.output_dim)
 
     def compute_output_spec(self, ids: keras.KerasTensor, weights: Any = None) -> keras.KerasTensor:
         shape = self.compute_output_shape(ids.shape)
-        ragged = {"ragged": True} if _is_ragged(ids) and len(shape) > 2 else {}
+        ragged = {"ragged": True} if is_ragged(ids) and len(shape) > 2 else {}
         return keras.KerasTensor(shape, self.compute_dtype, **ragged)
 
     def get_config(self) -> dict[str, Any]:
-        # Keras serializes the resource itself, and so notes which layers share one.
-        own = {"table": self._resource, "combiner": self.combiner, "padding_id": self.padding_id}
-        return {**super().get_config(), **own}
+        names = ("input_dim", "output_dim", "combiner", "padding_id", "mask_zero")
+        objects = (
+            "embeddings_initializer",
+            "embeddings_regularizer",
+            "embeddings_constraint",
+            "activity_regularizer",
+        )
+        return {
+            **super().get_config(),
+            # Keras serializes the resource itself, and so notes which layers share one.
+            "table": self._resource,
+            **{name: getattr(self, name) for name in names},
+            **{name: keras.saving.serialize_keras_object(getattr(self, name)) for name in objects},
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Embedding:
-        table = config["table"]
-        if isinstance(table, Referred):  # A clone, which starts afresh.
-            table = keras.saving.serialize_keras_object(table)
-        return cls(**{**config, "table": keras.saving.deserialize_keras_object(table)})
+        table = config.get("table")
+        is_clone = isinstance(table, Referred)
+        table = _clone(table) if isinstance(table, Referred) else keras.saving.deserialize_keras_object(table)
+        regularizer = keras.regularizers.get(config.get("activity_regularizer"))
+        layer = cls(**{**config, "table": table, "activity_regularizer": regularizer})
+        layer._anchor.is_from_config = not is_clone
+        return layer
 
     def save_own_variables(self, store: Any) -> None:
-        for field, tensor in self._resource._serialize_to_tensors().items():
+        for field, tensor in self._resource.save().items():
             store[field] = tensor.numpy()
+        optimizer = self._resource.anchors.optimizer
+        if optimizer and (live := optimizer()) is not None:
+            store["base_lr"] = np.array(rules.base_rate(live))
 
     def load_own_variables(self, store: Any) -> None:
-        self._resource._restore_from_tensors({field: store[field][...] for field in store.keys()})  # noqa: SIM118
+        saved, owner = {field: store[field][...] for field in store.keys()}, self._resource.anchors  # noqa: SIM118
+        with loads.scope() as load:
+            if list(saved) == ["0"]:  # That of Keras's own layer.
+                arrays.load(owner, self._anchor, saved["0"])
+            else:
+                self._resource.load(saved, self._anchor)
+            if "base_lr" in saved:
+                load.base_rates[owner] = float(saved["base_lr"])
 
 
-def _is_ragged(ids: keras.KerasTensor) -> bool:
+def look_up_all(layers: Sequence[Embedding], ids: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
+    """One call for each store."""
+    plans = []
+    for layer, its_ids, its_weights in zip(layers, ids, weights, strict=True):
+        rollback.check_not_stale(layer._anchor)
+        padding = layer.masked_id if layer.combiner else layer.padding_id
+        plans.append(Lookup(layer.output_dim, layer.combiner, padding).plan(its_ids, its_weights))
+    handles, anchors = [it._resource.anchors.handle for it in layers], [it._anchor.anchor() for it in layers]
+    results = look_up(handles, anchors, [part for part, _ in plans])
+    return [
+        tf.cast(finish(rows), layer.compute_dtype)
+        for layer, (_, finish), rows in zip(layers, plans, results, strict=True)
+    ]
+
+
+def is_ragged(ids: keras.KerasTensor) -> bool:
     return getattr(ids, "ragged", False)
 
 
-def _resource(table: recore.Table | Referred | int, carry_rows: bool, given: dict[str, Any]) -> Referred:
+def _take_unused(options: dict[str, Any]) -> None:
+    """Those of Keras's arguments that a table has no use for."""
+    if options.pop("input_length", None) is not None:
+        warnings.warn("Argument `input_length` is deprecated. Just remove it.", stacklevel=3)
+    options.pop("lora_alpha", None)
+    if options.pop("lora_rank", None):
+        raise recore.InvalidArgumentError(
+            "a table has no lora_rank: a step already moves only the rows that it names"
+        )
+    if options.pop("quantization_config", None):
+        raise recore.InvalidArgumentError(
+            'a table has no quantization_config: give it row_dtype="int8" or "bf16"'
+        )
+
+
+def _resource(table: Any, width: Any, carry_rows: bool, given: dict[str, Any]) -> Referred:
     if isinstance(table, Referred):
         return table
     if isinstance(table, recore.Table):
         if given:
             raise recore.InvalidArgumentError(f"a table that exists has its own {' and '.join(given)}")
+        if width not in (None, table.width):
+            raise recore.InvalidArgumentError(f"output_dim is {width}, but the table has width {table.width}")
         if not carry_rows and re.fullmatch("store-[0-9a-f]{16}", table.store.name):
             raise recore.InvalidArgumentError("carry_rows=False needs a store that was opened with a name")
         return (Carried if carry_rows else Referred).of(table)
@@ -140,4 +251,23 @@ def _resource(table: recore.Table | Referred | int, carry_rows: bool, given: dic
         raise recore.InvalidArgumentError(
             "carry_rows=False is for a table that you give: a new one would be lost"
         )
-    return Carried.private(table, {_SETTINGS[name]: value for name, value in given.items()})
+    return Carried.private(arguments.integer("output_dim, the table's width,", width, 1, 65536), given)
+
+
+def _clone(resource: Referred) -> Referred:
+    """A table that is carried starts afresh."""
+    clones = _clones.get()
+    clones = {} if clones is None else clones
+    if resource not in clones:
+        clones[resource] = resource.from_config({**resource.get_config(), "copy_of": None})
+    return clones[resource]
+
+
+@around(cloning, "_clone_functional_model", "_clone_sequential_model")
+def _keep_sharing(clone: Function, *args: Any, **named: Any) -> Any:
+    outer = _clones.get()
+    token = _clones.set({} if outer is None else outer)
+    try:
+        return clone(*args, **named)
+    finally:
+        _clones.reset(token)

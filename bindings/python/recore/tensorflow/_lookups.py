@@ -1,8 +1,9 @@
-"""Looks up dense, ragged and sparse ids, in a way that TensorFlow can differentiate."""
+"""Turns dense, ragged and sparse ids into a part, and its rows into a result of the same kind."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import tensorflow as tf
@@ -10,61 +11,54 @@ import tensorflow as tf
 from recore import InvalidArgumentError
 
 from . import _inputs as inputs
-from ._gradients import bag_of_each_key
-from ._library import ops
+from ._parts import Part
 
 Combiner = Literal["sum", "mean", "sqrtn"]
+
+#: A part, and what makes the result from its rows.
+Plan = tuple[Part, Callable[[tf.Tensor], Any]]
 
 
 @dataclass
 class Lookup:
-    handle: tf.Tensor
-    #: Of shape [0, width].
-    anchor: tf.Tensor
+    width: int
     combiner: Combiner | None
     padding: int | None
 
-    def __call__(self, ids: Any, weights: Any) -> Any:
+    def plan(self, ids: Any, weights: Any) -> Plan:
         if weights is not None and self.combiner is None:
             raise InvalidArgumentError("weights need a combiner")
-        for kind, look_up in ((tf.RaggedTensor, self._ragged), (tf.SparseTensor, self._sparse)):
+        for kind, plan in ((tf.RaggedTensor, self._ragged), (tf.SparseTensor, self._sparse)):
             if weights is not None and isinstance(ids, kind) != isinstance(weights, kind):
                 raise InvalidArgumentError("ids and their weights must both be dense, ragged or sparse")
             if isinstance(ids, kind):
-                return look_up(ids, weights)
-        return self._dense(inputs.keys(ids), weights)
+                return plan(ids, weights)
+        return self._part(inputs.keys(ids), None, weights), lambda rows: rows
 
-    def _dense(self, ids: tf.Tensor, weights: Any) -> tf.Tensor:
-        shape = tf.shape(ids, tf.int64)
-        if self.combiner is None and self.padding is None:
-            return self._read(ids)
-        keys = tf.reshape(ids, [-1])
-        if self.combiner is None:
-            return self._shaped(self._read_unpadded(keys), shape, ids.shape)
-        if ids.shape.rank == 0:
-            raise InvalidArgumentError("a combiner pools the last axis of the ids, but they have none")
-        if weights is not None:
-            weights = inputs.floats(weights)
-            _check_same(shape, tf.shape(weights, tf.int64))
-            weights = tf.reshape(weights, [-1])
-        offsets = tf.range(tf.reduce_prod(shape[:-1]) + 1) * shape[-1]
-        return self._shaped(self._pool(keys, offsets, weights), shape[:-1], ids.shape[:-1])
-
-    def _ragged(self, ids: tf.RaggedTensor, weights: Any) -> Any:
+    def _ragged(self, ids: tf.RaggedTensor, weights: Any) -> Plan:
         if weights is not None:
             _check_same(tf.cast(ids.row_splits, tf.int64), tf.cast(weights.row_splits, tf.int64))
             weights = weights.values
         if self.combiner is None or ids.shape.rank != 2:
-            return ids.with_values(self(ids.values, weights))
-        rows = self._pool(inputs.keys(ids.values), ids.row_splits, weights)
-        return inputs.with_width(rows, ids.shape[:1], self.anchor.shape[1])
+            part, finish = self.plan(ids.values, weights)
+            return part, lambda rows: ids.with_values(finish(rows))
+        part = self._part(inputs.keys(ids.values), tf.cast(ids.row_splits, tf.int64), weights)
+        return part, lambda rows: inputs.with_width(rows, ids.shape[:1], self.width)
 
-    def _sparse(self, ids: tf.SparseTensor, weights: Any) -> tf.Tensor:
-        shape, keys = ids.dense_shape, inputs.keys(ids.values)
+    def _sparse(self, ids: tf.SparseTensor, weights: Any) -> Plan:
+        keys = inputs.keys(ids.values)
+        outer, known = (
+            (ids.dense_shape[:-1], ids.shape[:-1]) if self.combiner else (ids.dense_shape, ids.shape)
+        )
+        shape = tf.concat([outer, [self.width]], 0)
+
+        def finish(rows: tf.Tensor) -> tf.Tensor:
+            rows = tf.reshape(rows, shape) if self.combiner else tf.scatter_nd(ids.indices, rows, shape)
+            return inputs.with_width(rows, known, self.width)
+
         if self.combiner is None:
-            rows = tf.scatter_nd(ids.indices, self._read_unpadded(keys), self._with_width(shape))
-            return inputs.with_width(rows, ids.shape, self.anchor.shape[1])
-        outer, places = shape[:-1], ids.indices[:, :-1]
+            return self._part(keys, None, None), finish
+        places = ids.indices[:, :-1]
         is_inside = tf.reduce_all((places >= 0) & (places < outer))
         tf.debugging.Assert(is_inside, ["recore: the sparse ids have an index outside their dense_shape"])
         bags = tf.reduce_sum(places * tf.math.cumprod(outer, exclusive=True, reverse=True), 1)
@@ -72,42 +66,26 @@ class Lookup:
         if weights is not None:
             _check_same(ids.indices, weights.indices)
             weights = tf.gather(weights.values, order)
-        offsets = tf.searchsorted(tf.gather(bags, order), tf.range(tf.reduce_prod(outer) + 1))
-        return self._shaped(self._pool(tf.gather(keys, order), offsets, weights), outer, ids.shape[:-1])
-
-    def _read(self, keys: tf.Tensor) -> tf.Tensor:
-        return inputs.with_width(
-            ops.recore_read(self.handle, keys, self.anchor), keys.shape, self.anchor.shape[1]
+        offsets = tf.searchsorted(
+            tf.gather(bags, order), tf.range(tf.reduce_prod(outer) + 1), out_type=tf.int64
         )
+        return self._part(tf.gather(keys, order), offsets, weights), finish
 
-    def _read_unpadded(self, keys: tf.Tensor) -> tf.Tensor:
-        if self.padding is None:
-            return self._read(keys)
-        real = tf.where(keys != self.padding)
-        rows = self._read(tf.gather_nd(keys, real))
-        return tf.scatter_nd(real, rows, self._with_width(tf.shape(keys, tf.int64)))
-
-    def _pool(self, keys: tf.Tensor, offsets: tf.Tensor, weights: Any) -> tf.Tensor:
-        offsets, weights = inputs.bags(offsets, weights)
-        if self.padding is not None:
-            real = tf.where(keys != self.padding)[:, 0]
-            keys, weights = tf.gather(keys, real), [tf.gather(it, real) for it in weights]
-            offsets = tf.searchsorted(real, offsets, out_type=tf.int64)
-        if self.combiner == "sum" or (self.combiner == "mean" and not weights):
-            return ops.recore_pool(self.handle, keys, offsets, weights, self.anchor, mode=self.combiner)
+    def _part(self, keys: tf.Tensor, offsets: tf.Tensor | None, weights: Any) -> Part:
+        if self.combiner and keys.shape.rank == 0:
+            raise InvalidArgumentError("a combiner pools the last axis of the ids, but they have none")
+        if weights is not None:
+            weights = inputs.floats(weights)
+            _check_same(tf.shape(keys, tf.int64), tf.shape(weights, tf.int64))
+        part = Part(keys, self.combiner, offsets, weights, self.padding)
+        if self.combiner in (None, "sum") or (self.combiner == "mean" and weights is None):
+            return part
         # As in `tf.nn.embedding_lookup_sparse`, the divisor comes from the weights, and not from their count.
-        each, bags = weights[0] if weights else tf.ones(tf.shape(keys)), bag_of_each_key(keys, offsets)
-        power = 1 if self.combiner == "mean" else 2
-        totals = tf.gather(tf.math.segment_sum(each**power, bags), bags)
+        each, power = part.shares(), 1 if self.combiner == "mean" else 2
+        totals = part.total_of_its_bag(each**power)
         is_zero = totals == 0
         each = tf.where(is_zero, 0.0, each / tf.where(is_zero, 1.0, totals) ** (1 / power))
-        return ops.recore_pool(self.handle, keys, offsets, [each], self.anchor)
-
-    def _with_width(self, shape: tf.Tensor) -> tf.Tensor:
-        return tf.concat([shape, [self.anchor.shape[1]]], 0)
-
-    def _shaped(self, rows: tf.Tensor, shape: tf.Tensor, known: tf.TensorShape) -> tf.Tensor:
-        return inputs.with_width(tf.reshape(rows, self._with_width(shape)), known, self.anchor.shape[1])
+        return replace(part, mode="sum", weights=tf.reshape(each, tf.shape(keys)))
 
 
 def _order_of(bags: tf.Tensor) -> tf.Tensor:

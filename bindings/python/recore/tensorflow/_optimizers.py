@@ -1,83 +1,138 @@
-"""Wraps the few functions of Keras that must know of tables. Other models pass through them untouched.
-
-Keras has no way for a weight to take its own gradient, or for a layer to refuse a format.
-"""
+"""A Keras optimizer scales, accumulates and clips a table's gradient. Then the table takes the step."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.legacy.saving import legacy_h5_format
 
-from recore import InvalidArgumentError
-
-from . import _gradients
+from . import _loads as loads
+from . import _rules as rules
+from . import _steps as steps
 from ._anchors import Anchors
-from ._handles import handle_of
+from ._gradients import RowGradients
 from ._inputs import check_outside_xla
+from ._slots import Accumulator, Slot
+from ._weight import Weight
+from ._wrapping import Function, around
 
-Function: TypeAlias = Callable[..., Any]
-
-
-def _around(owner: object, name: str) -> Callable[[Function], None]:
-    """The decorated function takes the original first."""
-
-    def replace(wrapper: Function) -> None:
-        original = getattr(owner, name)
-        setattr(
-            owner, name, functools.wraps(original)(lambda *args, **named: wrapper(original, *args, **named))
-        )
-
-    return replace
+_Optimizer = keras.optimizers.Optimizer
 
 
-@_around(keras.optimizers.Optimizer, "apply")
-def _step_tables(apply: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+@around(_Optimizer, "add_variable_from_reference")
+def _add_slot(
+    add: Function, optimizer: Any, reference_variable: Any, name: Any = None, *args: Any, **named: Any
+) -> Any:
+    (owner,) = Anchors.owners([reference_variable])
+    if owner is None:
+        return add(optimizer, reference_variable, name, *args, **named)
+    weight = owner.weight_of(reference_variable)
+    path = getattr(weight, "path", weight.name).replace("/", "_").replace(":", "_") + f"_{name or 'var'}"
+    with keras.src.backend.name_scope(optimizer.name, caller=optimizer):
+        if name == "gradient_accumulator":
+            slot = Accumulator(path, weight.shape[1])
+        else:
+            earlier = sum(isinstance(it, Slot) and it.is_for(weight) for it in optimizer._variables)
+            slot = Slot(optimizer, owner, weight, path, earlier)
+    optimizer._track_variable(slot)
+    return slot
+
+
+@around(_Optimizer, "assign")
+def _assign(assign: Function, optimizer: Any, variable: Any, value: Any) -> None:
+    """Some optimizers copy weights into their variables, and back. Under those, a table has its own rule."""
+    if not isinstance(variable, Slot | Weight):
+        assign(optimizer, variable, value)
+
+
+@around(_Optimizer, "apply")
+def _apply(apply: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
     grads, given = list(grads), None if trainable_variables is None else list(trainable_variables)
     weights = optimizer._trainable_variables if given is None else given
-    taken: dict[Anchors, list[tf.IndexedSlices]] = defaultdict(list)
     for at, (grad, owner) in enumerate(zip(grads, Anchors.owners(weights), strict=False)):
         if owner is not None and grad is not None:
-            _check_can_step(grad)
-            taken[owner].append(grad)
-            grads[at] = tf.zeros(weights[at].shape)
-    result = apply(optimizer, grads, given)  # First, so that a call which Keras refuses changes no table.
-    for owner, gradients in taken.items():
-        owner.has_stepped = True
-        _gradients.step(handle_of(owner.table), gradients, optimizer.loss_scale_factor)
-    return result
+            weight = owner.weight_of(weights[at])
+            check_outside_xla()
+            steps.check_can_step(optimizer, owner, weight)
+            grads[at] = RowGradients.of(grad, weight)
+    return apply(optimizer, grads, given)
 
 
-def _check_can_step(grad: Any) -> None:
-    check_outside_xla()
-    if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-        raise InvalidArgumentError("recore's tables cannot be trained by several tf.distribute replicas")
-    if not isinstance(grad, tf.IndexedSlices):
-        raise InvalidArgumentError(
-            "a table's gradient must stay tf.IndexedSlices, but it was made dense. Edit only its .values, "
-            "leave the layer's weight out of penalties, and look rows up before a tf.while_loop or tf.map_fn"
-        )
+def _values(grads: Any) -> list[Any]:
+    return [it.values if isinstance(it, RowGradients) else it for it in grads]
 
 
-@_around(keras.optimizers.LossScaleOptimizer, "check_finite")
-def _keep_slices(check_finite: Function, optimizer: Any, grads: Any) -> Any:
+@around(keras.optimizers.LossScaleOptimizer, "check_finite")
+def _check_finite(check_finite: Function, optimizer: Any, grads: Any) -> Any:
     return check_finite(optimizer, [it.values if isinstance(it, tf.IndexedSlices) else it for it in grads])
 
 
-@_around(legacy_h5_format, "save_model_to_hdf5")
-def _refuse_legacy_files(save: Function, model: Any, *args: Any, **named: Any) -> Any:
-    if any(Anchors.owners(model.weights)):
-        raise InvalidArgumentError("a .h5 file cannot hold recore's tables: use .keras or .weights.h5")
-    return save(model, *args, **named)
+@around(_Optimizer, "_backend_increment_gradient_accumulators")
+def _accumulate(increment: Function, optimizer: Any, grads: Any, *given: Any) -> Any:
+    pairs = list(zip(grads, given[0] if given else optimizer._accumulated_gradients, strict=False))
+    totals = [(it, grad.joined(it.accumulated)) for grad, it in pairs if isinstance(grad, RowGradients)]
+    rest = [tf.zeros(it.shape) if isinstance(grad, RowGradients) else grad for grad, it in pairs]
+    result = increment(optimizer, rest, *given)
+    for accumulator, total in totals:
+        accumulator.assign(total)
+    return result
 
 
-@_around(keras.layers.TFSMLayer, "save_own_variables")
-def _refuse_to_lose_training(save: Function, layer: Any, store: Any) -> Any:
-    if any(owner and owner.has_stepped for owner in Anchors.owners(layer.weights)):
-        raise InvalidArgumentError("Keras's files cannot hold a TFSMLayer's trained tables: use model.export")
-    return save(layer, store)
+@around(_Optimizer, "_clip_gradients")
+def _clip(clip: Function, optimizer: Any, grads: Any) -> Any:
+    def rebuilt(grad: Any, values: Any) -> Any:
+        if not isinstance(grad, RowGradients):
+            return values
+        # Keras's clipping by the global norm makes a gradient dense.
+        return grad.with_values(values).merged() if optimizer.global_clipnorm else grad.with_values(values)
+
+    if not (optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm):
+        return clip(optimizer, grads)
+    return list(map(rebuilt, grads, clip(optimizer, _values(grads))))
+
+
+_decay = _Optimizer._apply_weight_decay
+
+
+@around(_Optimizer, "_apply_weight_decay")
+def _decay_later(decay: Function, optimizer: Any, variables: Any) -> Any:
+    return None if any(Anchors.owners(variables)) else decay(optimizer, variables)
+
+
+@around(_Optimizer, "_backend_update_step")
+def _step(update: Function, optimizer: Any, grads: Any, variables: Any, learning_rate: Any) -> Any:
+    """The tables go first, so that no dense weight moves if they refuse."""
+    triples = list(zip(Anchors.owners(variables), variables, grads, strict=True))
+    updates = [steps.Update(owner, owner.weight_of(it), grad) for owner, it, grad in triples if owner]
+    if not updates:
+        return update(optimizer, grads, variables, learning_rate)
+    dense = [(it, grad) for owner, it, grad in triples if not owner]
+    with tf.control_dependencies(steps.step(optimizer, updates, learning_rate)):
+        if dense:
+            _decay(optimizer, [it for it, _ in dense])
+            update(optimizer, [grad for _, grad in dense], [it for it, _ in dense], learning_rate)
+    return None
+
+
+@around(_Optimizer, "load_own_variables")
+def _note_load(load_own_variables: Function, optimizer: Any, store: Any) -> None:
+    load_own_variables(optimizer, store)
+    if (load := loads.current()) and len(store.keys()) == len(optimizer.variables):
+        load.optimizers.append(optimizer)
+        # A saved config has only the current rate, which a callback may have lowered.
+        for owner in Anchors.owners(optimizer._trainable_variables):
+            if owner in load.base_rates:
+                rules.record_of(optimizer).base_lr = load.base_rates[owner]
+
+
+@around(_Optimizer, "set_weights")
+def _set_state(set_weights: Function, optimizer: Any, weights: Any) -> None:
+    pairs = list(zip(optimizer._variables, weights, strict=False))
+    own = [(it, value) for it, value in pairs if isinstance(it, Slot | Accumulator)]
+    set_weights(
+        optimizer,
+        [tf.zeros(it.shape) if isinstance(it, Slot | Accumulator) else value for it, value in pairs],
+    )
+    for slot, value in own:
+        slot.assign(value)

@@ -7,7 +7,7 @@ import random
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -16,23 +16,28 @@ import tensorflow as tf
 import recore
 from recore._settings import decode
 
+from . import _arrays as arrays
+from . import _loads as loads
+from . import _references as references
+from . import _rollback as rollback
 from ._anchors import Anchors
 from ._handles import boxed, handle_of
 from ._library import ops
-
-#: What `RecoreExport` gives, and `RecoreImport` takes.
-FIELDS = ("keys", "rows", "optimizer_state", "steps", "lr", "settings")
+from ._replicas import from_first_worker
 
 _by_name: weakref.WeakValueDictionary[tuple[str, str], Referred] = weakref.WeakValueDictionary()
 
 
 @keras.saving.register_keras_serializable("recore", "ReferredTable")
 class Referred(tf.saved_model.experimental.TrackableResource):  # type: ignore[misc]
-    """Saved as its store's name and its own. There is one for each table, however many layers share it."""
+    """Saved as its names and a reference. There is one for each table, however many layers share it."""
+
+    carries_rows = False
+    fields: ClassVar[dict[str, tf.DType]] = {"handle": tf.uint8}
 
     def __init__(self, table: recore.Table) -> None:
         super().__init__(device="CPU")
-        self._table = table
+        self.table, self.store_name = table, table.store.name
         self.anchors = Anchors(self)
         with tf.init_scope(), tf.device("CPU"):
             self._resource_handle = Referred._create_resource(self)
@@ -41,22 +46,18 @@ class Referred(tf.saved_model.experimental.TrackableResource):  # type: ignore[m
     @classmethod
     def of(cls, table: recore.Table) -> Referred:
         resource = _by_name.get((table.store.name, table.name))
-        if resource is None or not _exists(resource._table):
+        if resource is None or not _exists(resource.table):
             return cls(table)
         if type(resource) is not cls:
             raise recore.InvalidArgumentError(f"the layers of table {table.name!r} must agree on carry_rows")
         return resource
 
-    @property
-    def table(self) -> recore.Table:
-        if not _exists(self._table):  # A restore may have made it anew, with the saved initializer.
-            vars(self._table).update(vars(self._table.store.table(self._table.name)))  # Users may hold it.
-        return self._table
+    def _names(self) -> bytes:
+        return f"{self.store_name}\0{self.table.name}\0".encode()
 
     def _create_resource(self) -> tf.Tensor:
         """Traced into a SavedModel, and run when that is loaded."""
-        names = f"{self._table.store.name}\0{self._table.name}\0".encode()
-        return boxed(tf.constant(np.frombuffer(names, np.uint8)))
+        return boxed(tf.constant(np.frombuffer(self._names(), np.uint8)))
 
     def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **options))
@@ -65,73 +66,158 @@ class Referred(tf.saved_model.experimental.TrackableResource):  # type: ignore[m
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         """For a checkpoint that is written in the background."""
         if self not in object_map:
-            object_map[self] = self.from_config(self.get_config())
-        object_map[self]._restore_from_tensors(self._serialize_to_tensors())
+            object_map[self] = _Copy(self.fields)
+        object_map[self]._restore_from_tensors(self.save())
 
     def get_config(self) -> dict[str, Any]:
-        return {"store": self._table.store.name, "name": self._table.name}
+        return {"store": self.store_name, "name": self.table.name}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Referred:
         return cls.of(recore.find(config["store"]).table(config["name"]))
 
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        """Only so that a layer which needs rows sees that this checkpoint has none."""
-        return {"handle": handle_of(self)}
+    def save(self) -> dict[str, tf.Tensor]:
+        def handle() -> Any:
+            return np.frombuffer(
+                self._names() + references.reference_to(self.table).encode().encode(), np.uint8
+            )
 
-    def _restore_from_tensors(self, saved: Mapping[str, Any]) -> tf.Operation | None:
-        if "rows" in saved:
+        self.anchors.finish_step()
+        return {"handle": tf.numpy_function(handle, [], tf.uint8)}
+
+    def load(self, saved: Mapping[str, Any], weight: Any = None) -> None:
+        if "handle" not in saved:
             raise recore.InvalidArgumentError(
                 "a table's rows were saved, but this layer has carry_rows=False"
             )
-        return None
+        # A file of format 1 has only the names.
+        if text := bytes(np.asarray(saved["handle"], np.uint8)).split(b"\0", 2)[-1]:
+            rollback.load(self.anchors, weight, references.Reference.decode(text))
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        """Also called to learn the fields, and for a SavedModel, which serves the store as it then is."""
+        return self.save() if references.current() else {"handle": handle_of(self)}
+
+    def _restore_from_tensors(self, saved: Mapping[str, Any]) -> Any:
+        if tf.executing_eagerly():
+            self.load(saved)
+        elif loads.current():
+            tf.py_function(lambda handle: self.load({"handle": handle}), [saved["handle"]], [])
 
 
 @keras.saving.register_keras_serializable("recore", "CarriedTable")
 class Carried(Referred):
     """Saved whole. A model that is loaded gets a table of its own, and so cannot overwrite this one."""
 
-    #: Whether the table was made for its layers, and so may be made anew.
-    _is_private = False
+    carries_rows = True
+    #: What `RecoreExport` gives, and `RecoreImport` takes.
+    fields: ClassVar[dict[str, tf.DType]] = {
+        "keys": tf.int64,
+        "rows": tf.float32,
+        "optimizer_state": tf.float32,
+        "steps": tf.int64,
+        "lr": tf.float64,
+        "settings": tf.uint8,
+    }
+    #: If it was loaded from a model whose table is on disk or on servers: that table, in words.
+    copy_of: str | None = None
+    #: Whether it was made with no initializer, and so has its layer's.
+    takes_layers_init = False
 
     @classmethod
-    def private(cls, width: int, settings: dict[str, Any]) -> Carried:
-        init = settings.get("init", recore.Uniform(-0.05, 0.05))
-        # These tables all have one name, so its seed would give them all the same rows.
-        if getattr(init, "seed", 0) is None:
-            init = replace(init, seed=random.getrandbits(62))
-        resource = cls(
-            recore.open().create_table(
-                "embedding", width, **{"optimizer": recore.Adam(), **settings, "init": init}
-            )
-        )
-        resource._is_private = True
+    def private(
+        cls, width: int, settings: dict[str, Any], store: recore.Store | None = None, name: str = "embedding"
+    ) -> Carried:
+        init = settings.get("init")
+        # These tables may all have one name, so its seed would give them all the same rows.
+        if init is not None and getattr(init, "seed", 0) is None:
+            init = replace(init, seed=int(from_first_worker(np.int64(random.getrandbits(62)))))
+        resource = cls((store or recore.open()).create_table(name, width, **{**settings, "init": init}))
+        resource.takes_layers_init = init is None
         return resource
 
     def _create_resource(self) -> tf.Tensor:
         return boxed(ops.recore_create())
 
     def get_config(self) -> dict[str, Any]:
-        return {"width": self.table.width, "settings": self.table._native.settings()}
+        table, store = self.table, self.table.store
+        settings = json.loads(table._native.settings())
+        settings |= {"optimizer": None} if table._native.offer("{}") else {}
+        settings |= {"init": None} if self.takes_layers_init else {}
+        place = ", ".join(store.servers) if store.servers else store.path
+        origin = f"table {table.name!r} of the store at {place}" if place else self.copy_of
+        return {"width": table.width, "settings": json.dumps(settings), "copy_of": origin}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Carried:
         settings = json.loads(config["settings"])
-        return cls.private(
-            config["width"], settings | {it: decode(settings[it]) for it in ("optimizer", "init")}
-        )
+        decoded = {it: settings[it] and decode(settings[it]) for it in ("optimizer", "init")}
+        resource = cls.private(config["width"], settings | decoded)
+        resource.copy_of = config.get("copy_of")
+        return resource
+
+    def save(self) -> dict[str, tf.Tensor]:
+        return dict(zip(self.fields, ops.recore_export(handle_of(self)), strict=True))
+
+    def load(self, saved: Mapping[str, Any], weight: Any = None) -> None:
+        if missing := [field for field in self.fields if field not in saved]:
+            raise recore.InvalidArgumentError(f"what was saved holds no table: it lacks {', '.join(missing)}")
+        keys, rows, lines = saved["keys"], saved["rows"], bytes(np.asarray(saved["settings"], np.uint8))
+        try:
+            settings, info = (json.loads(it or "{}") for it in lines.partition(b"\n")[::2])
+            decode(settings["init"])
+        except (ValueError, TypeError, KeyError, AttributeError) as cause:
+            raise recore.InvalidArgumentError(
+                f"the saved table's settings are damaged, or from a later release ({cause!r})"
+            ) from None
+        if tuple(rows.shape) != (*keys.shape[:1], self.table.width):
+            raise recore.InvalidArgumentError(
+                f"the saved rows have shape {tuple(rows.shape)}, but the table has width {self.table.width}"
+            )
+        arrays.check_room(self.table, len(rows))
+        owner = self.anchors
+
+        def apply() -> None:
+            # In Keras, an optimizer's state changes only if the optimizer is loaded too.
+            is_loaded = any(owner in Anchors.owners(it._trainable_variables) for it in load.optimizers)
+            is_left = owner.optimizer is not None and owner.optimizer() is not None and not is_loaded
+            if weight is not None and is_left and self.table.state_width and self.table._native.offer("{}"):
+                arrays.replace_rows(owner, keys, rows, settings["init"])
+            else:
+                self._import(saved)
+
+        with loads.scope() as load:
+            if not load.has(owner):
+                load.changes.append(
+                    loads.Change(owner, apply, lambda: loads.check_other_writers(owner, self.table, info))
+                )
+
+    def _import(self, saved: Mapping[str, Any]) -> Any:
+        return ops.recore_import(handle_of(self), *(saved[field] for field in self.fields))
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return dict(zip(FIELDS, ops.recore_export(handle_of(self)), strict=True))
+        return self.save()
 
-    def _restore_from_tensors(self, saved: Mapping[str, Any]) -> tf.Operation | None:
-        if missing := [field for field in FIELDS if field not in saved]:
-            raise recore.InvalidArgumentError(f"what was saved holds no table: it lacks {', '.join(missing)}")
-        contents = [saved[field] for field in FIELDS]
-        restoring = ops.recore_import(handle_of(self), *contents, may_replace=self._is_private)
-        if tf.executing_eagerly():
-            _ = self.table
-        return restoring
+    def _restore_from_tensors(self, saved: Mapping[str, Any]) -> Any:
+        return self.load(saved) if tf.executing_eagerly() else self._import(saved)
+
+
+class _Copy(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """What a table saved at some moment."""
+
+    def __init__(self, fields: Mapping[str, tf.DType]) -> None:
+        with tf.init_scope():
+            anything = tf.TensorShape(None)
+            self._fields = {
+                name: tf.Variable(0, False, dtype=it, shape=anything) for name, it in fields.items()
+            }
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {name: it.read_value() for name, it in self._fields.items()}
+
+    def _restore_from_tensors(self, saved: Mapping[str, Any]) -> None:
+        for name, variable in self._fields.items():
+            variable.assign(saved[name])
 
 
 def _exists(table: recore.Table) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import recore
 
+from .._bulk import sorted_keys
 from . import _saving
 from ._link import Link
 from ._team import once
@@ -87,7 +88,7 @@ def transform(link: Link, factor: float, shift: float) -> None:
     def change() -> bool:
         _check_unresumed(link)
         init = _transformed(table.init, table.width, factor, shift)
-        keys = _saving.keys_of(table)
+        keys = sorted_keys(table)
         for part in np.array_split(keys, 1 + (len(keys) * table.width >> 22)):
             set_rows(table, torch.from_numpy(part), torch.from_numpy(table.read(part)) * factor + shift)
         table.configure(init=init)

@@ -12,6 +12,7 @@ import torch
 
 import recore
 
+from .._bulk import go_to
 from . import _saving
 from ._link import Link
 from ._team import Team, once
@@ -126,12 +127,7 @@ def _roll_back(store: recore.Store, reference: Reference) -> None:
             raise recore.InvalidArgumentError(
                 f"checkpoint {reference.name!r} {fault} table {table.name!r}, which a module uses"
             )
-    stats, current = store.stats(), store.current_checkpoint()
-    is_there = not stats["changed"] and current is not None and current.uid == reference.uid
-    # An embedded reader that is there already would still follow its writer, away from the dense weights.
-    # A server that was restarted may hold more than its head, with nothing changed since.
-    if not is_there or stats["read_only"] != bool(store.servers):
-        store.rollback(reference.uid)
+    go_to(store, reference.uid)
 
 
 def restore(table: recore.Table, tensor: torch.Tensor, load: object) -> None:

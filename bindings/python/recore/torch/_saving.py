@@ -9,17 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import recore
 
+from .._bulk import batches, sorted_keys
 from .._settings import decode_settings, encode
 
 Saved = dict[str, torch.Tensor]
 
 FIELDS = ("keys", "rows", "optimizer_state", "steps", "settings")
-
-_WRITE_BYTES = 64 << 20
 
 
 class Home:
@@ -48,16 +46,9 @@ def _new_home(memory: int | None) -> Home:
     return Home.of(recore.open(memory=memory))
 
 
-def keys_of(table: recore.Table) -> NDArray[np.int64]:
-    """In order."""
-    keys = np.concatenate([np.empty(0, np.int64), *(batch[0].copy() for batch in table.scan())])
-    keys.sort()
-    return keys
-
-
 def export(table: recore.Table) -> Saved:
     """Sorted by key, so that equal tables save equal tensors."""
-    keys = keys_of(table)
+    keys = sorted_keys(table)
     rows, state, found = table.read(keys, state=True, found=True)
     if not found.all():  # Deleted meanwhile.
         keys, rows, state = keys[found], rows[found], state[found]
@@ -81,12 +72,7 @@ def _array(tensor: torch.Tensor) -> Any:
 
 
 def fill(table: recore.Table, keys: torch.Tensor, rows: torch.Tensor, state: torch.Tensor | None) -> None:
-    shards = table.store.stats()["shards"] if table.store.servers else []
-    # One shard may get all of a write's rows, with headers besides.
-    most = min([_WRITE_BYTES, *(shard["max_call"] // 2 for shard in shards)])
-    size = max(1, most // (8 + 4 * (table.width + table.state_width)))
-    for start in range(0, len(keys), size):
-        part = slice(start, start + size)
+    for part in batches(table, len(keys)):
         table.write(_array(keys[part]), _array(rows[part]), None if state is None else _array(state[part]))
 
 
@@ -112,7 +98,9 @@ def create(store: recore.Store, name: str, saved: Saved) -> recore.Table:
 
 
 def _state_layout(table: recore.Table) -> tuple[Any, ...]:
-    return type(table.optimizer), table.state_width, getattr(table.optimizer, "centered", None)
+    rule = table.optimizer
+    has_velocity = rule.keras and bool(getattr(rule, "momentum", 0))
+    return type(rule), table.state_width, getattr(rule, "centered", None), has_velocity
 
 
 def restore(table: recore.Table, saved: Saved) -> None:

@@ -16,7 +16,8 @@ from torch.utils.hooks import RemovableHandle
 
 import recore
 
-from . import _editing, _operators, _saving
+from .._bulk import sorted_keys
+from . import _editing, _operators
 from ._callers import in_module, is_called_from
 from ._gradient import Gradient
 from ._link import Link
@@ -35,7 +36,7 @@ class Weight(Matrix):
         return view
 
     def _stored_keys(self) -> Tensor:
-        return torch.from_numpy(_saving.keys_of(self.link.table))
+        return torch.from_numpy(sorted_keys(self.link.table))
 
     def _has_other_ids(self) -> bool:
         table, size = self.link.table, self.link.size

@@ -1,0 +1,99 @@
+"""A layer's weight, which stands for its table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras.src import backend
+
+from recore import InvalidArgumentError
+
+from . import _arrays as arrays
+from ._anchors import Anchors
+from ._library import ops
+from ._parts import Part, look_up
+
+NO_MATRIX = (
+    "a table has a matrix only if its layer has an input_dim. Give it one; or use the layer's table, "
+    "its get_weights and set_weights, or the optimizer's weight_decay"
+)
+
+
+class Weight(backend.Variable):  # type: ignore[misc]
+    """Its variable is the anchor. As a tensor, it is the rows of the ids below `input_dim`."""
+
+    #: Whether a gradient has come through its matrix, which in Keras makes the whole gradient dense.
+    has_matrix_gradient = False
+    #: Whether its layer was made from a saved config, and has yet to be loaded.
+    is_from_config = False
+    #: Whether another model's load has rolled its store back.
+    is_stale = False
+
+    def __init__(self, owner: Anchors, size: int, width: int) -> None:
+        self._owner, self._size = owner, 0
+        super().__init__("zeros", (0, width), "float32", autocast=False, name="embeddings")
+        self._size = size
+        owner.add(self)
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return tf.TensorShape([self._size, self._shape[1]])
+
+    def anchor(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.value)
+
+    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def noted(matrix: tf.Tensor) -> Any:
+            def backward(gradient: Any) -> Any:
+                if not self._size:
+                    raise InvalidArgumentError(NO_MATRIX)
+                self.has_matrix_gradient = True
+                return gradient
+
+            return tf.identity(matrix), backward
+
+        (rows,) = look_up([self._owner.handle], [self.anchor()], [Part(tf.range(self._size, dtype=tf.int64))])
+        return tf.convert_to_tensor(noted(rows), dtype, name=name)
+
+    def numpy(self) -> Any:
+        return arrays.array_of(self._owner, self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self.numpy(), dtype)
+
+    def assign(self, value: Any) -> Any:
+        """Another table, or what `numpy` gave, replaces all the rows. A matrix must cover them."""
+        if isinstance(value, backend.Variable | tf.Variable) and (source := Anchors.owners([value])[0]):
+            weight = source.weight_of(value)
+            _run(lambda: arrays.load(self._owner, self, arrays.array_of(source, weight)))
+        elif not tf.is_tensor(value):
+            _run(lambda: arrays.load(self._owner, self, value))
+        elif not self._size:
+            raise InvalidArgumentError(NO_MATRIX)
+        else:
+            matrix = tf.cast(tf.convert_to_tensor(value), tf.float32)
+            ops.recore_assign(self._owner.handle, tf.range(self._size, dtype=tf.int64), matrix)
+        return value
+
+    def _restore_from_tensors(self, saved: Any) -> None:
+        """The table's resource has the rows."""
+
+
+def _run(work: Callable[[], None]) -> None:
+    work() if tf.executing_eagerly() else tf.py_function(work, [], [])
+
+
+def _on_matrix(name: str) -> Callable[..., Any]:
+    return lambda weight, *args: getattr(tf.convert_to_tensor(weight), name)(*args)
+
+
+# Keras's operators would take the anchor.
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    setattr(Weight, f"__{_name}__", _on_matrix(f"__{_name}__"))
+    setattr(Weight, f"__r{_name}__", _on_matrix(f"__r{_name}__"))
+for _name in ("getitem", "neg", "abs", "lt", "le", "gt", "ge"):
+    setattr(Weight, f"__{_name}__", _on_matrix(f"__{_name}__"))
