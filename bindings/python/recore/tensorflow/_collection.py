@@ -68,6 +68,8 @@ class EmbeddingCollection(LookupLayer):
 
         self._names = tuple(features)
         self._features = [layer_of(name, feature) for name, feature in features.items()]
+        for name, layer in zip(self._names, self._features, strict=True):
+            self._track_trackable(layer, f"feature {name}")  # TensorFlow does not look into Keras's lists.
         self.built = True
 
     @property

@@ -68,7 +68,7 @@ class _TrainFunction:
 
 
 def _traced(step: Function, spec: Any) -> Any:
-    """The step on a batch of that spec, unless its shapes vary: Keras traces a batch with the one that it has."""
+    """The step on such a batch, unless its shapes vary: Keras traces a batch with the shape that it has."""
     specs = tf.nest.flatten(spec)
     if not all(isinstance(it, tf.TensorSpec) and it.shape.is_fully_defined() for it in specs):
         return None

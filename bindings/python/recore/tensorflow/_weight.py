@@ -65,6 +65,7 @@ class Weight(backend.Variable):  # type: ignore[misc]
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self.numpy(), dtype)
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def assign(self, value: Any) -> Any:
         """Another table, or what `numpy` gave, replaces all the rows. A matrix must cover them."""
         if isinstance(value, backend.Variable | tf.Variable) and (source := Anchors.owners([value])[0]):
