@@ -332,7 +332,7 @@ recore_status recore_table_settings(const struct recore_table *table, char **jso
 //   "optimizer_steps"  the steps since its optimizer state last started afresh
 //   "identity"         a number that tells it from a table of its name that was made with other settings
 //   "client"           on servers, a number that tells this client from the others
-//   "writers"          on servers, the latest clients to change its rows since each shard started. Each has its
+//   "writers"          on servers, the latest clients to change its rows on each shard. Each has its
 //                      "client", "shard", "is_connected", and the "time" of its last change by that shard's clock
 recore_status recore_table_info(const struct recore_table *table,
                                 char **json);

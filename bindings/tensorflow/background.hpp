@@ -8,7 +8,7 @@
 
 namespace recore::tensorflow {
 
-// At most one for each store.
+// Each thread that fits a model has at most one for each store.
 class BackgroundSteps {
  public:
   // It is never destroyed, since TensorFlow's threads may outlive `main`.
@@ -20,20 +20,21 @@ class BackgroundSteps {
   void start(const std::string& store, const Call& call) {
     Future step = call.start();
     const std::lock_guard lock(mutex_);
-    steps_.insert_or_assign(store, std::move(step));
+    steps_.emplace(store, std::move(step));
   }
 
-  // Throws the error of the store's last one, once.
+  // Throws the error of any of the store's, once.
   void finish(const std::string& store) {
-    std::unique_lock lock(mutex_);
-    const auto step = steps_.extract(store);
-    lock.unlock();
-    if (step) step.mapped().wait();
+    const auto take = [&] {
+      const std::lock_guard lock(mutex_);
+      return steps_.extract(store);
+    };
+    while (const auto step = take()) step.mapped().wait();
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::string, Future> steps_;
+  std::multimap<std::string, Future> steps_;
 };
 
 }  // namespace recore::tensorflow

@@ -126,8 +126,13 @@ std::tuple<std::string, bool, bool, bool, bool> optimizer_in(const std::string& 
 
 // Calls `visit(first, count)` for as many rows at a time as a server takes in one call.
 template <typename Visit>
-void in_batches(const Table& table, size_t rows, Visit visit) {
-  const size_t batch = (size_t{1} << 22) / (table.width() + table.state_width());
+void in_batches(const Handle& handle, const Table& table, size_t rows, Visit visit) {
+  const std::string stats = Store::find(handle.store).stats(), field = R"("max_call":)";
+  size_t bytes = 16 << 20;
+  // One shard may get all of a write's rows, with headers besides.
+  for (size_t at = stats.find(field); at != std::string::npos; at = stats.find(field, at + 1))
+    bytes = std::min<size_t>(bytes, std::strtoull(&stats[at + field.size()], nullptr, 10) / 2);
+  const size_t batch = std::max<size_t>(1, bytes / (8 + 4 * (table.width() + table.state_width())));
   for (size_t first = 0; first < rows; first += batch) visit(first, std::min(batch, rows - first));
 }
 
@@ -174,7 +179,7 @@ struct Import {
     if (resumes && inherits == inherited("optimizer") && !inherited("lr")) table.set_lr(lr);
     table.set_steps(resumes ? steps : 0);  // First, since ttl_steps counts from the write.
 
-    in_batches(table, keys.size(), [&](size_t first, size_t size) {
+    in_batches(handle, table, keys.size(), [&](size_t first, size_t size) {
       const auto piece = [&](auto all, size_t each) {
         return decltype(all){all.data() + first * each, size * each};
       };
@@ -192,7 +197,8 @@ struct Assign {
   explicit Assign(const Attributes&) {}
 
   void operator()(Run& run) const {
-    const Table table = Handle(run.input()).table();
+    const Handle handle(run.input());
+    const Table table = handle.table();
     const auto keys = run.input().vector<int64_t>("keys");
     const size_t width = table.width(), state_width = table.state_width();
     const auto rows = run.input().values<float>("the matrix", {int64_t(keys.size()), int64_t(width)});
@@ -203,7 +209,7 @@ struct Assign {
           "the table has rows for ids outside input_dim, which a matrix or a constraint would pass over; "
           "give the layer an input_dim that covers them, or copy it with get_weights and set_weights");
 
-    in_batches(table, keys.size(), [&](size_t first, size_t size) {
+    in_batches(handle, table, keys.size(), [&](size_t first, size_t size) {
       std::vector<int64_t> changed(keys.data() + first, keys.data() + first + size);
       std::vector<float> now(size * width), state(size * state_width);
       Call().read(table, changed, now).state_out(state).run();

@@ -286,3 +286,47 @@ def test_scanned_keys_join_with_signed_ids(store):
     table = store.create_table("t", 1)
     table.write(KEYS, np.ones((len(KEYS), 1)))
     assert np.isin(KEYS, np.concatenate([keys for keys, _ in table.scan()])).all()
+
+
+@pytest.mark.everywhere
+def test_keras_formulas_square_each_mention_of_a_key(store):
+    rule = recore.Adagrad(1.0, weight_decay=0.5, eps=11.0, keras=True)
+    table = store.create_table("t", 1, rule, recore.Constant(4.0))
+    table.update([7, 7, 7], [[3], [2]], offsets=[0, 1, 3], weights=[1, 0, 2])
+    assert np.hstack(table.read([7], state=True)).tolist() == [[pytest.approx(2 - 7 / 6), 25]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        (recore.SGD(momentum=0.5, dampening=0.1, keras=True), "no dampening"),
+        (recore.Adagrad(lr_decay=0.1, keras=True), "no lr_decay"),
+        (recore.RowWiseAdagrad(keras=True), "no RowWiseAdagrad"),
+        (recore.Adam(corrected_eps=True, keras=True), "no corrected_eps"),
+        (recore.Ftrl(l2_shrinkage=0.1), "no l2_shrinkage"),
+        (recore.Ftrl(lr_power=0.5, keras=True), "lr_power"),
+    ],
+)
+def test_a_setting_that_the_formula_lacks_is_refused(store, rule, cause):
+    with pytest.raises(recore.InvalidArgumentError, match=cause):
+        store.create_table("t", 1, rule)
+
+
+def test_servers_say_who_last_changed_a_table():
+    def writers():
+        return [(it["client"], it["is_connected"]) for it in table._info()["writers"]]
+
+    with recore.serve() as server, recore.connect(server.address) as store:
+        table, clients = store.create_table("t", 1), []
+        for key in range(20):
+            with recore.connect(server.address) as other:
+                other.table("t").write([key], [[1]])
+                clients.append(other.table("t")._info()["client"])
+                assert writers()[-1] == (clients[-1], True)
+        table.read([1])
+        assert [client for client, _ in writers()] == clients[-16:]
+        table.delete([1])
+        assert writers()[-1] == (table._info()["client"], True)
+        store.drop_table("t")
+        table = store.create_table("t", 1)
+        assert writers() == []

@@ -1,5 +1,8 @@
 """The layer takes `keras.layers.Embedding`'s arguments, and ids stay exact."""
 
+import gc
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -269,3 +272,84 @@ def test_there_a_model_with_no_table_keeps_xla(gpu_host):
     model.compile("sgd", "mse")
     fit(model, IDS.astype("float32"))
     assert model.jit_compile and int(model.optimizer.iterations) == 4 and not held.table.steps
+
+
+def test_it_is_keras_layer_by_type_path_keyword_and_config():
+    def made(kind):
+        layer = kind(SIZE, WIDTH, name="rows")
+        keras.Sequential([keras.Input((3,)), layer], name="outer")
+        config = json.loads(json.dumps(layer.get_config())) | {"output_dim": 8}
+        wider = kind.from_config(config)(inputs=IDS)
+        return isinstance(layer, keras.layers.Embedding), layer.weights[0].path, wider.shape
+
+    assert made(rt.Embedding) == made(keras.layers.Embedding)
+
+
+def test_what_a_table_cannot_do_is_refused():
+    layer = rt.Embedding(SIZE, WIDTH)
+    for call, cause in [
+        (lambda: layer.enable_lora(2), "no lora_rank"),
+        (lambda: layer.quantize("int8"), "row_dtype"),
+        (lambda: layer.stateless_call([MATRIX], [], IDS), "stateless"),
+        (lambda: layer.embeddings.assign(layer.embeddings.value * 2), "the weight itself"),
+        (lambda: rt.Embedding(WIDTH, store=recore.open()), "create_table"),
+    ]:
+        with pytest.raises(recore.InvalidArgumentError, match=cause):
+            call()
+
+
+def test_rows_gathered_from_the_matrix_take_keras_step():
+    def stepped(kind):
+        layer = kind(SIZE, WIDTH, weights=[MATRIX])
+        with tf.GradientTape() as tape:
+            loss = tf.sin(tf.gather(layer.embeddings, [1, 1, 4]))
+        keras.optimizers.Adagrad(0.5).apply(tape.gradient(loss, layer.weights), layer.weights)
+        return layer
+
+    ours, theirs = map(stepped, KINDS)
+    assert_same(ours, theirs)
+
+
+def test_a_table_whose_matrix_was_in_a_graph_goes_with_its_model():
+    model = build(rt.Embedding(SIZE, WIDTH, embeddings_regularizer="l2"), "sgd")
+    fit(model)
+    name = table_of(model).store.name
+    del model
+    while gc.collect():
+        pass
+    with pytest.raises(recore.NotFoundError):
+        recore.find(name)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float64"])
+def test_a_sequential_model_refuses_floats_that_were_merged(dtype):
+    model = keras.Sequential(
+        [keras.Input((3,), dtype=dtype), keras.layers.Reshape((3,)), rt.Embedding(1, "sum")]
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="whole and below"):
+        ids_of_rows(model, IDS + 2.0**30)
+
+
+def test_large_numbers_may_go_to_a_layer_that_also_has_a_table():
+    class Both(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.bags = rt.Embedding(3, "sum", "zeros")
+
+        def call(self, ids, time):
+            return self.bags(ids) + time
+
+    inputs = [keras.Input((3,), dtype="int64"), keras.Input((3,))]
+    np.testing.assert_array_equal(keras.Model(inputs, Both()(*inputs))([RAW, RAW]), RAW.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize("ids", [IDS, RAW], ids=["small", "large"])
+def test_an_export_takes_int64_if_its_inputs_dtype_cannot_hold_the_tables_ids(tmp_path, dtype, ids):
+    model = build(rt.Embedding(WIDTH), dtype=dtype)
+    ids_of_rows(model, ids)
+    model.export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(
+        loaded.serve(tf.cast(ids, "int64" if ids is RAW else dtype)), model(ids), atol=1e-6
+    )

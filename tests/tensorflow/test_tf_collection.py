@@ -11,7 +11,7 @@ import tensorflow as tf
 
 RAGGED = tf.ragged.constant([[1, 2, 1], [], [2**50], [3, 0]], tf.int64)
 DATA = {
-    "user": tf.constant([5, 5, -1, 7]),
+    "user": tf.constant([5, 5, -1, 7], tf.int64),
     "history": RAGGED,
     "words": tf.constant([[1, 0, 0], [2, 1, 0]] * 2, tf.int64),
     "tags": RAGGED.to_sparse(),
@@ -69,7 +69,7 @@ def test_a_collection_trains_as_its_layers_do_and_is_saved_and_cloned(tmp_path):
     np.testing.assert_array_equal(train(loaded)(DATA), train(model)(DATA))
     for other in (loaded, clone):
         tables = other.get_layer("all").tables
-        assert list(tables) == list(layers) and tables["user"] is tables["history"]
+        assert list(tables) == sorted(layers) and tables["user"] is tables["history"]
 
 
 def test_widths_make_tables_and_weights_are_by_feature(store):
@@ -117,3 +117,20 @@ def test_a_step_on_26_tables_is_one_update_for_each_server(tmp_path, is_collecti
     spans = [json.loads(it) for it in (tmp_path / "trace.jsonl").read_text().splitlines()]
     requests = [it["name"] for it in spans if it.get("layer") == "server" and it.get("tables")]
     assert sorted(requests) == ["read"] * (2 if is_collection else 52) + ["update"] * 2
+
+
+def test_tables_are_loaded_by_name(tmp_path):
+    def model(*names):
+        ids = {name: keras.Input((), dtype="int64", name=name) for name in names}
+        return keras.Model(ids, rt.EmbeddingCollection(dict.fromkeys(names, 2))(ids))
+
+    first, second, ids = (
+        model("user", "ad"),
+        model("ad", "user"),
+        dict.fromkeys(["ad", "user"], np.array([7])),
+    )
+    first.save_weights(path := tmp_path / "m.weights.h5")
+    second.load_weights(path)
+    np.testing.assert_array_equal(second(ids)["user"], first(ids)["user"])
+    with pytest.raises(recore.InvalidArgumentError, match=r"features \['ad', 'user'\] were saved"):
+        model("ad", "age", "user").load_weights(path, skip_mismatch=True)

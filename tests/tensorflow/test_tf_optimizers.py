@@ -166,6 +166,7 @@ def test_a_warm_up_scales_a_tables_own_rate_from_its_peak():
 
 def test_a_lowered_rate_is_not_the_base_rate_after_a_load(tmp_path):
     model = build(rt.Embedding(WIDTH, optimizer=recore.SGD(0.5)), opt.Adam(0.01))
+    fit(model)
     model.optimizer.learning_rate = 0.001
     fit(model)
     model.save(tmp_path / "m.keras")
@@ -352,3 +353,67 @@ def run_script(model, seed, folder):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RECORE_SCRIPTS", 12))))
 def test_a_drawn_script_ends_as_it_does_on_keras_own_layer(seed, tmp_path):
     assert_same(*(run_script(model, seed, tmp_path) for model in twins()), atol=5e-5)
+
+
+@pytest.mark.everywhere
+def test_adam_counts_the_optimizers_steps_though_the_table_misses_some(store):
+    def train(model):
+        optimizer = opt.AdamW(0.05, 0.1)
+        optimizer.build(weights := model.trainable_weights)
+        for step in range(9):
+            gradients = gradients_of(model, slice(0, 4))
+            first = 0 if step > 2 and step % 3 else 1
+            optimizer.apply(gradients[first:], weights[first:])
+            optimizer.iterations.assign_add(100 * (step == 6))
+        return model
+
+    ours = build(rt.Embedding(store.create_table("t", WIDTH), input_dim=SIZE, weights=MATRIX))
+    assert_same(train(ours), train(twins()[1]))
+
+
+def test_an_optimizer_with_a_weight_decay_of_its_own_applies_it_once():
+    class Decays(opt.SGD):
+        def _apply_weight_decay(self, variables):
+            for variable in variables:
+                variable.assign(variable * 0.9)
+
+    theirs = build(keras.layers.Embedding(SIZE, WIDTH, weights=[MATRIX], trainable=False), Decays(0.1))
+    ours = build(rt.Embedding(WIDTH, weights=MATRIX, optimizer=recore.SGD(0.0)), Decays(0.1))
+    fit(ours), fit(theirs)
+    np.testing.assert_allclose(ours(IDS), theirs(IDS), atol=1e-6)
+
+
+class Listed(opt.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return tf.gather([0.01, 0.04, 0.02, 0.01], step)
+
+
+@pytest.mark.parametrize(
+    ("rate", "expected"),
+    [(opt.schedules.ExponentialDecay(0.001, 1, 2.0), 0.8), (Listed(), 0.025), (0.05, 0.1)],
+)
+def test_a_tables_own_rate_under_a_schedule_that_rises_or_ends_or_a_rate_set_before_training(rate, expected):
+    model = build(rt.Embedding(WIDTH, optimizer=recore.SGD(0.1)), "adam")
+    model.optimizer.learning_rate = rate
+    fit(model)
+    assert table_of(model).lr == pytest.approx(expected)
+
+
+def test_the_optimizers_state_is_reset_with_its_count_and_not_as_a_tensor():
+    ours, theirs = twins(KINDS["adam"])
+    for model in (ours, theirs):
+        fit(model)
+        for variable in [model.optimizer.variables[0], *model.optimizer.variables[2:]]:
+            variable.assign(tf.zeros_like(variable))
+        fit(model)
+    assert_same(ours, theirs)
+    with pytest.raises(recore.InvalidArgumentError, match="make a new optimizer"):
+        ours.optimizer.variables[2].assign(tf.zeros([0, WIDTH]))
+
+
+def test_callbacks_with_no_model_run_as_ever():
+    ends = []
+    keras.callbacks.CallbackList(
+        [keras.callbacks.LambdaCallback(on_epoch_end=lambda at, _: ends.append(at))]
+    ).on_epoch_end(3, {})
+    assert ends == [3]

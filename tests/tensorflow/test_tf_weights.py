@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import shutil
 
 import keras
 import numpy as np
@@ -254,7 +255,7 @@ def test_checkpoints_that_nothing_refers_to_are_dropped(disk, tmp_path):
     ]
     manager = tf.train.CheckpointManager(tf.train.Checkpoint(model=model), tmp_path / "c", 1)
     fit(model, epochs=8, callbacks=[*saves, callbacks.LambdaCallback(on_epoch_end=lambda *_: manager.save())])
-    assert len(named(disk)) == 2 + 1 + 1
+    assert len(named(disk)) == 3
     expected = model(PROBE)
     fit(model)
     manager.restore_or_initialize()
@@ -382,8 +383,7 @@ def test_a_job_resumes_from_its_own_file_once_it_has_ended(servers, tmp_path, ca
         fit(first, RAW)
         with pytest.raises(recore.InvalidArgumentError, match="another client"):
             second.load_weights(tmp_path / "m.weights.h5")
-    while any(it["is_connected"] for it in servers.table("t")._info()["writers"]):
-        pass
+    wait_until_alone(servers)
     second.load_weights(tmp_path / "m.weights.h5")
     np.testing.assert_array_equal(second(PROBE), expected)
 
@@ -409,3 +409,165 @@ def test_a_callback_does_what_it_does_on_keras_own_layer(make, tmp_path):
         fit(model, epochs=3, callbacks=[make(tmp_path)])
         fit(model)
     assert_same(*models)
+
+
+@pytest.mark.parametrize("options", [{"amsgrad": True}, {"gradient_accumulation_steps": 3}])
+def test_training_goes_on_from_a_tensorflow_checkpoint_of_keras_own_layer(tmp_path, options):
+    ours, theirs = twins(lambda: keras.optimizers.Adam(0.05, **options))
+    fit(theirs)
+    ours.optimizer.build(ours.trainable_weights)
+    tf.train.Checkpoint(model=ours).read(
+        tf.train.Checkpoint(model=theirs).write(tmp_path / "c")
+    ).expect_partial()
+    fit(ours), fit(theirs)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "part", [lambda it: list(it.trainable_variables), lambda it: it], ids=["weights", "model"]
+)
+def test_a_checkpoint_without_the_optimizer_has_the_rows_and_leaves_its_state(tmp_path, part):
+    def train(model):
+        optimizer, checkpoint = adam(), tf.train.Checkpoint(it=part(model))
+        for step in range(6):
+            with tf.GradientTape() as tape:
+                loss = (model(IDS) - TARGETS) ** 2
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            if step == 1:
+                checkpoint.write(tmp_path / "c")
+            if step == 3:
+                checkpoint.read(str(tmp_path / "c")).assert_consumed()
+        return model
+
+    assert_same(*map(train, twins()))
+
+
+def test_layers_in_nested_containers_are_checkpointed_and_exported(tmp_path):
+    class Nested(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.groups = [{"a": rt.Embedding(1, "sum")}]
+            self.compile(adam(), "mse")
+
+        def call(self, ids):
+            return self.groups[0]["a"](ids)
+
+    first, second = Nested(), Nested()
+    fit(first, RAW), fit(second)
+    tf.train.Checkpoint(model=second).read(
+        tf.train.Checkpoint(model=first).write(tmp_path / "c")
+    ).expect_partial()
+    first.export(tmp_path / "m", input_signature=[tf.TensorSpec([None, 3], tf.int64)], verbose=False)
+    loaded = tf.saved_model.load(tmp_path / "m")
+    for other in (second, loaded.serve):
+        np.testing.assert_array_equal(other(PROBE), first(PROBE))
+
+
+@pytest.mark.parametrize("settings", [{"max_rows": 8}, {"ttl_steps": 3}, {}])
+def test_rows_that_came_after_the_weights_were_taken_go(settings):
+    model = build(rt.Embedding(1000, WIDTH, **settings), "sgd")
+    fit(model)
+    weights, expected = model.get_weights(), model(PROBE)
+    fit(model, IDS + 100)
+    model.set_weights(weights)
+    np.testing.assert_array_equal(model(PROBE), expected)
+    assert len(table_of(model)) == SIZE
+
+
+def test_a_load_keeps_to_the_servers_limit_on_a_call(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(40_000, 16)).astype(np.float32)
+    with recore.serve(max_call="1MiB") as server, recore.connect(server.address) as store:
+        model = build(rt.Embedding(store.create_table("t", 16), weights=matrix))
+        model.save_weights(tmp_path / "m.weights.h5"), model.load_weights(tmp_path / "m.weights.h5")
+        np.testing.assert_array_equal(store.table("t").read(range(40_000)), matrix)
+
+
+def test_initial_weights_do_not_erase_a_trained_table(disk):
+    fit(on(disk, carry_rows=True), RAW)
+    with pytest.raises(recore.InvalidArgumentError, match="has been trained to"):
+        rt.Embedding(disk.table("t"), weights=MATRIX)
+    with rt.loading("keep"):
+        assert rt.Embedding(disk.table("t"), weights=MATRIX).table.contains(RAW[0]).all()
+
+
+def test_a_copy_of_a_model_that_shares_its_table_is_refused_once_the_other_has_moved_it(disk):
+    model = on(disk)
+    fit(model)
+    weights, best, expected = model.get_weights(), copy.deepcopy(model), model(PROBE)
+    follower = keras.models.clone_model(model)
+    with rt.loading("keep"):
+        follower.set_weights(weights)
+    np.testing.assert_array_equal(best(PROBE), expected)
+    fit(model), follower(PROBE)
+    for use in (best.get_weights, lambda: best.predict(PROBE), lambda: best(PROBE)):
+        with pytest.raises(recore.InvalidArgumentError, match="another moment"):
+            use()
+    with pytest.raises(recore.InvalidArgumentError, match="being fitted"):
+        fit(model, callbacks=[callbacks.LambdaCallback(on_epoch_end=lambda *_: best.set_weights(weights))])
+    best.set_weights(weights)
+    np.testing.assert_array_equal(best(PROBE), expected)
+    with pytest.raises(recore.InvalidArgumentError, match="another moment"):
+        model.predict(PROBE)
+
+
+@pytest.mark.parametrize("keep", [shutil.copy, shutil.move])
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+def test_a_file_that_was_copied_or_moved_keeps_its_rows(disk, tmp_path, keep, suffix):
+    model, last, best = on(disk), tmp_path / f"last{suffix}", tmp_path / f"best{suffix}"
+    for epoch in range(5):
+        fit(model)
+        (model.save if suffix == ".keras" else model.save_weights)(last)
+        if epoch == 1:
+            keep(last, best)
+            expected = model(PROBE)
+    model.load_weights(best)
+    np.testing.assert_array_equal(model(PROBE), expected)
+    assert len(named(disk)) == 2
+
+
+def test_the_checkpoints_of_an_earlier_runs_early_stopping_are_dropped(python, tmp_path):
+    done = python(f"""
+import keras, numpy as np, recore, recore.tensorflow as rt
+with recore.open({str(tmp_path / "store")!r}, name="disk") as store:
+    model = keras.Sequential([rt.Embedding(store.create_table("t", {WIDTH}), "sum", carry_rows=False)])
+    model.compile("adam", "mse")
+    stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+    model.fit(np.ones((2, 3), int), np.ones((2, 3)), epochs=3, callbacks=[stop])
+""")
+    assert done.returncode == 0, done.stderr
+    with recore.open(tmp_path / "store", name="disk") as store:
+        assert named(store)
+        fit(model := build(rt.Embedding(store.table("t"), carry_rows=False), "sgd"))
+        model.save(tmp_path / "m.keras")
+        assert len(named(store)) == 1
+
+
+def wait_until_alone(store):
+    while any(it["is_connected"] for it in store.table("t")._info()["writers"]):
+        pass
+
+
+@pytest.mark.parametrize("carry_rows", [True, False])
+def test_a_job_on_servers_resumes_however_often_it_is_stopped(servers, tmp_path, carry_rows):
+    def stop(batch, logs):
+        if batch == 1 and (tmp_path / "b" / "latest.weights.h5").exists():
+            raise InterruptedError
+
+    for run in range(3):
+        with recore.connect(servers.servers, name=f"run-{run}") as store, pytest.raises(InterruptedError):
+            stops = callbacks.LambdaCallback(on_train_batch_end=stop)
+            fit(
+                on(store, carry_rows), epochs=3, callbacks=[callbacks.BackupAndRestore(tmp_path / "b"), stops]
+            )
+        wait_until_alone(servers)
+    assert servers.table("t").steps == 6
+
+
+def test_a_server_remembers_its_other_writers_over_a_restart(tmp_path):
+    with recore.serve(path=tmp_path / "0") as server, recore.connect(server.address) as store:
+        on(store, carry_rows=True).save_weights(tmp_path / "m.weights.h5")
+        recore.connect(server.address).table("t").write([1], MATRIX[:1])
+    with recore.serve(path=tmp_path / "0") as server, recore.connect(server.address) as store:
+        model = on(store, carry_rows=True)
+        with pytest.raises(recore.InvalidArgumentError, match="another client"):
+            model.load_weights(tmp_path / "m.weights.h5")

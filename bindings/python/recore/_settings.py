@@ -53,7 +53,8 @@ class Adam(Optimizer):
     """As `torch.optim.SparseAdam`, with the further settings of `torch.optim.Adam`.
 
     A row's state is its first moments, its second, and with `amsgrad` the largest second ones so far. With
-    `corrected_eps`, `eps` is added after the correction for bias, as `torch.optim.Adam` adds it.
+    `corrected_eps`, `eps` is added after the correction for bias, as `torch.optim.Adam` adds it. With
+    `keras`, that correction adds `step_offset` to the step's number.
     """
 
     lr: float = 1e-3
@@ -63,6 +64,7 @@ class Adam(Optimizer):
     decoupled_weight_decay: bool = False
     amsgrad: bool = False
     corrected_eps: bool = False
+    step_offset: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::Outcome;
 
+/// For each table, its latest clients and the times of their last changes, in order.
+pub type LastChanges = BTreeMap<String, Vec<(u64, u64)>>;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Notes {
     /// Tells this server from every other.
@@ -24,6 +27,9 @@ pub struct Notes {
     pub resume: Option<String>,
     /// Each session's last change, as it last stopped.
     pub sessions: BTreeMap<u64, Option<Outcome>>,
+    /// As it last stopped.
+    #[serde(default)]
+    pub writers: LastChanges,
 }
 
 impl Notes {
@@ -36,6 +42,7 @@ impl Notes {
             tally: 0,
             resume: None,
             sessions: BTreeMap::new(),
+            writers: BTreeMap::new(),
         }
     }
 

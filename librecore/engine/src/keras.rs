@@ -39,7 +39,8 @@ impl Keras {
             | Optimizer::RowWiseAdagrad(Adagrad { weight_decay, eps, .. }) => {
                 (weight_decay, Kind::Adagrad { eps: positive(eps) })
             }
-            Optimizer::Adam(Adam { betas, eps, weight_decay, amsgrad, .. }) => {
+            Optimizer::Adam(Adam { betas, eps, weight_decay, amsgrad, step_offset, .. }) => {
+                let step = (step + step_offset as f64).max(1.0);
                 // Keras rounds a beta before it takes the power, which shows in the fifth digit of early steps.
                 let correction = |beta: f64| 1.0 - f64::from(beta as f32).powf(step);
                 step_size *= correction(betas.1).sqrt() / correction(betas.0).max(f64::EPSILON);

@@ -40,10 +40,11 @@ optimizers! {
         eps: f64 = 1e-10; keras: bool
     }
     /// As `torch.optim.SparseAdam`, with `torch.optim.Adam`'s further settings. With `corrected_eps`, `eps` is
-    /// added after the correction for bias, as that adds it.
+    /// added after the correction for bias, as that adds it. With `keras`, that correction adds `step_offset` to
+    /// the step's number.
     Adam {
         lr: f64 = 1e-3, betas: (f64, f64) = (0.9, 0.999), eps: f64 = 1e-8, weight_decay: f64 = 0.0,
-        decoupled_weight_decay: bool = false; amsgrad: bool, corrected_eps: bool, keras: bool
+        decoupled_weight_decay: bool = false; amsgrad: bool, corrected_eps: bool, keras: bool, step_offset: i64
     }
     /// As `torch.optim.RMSprop`.
     RmsProp {
@@ -139,6 +140,7 @@ impl Optimizer {
             (Self::Adagrad(it), true) if it.lr_decay != 0.0 => "lr_decay",
             (Self::RowWiseAdagrad(_), true) => "RowWiseAdagrad",
             (Self::Adam(it), true) if it.corrected_eps => "corrected_eps",
+            (Self::Adam(it), false) if it.step_offset != 0 => "step_offset",
             (Self::Ftrl(it), false) if it.l2_shrinkage != 0.0 || it.lr_power.is_some() => {
                 "l2_shrinkage or lr_power"
             }

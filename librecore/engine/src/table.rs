@@ -13,7 +13,7 @@ use crate::lifetime::{Dropped, Lifetime};
 use crate::optimizer::check_rate;
 use crate::rows::Shape;
 use crate::storage::random;
-use crate::{DType, Description, Error, Result, Schema, Settings, require};
+use crate::{DType, Description, Error, OptimizerStep, Result, Schema, Settings, require};
 
 /// Rows of one width under 64-bit keys. Any number of threads may use it at once.
 ///
@@ -34,8 +34,8 @@ pub struct Table {
     /// As `Description::restarted_at`.
     pub(crate) restarted_at: AtomicU64,
     pub(crate) skipped_steps: AtomicU64,
-    /// The latest optimizers of a framework to step it, by `OptimizerStep::id`, in order.
-    followed: Mutex<Vec<u64>>,
+    /// The last step of each of the latest optimizers of a framework to step it, in order.
+    followed: Mutex<Vec<OptimizerStep>>,
 }
 
 /// A schema, and what calls need of it.
@@ -229,25 +229,24 @@ impl Table {
         Ok(())
     }
 
-    /// Notes that this optimizer steps it now.
-    pub fn follow(&self, optimizer: u64) {
+    /// Notes that it takes this step now.
+    pub fn follow(&self, step: OptimizerStep) {
         const REMEMBERED: usize = 64;
         let mut followed = self.followed.lock().unwrap();
-        if followed.last() != Some(&optimizer) {
-            let excess = followed.len().saturating_sub(REMEMBERED - 1);
-            followed.drain(..excess);
-            followed.push(optimizer);
-        }
+        followed.pop_if(|last| last.id == step.id);
+        let excess = followed.len().saturating_sub(REMEMBERED - 1);
+        followed.drain(..excess);
+        followed.push(step);
     }
 
     /// The one that `follow` was last given.
-    pub fn last_optimizer(&self) -> Option<u64> {
+    pub fn last_followed(&self) -> Option<OptimizerStep> {
         self.followed.lock().unwrap().last().copied()
     }
 
-    /// Whether `follow` has been given it.
+    /// Whether `follow` has been given a step of that optimizer.
     pub fn has_followed(&self, optimizer: u64) -> bool {
-        self.followed.lock().unwrap().contains(&optimizer)
+        self.followed.lock().unwrap().iter().any(|step| step.id == optimizer)
     }
 
     /// For when its optimizer state is replaced by a saved one, which may be that of any of them.

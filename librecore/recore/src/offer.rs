@@ -1,6 +1,6 @@
 //! What a framework's layer and optimizer give a table that has no settings of its own.
 
-use recore_engine::{Backend, Offer, OptimizerStep, Result, Table, require};
+use recore_engine::{Adam, Backend, Error, Offer, Optimizer, OptimizerStep, Result, Table, require};
 
 /// Says whether the table inherits its optimizer. It is called at every step, so it asks no server unless the
 /// offer would change something.
@@ -15,31 +15,50 @@ pub fn take(store: &dyn Backend, table: &Table, mut offer: Offer) -> Result<bool
     if changes(offer)? {
         store.configure(table, &|old| old.offered(table.name(), offer))?;
     }
-    if let Some(OptimizerStep { id, lr, unscaled, .. }) = offer.step {
-        table.schedule(lr, unscaled, table.last_optimizer() != Some(id))?;
-        table.follow(id);
+    if let Some(step) = offer.step {
+        table.schedule(
+            step.lr,
+            step.unscaled,
+            table.last_followed().is_none_or(|last| last.id != step.id),
+        )?;
+        table.follow(step);
     }
     Ok(table.schema().inherits.optimizer)
 }
 
 /// Works out whether the optimizer is new to the table, and whether the table's state is that optimizer's.
 fn judge(store: &dyn Backend, table: &Table, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
-    let name = table.name();
+    let (name, last) = (table.name(), table.last_followed().filter(|last| last.id == step.id));
+    offer.again = last.is_some();
+    let Some(rule) = &mut offer.optimizer else {
+        let cause = format!("table {name:?} has no rule of its own, and its optimizer has none for it");
+        return Err(Error::InvalidArgument(cause));
+    };
+    if !rule.has_state() {
+        return Ok(());
+    }
     require!(
-        offer.optimizer.is_some(),
-        "table {name:?} has no rule of its own, and its optimizer has none for it"
+        offer.again || step.number == 0 || !table.has_followed(step.id),
+        "two optimizers take turns to step table {name:?}, which holds the state of only one; leave it out of \
+         the other, or give its layer a rule of its own with optimizer="
     );
-    offer.again = table.last_optimizer() == Some(step.id);
-    if offer.optimizer.is_some_and(|it| it.has_state()) {
-        require!(
-            offer.again || step.number == 0 || !table.has_followed(step.id),
-            "two optimizers take turns to step table {name:?}, which holds the state of only one; leave it out of \
-             the other, or give its layer a rule of its own with optimizer="
-        );
+    let is_next = last.is_some_and(|last| step.number.checked_sub(1) == Some(last.number));
+    let mut offset = None;
+    if !is_next {
+        let seen = store.describe(table)?.optimizer_steps();
         // Other clients may be training it, each with an optimizer of its own.
-        offer.restart = step.number == 0
-            && store.describe(table)?.optimizer_steps() > 0
-            && store.writers(table)?.iter().all(|it| !it.is_connected || Some(it.client) == store.client());
+        if store.writers(table)?.iter().all(|it| !it.is_connected || Some(it.client) == store.client()) {
+            offer.restart = step.number == 0 && seen > 0;
+            let goes_on = !offer.restart && matches!(table.settings().optimizer, Optimizer::Adam(_));
+            offset = Some(step.number.wrapping_sub(if goes_on { seen } else { 0 }) as i64);
+        }
+    }
+    // Keras's Adam counts the optimizer's steps, and the table may have missed some.
+    if let Optimizer::Adam(adam @ Adam { keras: true, .. }) = rule {
+        adam.step_offset = match table.settings().optimizer {
+            Optimizer::Adam(own) => offset.unwrap_or(own.step_offset),
+            _ => offset.unwrap_or(0),
+        };
     }
     Ok(())
 }

@@ -51,6 +51,11 @@ class Anchors(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     def carries_rows(self) -> bool:
         return bool(getattr(self.resource, "carries_rows", self.table.name == _RESTORED))
 
+    @property
+    def is_referred(self) -> bool:
+        """Whether it is a layer's table, with `carry_rows=False`."""
+        return getattr(self.resource, "carries_rows", True) is False
+
     def finish_step(self) -> None:
         """Waits for any step of the table's store that is in the background, and raises its error."""
         ops.recore_finish_step(self.handle)
@@ -68,7 +73,8 @@ class Anchors(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
         def note_being_saved(save_type: str = "checkpoint", cache: Any = None) -> dict[str, Any]:
             if cache is not None:
                 cache[self] = True
-            return {}
+            # A checkpoint that reaches the weight, even without its layer, has the rows.
+            return {"table": self.resource} if save_type == "checkpoint" else {}
 
         weight._trackable_children = note_being_saved
         self.strategy = tf.distribute.get_strategy()

@@ -17,11 +17,13 @@ import recore
 from recore import _bulk as bulk
 from recore._settings import decode, encode
 
+from . import _copies as copies
 from . import _loads as loads
 from . import _references as references
 from . import _rollback as rollback
 from ._anchors import Anchors, size_of
 from ._library import ops
+from ._retention import Lease
 
 #: A larger matrix is made only for a table that has at least a quarter of its rows.
 MATRIX_BYTES = 1 << 30
@@ -30,9 +32,9 @@ MATRIX_BYTES = 1 << 30
 class Values(np.ndarray[Any, Any]):
     """An array that remembers where it came from. A plain copy of it loads the same rows."""
 
-    #: The table's "init", and its "client" and "writers".
+    #: The table's "init" and "keys", and its "client" and "writers".
     source: Mapping[str, Any]
-    leases: list[references.Lease]
+    leases: list[Lease]
 
     def __array_finalize__(self, parent: Any) -> None:
         self.source, self.leases = getattr(parent, "source", {}), getattr(parent, "leases", [])
@@ -77,6 +79,7 @@ def keys_and_rows(value: Any, width: int) -> tuple[NDArray[np.int64], NDArray[np
 
 def array_of(owner: Anchors, weight: Any) -> Values:
     owner.finish_step()
+    copies.check_not_stale(weight)
     table, size = owner.table, size_of(weight)
     if not owner.carries_rows:
         with references.scope(is_in_memory=True) as save:
@@ -86,12 +89,14 @@ def array_of(owner: Anchors, weight: Any) -> Values:
     source = {**table._info(), "init": encode("init", table.init, recore.Init)}
     keys = bulk.sorted_keys(table)
     is_small = 4 * size * table.width <= MATRIX_BYTES or size <= 4 * len(keys)
-    if size and is_small and ((keys >= 0) & (keys < size)).all():
+    # A matrix does not say which rows exist, and these settings depend on that.
+    drops_rows = table.admit_after > 1 or table.ttl_steps or table.max_rows
+    if size and is_small and not drops_rows and ((keys >= 0) & (keys < size)).all():
         values = _exact_rows(table, np.arange(size)).view(Values)
     else:
         # Keys without a row read from the initializer, and a field's title is kept by `np.save`.
         values = records(keys, _exact_rows(table, keys), json.dumps(source["init"])).view(Values)
-    values.source = source
+    values.source = source | {"keys": keys}
     return values
 
 
@@ -103,7 +108,7 @@ def _exact_rows(table: recore.Table, keys: NDArray[np.int64]) -> NDArray[np.floa
     return rows
 
 
-def load(owner: Anchors, weight: Any, value: Any) -> None:
+def load(owner: Anchors, weight: Any, value: Any, is_initial: bool = False) -> None:
     """Replaces the table's rows. As in Keras, the optimizer's state stays."""
     array, table = np.asarray(value), owner.table
     if array.dtype.kind == "U" and array.size == 1:
@@ -121,16 +126,24 @@ def load(owner: Anchors, weight: Any, value: Any) -> None:
         raise recore.InvalidArgumentError(
             f"the matrix has {len(rows)} rows, but the layer has input_dim={size}"
         )
-    if array.dtype.names or not source:
-        check_room(table, len(rows))
+    check_room(table, len(rows))
+
+    def check() -> None:
+        if is_initial and table.steps and len(table):
+            loads.check_may_erase(
+                f"the rows that table {table.name!r} has been trained to, for those of weights="
+            )
+        loads.check_other_writers(
+            owner, table, source, is_alike(table, source, len(source.get("keys", keys)))
+        )
+
     with loads.scope() as load:
         if not load.has(owner):
-            change = loads.Change(
-                owner,
-                lambda: replace_rows(owner, keys, rows, source.get("init")),
-                lambda: loads.check_other_writers(owner, table, source),
-            )
-            load.changes.append(change)
+            load.changes.append(loads.Change(owner, lambda: replace_rows(owner, keys, rows, source), check))
+
+
+def is_alike(table: recore.Table, saved: Mapping[str, Any], rows: int) -> bool:
+    return (saved.get("optimizer_steps"), rows) == (table._info()["optimizer_steps"], len(table))
 
 
 def _init_in(array: Any) -> Any:
@@ -147,11 +160,13 @@ def check_room(table: recore.Table, rows: int) -> None:
         )
 
 
-def replace_rows(owner: Anchors, keys: Any, rows: Any, init: Mapping[str, Any] | None) -> None:
-    table = owner.table
+def replace_rows(owner: Anchors, keys: Any, rows: Any, source: Mapping[str, Any]) -> None:
+    table, init = owner.table, source.get("init")
     if init is not None and decode(dict(init)) != table.init:
         table.configure(init=decode(dict(init)))
-    others = np.setdiff1d(bulk.sorted_keys(table), keys, assume_unique=True)
+    # A row that a matrix has only as its initial one stays if it has optimizer state to keep.
+    staying = keys if table.state_width else source.get("keys", keys)
+    others = np.setdiff1d(bulk.sorted_keys(table), staying, assume_unique=True)
     for batch in bulk.batches(table, len(others)):
         table.delete(others[batch])
     ops.recore_assign(owner.handle, keys, rows)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import recore
+from recore import _arguments as arguments
 
 from . import _inputs as inputs
-from ._layer import TABLE_OPTIONS, Embedding, LookupLayer, look_up_all
+from . import _loads as loads
+from ._layer import Embedding, LookupLayer, look_up_all
 from ._lookups import Combiner
 from ._resource import Carried
+from ._tables import take_settings
 
 _FEATURE_OPTIONS = ("embeddings_initializer", "mask_zero", "padding_id", "carry_rows")
 
@@ -38,7 +43,7 @@ class EmbeddingCollection(LookupLayer):
         store: recore.Store | None = None,
         **options: Any,
     ) -> None:
-        settings = {theirs: options.pop(ours) for ours, theirs in TABLE_OPTIONS.items() if ours in options}
+        settings = take_settings(options)
         each = {name: options.pop(name) for name in _FEATURE_OPTIONS if name in options}
         super().__init__(**options)
         if not (isinstance(features, Mapping) and features and all(isinstance(it, str) for it in features)):
@@ -57,6 +62,9 @@ class EmbeddingCollection(LookupLayer):
                     raise recore.InvalidArgumentError("give an activity_regularizer to the collection itself")
                 return feature
             if not isinstance(feature, recore.Table):
+                arguments.integer(
+                    f"feature {name!r}, unless it is a recore layer or table,", feature, 1, 65536
+                )
                 if store is None:
                     feature = Carried.private(feature, settings, private, name)
                 else:
@@ -66,8 +74,9 @@ class EmbeddingCollection(LookupLayer):
                 feature, combiner, name=layer_name, dtype=self.dtype_policy, trainable=self.trainable, **each
             )
 
-        self._names = tuple(features)
-        self._features = [layer_of(name, feature) for name, feature in features.items()]
+        # Keras saves and loads layers by their places, so those must not depend on the order of a dict.
+        self._names = tuple(sorted(features))
+        self._features = [layer_of(name, features[name]) for name in self._names]
         for name, layer in zip(self._names, self._features, strict=True):
             self._track_trackable(layer, f"feature {name}")  # TensorFlow does not look into Keras's lists.
         self.built = True
@@ -105,6 +114,16 @@ class EmbeddingCollection(LookupLayer):
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> dict[str, keras.KerasTensor]:
         return {name: layer.compute_output_spec(it) for name, layer, it in self._pairs(ids)}
+
+    def save_own_variables(self, store: Any) -> None:
+        store["names"] = np.frombuffer(json.dumps(self._names).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        """With `skip_mismatch`, an error here would only warn, and the layers would load by their places."""
+        saved = json.loads(bytes(store["names"][...])) if "names" in store.keys() else self._names  # noqa: SIM118
+        if tuple(saved) != self._names:
+            with loads.scope() as load:
+                load.refusal = f"the features {saved} were saved, but the collection has {list(self._names)}"
 
     def get_config(self) -> dict[str, Any]:
         # As objects, so that a clone knows which layers share a table.

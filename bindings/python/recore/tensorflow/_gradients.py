@@ -17,10 +17,13 @@ from ._parts import Part
 from ._wrapping import Function, around
 
 _NO_MATRIX = (
-    "a table's gradient was made dense, but its ids are not all below an input_dim. Keep it "
-    "tf.IndexedSlices: sum gradients with + or the optimizer's gradient_accumulation_steps, and not in a "
-    "variable; use the optimizer's weight_decay for a penalty; and look rows up before a tf.while_loop or "
-    "tf.map_fn"
+    "a table's gradient was made dense, by a regularizer, a penalty, a tied weight or a sum in a variable, "
+    "but its ids are not all below an input_dim. Use the optimizer's weight_decay for a penalty, and sum "
+    "gradients with + or gradient_accumulation_steps"
+)
+_LOST = (
+    "a table's gradient was made dense, and has lost its ids. Look rows up before a tf.while_loop, tf.map_fn "
+    "or RNN cell, and compute from the layer's weight, and not its .value"
 )
 
 
@@ -69,7 +72,7 @@ class RowGradients(tf.IndexedSlices):  # type: ignore[misc]
         if not isinstance(gradient, tf.IndexedSlices):
             matrix = tf.convert_to_tensor(gradient)
             if not size or not matrix.shape.is_compatible_with([size, width]):
-                raise InvalidArgumentError(_NO_MATRIX)
+                raise InvalidArgumentError(_LOST)
             dense = cls(matrix, tf.range(size, dtype=tf.int64), tf.constant([size, width], tf.int64))
             dense.is_merged = True
             return dense

@@ -45,7 +45,14 @@ def keys(given: Any) -> tf.Tensor:
     return tf.bitcast(tensor, tf.int64) if tensor.dtype == tf.uint64 else tf.cast(tensor, tf.int64)
 
 
-def check_exact(ids: tf.Tensor, dtype: tf.DType) -> None:
+def exact_range(dtype: tf.DType) -> tuple[int, int]:
+    """The least and the greatest id that it tells from all others."""
+    if dtype.is_floating:
+        return 1 - 2 ** _EXACT_BITS[dtype], 2 ** _EXACT_BITS[dtype] - 1
+    return dtype.min, dtype.max
+
+
+def check_exact(ids: tf.Tensor, dtype: tf.DType, place: str = "") -> None:
     """Refuses floats that a cast may already have merged, and ids that one to `dtype` would."""
     if ids.dtype.is_floating:
         bits = _EXACT_BITS[ids.dtype]
@@ -56,11 +63,9 @@ def check_exact(ids: tf.Tensor, dtype: tf.DType) -> None:
         _require(
             is_exact, f"{cause}. Keep the data int64, and give keras.Input and any input_signature that dtype"
         )
-    if not {ids.dtype, dtype} <= {tf.int64, tf.uint64} and dtype != tf.int64:
+    if dtype not in (tf.int64, tf.uint64):
         is_exact = tf.cast(tf.cast(ids, dtype), ids.dtype) == ids
-        _require(
-            is_exact, f'some ids do not fit the {dtype.name} of their keras.Input; give it dtype="int64"'
-        )
+        _require(is_exact, f'some ids do not fit the {dtype.name} of {place}; give it dtype="int64"')
 
 
 def _require(holds: tf.Tensor, cause: str) -> None:

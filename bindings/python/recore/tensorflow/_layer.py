@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras.src import backend
-from keras.src.models import cloning
+from keras.src.backend.common.name_scope import current_path
 
 import recore
 from recore import _arguments as arguments
-from recore._settings import SETTINGS
 
 from . import _arrays as arrays
+from . import _copies as copies
 from . import _inputs as inputs
 from . import _loads as loads
-from . import _rollback as rollback
 from . import _rules as rules
+from . import _tables as tables
 from ._initializers import initialize
 from ._lookups import Combiner, Lookup
 from ._parts import look_up
-from ._resource import Carried, Referred
+from ._resource import Referred
 from ._weight import NO_MATRIX, Weight
-from ._wrapping import Function, around
 
-#: `create_table`'s settings as the layer takes them. `dtype` is Keras's, that of the results.
-TABLE_OPTIONS = {"row_dtype" if name == "dtype" else name: name for name in SETTINGS}
+_KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+_NO_LORA = "a table has no lora_rank: a step already moves only the rows that it names"
+_NO_QUANTIZATION = (
+    'Keras cannot quantize a table: give it row_dtype=, or call layer.table.configure(dtype="bf16")'
+)
 
-#: While a model is cloned: the clone of each table, so that layers which shared one still do.
-_clones: ContextVar[dict[Referred, Referred] | None] = ContextVar("clones", default=None)
+
+class _NotQuantizedError(recore.InvalidArgumentError, NotImplementedError):
+    """`Model.quantize` warns of these, and goes on."""
 
 
 class LookupLayer(keras.layers.Layer):  # type: ignore[misc]
@@ -43,14 +44,18 @@ class LookupLayer(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         if keras.backend.backend() != "tensorflow":
             raise recore.InvalidArgumentError(f"Keras must run on TensorFlow, not {keras.backend.backend()}")
-        super().__init__(**{"autocast": False, **options})
+        if _KERAS < (3, 5):  # Earlier ones make floats of NumPy's ids.
+            raise recore.InvalidArgumentError(
+                f"the layers need Keras 3.5 or later; this is {keras.__version__}"
+            )
+        keras.layers.Layer.__init__(self, **{"autocast": False, **options})
         self.supports_jit = False  # So `Model.compile` leaves XLA off.
         self._convert_input_args = False  # Keras would narrow a list of ids, or make floats of it.
         self._allow_non_tensor_positional_args = True
 
 
 @keras.saving.register_keras_serializable("recore")
-class Embedding(LookupLayer):
+class Embedding(LookupLayer, keras.layers.Embedding):  # type: ignore[misc]
     """As `keras.layers.Embedding`, for any 64-bit ids: dense, ragged or sparse.
 
     Write `Embedding(input_dim, output_dim)`, `Embedding(output_dim)` or `Embedding(table)`. The last two may
@@ -80,7 +85,7 @@ class Embedding(LookupLayer):
         carry_rows: bool = True,
         **options: Any,
     ) -> None:
-        given = {theirs: options.pop(ours) for ours, theirs in TABLE_OPTIONS.items() if ours in options}
+        settings = tables.take_settings(options)
         _take_unused(options)
         super().__init__(**options)
         if isinstance(output_dim, str) and combiner is None:
@@ -107,21 +112,20 @@ class Embedding(LookupLayer):
         if self.input_dim is None and (self.embeddings_regularizer or self.embeddings_constraint):
             raise recore.InvalidArgumentError(f"a regularizer or constraint needs a matrix, but {NO_MATRIX}")
 
-        self._resource = _resource(
-            table, output_dim, carry_rows, {k: v for k, v in given.items() if v is not None}
-        )
+        self._resource = tables.resource_for(table, output_dim, carry_rows, settings)
         self.output_dim = self.table.width
         with backend.name_scope(self.name, caller=self):
             weight = Weight(self._resource.anchors, self.input_dim or 0, self.output_dim)
         weight.regularizer, weight.constraint = self.embeddings_regularizer, self.embeddings_constraint
         self._track_variable(weight)
-        self._anchor = weight
+        self._anchor, self._is_placed = weight, weights is not None
+        self.lora_enabled, self.lora_rank = False, None
         self.built = True
         with tf.init_scope():
             initialize(self._resource.anchors, weight, self.embeddings_initializer)
             if weights is not None:
                 is_listed = isinstance(weights, list) and len(weights) == 1 and np.ndim(weights[0]) != 1
-                arrays.load(self._resource.anchors, weight, weights[0] if is_listed else weights)
+                arrays.load(self._resource.anchors, weight, weights[0] if is_listed else weights, True)
 
     @property
     def table(self) -> recore.Table:
@@ -139,8 +143,21 @@ class Embedding(LookupLayer):
     def masked_id(self) -> int | None:
         return 0 if self.mask_zero else self.padding_id
 
+    def build(self, input_shape: Any = None) -> None:
+        """The table is there from the start."""
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        first = [named.pop("inputs")] if "inputs" in named else []  # Keras's name for the ids.
+        return super().__call__(*first, *args, **named)
+
+    def _place(self) -> None:
+        """Keras's layer makes its weight at its first call, and so with the path of the layers around it."""
+        if not self._is_placed and (path := current_path()):
+            self._anchor._path, self._is_placed = f"{path}/embeddings", True
+
     def call(self, ids: Any, weights: Any = None) -> Any:
         """Gives a row for each id or, with a combiner, for each bag. `weights` have the ids' layout."""
+        self._place()
         return look_up_all([self], [ids], [weights])[0]
 
     def compute_mask(self, ids: Any, mask: Any = None) -> Any:
@@ -154,6 +171,7 @@ class Embedding(LookupLayer):
         return (*(ids_shape[:-1] if self.combiner else ids_shape), self.output_dim)
 
     def compute_output_spec(self, ids: keras.KerasTensor, weights: Any = None) -> keras.KerasTensor:
+        self._place()
         shape = self.compute_output_shape(ids.shape)
         ragged = {"ragged": True} if is_ragged(ids) and len(shape) > 2 else {}
         return keras.KerasTensor(shape, self.compute_dtype, **ragged)
@@ -167,24 +185,33 @@ class Embedding(LookupLayer):
             "activity_regularizer",
         )
         return {
-            **super().get_config(),
-            # Keras serializes the resource itself, and so notes which layers share one.
-            "table": self._resource,
+            **keras.layers.Layer.get_config(self),
+            "table": tables.to_config(self._resource),
             **{name: getattr(self, name) for name in names},
             **{name: keras.saving.serialize_keras_object(getattr(self, name)) for name in objects},
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Embedding:
-        table = config.get("table")
-        is_clone = isinstance(table, Referred)
-        table = _clone(table) if isinstance(table, Referred) else keras.saving.deserialize_keras_object(table)
+        table = tables.from_config(config.get("table"), config.get("output_dim"))
         regularizer = keras.regularizers.get(config.get("activity_regularizer"))
         layer = cls(**{**config, "table": table, "activity_regularizer": regularizer})
-        layer._anchor.is_from_config = not is_clone
+        if layer._resource.anchors.is_referred:
+            copies.mark([layer._anchor], tables.copy_being_made())
         return layer
 
+    def _lookup_dependency(self, name: str, *args: Any) -> Any:
+        """A `tf.train.Checkpoint` of Keras's own layer has its matrix under this name."""
+        return self._anchor if name == "_embeddings" else super()._lookup_dependency(name, *args)
+
+    def enable_lora(self, *args: Any, **named: Any) -> NoReturn:
+        raise recore.InvalidArgumentError(_NO_LORA)
+
+    def quantize(self, *args: Any, **named: Any) -> NoReturn:
+        raise _NotQuantizedError(_NO_QUANTIZATION)
+
     def save_own_variables(self, store: Any) -> None:
+        copies.check_not_stale(self._anchor)
         for field, tensor in self._resource.save().items():
             store[field] = tensor.numpy()
         optimizer = self._resource.anchors.optimizer
@@ -206,7 +233,7 @@ def look_up_all(layers: Sequence[Embedding], ids: Sequence[Any], weights: Sequen
     """One call for each store."""
     plans = []
     for layer, its_ids, its_weights in zip(layers, ids, weights, strict=True):
-        rollback.check_not_stale(layer._anchor)
+        copies.check_not_stale(layer._anchor)
         padding = layer.masked_id if layer.combiner else layer.padding_id
         plans.append(Lookup(layer.output_dim, layer.combiner, padding).plan(its_ids, its_weights))
     handles, anchors = [it._resource.anchors.handle for it in layers], [it._anchor.anchor() for it in layers]
@@ -227,47 +254,8 @@ def _take_unused(options: dict[str, Any]) -> None:
         warnings.warn("Argument `input_length` is deprecated. Just remove it.", stacklevel=3)
     options.pop("lora_alpha", None)
     if options.pop("lora_rank", None):
-        raise recore.InvalidArgumentError(
-            "a table has no lora_rank: a step already moves only the rows that it names"
-        )
+        raise recore.InvalidArgumentError(_NO_LORA)
     if options.pop("quantization_config", None):
-        raise recore.InvalidArgumentError(
-            'a table has no quantization_config: give it row_dtype="int8" or "bf16"'
-        )
-
-
-def _resource(table: Any, width: Any, carry_rows: bool, given: dict[str, Any]) -> Referred:
-    if isinstance(table, Referred):
-        return table
-    if isinstance(table, recore.Table):
-        if given:
-            raise recore.InvalidArgumentError(f"a table that exists has its own {' and '.join(given)}")
-        if width not in (None, table.width):
-            raise recore.InvalidArgumentError(f"output_dim is {width}, but the table has width {table.width}")
-        if not carry_rows and re.fullmatch("store-[0-9a-f]{16}", table.store.name):
-            raise recore.InvalidArgumentError("carry_rows=False needs a store that was opened with a name")
-        return (Carried if carry_rows else Referred).of(table)
-    if not carry_rows:
-        raise recore.InvalidArgumentError(
-            "carry_rows=False is for a table that you give: a new one would be lost"
-        )
-    return Carried.private(arguments.integer("output_dim, the table's width,", width, 1, 65536), given)
-
-
-def _clone(resource: Referred) -> Referred:
-    """A table that is carried starts afresh."""
-    clones = _clones.get()
-    clones = {} if clones is None else clones
-    if resource not in clones:
-        clones[resource] = resource.from_config({**resource.get_config(), "copy_of": None})
-    return clones[resource]
-
-
-@around(cloning, "_clone_functional_model", "_clone_sequential_model")
-def _keep_sharing(clone: Function, *args: Any, **named: Any) -> Any:
-    outer = _clones.get()
-    token = _clones.set({} if outer is None else outer)
-    try:
-        return clone(*args, **named)
-    finally:
-        _clones.reset(token)
+        raise recore.InvalidArgumentError(_NO_QUANTIZATION)
+    if "store" in options:
+        raise recore.InvalidArgumentError("to use a store, write Embedding(store.create_table(name, width))")

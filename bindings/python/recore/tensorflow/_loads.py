@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -37,6 +37,8 @@ class Load:
     base_rates: dict[Anchors, float] = field(default_factory=dict)
     #: For each store that it rolls back, by name, the checkpoint's uid.
     checkpoints: dict[str, str] = field(default_factory=dict)
+    #: Why it must change no table.
+    refusal: str | None = None
     is_abandoned: bool = False
 
     def has(self, owner: Anchors) -> bool:
@@ -45,6 +47,7 @@ class Load:
 
 _current: ContextVar[Load | None] = ContextVar("load", default=None)
 _asked: ContextVar[str | None] = ContextVar("rows", default=None)
+_is_resuming = ContextVar("is_resuming", default=False)
 
 
 @contextmanager
@@ -55,11 +58,26 @@ def loading(rows: Literal["replace", "keep"]) -> Iterator[None]:
         rows: "replace" loads them even if that erases what other clients, or other tables of the store, have
             gained since the save. "keep" leaves them as they are, and loads only the dense weights.
     """
-    token = _asked.set(arguments.choice("rows", rows, "replace", "keep"))
+    with _setting(_asked, arguments.choice("rows", rows, "replace", "keep")):
+        yield
+
+
+def resuming() -> AbstractContextManager[None]:
+    """Every client that has gone is taken for an earlier run of this job."""
+    return _setting(_is_resuming, True)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _asked.reset(token)
+        variable.reset(token)
+
+
+def keeps_rows() -> bool:
+    return _asked.get() == "keep"
 
 
 def current() -> Load | None:
@@ -77,7 +95,10 @@ def scope(dense: Callable[[], Iterable[Any]] = tuple) -> Iterator[Load]:
     token = _current.set(load := Load())
     try:
         yield load
-        if not load.is_abandoned and _asked.get() != "keep":
+        if load.refusal and not keeps_rows():
+            remedy = 'For the dense weights alone, load within recore.tensorflow.loading("keep")'
+            raise recore.InvalidArgumentError(f"{load.refusal}, so nothing was loaded. {remedy}")
+        if not load.is_abandoned and not keeps_rows():
             _commit(load.changes)
     except Exception:
         load.is_abandoned = True
@@ -114,12 +135,18 @@ def check_may_erase(what: str) -> None:
         )
 
 
-def check_other_writers(owner: Anchors, table: recore.Table, saved: Mapping[str, Any]) -> None:
-    """Refuses to erase another client's changes. `saved` has the "client" and "writers" of the save."""
+def check_other_writers(
+    owner: Anchors, table: recore.Table, saved: Mapping[str, Any], is_alike: bool
+) -> None:
+    """Refuses to erase another client's changes.
+
+    `saved` has the "client" and "writers" of the save. The table `is_alike` if it has as many rows and
+    steps as then, as it has once a client has loaded that save.
+    """
     if not table.store.servers:
         return
     now, writers = table._info(), saved.get("writers", [])
-    seen = {(it["client"], it["shard"]): it["time"] for it in sorted(writers, key=lambda it: it["time"])}
+    seen = {(it["client"], it["shard"]): it["time"] for it in writers}
     # A job that has ended may be resumed from its own files. Any of its workers may have written them.
     job = {saved.get("client")}
     if writers and replicas.has_workers(owner.strategy):
@@ -127,6 +154,6 @@ def check_other_writers(owner: Anchors, table: recore.Table, saved: Mapping[str,
     for writer in now["writers"]:
         client = writer["client"]
         is_saved = writer["time"] <= seen.get((client, writer["shard"]), 0)
-        is_own = client == now["client"] or (client in job and not writer["is_connected"])
-        if not (is_saved or is_own) and len(table):
+        has_ended = not writer["is_connected"] and (client in job or is_alike or _is_resuming.get())
+        if not (is_saved or has_ended or client == now["client"]) and len(table):
             check_may_erase(f"what another client has written to table {table.name!r}")

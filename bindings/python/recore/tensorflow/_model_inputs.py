@@ -12,7 +12,7 @@ from keras.src.models import cloning
 from keras.src.models.functional import Functional
 
 from ._anchors import Anchors
-from ._inputs import check_exact
+from ._inputs import check_exact, exact_range
 from ._layer import Embedding, LookupLayer, is_ragged
 from ._wrapping import Function, around
 
@@ -72,10 +72,20 @@ def _keep_ids_exact(convert: Function, model: Any, data: Any) -> Any:
         dtype = converted[at].dtype
         if use.is_only_ids:
             converted[at] = uncast
-        elif uncast.dtype != dtype and (uncast.dtype.is_integer or dtype.is_integer):
+        # Floats that a cast has merged are refused by the layer itself, unless they have been widened since.
+        elif uncast.dtype != dtype and (
+            dtype.is_integer or (uncast.dtype.is_floating and dtype == tf.float64)
+        ):
             flat = getattr(uncast, "flat_values", getattr(uncast, "values", uncast))
-            check_exact(flat, dtype)
+            check_exact(flat, dtype, f"keras.Input {model._inputs[at].name!r}")
     return converted
+
+
+@around(keras.Sequential, "build")
+def _leave_casts_to_its_graph(build: Function, model: Any, input_shape: Any = None) -> None:
+    build(model, input_shape)
+    if _graph_of(model):
+        model._convert_input_args, model._allow_non_tensor_positional_args = False, True
 
 
 @around(cloning, "_clone_functional_model", "_clone_sequential_model")
@@ -101,22 +111,27 @@ def _graph_of(model: Any) -> Any:
 
 
 def _exact_signature(model: Any) -> Any:
-    """None, unless a dense one would make a table look up the padding of ragged or sparse ids."""
+    """None, unless Keras's would make a table look up padding, or could not hold ids that a table has."""
     if (model := _graph_of(model)) is None:
         return None
-    unpadded = {
-        id(tensor)
-        for tensor, use in zip(model._inputs, _uses(model), strict=True)
-        if (is_ragged(tensor) or tensor.sparse) and any(layer.padding_id is None for layer in use.layers)
-    }
+    exact = {id(it): _exact_spec(it, use) for it, use in zip(model._inputs, _uses(model), strict=True)}
+    if not any(exact.values()):
+        return None
+    return tf.nest.map_structure(
+        lambda it: exact[id(it)] or tf.TensorSpec((None, *it.shape[1:]), it.dtype, it.name),
+        model._inputs_struct,
+    )
 
-    def spec(tensor: Any) -> Any:
-        shape = (None, *tensor.shape[1:])
-        if id(tensor) not in unpadded:
-            return tf.TensorSpec(shape, tensor.dtype, tensor.name)
-        return (tf.SparseTensorSpec if tensor.sparse else tf.RaggedTensorSpec)(shape, tensor.dtype)
 
-    return tf.nest.map_structure(spec, model._inputs_struct) if unpadded else None
+def _exact_spec(tensor: Any, use: Use) -> Any:
+    shape, dtype = (None, *tensor.shape[1:]), tf.as_dtype(tensor.dtype)
+    if use.is_only_ids and dtype not in (tf.int64, tf.uint64):
+        low, high = exact_range(dtype)
+        batches = (keys for layer in use.layers for keys, _ in layer.table.scan())
+        dtype = dtype if all(low <= keys.min() and keys.max() <= high for keys in batches) else tf.int64
+    if (is_ragged(tensor) or tensor.sparse) and any(layer.padding_id is None for layer in use.layers):
+        return (tf.SparseTensorSpec if tensor.sparse else tf.RaggedTensorSpec)(shape, dtype)
+    return None if dtype == tensor.dtype else tf.TensorSpec(shape, dtype, tensor.name)
 
 
 def _serving_function(model: Any) -> Any:

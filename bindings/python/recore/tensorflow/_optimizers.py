@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from . import _copies as copies
 from . import _loads as loads
 from . import _rules as rules
 from . import _steps as steps
@@ -56,6 +58,7 @@ def _apply(apply: Function, optimizer: Any, grads: Any, trainable_variables: Any
             check_outside_xla()
             steps.check_can_step(optimizer, owner, weight)
             grads[at] = RowGradients.of(grad, weight)
+            _put_off_decay(optimizer)
     return apply(optimizer, grads, given)
 
 
@@ -92,12 +95,15 @@ def _clip(clip: Function, optimizer: Any, grads: Any) -> Any:
     return list(map(rebuilt, grads, clip(optimizer, _values(grads))))
 
 
-_decay = _Optimizer._apply_weight_decay
+def _put_off_decay(optimizer: Any) -> None:
+    """Until the tables have stepped. It is set on the instance, since a subclass may have its own."""
+    held, own = weakref.ref(optimizer), type(optimizer)._apply_weight_decay
 
+    def decay(variables: Any) -> None:
+        if not any(Anchors.owners(variables)):
+            own(held(), variables)
 
-@around(_Optimizer, "_apply_weight_decay")
-def _decay_later(decay: Function, optimizer: Any, variables: Any) -> Any:
-    return None if any(Anchors.owners(variables)) else decay(optimizer, variables)
+    vars(optimizer).setdefault("_apply_weight_decay", decay)
 
 
 @around(_Optimizer, "_backend_update_step")
@@ -107,10 +113,11 @@ def _step(update: Function, optimizer: Any, grads: Any, variables: Any, learning
     updates = [steps.Update(owner, owner.weight_of(it), grad) for owner, it, grad in triples if owner]
     if not updates:
         return update(optimizer, grads, variables, learning_rate)
+    copies.note_step([it.weight for it in updates])
     dense = [(it, grad) for owner, it, grad in triples if not owner]
     with tf.control_dependencies(steps.step(optimizer, updates, learning_rate)):
         if dense:
-            _decay(optimizer, [it for it, _ in dense])
+            optimizer._apply_weight_decay([it for it, _ in dense])
             update(optimizer, [grad for _, grad in dense], [it for it, _ in dense], learning_rate)
     return None
 
@@ -132,7 +139,7 @@ def _set_state(set_weights: Function, optimizer: Any, weights: Any) -> None:
     own = [(it, value) for it, value in pairs if isinstance(it, Slot | Accumulator)]
     set_weights(
         optimizer,
-        [tf.zeros(it.shape) if isinstance(it, Slot | Accumulator) else value for it, value in pairs],
+        [it.value if isinstance(it, Slot | Accumulator) else value for it, value in pairs],
     )
     for slot, value in own:
         slot.assign(value)

@@ -17,6 +17,7 @@ import recore
 from recore._settings import decode
 
 from . import _arrays as arrays
+from . import _copies as copies
 from . import _loads as loads
 from . import _references as references
 from . import _rollback as rollback
@@ -74,7 +75,14 @@ class Referred(tf.saved_model.experimental.TrackableResource):  # type: ignore[m
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Referred:
-        return cls.of(recore.find(config["store"]).table(config["name"]))
+        try:
+            store = recore.find(config["store"])
+        except recore.NotFoundError as cause:
+            remedy = f"recore.open or recore.connect, and name={config['store']!r}"
+            raise recore.NotFoundError(
+                f"{cause}. It has the model's rows: open it first, with {remedy}"
+            ) from None
+        return cls.of(store.table(config["name"]))
 
     def save(self) -> dict[str, tf.Tensor]:
         def handle() -> Any:
@@ -93,6 +101,8 @@ class Referred(tf.saved_model.experimental.TrackableResource):  # type: ignore[m
         # A file of format 1 has only the names.
         if text := bytes(np.asarray(saved["handle"], np.uint8)).split(b"\0", 2)[-1]:
             rollback.load(self.anchors, weight, references.Reference.decode(text))
+        elif weight is not None:
+            copies.mark([weight], None)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         """Also called to learn the fields, and for a SavedModel, which serves the store as it then is."""
@@ -181,16 +191,17 @@ class Carried(Referred):
             # In Keras, an optimizer's state changes only if the optimizer is loaded too.
             is_loaded = any(owner in Anchors.owners(it._trainable_variables) for it in load.optimizers)
             is_left = owner.optimizer is not None and owner.optimizer() is not None and not is_loaded
-            if weight is not None and is_left and self.table.state_width and self.table._native.offer("{}"):
-                arrays.replace_rows(owner, keys, rows, settings["init"])
+            if is_left and self.table.state_width and self.table._native.offer("{}"):
+                arrays.replace_rows(owner, keys, rows, {"init": settings["init"]})
             else:
                 self._import(saved)
 
+        def check() -> None:
+            loads.check_other_writers(owner, self.table, info, arrays.is_alike(self.table, info, len(rows)))
+
         with loads.scope() as load:
             if not load.has(owner):
-                load.changes.append(
-                    loads.Change(owner, apply, lambda: loads.check_other_writers(owner, self.table, info))
-                )
+                load.changes.append(loads.Change(owner, apply, check))
 
     def _import(self, saved: Mapping[str, Any]) -> Any:
         return ops.recore_import(handle_of(self), *(saved[field] for field in self.fields))

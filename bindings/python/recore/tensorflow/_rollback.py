@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import asdict
 from typing import Any
 
 import recore
 from recore import _bulk as bulk
 
+from . import _copies as copies
 from . import _loads as loads
 from ._anchors import Anchors
 from ._references import Reference, digests
-
-#: The models that are being fitted.
-fitting: list[Any] = []
 
 
 def load(owner: Anchors, weight: Any, reference: Reference) -> None:
@@ -23,10 +22,14 @@ def load(owner: Anchors, weight: Any, reference: Reference) -> None:
         raise recore.InvalidArgumentError(
             f"what was saved is table {reference.table!r}, and not {table.name!r}"
         )
+    weights = [weight] if weight is not None else owner.weights()
+    if loads.keeps_rows():
+        copies.mark(weights, None)
     with loads.scope() as load:
-        load.weights += [weight] if weight is not None else owner.weights()
+        load.weights += weights
         if reference.uid is None:
-            load.changes.append(loads.Change(owner, lambda: None, lambda: _check_unchanged(table, reference)))
+            check = functools.partial(_check_unchanged, table, reference)
+            load.changes.append(loads.Change(owner, lambda: _note_loaded(load), check))
         elif table.store.name not in load.checkpoints:
             load.checkpoints[table.store.name] = reference.uid
             change = loads.Change(
@@ -44,17 +47,8 @@ def _check_unchanged(table: recore.Table, reference: Reference) -> None:
         raise recore.InvalidArgumentError(
             f"table {table.name!r} has changed since the save, which could take no checkpoint of its store, "
             "so nothing was loaded. Give the store a path, or the layer carry_rows=True. For the dense "
-            "weights "
-            'alone, load within recore.tensorflow.loading("keep")'
+            'weights alone, load within recore.tensorflow.loading("keep")'
         )
-
-
-def _others(store: recore.Store, load: loads.Load) -> list[Any]:
-    """If the load makes a new model, the weights of the older ones that use the store."""
-    if not any(getattr(it, "is_from_config", False) for it in load.weights):
-        return []
-    owners = [it for it in list(Anchors.alive) if getattr(it.resource, "store_name", None) == store.name]
-    return [it for owner in owners for it in owner.weights() if all(it is not own for own in load.weights)]
 
 
 def _check(owner: Anchors, reference: Reference, load: loads.Load) -> None:
@@ -68,8 +62,8 @@ def _check(owner: Anchors, reference: Reference, load: loads.Load) -> None:
     stats = store.stats()
     if bulk.is_at(store, uid) or stats["read_only"]:
         return
-    others = {id(it) for it in _others(store, load)}
-    if any(id(it) in others for model in fitting for it in model.weights):
+    others = {id(it) for it in copies.weights_on(store)} - {id(it) for it in load.weights}
+    if any(id(it) in others for model in copies.fitting for it in model.trainable_weights):
         raise recore.InvalidArgumentError(
             f"loading this model would roll back store {store.name!r}, which another is being fitted on; "
             "load it in a process that has opened the store with read_only=True"
@@ -78,21 +72,18 @@ def _check(owner: Anchors, reference: Reference, load: loads.Load) -> None:
     for name, digest in digests(stats).items():
         if name not in own and digest != reference.digests.get(name):
             loads.check_may_erase(f"the changes to table {name!r}, which is in the same store")
-        loads.check_other_writers(owner, store.table(name), asdict(reference))
+        is_alike = digest == reference.digests.get(name)
+        loads.check_other_writers(owner, store.table(name), asdict(reference), is_alike)
 
 
 def _roll_back(store: recore.Store, reference: Reference, load: loads.Load) -> None:
-    left_behind = [] if bulk.is_at(store, str(reference.uid)) else _others(store, load)
+    moves = not bulk.is_at(store, str(reference.uid))
     bulk.go_to(store, str(reference.uid))
-    for weight in left_behind:
-        weight.is_stale = True
-    for weight in load.weights:
-        weight.is_stale = weight.is_from_config = False
+    _note_loaded(load)
+    if moves:
+        copies.leave_behind(load.weights, copies.weights_on(store))
 
 
-def check_not_stale(weight: Any) -> None:
-    if getattr(weight, "is_stale", False):
-        raise recore.InvalidArgumentError(
-            "load_model has rolled back the store of this model's table, so its dense weights are of another "
-            "moment. Use the model that was loaded, or call load_weights on this one"
-        )
+def _note_loaded(load: loads.Load) -> None:
+    is_copy = any(copies.copy_of(it) is not None for it in load.weights)
+    copies.mark(load.weights, object() if is_copy else None)

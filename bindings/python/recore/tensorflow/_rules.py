@@ -49,8 +49,10 @@ _FLAGS = ("nesterov", "amsgrad", "centered")
 class Record:
     """What is kept for each optimizer."""
 
-    #: The rate that it was made with, if that was a number.
+    #: Its rate before its first step, if that is a number.
     base_lr: float | None = None
+    #: Whether it has begun to train.
+    is_settled: bool = False
     id: int = field(default_factory=lambda: secrets.randbits(62))
     #: A schedule or function that it has had, with its full rate.
     schedule: tuple[Any, float] | None = None
@@ -64,41 +66,67 @@ def record_of(optimizer: Any) -> Record:
 
 
 @around(keras.optimizers.Optimizer, "__init__")
-def _note_base_rate(init: Function, optimizer: Any, *args: Any, **named: Any) -> None:
+def _note_first_rate(init: Function, optimizer: Any, *args: Any, **named: Any) -> None:
     init(optimizer, *args, **named)
     rate = args[0] if args else named.get("learning_rate")
     _records[optimizer] = Record(rate if isinstance(rate, float) else None)
 
 
+def note_base_rate(optimizer: Any) -> None:
+    """Until its first step, setting an optimizer's rate sets the base rate."""
+    for inner in getattr(optimizer, "optimizers", [getattr(optimizer, "inner_optimizer", optimizer)]):
+        if isinstance(getattr(inner, "_learning_rate", None), backend.Variable):
+            record = record_of(inner)
+            with tf.init_scope():
+                is_new = not record.is_settled and inner._iterations.numpy() == 0
+                if record.base_lr is None or is_new:
+                    record.base_lr = _shortest(inner._learning_rate.numpy())
+            record.is_settled = True
+
+
+def _shortest(rate: Any) -> float:
+    return float(str(np.float32(rate)))
+
+
 def base_rate(optimizer: Any) -> float:
     """The rate that a callback or a schedule scales."""
     record, rate = record_of(optimizer), optimizer._learning_rate
-    with tf.init_scope():
-        if not callable(rate):
-            record.base_lr = float(rate.numpy()) if record.base_lr is None else record.base_lr
-            return record.base_lr
-        if record.schedule is None or record.schedule[0] is not rate:
-            is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-            record.schedule = rate, _peak(rate) if is_schedule else float(rate())
-    return float(str(np.float32(record.schedule[1])))
+    if not callable(rate):
+        note_base_rate(optimizer)
+        return record.base_lr or 0.0
+    if record.schedule is None or record.schedule[0] is not rate:
+        is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+        with tf.init_scope():
+            record.schedule = rate, _shortest(_full_rate(rate) if is_schedule else rate())
+    return record.schedule[1]
 
 
-def _peak(schedule: Any) -> float:
-    """A warm-up starts far below the full rate. This narrows in on the highest of the first 2**24 steps."""
+def _full_rate(schedule: Any) -> float:
+    """Its peak, since a warm-up starts far below that. One that never stops rising has only its first."""
+
+    def rate_at(step: int) -> float:
+        try:
+            return float(schedule(tf.constant(step, tf.int64)))
+        except Exception:  # It may cover only the steps that it was made for.
+            return 0.0
+
     steps = np.unique(np.geomspace(1, 2**24, 25).round().astype(int) - 1)
+    rates = np.nan_to_num([rate_at(it) for it in steps], posinf=np.inf)
+    if rates.argmax() == len(steps) - 1 or np.isinf(rates).any():
+        return float(rates[(rates > 0).argmax()])
     while True:
-        rates = np.nan_to_num([float(schedule(tf.constant(it, tf.int64))) for it in steps], posinf=0)
         best = int(rates.argmax())
         low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
         if high - low <= 2:
             return float(rates[best])
         steps = np.unique([steps[best], *np.linspace(low, high, 9).round().astype(int)])
+        rates = np.nan_to_num([rate_at(it) for it in steps])
 
 
 def _kind(optimizer: Any) -> tuple[Any, dict[str, str]] | None:
     """A subclass with a step of its own may do anything, and so may a setting that is a variable."""
     for kind, found in _KINDS.items():
-        steps = ("update_step", "_backend_update_step")
+        steps = ("update_step", "_backend_update_step", "_apply_weight_decay")
         if isinstance(optimizer, kind) and all(
             getattr(type(optimizer), it) is getattr(kind, it) for it in steps
         ):
@@ -139,8 +167,14 @@ def encoded_rule(optimizer: Any, weight: Any) -> str:
 
 
 def no_rule(optimizer: Any, weight: Any) -> recore.InvalidArgumentError:
+    name = type(optimizer).__name__
+    is_plain = any(name == it.__name__ for it in (*_KINDS, keras.optimizers.AdamW))
+    remedy = (
+        "Make all its settings but the rate numbers"
+        if is_plain
+        else "Use SGD, Adagrad, Adam, AdamW, RMSprop or Ftrl"
+    )
     return recore.InvalidArgumentError(
-        f"{type(optimizer).__name__} has no fused rule for {getattr(weight, 'path', weight.name)}. Use SGD, "
-        "Adagrad, Adam, AdamW, RMSprop or Ftrl, with numbers for all settings but the rate, or give the "
-        "layer a rule of its own, such as optimizer=recore.Adam(lr=0.01)"
+        f"{'this ' if is_plain else ''}{name} has no fused rule for {getattr(weight, 'path', weight.name)}. "
+        f"{remedy}, or give the layer a rule of its own, such as optimizer=recore.Adam(lr=0.01)"
     )

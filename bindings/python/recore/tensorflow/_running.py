@@ -12,18 +12,19 @@ import tensorflow as tf
 
 import recore
 
-from . import _rollback as rollback
+from . import _copies as copies
+from . import _rules as rules
 from ._anchors import Anchors
 from ._steps import NOT_FINITE, is_in_train_function
 from ._wrapping import Function, around
-from ._xla import may_have_tables
+from ._xla import is_built
 
 
 @around(keras.Model, "make_train_function", "make_test_function", "make_predict_function")
 def _refuse_stale_weights(make: Function, model: Any, force: bool = False) -> Any:
     """Keras calls these each time, and the layers only when it traces them."""
     for weight in model.weights if Anchors.alive else ():
-        rollback.check_not_stale(weight)
+        copies.check_not_stale(weight)
     return make(model, force)
 
 
@@ -34,7 +35,8 @@ class _TrainFunction:
         self._model, self._step = weakref.ref(model), model.train_function
         #: Whether a table's refusal of a gradient becomes a loss that is NaN.
         self.reports_nan = False
-        is_graph = isinstance(self._step, tf.types.experimental.PolymorphicFunction)  # As in Keras 3.0.
+        self._copies_seen = 0
+        is_graph = isinstance(self._step, tf.types.experimental.PolymorphicFunction)  # As in Keras 3.5.
         is_single = model.steps_per_execution == 1 and not model.run_eagerly
         self._is_plain = is_single and not is_graph and Anchors.any_in(model)
         #: The spec of the last dataset's batches, and `_traced` for it.
@@ -53,6 +55,9 @@ class _TrainFunction:
         return self._graph._call_flat(tf.nest.flatten(next(data)), self._graph.captured_inputs)
 
     def __call__(self, data: Any) -> Any:
+        if self._copies_seen != copies.version and (model := self._model()):
+            copies.note_step(model.trainable_weights)
+            self._copies_seen = copies.version
         token = is_in_train_function.set(True)
         try:
             logs = self._run(data)
@@ -62,7 +67,7 @@ class _TrainFunction:
             logs = {"loss": math.nan}
         finally:
             is_in_train_function.reset(token)
-        if self._model() not in rollback.fitting:
+        if self._model() not in copies.fitting:
             _finish_steps(self._model())
         return logs
 
@@ -79,7 +84,9 @@ def _traced(step: Function, spec: Any) -> Any:
 @around(keras.Model, "make_train_function")
 def _make_train_function(make: Function, model: Any, force: bool = False) -> Any:
     result = make(model, force)
-    if may_have_tables(model) and not isinstance(model.train_function, _TrainFunction):
+    if (Anchors.any_in(model) or not is_built(model)) and not isinstance(
+        model.train_function, _TrainFunction
+    ):
         model.train_function = _TrainFunction(model)
     return result
 
@@ -92,18 +99,19 @@ def _finish_steps(model: Any) -> None:
 
 @around(keras.callbacks.CallbackList, "on_epoch_end")
 def _end_epoch(on_epoch_end: Function, callbacks: Any, *args: Any, **named: Any) -> None:
-    if isinstance(getattr(callbacks.model, "train_function", None), _TrainFunction):
+    if isinstance(getattr(getattr(callbacks, "model", None), "train_function", None), _TrainFunction):
         _finish_steps(callbacks.model)
     on_epoch_end(callbacks, *args, **named)
 
 
 @around(keras.Model, "fit")
 def _fit(fit: Function, model: Any, *args: Any, **named: Any) -> Any:
-    rollback.fitting.append(model)
+    copies.fitting.append(model)
+    rules.note_base_rate(getattr(model, "optimizer", None))  # Before a callback changes it.
     try:
         return fit(model, *args, **named)
     finally:
-        rollback.fitting.remove(model)
+        copies.fitting.remove(model)
         if isinstance(model.train_function, _TrainFunction):
             model.train_function.reports_nan = False
             with suppress(recore.Error, tf.errors.OpError):  # One is left only if `fit` has another error.
@@ -113,5 +121,5 @@ def _fit(fit: Function, model: Any, *args: Any, **named: Any) -> Any:
 @around(keras.callbacks.TerminateOnNaN, "on_train_begin")
 def _let_it_act(on_train_begin: Function, callback: Any, *args: Any, **named: Any) -> None:
     on_train_begin(callback, *args, **named)
-    if callback.model in rollback.fitting and isinstance(callback.model.train_function, _TrainFunction):
+    if callback.model in copies.fitting and isinstance(callback.model.train_function, _TrainFunction):
         callback.model.train_function.reports_nan = True

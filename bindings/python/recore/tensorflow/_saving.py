@@ -17,6 +17,7 @@ from recore import InvalidArgumentError
 from . import _arrays as arrays
 from . import _loads as loads
 from . import _references as references
+from . import _retention as retention
 from ._anchors import Anchors
 from ._wrapping import Function, around
 
@@ -81,12 +82,35 @@ def _load_state(load_state: Function, saveable: Any, *args: Any, **named: Any) -
 def _drop_backups(on_train_end: Function, callback: Any, *args: Any, **named: Any) -> None:
     on_train_end(callback, *args, **named)
     if callback.delete_checkpoint and Anchors.any_in(callback.model):
-        references.release(callback._weights_path)
+        retention.release(callback._weights_path)
+
+
+@around(keras.callbacks.BackupAndRestore, "on_train_begin")
+def _resume(on_train_begin: Function, *args: Any, **named: Any) -> None:
+    with loads.resuming():
+        on_train_begin(*args, **named)
+
+
+@around(keras.callbacks.EarlyStopping, "on_epoch_end")
+def _keep_best_for_now(on_epoch_end: Function, *args: Any, **named: Any) -> None:
+    token = retention.is_transient.set(True)
+    try:
+        on_epoch_end(*args, **named)
+    finally:
+        retention.is_transient.reset(token)
+
+
+@around(type(keras.export.ExportArchive()), "track")
+def _track_tables(track: Function, archive: Any, resource: Any) -> None:
+    """Keras does not find a resource within nested lists and dicts."""
+    track(archive, resource)
+    for owner in dict.fromkeys(filter(None, Anchors.owners(getattr(resource, "weights", ())))):
+        track(archive, owner.resource)
 
 
 @around(tf.train.Checkpoint, "_write")
 def _write_checkpoint(write: Function, checkpoint: Any, file_prefix: Any, *args: Any, **named: Any) -> Any:
-    with references.scope(file_prefix, suffix=".index"):
+    with references.scope(file_prefix):
         return write(checkpoint, file_prefix, *args, **named)
 
 
@@ -108,7 +132,7 @@ def _drop_with_file(delete: Function, filespec: str) -> None:
     """For `tf.train.CheckpointManager`."""
     delete(filespec)
     if filespec.endswith(".index"):
-        references.release(filespec.removesuffix(".index"))
+        retention.release(filespec.removesuffix(".index"))
 
 
 @around(legacy_h5_format, "save_model_to_hdf5")

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src import backend
 
+from recore import InvalidArgumentError
 from recore import _bulk as bulk
 
 from . import _arrays as arrays
@@ -46,11 +47,26 @@ class Slot(backend.Variable):  # type: ignore[misc]
         return arrays.records(keys, table.read(keys, state=True)[1][:, self._columns])
 
     def assign(self, value: Any) -> Any:
-        if not tf.is_tensor(value) and len(value):
-            keys, buffers = arrays.keys_and_rows(value, self._width)
+        optimizer = self._optimizer()
+        if isinstance(value, tf.Tensor) and value.shape[0] == 0:
+            # A count of zero restarts the state by itself.
+            if not (tf.executing_eagerly() and optimizer is not None and optimizer._iterations.numpy() == 0):
+                raise InvalidArgumentError(
+                    "a table's optimizer state is no tensor. To start it afresh, make a new optimizer; to "
+                    "copy it, assign what its variable's numpy() gave"
+                )
+        elif len(array := value.numpy() if tf.is_tensor(value) else value):
+            keys, buffers = arrays.keys_and_rows(array, self._width)
             with loads.scope() as load:
                 load.changes.append(loads.Change(self._owner, lambda: self._write(keys, buffers)))
         return value
+
+    def _restore_from_tensors(self, saved: Any) -> None:
+        """Only a checkpoint of Keras's own layer has rows here."""
+        if tf.executing_eagerly():
+            with loads.scope() as load:
+                load.optimizers.append(self._optimizer())
+                self.assign(saved["VARIABLE_VALUE"].numpy())
 
     def _write(self, keys: Any, buffers: Any) -> None:
         table, optimizer = self._owner.table, self._optimizer()
@@ -58,8 +74,6 @@ class Slot(backend.Variable):  # type: ignore[misc]
         if optimizer is None or rule is None or not table._native.offer(json.dumps({"optimizer": rule})):
             return
         self._owner.optimizer = self._optimizer
-        if table._info()["optimizer_steps"] != (steps := int(optimizer.iterations.numpy())):
-            table.steps = steps
         for batch in bulk.batches(table, len(keys)):
             rows, state = table.read(keys[batch], state=True)
             differs = (state[:, self._columns] != buffers[batch]).any(1)
@@ -87,6 +101,11 @@ class Accumulator(backend.Variable):  # type: ignore[misc]
         keys, firsts = np.unique(gradients.indices.numpy(), return_index=True)
         records = arrays.records(keys, gradients.values.numpy()[firsts])
         return records.view(np.uint8).reshape(-1, records.itemsize)  # Keras's files take no records.
+
+    def _restore_from_tensors(self, saved: Any) -> None:
+        """Only a checkpoint of Keras's own layer has rows here."""
+        if tf.executing_eagerly() and len(matrix := saved["VARIABLE_VALUE"].numpy()):
+            self.assign(matrix)
 
     def assign(self, value: Any) -> Any:
         if isinstance(value, tf.IndexedSlices):

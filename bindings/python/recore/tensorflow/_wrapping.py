@@ -1,6 +1,6 @@
 """Keras has no way for a weight to take its own gradient or hold its own values, so functions are wrapped.
 
-Models that have no table pass through every wrapper untouched.
+Models that have no table behave as they did.
 """
 
 from __future__ import annotations

@@ -13,8 +13,8 @@ from ._anchors import Anchors
 from ._wrapping import Function, around
 
 
-def may_have_tables(model: Any) -> bool:
-    return bool(Anchors.alive) or not all(it.built for it in model._flatten_layers())
+def is_built(model: Any) -> bool:
+    return all(it.built for it in model._flatten_layers())
 
 
 def _prepare(mode: str, make: Function, model: Any, force: bool = False) -> Any:
@@ -25,7 +25,7 @@ def _prepare(mode: str, make: Function, model: Any, force: bool = False) -> Any:
     name = f"{mode}_function"
     before, result = getattr(model, name), make(model, force)
     made = getattr(model, name)
-    if made is before or not (model.jit_compile and may_have_tables(model)):
+    if made is before or not (model.jit_compile and (Anchors.alive or not is_built(model))):
         return result
     chosen: list[Function] = []
 

@@ -246,9 +246,7 @@ impl<'a> Connection<'a> {
             Ask::TableStats { table: name } => {
                 json(shard.check_whole().and_then(|()| shard.table(&name)?.stats()))
             }
-            Ask::Writers { table } => {
-                json(Ok(shard.writers.of(&table, shard.notes().place().index as usize)))
-            }
+            Ask::Writers { table } => json(Ok(shard.writers.of(&table, shard.notes().place().index))),
             Ask::List { table, from } => json(self.list(&table, from)),
             Ask::SetRates { rates } => json(self.check_writable().and_then(|()| {
                 let tables = rates.iter().filter_map(|(name, &lr)| Some((shard.engine().table(name)?, lr)));

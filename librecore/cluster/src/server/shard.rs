@@ -57,7 +57,7 @@ impl Shard {
         let shard = Self {
             store,
             ledger: Ledger::new(notes.sessions.clone(), notes.tally),
-            writers: Writers::default(),
+            writers: Writers::new(notes.writers.clone()),
             has_directory: options.path.is_some(),
             turn: Mutex::default(),
             has_lost_updates: has_lost_updates.into(),
@@ -85,10 +85,16 @@ impl Shard {
         Ok(())
     }
 
-    /// Without the sessions.
+    /// Without the sessions and writers.
     pub fn notes(&self) -> Notes {
         let notes = &self.state.lock().unwrap().notes;
-        Notes { members: notes.members.clone(), resume: notes.resume.clone(), sessions: [].into(), ..*notes }
+        Notes {
+            members: notes.members.clone(),
+            resume: notes.resume.clone(),
+            sessions: [].into(),
+            writers: [].into(),
+            ..*notes
+        }
     }
 
     /// The catalog, without what is only this shard's.
@@ -238,8 +244,8 @@ impl Shard {
             return Ok(());
         }
         if saves && self.has_directory && self.check_whole().is_ok() {
-            let notes =
-                Notes { sessions: self.ledger.saved(), tally: self.ledger.tally(), ..state.notes.clone() };
+            let (sessions, writers) = (self.ledger.saved(), self.writers.saved());
+            let notes = Notes { sessions, writers, tally: self.ledger.tally(), ..state.notes.clone() };
             match notes.has_unsaved_changes {
                 true => self.save_for_restart(notes)?,
                 false => self.edit_in(&mut state, |old, _| {

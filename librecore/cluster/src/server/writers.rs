@@ -1,4 +1,4 @@
-//! Which clients have changed each table since the server started, so that one can see what a load would erase.
+//! Which clients have changed each table, so that one can see what a load would erase.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -6,17 +6,25 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use recore_engine::Writer;
 
+use crate::notes::LastChanges;
+
 /// For each table, only this many of the latest are remembered.
 const MAX_WRITERS: usize = 16;
 
-#[derive(Default)]
 pub struct Writers {
-    /// For each table, its clients and the times of their last changes, latest last.
-    changes: Mutex<HashMap<String, Vec<(u64, u64)>>>,
+    changes: Mutex<LastChanges>,
     connections: Mutex<HashMap<u64, usize>>,
 }
 
 impl Writers {
+    pub fn new(saved: LastChanges) -> Self {
+        Self { changes: saved.into(), connections: Mutex::default() }
+    }
+
+    pub fn saved(&self) -> LastChanges {
+        self.changes.lock().unwrap().clone()
+    }
+
     pub fn arrive(&self, client: u64) {
         *self.connections.lock().unwrap().entry(client).or_default() += 1;
     }
@@ -34,7 +42,7 @@ impl Writers {
         let mut changes = self.changes.lock().unwrap();
         for table in tables {
             let writers = changes.entry(table.into()).or_default();
-            let time = writers.last().map_or(now, |last| now.max(last.1 + 1));
+            let time = writers.last().map_or(now, |last| now.max(last.1.saturating_add(1)));
             writers.retain(|writer| writer.0 != client);
             writers.drain(..writers.len().saturating_sub(MAX_WRITERS - 1));
             writers.push((client, time));

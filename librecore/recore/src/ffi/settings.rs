@@ -27,7 +27,7 @@ pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c
 ///   "optimizer_steps"  the steps since its optimizer state last started afresh
 ///   "identity"         a number that tells it from a table of its name that was made with other settings
 ///   "client"           on servers, a number that tells this client from the others
-///   "writers"          on servers, the latest clients to change its rows since each shard started. Each has its
+///   "writers"          on servers, the latest clients to change its rows on each shard. Each has its
 ///                      "client", "shard", "is_connected", and the "time" of its last change by that shard's clock
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_info(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
