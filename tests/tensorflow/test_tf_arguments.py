@@ -207,6 +207,17 @@ def test_a_cast_before_other_layers_is_refused_if_it_changes_an_id(dtype):
         ids_of_rows(model(), RAW)
 
 
+@pytest.mark.parametrize("through", ["int32", "float32"])
+def test_a_cast_of_the_models_own_is_refused_if_it_merges_ids(through):
+    def model():
+        cast = keras.layers.Lambda(lambda it: tf.cast(tf.cast(it, through), tf.int64), output_shape=(3,))
+        return keras.Sequential([keras.Input((3,), dtype="int64"), cast, rt.Embedding(1, "sum")])
+
+    assert ids_of_rows(model(), IDS) == list(range(SIZE))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="int64"):
+        ids_of_rows(model(), RAW)
+
+
 def test_other_inputs_are_cast_as_ever():
     ids, time = keras.Input((3,), dtype="int64"), keras.Input((3,))
     model = keras.Model([ids, time], rt.Embedding(3, "sum", init=recore.Zeros())(ids) + time)

@@ -1,6 +1,8 @@
 """What earlier releases saved must load. To add a fixture, run this file with its name, such as v2."""
 
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import keras
@@ -53,6 +55,31 @@ def test_it_loads(folder):
     assert float(loaded.look_up([[-1]])[0, 0]) == pytest.approx(2 * (1 - 4 / 5))
 
 
+def referring(store):
+    layer = rt.Embedding(
+        store.create_table("t", 1, init=recore.Constant(0.5), exist_ok=True), carry_rows=False
+    )
+    return keras.Sequential([keras.Input((), dtype="int64"), layer])
+
+
+@pytest.mark.parametrize(("version", "row"), [("v1", 2), ("v2", 1)])
+def test_a_file_that_refers_to_a_store_loads(tmp_path, version, row):
+    """Format 1 has no checkpoint in it, and leaves the store as it is."""
+    with recore.open(shutil.copytree(SAVED / version / "store", tmp_path / "store"), name="fixture"):
+        assert keras.saving.load_model(SAVED / version / "referring.keras")(np.array([7])) == row
+
+
+def save_referring(folder):
+    """A checkpoint notes its file's path, so this saves under one that says nothing."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with recore.open(f"{scratch}/store", name="fixture") as store:
+            referred = referring(store)
+            store.table("t").write([7], [[1]])
+            referred.save(f"{scratch}/referring.keras")
+            store.table("t").write([7], [[2]])
+        shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("lock", "reserve"), dirs_exist_ok=True)
+
+
 if __name__ == "__main__":
     folder, module, sequential = SAVED / sys.argv[1], Module(), model()
     fill(module.bags.table)
@@ -60,3 +87,4 @@ if __name__ == "__main__":
     tf.train.Checkpoint(module=module).write(str(folder / "checkpoint"))
     tf.saved_model.save(module, folder / "model")
     sequential.save(folder / "model.keras")
+    save_referring(folder)

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import os
 import pickle
 import shutil
+import time
 
 import keras
 import numpy as np
@@ -523,6 +525,18 @@ def test_a_file_that_was_copied_or_moved_keeps_its_rows(disk, tmp_path, keep, su
     model.load_weights(best)
     np.testing.assert_array_equal(model(PROBE), expected)
     assert len(named(disk)) == 2
+
+
+def test_a_file_that_was_read_may_have_a_copy_anywhere(disk, tmp_path):
+    model, last = on(disk), tmp_path / "m.weights.h5"
+    model.save_weights(last)
+    expected, contents = model(PROBE), last.read_bytes()
+    os.utime(last, ns=(time.time_ns(), last.stat().st_mtime_ns))  # As that did, unless the disk has noatime.
+    for _ in range(3):
+        fit(model), model.save_weights(last)
+    last.write_bytes(contents)
+    model.load_weights(last)
+    np.testing.assert_array_equal(model(PROBE), expected)
 
 
 def test_the_checkpoints_of_an_earlier_runs_early_stopping_are_dropped(python, tmp_path):

@@ -28,6 +28,8 @@ def _is_ready(given: Any, dtype: tf.DType) -> bool:
 def keys(given: Any) -> tf.Tensor:
     """Any integers, as int64 with the same low 64 bits."""
     check_outside_xla()
+    if tf.is_symbolic_tensor(given):
+        _check_cast(given.op)
     if _is_ready(given, tf.int64):
         return given
     if not tf.is_tensor(given) and not (isinstance(given, np.ndarray) and given.dtype.kind == "f"):
@@ -43,6 +45,17 @@ def keys(given: Any) -> tf.Tensor:
             f"ids must be integers, and these are {tensor.dtype.name}. Hash text first"
         )
     return tf.bitcast(tensor, tf.int64) if tensor.dtype == tf.uint64 else tf.cast(tensor, tf.int64)
+
+
+def _check_cast(op: tf.Operation) -> None:
+    """A graph shows the casts that its ids have been through. Floats may be rounded down on purpose."""
+    while op.type in ("Cast", "Reshape", "ExpandDims", "Squeeze", "Identity"):
+        ids, dtype = op.inputs[0], op.outputs[0].dtype
+        if op.type == "Cast" and dtype.is_integer and (ids.dtype.is_integer or ids.dtype.is_floating):
+            check_exact(
+                tf.floor(tf.abs(ids)) if ids.dtype.is_floating else ids, dtype, "a cast before the layer"
+            )
+        op = ids.op
 
 
 def exact_range(dtype: tf.DType) -> tuple[int, int]:
@@ -65,7 +78,7 @@ def check_exact(ids: tf.Tensor, dtype: tf.DType, place: str = "") -> None:
         )
     if dtype not in (tf.int64, tf.uint64):
         is_exact = tf.cast(tf.cast(ids, dtype), ids.dtype) == ids
-        _require(is_exact, f'some ids do not fit the {dtype.name} of {place}; give it dtype="int64"')
+        _require(is_exact, f"some ids do not fit the {dtype.name} of {place}; make that int64")
 
 
 def _require(holds: tf.Tensor, cause: str) -> None:

@@ -71,14 +71,15 @@ def scope(file: Any = None, is_in_memory: bool = False) -> Iterator[Save]:
         yield save
         return
     path = retention.absolute(file) if isinstance(file, str | os.PathLike) else None
-    overwritten = retention.checkpoints_in(path) if path else []
+    overwritten = retention.checkpoints_in(path) if path else {}
     token = _current.set(save := Save(path, is_in_memory))
     try:
         yield save
     finally:
         _current.reset(token)
-    if path:
+    if path and (save.references or overwritten):
         retention.release_unless_copied(path, overwritten)
+        retention.note_unread(path)
     if save.references:
         retention.drop_released()
 

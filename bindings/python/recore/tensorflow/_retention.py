@@ -78,15 +78,35 @@ def _mentions(file: Path, held: Held) -> bool:
     return False
 
 
-def checkpoints_in(path: str) -> list[Held]:
-    """Those of the file that is there now. Earlier ones of that name may have been moved."""
-    files = [Path(it) for it in (path, *glob.glob(f"{glob.escape(path)}.data-*")) if os.path.isfile(it)]
-    return [held for held in (_of_file(path) if files else ()) if any(_mentions(it, held) for it in files)]
+def _files_of(path: str) -> list[Path]:
+    return [Path(it) for it in (path, *glob.glob(f"{glob.escape(path)}.data-*")) if os.path.isfile(it)]
 
 
-def release_unless_copied(path: str, overwritten: list[Held]) -> None:
+def checkpoints_in(path: str) -> dict[Held, bool]:
+    """Those of the file that is there now, and whether it has been read. Earlier ones may have been moved."""
+    files = _files_of(path)
+    was_read = any(it.stat().st_atime_ns >= it.stat().st_mtime_ns for it in files)
+    return {
+        held: was_read
+        for held in (_of_file(path) if files else ())
+        if any(_mentions(it, held) for it in files)
+    }
+
+
+def note_unread(path: str) -> None:
+    """Linux records the first read of a file after a change, and copying it is one."""
+    for file in _files_of(path):
+        with suppress(OSError):
+            changed = file.stat().st_mtime_ns
+            os.utime(file, ns=(changed - 2 * 10**9, changed))
+
+
+def release_unless_copied(path: str, overwritten: dict[Held, bool]) -> None:
     alike = _files_like(Path(path)) if overwritten else []
-    _copied.update({held: [it for it in alike if _mentions(it, held)] for held in overwritten})
+    for held, was_read in overwritten.items():
+        copies = [it for it in alike if _mentions(it, held)]
+        if copies or not was_read:
+            _copied[held] = copies
     for held, files in list(_copied.items()):
         # A copy that is gone may have been moved.
         if all(it.exists() and not _mentions(it, held) for it in files):

@@ -113,5 +113,5 @@ def _on_matrix(name: str) -> Callable[..., Any]:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
     setattr(Weight, f"__{_name}__", _on_matrix(f"__{_name}__"))
     setattr(Weight, f"__r{_name}__", _on_matrix(f"__r{_name}__"))
-for _name in ("getitem", "neg", "abs", "lt", "le", "gt", "ge"):
+for _name in ("getitem", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Weight, f"__{_name}__", _on_matrix(f"__{_name}__"))
