@@ -51,8 +51,12 @@ def entrant(look_up: LookUp, rows: int, batch: int, steps: int) -> Callable[[], 
     model = keras.Model(ids, keras.layers.Dense(1, "sigmoid")(keras.layers.Dense(32, "relu")(joined)))
     model.compile(keras.optimizers.Adagrad(RATE), "binary_crossentropy")
     rng, ends = np.random.default_rng(0), []
-    features = {name: rng.integers(rows, size=(steps, batch)) for name in NAMES}
-    data = tf.data.Dataset.from_tensor_slices((features, rng.integers(2, size=(steps, batch)))).cache()
+    features = {name: rng.integers(rows, size=steps * batch) for name in NAMES}
+    data = (
+        tf.data.Dataset.from_tensor_slices((features, rng.integers(2, size=steps * batch)))
+        .batch(batch)
+        .cache()
+    )
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
     )

@@ -63,14 +63,14 @@ def fitted(table, batches, *callbacks, **options):
 
 
 @pytest.mark.parametrize("has_known_length", [True, False])
-def test_fit_takes_batches_of_one_shape_in_its_graph_and_steps_in_the_background(remote, has_known_length):
-    batches = tf.data.Dataset.from_tensor_slices(data()).batch(4, drop_remainder=True)
+def test_fit_steps_in_the_background_on_batches_of_several_shapes(remote, has_known_length):
+    batches = tf.data.Dataset.from_tensor_slices(data()).batch(6)
     batches = batches if has_known_length else batches.filter(lambda *_: True)
     table, seen, theirs = remote.create_table("t", 3), [], twins(lambda: keras.optimizers.Adam(0.05))[1]
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(table.steps))
     model, history = fitted(table, batches, note, epochs=2)
-    np.testing.assert_allclose(history["loss"], fit(theirs, epochs=2)["loss"], rtol=1e-5)
-    assert seen == list(range(1, 9)) and int(model.optimizer.iterations) == 8
+    np.testing.assert_allclose(history["loss"], fit(theirs, batch_size=6, epochs=2)["loss"], rtol=1e-5)
+    assert seen == list(range(1, 7)) and int(model.optimizer.iterations) == 6
     np.testing.assert_allclose(table.read(range(6)), theirs.get_weights()[0], atol=1e-5)
 
 

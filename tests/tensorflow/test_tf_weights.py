@@ -585,3 +585,12 @@ def test_a_server_remembers_its_other_writers_over_a_restart(tmp_path):
         model = on(store, carry_rows=True)
         with pytest.raises(recore.InvalidArgumentError, match="another client"):
             model.load_weights(tmp_path / "m.weights.h5")
+
+
+@pytest.mark.parametrize("sizes", [(WIDTH,), (SIZE, WIDTH)])
+def test_tensorboard_draws_a_matrix_and_passes_over_a_table_that_has_none(tmp_path, sizes):
+    fit(
+        build(rt.Embedding(*sizes), "adam"), callbacks=[callbacks.TensorBoard(tmp_path, 1, write_images=True)]
+    )
+    (events,) = tmp_path.glob("train/events.*")
+    assert (b"embeddings/image" in events.read_bytes()) == (len(sizes) == 2)

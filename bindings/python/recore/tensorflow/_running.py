@@ -28,6 +28,37 @@ def _refuse_stale_weights(make: Function, model: Any, force: bool = False) -> An
     return make(model, force)
 
 
+class _DirectStep:
+    """Keras checks each batch's types in Python, which with many features takes as long as the step.
+
+    This calls the step's graph itself, for the batches that have the shapes of the first.
+    """
+
+    def __init__(self, step: Function, spec: Any) -> None:
+        self._step, self._spec = step, spec
+        self._is_dense = all(isinstance(it, tf.TensorSpec) for it in tf.nest.flatten(spec))
+        self._graph: Any = None
+        self._shapes: list[tuple[int, ...]] = []
+
+    def is_for(self, spec: Any) -> bool:
+        if spec is not self._spec and repr(spec) == repr(self._spec):
+            self._spec = spec
+        return spec is self._spec
+
+    def __call__(self, iterator: Any) -> Any:
+        if not self._is_dense:
+            return self._step(iterator)
+        tensors = tf.nest.flatten(batch := next(iterator))
+        shapes = [it._shape_tuple() for it in tensors]
+        if self._graph is None:
+            step, spec = self._step, self._spec
+            flat = tf.function(lambda *flat: step([tf.nest.pack_sequence_as(spec, flat)]), autograph=False)
+            self._graph, self._shapes = flat.get_concrete_function(*tensors), shapes
+        if shapes != self._shapes:
+            return self._step([batch])
+        return self._graph._call_flat(tensors, self._graph.captured_inputs)
+
+
 class _TrainFunction:
     """Within `fit`, servers take a step while Keras prepares the next batch."""
 
@@ -39,20 +70,14 @@ class _TrainFunction:
         is_graph = isinstance(self._step, tf.types.experimental.PolymorphicFunction)  # As in Keras 3.5.
         is_single = model.steps_per_execution == 1 and not model.run_eagerly
         self._is_plain = is_single and not is_graph and Anchors.any_in(model)
-        #: The spec of the last dataset's batches, and `_traced` for it.
-        self._spec, self._graph = None, None
+        self._direct: _DirectStep | None = None
 
     def _run(self, data: Any) -> Any:
-        """Keras checks each batch's types in Python. With many features, that takes as long as the step."""
         if not (self._is_plain and isinstance(data, tf.data.Iterator)):
             return self._step(data)
-        if data.element_spec is not self._spec:
-            is_same = self._spec is not None and repr(data.element_spec) == repr(self._spec)
-            self._graph = self._graph if is_same else _traced(self._step, data.element_spec)
-            self._spec = data.element_spec
-        if self._graph is None:
-            return self._step(data)
-        return self._graph._call_flat(tf.nest.flatten(next(data)), self._graph.captured_inputs)
+        if self._direct is None or not self._direct.is_for(data.element_spec):
+            self._direct = _DirectStep(self._step, data.element_spec)
+        return self._direct(data)
 
     def __call__(self, data: Any) -> Any:
         if self._copies_seen != copies.version and (model := self._model()):
@@ -70,15 +95,6 @@ class _TrainFunction:
         if self._model() not in copies.fitting:
             _finish_steps(self._model())
         return logs
-
-
-def _traced(step: Function, spec: Any) -> Any:
-    """The step on such a batch, unless its shapes vary: Keras traces a batch with the shape that it has."""
-    specs = tf.nest.flatten(spec)
-    if not all(isinstance(it, tf.TensorSpec) and it.shape.is_fully_defined() for it in specs):
-        return None
-    flat_step = tf.function(lambda *flat: step([tf.nest.pack_sequence_as(spec, flat)]), autograph=False)
-    return flat_step.get_concrete_function(*(tf.TensorSpec(it.shape, it.dtype) for it in specs))
 
 
 @around(keras.Model, "make_train_function")
@@ -123,3 +139,10 @@ def _let_it_act(on_train_begin: Function, callback: Any, *args: Any, **named: An
     on_train_begin(callback, *args, **named)
     if callback.model in copies.fitting and isinstance(callback.model.train_function, _TrainFunction):
         callback.model.train_function.reports_nan = True
+
+
+@around(keras.callbacks.TensorBoard, "_log_weight_as_image")
+def _draw_only_matrices(draw: Function, callback: Any, weight: Any, *args: Any, **named: Any) -> None:
+    """An image with no rows aborts the process."""
+    if weight.shape[:1] != [0] or not any(Anchors.owners([weight])):
+        draw(callback, weight, *args, **named)
