@@ -77,7 +77,7 @@ def main() -> None:
     elif "tfra" in options.only:
         print("\nThere is no TFRA to race: `make bench` installs it.")
     if "keras" in options.only:
-        print(output_of(sys.executable, "keras_fit", options.rows, options.rounds))
+        print(output_of(sys.executable, "keras_fit", options.rows, min(options.rounds, 5)))
     if "memory" in options.only:
         heading("Resident bytes a row beyond its values and state, at width 64", "Rows", "recore", "TFRA")
         for rows in (options.rows // 10, options.rows):
