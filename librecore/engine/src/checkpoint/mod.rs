@@ -37,13 +37,23 @@ pub struct Directory {
     pub index_on_ssd: bool,
     /// Whether it may be one shard of several.
     pub as_shard: bool,
+    /// Opens it with no tables, so that a store whose head is damaged can be rolled back.
+    pub loads_nothing: bool,
 }
 
 impl Directory {
     /// To write, at the head.
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        let (checkpoint, keep) = (None, None);
-        Self { disk, read_only: false, create: true, checkpoint, keep, index_on_ssd: false, as_shard: false }
+        Self {
+            disk,
+            read_only: false,
+            create: true,
+            checkpoint: None,
+            keep: None,
+            index_on_ssd: false,
+            as_shard: false,
+            loads_nothing: false,
+        }
     }
 }
 
@@ -85,7 +95,8 @@ impl Engine {
         kernels: Kernels,
         directory: Directory,
     ) -> Result<Self> {
-        let Directory { disk, read_only, create, checkpoint, keep, index_on_ssd, as_shard } = directory;
+        let Directory { disk, read_only, create, checkpoint, keep, index_on_ssd, as_shard, loads_nothing } =
+            directory;
         require!(keep != Some(0), "keep must be at least 1");
         require!(keep.is_none() || !read_only, "keep changes the store, so it needs a writer");
         require!(
@@ -99,7 +110,8 @@ impl Engine {
         if !as_shard {
             history.catalog().check_whole(history.files.disk.path().display())?;
         }
-        let (loaded, catalog) = (history.load(checkpoint.as_deref())?, history.catalog());
+        let loaded = if loads_nothing { None } else { history.load(checkpoint.as_deref())? };
+        let catalog = history.catalog();
         let is_loaded =
             |it: &&Checkpoint| loaded.as_ref().is_some_and(|loaded| loaded.checkpoint.uid == it.uid);
         let head = catalog.checkpoints.iter().find(is_loaded).map(|it| it.id).or(catalog.head);

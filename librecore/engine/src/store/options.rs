@@ -29,6 +29,9 @@ pub struct Options {
     /// Whether the directory may be one shard of several.
     #[serde(skip)]
     pub as_shard: bool,
+    /// As `Directory::loads_nothing`.
+    #[serde(skip)]
+    pub loads_nothing: bool,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -55,7 +58,7 @@ impl Options {
     }
 
     fn directory(&self) -> Result<Option<Directory>> {
-        let Self { read_only, keep, as_shard, .. } = *self;
+        let Self { read_only, keep, as_shard, loads_nothing, .. } = *self;
         let (create, index_on_ssd) = (self.create.unwrap_or(true), self.index == IndexPlace::Ssd);
         let checkpoint =
             self.checkpoint.as_ref().map(|it| it.as_str().map_or_else(|| it.to_string(), Into::into));
@@ -74,7 +77,16 @@ impl Options {
         );
         check_not_of_shards(path.as_ref())?;
         let disk = LocalDisk::new(path);
-        Ok(Some(Directory { disk, read_only, create, checkpoint, keep, index_on_ssd, as_shard }))
+        Ok(Some(Directory {
+            disk,
+            read_only,
+            create,
+            checkpoint,
+            keep,
+            index_on_ssd,
+            as_shard,
+            loads_nothing,
+        }))
     }
 
     /// How often the store moves to the newest checkpoint by itself, if it does.
