@@ -11,10 +11,15 @@ METHODS = ["GetParameter", "PutParameter", "UpdateParameter", "InitEmbeddingTabl
 
 
 class Double:
-    """Every row comes back `width` wide, updates drop a key's top 8 bits, and nothing clears it."""
+    """Every row comes back `width` wide, updates drop a key's top 8 bits, and nothing clears it.
 
-    def __init__(self, width=16, port=0):
+    One that `copies` applies an update to a copy of a row, as the HYBRID and CCEH engines do.
+    """
+
+    def __init__(self, width=16, port=0, copies=False):
         self.width, self.rows, self.names, self.calls, self.lock = width, {}, set(), [], threading.Lock()
+        #: Once it is full, it drops every row that it would have to allocate.
+        self.copies, self.is_full = copies, False
         #: Called with each method's name, its response and gRPC's context, once the work is done.
         self.meddle = lambda method, response, context: None
         handlers = {method: grpc.unary_unary_rpc_method_handler(self._handler(method)) for method in METHODS}
@@ -43,11 +48,11 @@ class Double:
         return {"parameter_value": encode([(key, self.rows.get(key, [])) for key in keys])}
 
     def _wide(self, row):
-        return np.concatenate([np.array(row, "<f4"), np.full(self.width - len(row), 7, "<f4")])
+        return np.concatenate([np.array(row, "<f4"), np.full(self.width, 7, "<f4")])[: self.width]
 
     def PutParameter(self, request):
         self.calls.append(("put", len(items := decode(request.parameter_value))))
-        self.rows |= {key: self._wide(row) for key, row in items}
+        self.rows |= {key: self._wide(row) for key, row in items if not self.is_full}
         return {}
 
     def UpdateParameter(self, request):
@@ -55,8 +60,11 @@ class Double:
         if request.table_name not in self.names:
             return {"success": False}
         for key, grad in items:
-            row = self.rows.setdefault(key % 2**56, np.zeros(self.width, "<f4"))
-            row[: len(grad)] -= np.float32(0.01) * np.float32(grad)
+            step = np.float32(0.01) * np.float32(grad)[: self.width]
+            if (row := self.rows.get(key % 2**56)) is None and not self.is_full:
+                self.rows[key % 2**56] = np.pad(-step, (0, self.width - len(step)))
+            elif row is not None and not self.copies:
+                row[: len(step)] -= step
         return {"success": True}
 
     def InitEmbeddingTable(self, request):

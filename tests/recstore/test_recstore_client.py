@@ -2,6 +2,7 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import grpc
 import numpy as np
 import pytest
 import recore
-from clients import Grpc, city_hash
+from clients import Grpc, Refused, city_hash
 from double import Double
 
 KEYS = np.random.default_rng(0).integers(0, 2**56, 1300, np.uint64)
@@ -21,10 +22,10 @@ def double():
         yield lambda **options: stack.enter_context(closing(Double(**options)))
 
 
-@pytest.fixture(params=["ours", "theirs", "one of each"])
+@pytest.fixture(params=["ours", "theirs", "one of each", "theirs, hybrid"])
 def servers(request, serve, double):
-    makers = {"ours": [serve, serve], "theirs": [double, double]}.get(request.param, [serve, double])
-    return [make().address for make in makers]
+    kinds = {"ours": [serve] * 2, "theirs": [double] * 2, "theirs, hybrid": [lambda: double(copies=True)] * 2}
+    return [make().address for make in kinds.get(request.param, [serve, double])]
 
 
 def table_on(servers, width=4, lr=0.01, **options):
@@ -37,9 +38,9 @@ def test_rows_go_where_recstore_would_put_them(servers, rows_of, name, hash_of):
     table.write(KEYS, rows)
     np.testing.assert_array_equal(table.read(KEYS[::-1]), rows[::-1])
     for shard, server in enumerate(servers):
+        is_own = np.array([hash_of(key) % 2 == shard for key in KEYS.tolist()])
         with closing(Grpc(server)) as client:
-            has = [bool(row) for row in client.get(KEYS.tolist())]
-        assert has == [hash_of(key) % 2 == shard for key in KEYS.tolist()]
+            np.testing.assert_array_equal(np.array(client.get(KEYS[is_own].tolist()))[:, :4], rows[is_own])
 
 
 def test_it_trains_as_an_embedded_table_does(servers):
@@ -78,6 +79,85 @@ def test_the_rows_of_listed_keys_are_copied_over(double, rows_of):
     (new := recore.open().create_table("t", 4)).write(KEYS[found], rows[found])
     assert len(new) == 1000 and max(count for _, count in server.calls) == 500
     np.testing.assert_array_equal(new.read(KEYS[:1000]), rows_of(KEYS[:1000], 4))
+
+
+def test_recstores_server_gets_one_request_at_a_time(double):
+    table, running, most = table_on((server := double()).address), [], set()
+
+    def linger(*_):
+        running.append(1)
+        time.sleep(0.02)
+        most.add(len(running))
+        running.pop()
+
+    server.meddle = linger
+    with ThreadPoolExecutor() as pool:
+        calls = [pool.submit(table.read, KEYS) for _ in range(2)]
+        calls.append(pool.submit(table.update, [1], np.ones((1, 4))))
+    assert [call.exception() for call in calls] == [None] * 3 and most == {1}
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_row_that_a_full_server_drops_is_an_error(double, copies):
+    table, ones = table_on((server := double(copies=copies)).address, lr=1), np.ones((1, 4))
+    table.write([1], ones)
+    server.is_full = True
+    calls = [(table.write, 1), (table.write, 2), (table.update, 2), (table.update, 1)]
+    for call, key in calls:
+        with pytest.raises(recore.IncompleteError, match=f"dropped the row of key {key}.*raise its capacity"):
+            call([key], 2 * ones)
+    table.write([1], ones)
+
+
+def test_a_row_that_the_server_cuts_short_is_an_error(double):
+    table = table_on(double(width=2).address)
+    for call, key in [(table.write, 1), (table.update, 1), (table.update, 2)]:
+        with pytest.raises(recore.Error, match=r"only 2 floats, not 4.*value_size"):
+            call([key], np.ones((1, 4)))
+
+
+def test_a_row_of_another_width_is_not_cut_or_padded(serve, double):
+    for address, widths in [(serve().address, (3, 5)), (double(width=4).address, (5,))]:
+        table_on(address).write([1], np.ones((1, 4)))
+        for width in widths:
+            with pytest.raises(recore.InvalidArgumentError, match=f"key 1 has width 4, not {width}"):
+                table_on(address, width).read([2, 1])
+
+
+def test_a_step_goes_as_an_update_where_that_works_so_that_it_loses_no_other(double):
+    table = table_on((server := double()).address, lr=1)
+    table.write([1], np.zeros((1, 4)))
+
+    def another_rank_steps(method, *_):
+        if method == "GetParameter":
+            server.rows[1][:4] -= 10
+
+    table.update([1], np.ones((1, 4)))
+    server.meddle = another_rank_steps
+    table.update([1], np.ones((1, 4)))
+    assert server.rows[1][:4].tolist() == [-12] * 4
+
+
+def test_rows_that_recstores_operators_left_on_one_shard_are_not_read_as_missing(servers):
+    table = table_on(servers)
+    with closing(Grpc(servers[0])) as operators:
+        operators.put([(key, [1, 2, 3, 4]) for key in range(10)])
+    with pytest.raises(recore.InvalidArgumentError, match='"num_shards": 1'):
+        table.read(np.arange(10))
+    assert table_on(servers[:1]).read(np.arange(10)).tolist() == [[1, 2, 3, 4]] * 10
+
+
+def test_our_shards_take_no_layout_over_stray_rows_and_no_stray_key_under_a_layout(serve, connect):
+    addresses = [serve().address for _ in "ab"]
+    (operators := connect(addresses[0])).put(items := [(key, [1, 2, 3, 4]) for key in range(10)])
+    with pytest.raises(recore.InvalidArgumentError, match='"num_shards": 1'):
+        table_on(addresses).write([1], np.ones((1, 4)))
+    table_on(addresses[:1]).clear()
+    table_on(addresses).write(np.arange(10), np.zeros((10, 4)))
+    for call, argument in [(operators.get, range(10)), (operators.put, items), (operators.update, items)]:
+        with pytest.raises(Refused, match=r'shard 0 of 2.*python -m recstore.*"num_shards": 1'):
+            call(argument)
+    assert not table_on(addresses).read(np.arange(10)).any()
 
 
 def test_a_client_that_would_place_rows_otherwise_is_refused(servers):

@@ -1,9 +1,11 @@
 """Servers that `recstore_config.json` describes."""
 
 import re
+import socket
 
 import pytest
 import recore
+from clients import Grpc
 
 
 def test_launchers_find_their_lines_and_each_shard_has_its_directory(start, config, tmp_path):
@@ -29,6 +31,59 @@ def test_one_shard_of_several(start, config, refusal, tmp_path):
     )
     assert [path.parent.name for path in tmp_path.glob("*/catalog")] == ["rows_1"]
     assert "only shards 0 to 1" in refusal("--config_path", config(2), "--local_shard_id", 2)
+
+
+def test_with_no_path_it_takes_the_file_that_clients_would_find(start, serve, config, tmp_path):
+    path = config(2)
+    (inner := tmp_path / "build/bin").mkdir(parents=True)
+    for options, details in [
+        ([], {"cwd": tmp_path}),
+        (["--insecure", "--optimizer", '{"kind": "adam"}'], {"cwd": inner}),
+        ([], {"env": {"RECSTORE_CONFIG": str(path)}}),
+    ]:
+        assert f"using {path}" in start(*options, count=2, **details).stop()
+    assert "using" not in serve(cwd=tmp_path).stop()
+
+
+def test_options_that_need_a_file_say_so(refusal):
+    assert "give --config_path" in refusal("-local_shard_id=0")
+    assert "give --recstore or --config_path" in refusal("--listen", ":0", "--recover")
+    assert "unexpected argument '--lisen'" in refusal("--lisen", ":0")
+
+
+def test_it_takes_the_flags_of_recstores_server(start, config, tmp_path):
+    path = config(2)
+    unused = ["--perf_report_path=perf.log", "-logtostderr", "-v", 1, "--brpc_server_num_threads", 4]
+    server = start("-local_shard_id=1", *unused, "-config_path", path)
+    assert server.lines[1].startswith("Server shard 1 ") and "--perf_report_path is not used" in server.stop()
+    start("--config_path=absent", f"--brpc_config_path={path}", "-local_shard_id", -1, count=2).stop()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    assert start("-brpc_config_path", config(), f"-brpc_server_port={port}").address == f"127.0.0.1:{port}"
+
+
+@pytest.mark.parametrize("is_asked_first", [True, False])
+def test_a_server_that_was_killed_starts_with_what_it_had_saved(start, config, is_asked_first):
+    def run():
+        server = start("--config_path", config(2), count=2)
+        return server, [Grpc(address) for address in server.addresses]
+
+    server, shards = run()
+    for shard in shards:
+        shard.put([(1, [1])])
+    server.stop()
+    for turn in range(2):
+        server, shards = run()
+        for shard in shards:
+            assert shard.get([1]) == [[1]]
+            shard.put([(key, [turn] * 64) for key in range(2, 2000)])
+        if is_asked_first:
+            server.process.terminate()
+        server.process.kill()
+        server.process.wait()
+    server, shards = run()
+    assert [shard.get([1]) for shard in shards] == [[[1]]] * 2
+    assert "shard 1 was killed" in server.stop() or is_asked_first
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,12 @@ def test_recores_own_clients_see_the_rows_and_checkpoint_them(serve, connect, re
     assert connect(serve("--path", tmp_path, "--recover").address).get([1]) == [[1, 2]]
 
 
+def test_the_scheme_of_a_token_may_have_any_case(serve):
+    client = Grpc(serve(env={"RECORE_TOKEN": "secret"}).address)
+    client.metadata = [("authorization", "bearer secret")]
+    assert client.get([1]) == [[]]
+
+
 def test_the_health_service(serve):
     client = Grpc(serve(env={"RECORE_TOKEN": "secret"}).address)
 

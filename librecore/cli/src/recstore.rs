@@ -1,5 +1,6 @@
 //! What `recore serve` needs in order to stand in for RecStore's server.
 
+use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 
@@ -7,6 +8,47 @@ use recore_engine::{Error, MAX_WIDTH, Result};
 use recore_recstore::RowFile;
 
 use crate::source::Source;
+use crate::terminal::warn;
+
+/// The flags of RecStore's server that are options of ours.
+const USED: [&str; 4] = ["config_path", "brpc_config_path", "brpc_server_port", "local_shard_id"];
+
+/// Its others, each with whether it takes a value, and what stands in for it.
+const UNUSED: [(&str, bool, &str); 11] = [
+    ("perf_report_path", true, "give --metrics, or set RECORE_TRACE"),
+    ("brpc_server_num_threads", true, "each connection has a thread"),
+    ("logtostderr", false, LOGGING),
+    ("alsologtostderr", false, LOGGING),
+    ("colorlogtostderr", false, LOGGING),
+    ("stderrthreshold", true, LOGGING),
+    ("minloglevel", true, LOGGING),
+    ("log_dir", true, LOGGING),
+    ("logging", true, LOGGING),
+    ("vmodule", true, LOGGING),
+    ("v", true, LOGGING),
+];
+const LOGGING: &str = "RECORE_LOG sets what is logged, on standard error";
+
+/// RecStore's flags may have one dash or two. This gives them two, and leaves out those that have no use.
+pub fn respell(arguments: Vec<OsString>) -> Vec<OsString> {
+    let (mut arguments, mut respelled) = (arguments.into_iter(), Vec::new());
+    while let Some(argument) = arguments.next() {
+        let text = argument.to_string_lossy().into_owned();
+        let flag = text.strip_prefix("--").or(text.strip_prefix('-')).unwrap_or_default();
+        let name = flag.split_once('=').map_or(flag, |(name, _)| name);
+        if let Some((_, takes_value, instead)) = UNUSED.iter().find(|it| it.0 == name) {
+            warn(format!("--{name} is not used: {instead}"));
+            if *takes_value && name == flag {
+                arguments.next();
+            }
+        } else if USED.contains(&name) && !text.starts_with("--") {
+            respelled.push([OsString::from("-"), argument].into_iter().collect());
+        } else {
+            respelled.push(argument);
+        }
+    }
+    respelled
+}
 
 fn invalid(cause: anyhow::Error) -> Error {
     Error::InvalidArgument(format!("{cause:#}"))

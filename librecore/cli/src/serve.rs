@@ -1,29 +1,42 @@
 //! `recore serve`.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Args;
+use clap::{Args, CommandFactory, Parser};
 use recore_cluster::{JsonObject, Server};
 use recore_common::trace;
 use recore_engine::{Error, Optimizer};
-use recore_recstore::{Config, DEFAULT_OPTIMIZER, Gateway, finish_reports, start_reports};
+use recore_recstore::{Config, DEFAULT_OPTIMIZER, Gateway, find_config, finish_reports, start_reports};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use signal_hook::iterator::Signals;
 
+use crate::Usage;
 use crate::log::Log;
 use crate::monitor::Monitor;
-use crate::recstore::open_rows;
+use crate::recstore::{open_rows, respell};
 use crate::terminal::{ending_signals, say, warn};
 
+/// Its arguments as they came, since RecStore's launchers spell some in a way that clap cannot read.
 #[derive(Args)]
+#[command(disable_help_flag = true, override_help = Options::command().render_help())]
 pub struct Serve {
-    /// HOST:PORT, or :PORT for loopback. Port 0 takes any that is free
-    #[arg(long, value_name = "ADDRESS", default_value = ":7411")]
-    listen: String,
+    #[arg(allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+/// Serve a store, or one shard of one, until SIGTERM or Ctrl-C
+#[derive(Parser)]
+#[command(name = "recore serve", bin_name = "recore serve", no_binary_name = true)]
+struct Options {
+    /// HOST:PORT, or :PORT for loopback. Port 0 takes any that is free [default: :7411]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
     /// The directory of its checkpoints and cold rows. Without one, its rows are in memory only
     #[arg(long, value_name = "DIR")]
     path: Option<String>,
@@ -76,23 +89,33 @@ pub struct Serve {
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<String>,
     /// Also serve RecStore's gRPC and bRPC clients, at this address
-    #[arg(long, value_name = "ADDRESS", group = "for_recstore")]
+    #[arg(long, value_name = "ADDRESS")]
     recstore: Option<String>,
-    /// Serve RecStore's clients as this recstore_config.json says, with a store for each of its shards
-    #[arg(long = "config_path", alias = "config-path", value_name = "FILE", group = "for_recstore")]
-    #[arg(conflicts_with_all = ["listen", "path", "memory", "threads"])]
+    /// Serve RecStore's clients as this file says, with a store for each of its shards. Without --listen, --path,
+    /// --memory, --threads and --recstore, the default is the recstore_config.json that they would find
+    #[arg(long = "config_path", alias = "config-path", value_name = "FILE", conflicts_with_all = PLAIN)]
     config_path: Option<PathBuf>,
-    /// Start only this one of the file's shards
-    #[arg(long = "local_shard_id", alias = "local-shard-id", value_name = "N", requires = "config_path")]
-    local_shard_id: Option<usize>,
+    /// The file to use if there is none at --config_path
+    #[arg(long = "brpc_config_path", value_name = "FILE", conflicts_with_all = PLAIN)]
+    brpc_config_path: Option<PathBuf>,
+    /// The port, in place of the file's, if that has one shard
+    #[arg(long = "brpc_server_port", value_name = "PORT", conflicts_with_all = PLAIN)]
+    brpc_server_port: Option<u16>,
+    /// Start only this one of the file's shards, or with -1, all
+    #[arg(long = "local_shard_id", alias = "local-shard-id", value_name = "N", conflicts_with_all = PLAIN)]
+    #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
+    local_shard_id: Option<i32>,
     /// For RecStore's updates, such as '{"kind": "adagrad", "lr": 0.1}' [default: SGD at 0.01]
-    #[arg(long, value_name = "JSON", requires = "for_recstore")]
+    #[arg(long, value_name = "JSON")]
     #[arg(value_parser = |json: &str| serde_json::from_str::<Optimizer>(json))]
     optimizer: Option<Optimizer>,
-    /// For RecStore's clients: if the server was killed, go on from what it last saved
-    #[arg(long, requires = "for_recstore")]
+    /// With --recstore: if the server was killed, go on from what it last saved
+    #[arg(long)]
     recover: bool,
 }
+
+/// The options of a server that no file describes.
+const PLAIN: [&str; 5] = ["listen", "path", "memory", "threads", "recstore"];
 
 #[derive(Default)]
 struct Started {
@@ -104,16 +127,29 @@ struct Started {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
+        Options::parse_from(respell(self.arguments)).run()
+    }
+}
+
+impl Options {
+    fn run(self) -> Result<()> {
         keep_freed_buffers();
         let _log = Log::start()?;
         trace::start_from_environment()?;
-        if self.recstore.is_some() || self.config_path.is_some() {
-            start_reports(self.config_path.as_deref())?;
+        let config = self.config()?;
+        if self.recstore.is_some() || config.is_some() {
+            start_reports(config.as_deref())?;
+        } else if self.local_shard_id.is_some() || self.brpc_server_port.is_some() {
+            bail!(Usage("there is no recstore_config.json here or above; give --config_path"));
+        } else if self.optimizer.is_some() || self.recover {
+            bail!(Usage(
+                "--optimizer and --recover are for RecStore's clients; give --recstore or --config_path"
+            ));
         }
         let files = getrlimit(Resource::Nofile);
         _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let Started { servers, gateways, mut lines } =
-            self.config_path.as_deref().map_or_else(|| self.start(), |path| self.start_all(path))?;
+            config.as_deref().map_or_else(|| self.start(), |path| self.start_all(path))?;
         let servers = Arc::new(servers);
         if let Some(address) = &self.metrics {
             lines.push(format!("Metrics at {}", Monitor::start(servers.clone(), address)?));
@@ -123,8 +159,7 @@ impl Serve {
         gateways.into_iter().try_for_each(Gateway::open)?;
         lines.iter().try_for_each(say)?;
         for _ in signals.forever() {
-            let failures: Vec<_> = servers.iter().filter_map(|server| server.close(true).err()).collect();
-            let Some(cause) = failures.first() else { break };
+            let Err(cause) = close_all(&servers) else { break };
             warn(format!("{cause}; the rows are still here: mend that and signal again, or kill it"));
         }
         finish_reports();
@@ -132,38 +167,59 @@ impl Serve {
         Ok(())
     }
 
+    /// RecStore's launchers often name no file.
+    fn config(&self) -> Result<Option<PathBuf>> {
+        let named = [&self.config_path, &self.brpc_config_path].into_iter().flatten();
+        if let Some(path) = named.min_by_key(|path| !path.exists()) {
+            return Ok(Some(path.clone()));
+        }
+        let is_plain = self.threads.is_some()
+            || [&self.listen, &self.path, &self.memory, &self.recstore].iter().any(|it| it.is_some());
+        let found = if is_plain { None } else { find_config()? };
+        Ok(found.inspect(|path| {
+            warn(format!("using {}; for a server without it, give --listen", path.display()))
+        }))
+    }
+
     fn start(&self) -> Result<Started> {
         let server = Server::start(serde_json::from_value(self.options()?)?)?;
         let mut lines = vec![format!("Listening at {}", server.address())];
-        let gateways =
-            Vec::from_iter(self.recstore.as_ref().map(|address| self.gateway(&server, address)).transpose()?);
+        let gateways = self
+            .recstore
+            .iter()
+            .map(|address| self.gateway(&server, address, self.recover))
+            .collect::<Result<Vec<_>>>()?;
         lines.extend(gateways.iter().map(|gateway| format!("Server listening on {}", gateway.address())));
         _ = server.check_whole().inspect_err(|cause| warn(cause.to_string()));
         Ok(Started { servers: vec![server], gateways, lines })
     }
 
     fn start_all(&self, path: &Path) -> Result<Started> {
-        let Config { shards, threads, memory, is_index_on_ssd, notes } = Config::read(path)?;
-        let last = shards.len() - 1;
-        ensure!(
-            self.local_shard_id.is_none_or(|id| id <= last),
-            "{} has only shards 0 to {last}",
-            path.display()
-        );
+        let Config { mut shards, threads, memory, is_index_on_ssd, notes } = Config::read(path)?;
+        let (last, only) = (shards.len() - 1, self.local_shard_id.and_then(|id| usize::try_from(id).ok()));
+        ensure!(only.is_none_or(|id| id <= last), "{} has only shards 0 to {last}", path.display());
+        if let ([shard], Some(port)) = (&mut shards[..], self.brpc_server_port) {
+            shard.address = format!("{}:{port}", shard.host());
+        }
         notes.iter().for_each(warn);
         let Started { mut servers, mut gateways, mut lines } = Started::default();
-        for (number, shard) in
-            shards.iter().enumerate().filter(|it| self.local_shard_id.is_none_or(|id| id == it.0))
-        {
+        for (number, shard) in shards.iter().enumerate().filter(|it| only.is_none_or(|id| id == it.0)) {
             let mut options: JsonObject = serde_json::from_value(self.options()?)?;
             let threads = threads.min(recore_common::cores());
             let index = if is_index_on_ssd { "ssd" } else { "memory" };
             let own = json!({"listen": ":0", "path": shard.path, "memory": memory, "threads": threads, "index": index});
             options.extend(serde_json::from_value::<JsonObject>(own)?);
             let server = Server::start(options)?;
-            let gateway = self.gateway(&server, &shard.address)?;
+            // RecStore's launchers kill a server that is slow to save, and expect the next one to start.
+            let was_killed = server.check_whole().is_err();
+            let gateway = self.gateway(&server, &shard.address, true)?;
+            if was_killed {
+                warn(format!(
+                    "shard {number} was killed with changes unsaved, and goes on from what it last saved"
+                ));
+            }
             // Launchers look for the host as the file gives it.
-            let host = shard.address.rsplit_once(':').map_or("", |(host, _)| host);
+            let host = shard.host();
             let name = if last == 0 { "Server".into() } else { format!("Server shard {number}") };
             lines.push(format!("Shard {number} takes recore's own clients at {}", server.address()));
             lines.push(format!("{name} listening on {host}:{}", gateway.address().port()));
@@ -173,8 +229,8 @@ impl Serve {
         Ok(Started { servers, gateways, lines })
     }
 
-    fn gateway(&self, server: &Server, address: &str) -> Result<Gateway> {
-        let guest = match server.guest(self.recover) {
+    fn gateway(&self, server: &Server, address: &str, recovers: bool) -> Result<Gateway> {
+        let guest = match server.guest(recovers) {
             Err(Error::LostUpdates(_)) => bail!(
                 "the server for {address} was killed, and lost updates; give --recover to go on from what it last saved"
             ),
@@ -190,7 +246,7 @@ impl Serve {
             .as_ref()
             .map(|file| json!({"certificate": file, "key": self.tls_key, "ca": self.tls_ca}));
         Ok(json!({
-            "listen": self.listen,
+            "listen": self.listen.as_deref().unwrap_or(":7411"),
             "path": self.path,
             "memory": self.memory,
             "threads": self.threads,
@@ -207,6 +263,17 @@ impl Serve {
             "max_connections": self.max_connections,
         }))
     }
+}
+
+/// The shards save side by side, since a kill may follow the signal.
+fn close_all(servers: &[Server]) -> Result<(), Error> {
+    thread::scope(|scope| {
+        // If there is no thread for one, the pass below closes it.
+        for server in servers.iter().skip(1) {
+            _ = thread::Builder::new().spawn_scoped(scope, || server.close(true));
+        }
+        servers.iter().map(|server| server.close(true)).fold(Ok(()), Result::and)
+    })
 }
 
 /// Otherwise the allocator gives each reply's memory back to the system, and the next faults it in again.

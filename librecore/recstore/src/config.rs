@@ -32,6 +32,13 @@ pub struct Shard {
     pub path: Option<String>,
 }
 
+impl Shard {
+    /// As the file gives it.
+    pub fn host(&self) -> &str {
+        self.address.rsplit_once(':').map_or("", |(host, _)| host)
+    }
+}
+
 impl Config {
     /// Errors name the file.
     pub fn read(path: &Path) -> Result<Self> {

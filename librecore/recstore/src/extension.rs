@@ -48,7 +48,7 @@ pub struct Listing {
     pub next: Option<Position>,
 }
 
-fn note(store: &dyn Backend, key: u64) -> Result<u64> {
+pub fn note(store: &dyn Backend, key: u64) -> Result<u64> {
     let Some(table) = store.table(NOTES)? else { return Ok(0) };
     let (keys, mut value) = ([key], [0]);
     let out = MatrixMut::new("a note", cast_slice_mut(&mut value), (1, NOTE_WIDTH))?;

@@ -16,7 +16,7 @@ const MAX_BYTES: u64 = 4 << 20;
 pub const DEFAULT_HOST: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 15000;
 
-/// As RecStore's clients do.
+/// The file that RecStore's clients would use.
 pub fn find() -> Result<Option<PathBuf>> {
     if let Some(path) = env::var_os("RECSTORE_CONFIG").filter(|path| !path.is_empty()) {
         return Ok(Some(path.into()));

@@ -7,6 +7,7 @@ mod extension;
 mod file;
 mod gateway;
 mod grpc;
+mod layout;
 mod messages;
 mod payload;
 mod reports;
@@ -18,6 +19,7 @@ mod space;
 
 pub use client::{Client, HomeStore};
 pub use config::{Config, Shard};
+pub use file::find as find_config;
 pub use gateway::Gateway;
 pub use reports::{finish_reports, report, start_reports};
 pub use service::{OpenRows, RowFile};

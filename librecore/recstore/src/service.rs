@@ -13,7 +13,8 @@ use recore_engine::Backend;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::extension::Ask;
+use crate::extension::{Ask, note};
+use crate::layout::{LAYOUT, Layout};
 use crate::messages::*;
 use crate::payload::{self, Item};
 use crate::reports::{Operation, timed};
@@ -88,12 +89,15 @@ fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
 }
 
 /// RecStore's clients expect bad input to show only in this flag.
-fn success(result: Result<()>) -> Result<Response> {
-    let success = match result {
-        Err(Error::InvalidArgument(_) | Error::NonFinite(_)) => false,
-        result => result.map(|()| true)?,
-    };
-    Ok(Response::Message(Success { success: Some(success) }.encode_to_vec()))
+fn is_done(result: Result<()>) -> Result<bool> {
+    match result {
+        Err(Error::InvalidArgument(_) | Error::NonFinite(_)) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+fn success(is_done: bool) -> Response {
+    Response::Message(Success { success: Some(is_done) }.encode_to_vec())
 }
 
 impl Request {
@@ -120,11 +124,16 @@ impl Service {
             _ if request.is_read_only => Err(read_only()),
             Method::Put => self
                 .observe(&request, Operation::Write, |keys| self.put(&request, keys))
-                .and_then(|()| success(Ok(()))),
+                .map(|()| success(true)),
             Method::Update => {
-                success(self.observe(&request, Operation::Update, |keys| self.update(&request, keys)))
+                let mut misplaced = Ok(());
+                let update = |keys: &mut usize| self.update(&request, keys, &mut misplaced);
+                let result = self.observe(&request, Operation::Update, update);
+                misplaced.and_then(|()| is_done(result)).map(success)
             }
-            Method::Init => success(self.observe(&request, Operation::Init, |_| self.init(&request))),
+            Method::Init => {
+                is_done(self.observe(&request, Operation::Init, |_| self.init(&request))).map(success)
+            }
         });
         Ok((response?, charge))
     }
@@ -141,6 +150,11 @@ impl Service {
         })
     }
 
+    /// Once a client has noted that the rows are sharded, only this shard's keys are taken.
+    fn check_placed(&self, keys: impl Iterator<Item = u64>) -> Result<()> {
+        Layout(self.server.read(|store| note(store, LAYOUT))?).check(keys)
+    }
+
     fn get(&self, request: &Request, charge: &mut Charge) -> Result<Response> {
         let GetRequest { keys, ask } = decode(request.message.clone())?;
         if let Some(ask) = ask {
@@ -153,6 +167,7 @@ impl Service {
             // Finding a key takes about as much memory as a short row.
             charge.add(payload::size(keys.len() / 8, keys.len()))?;
             let keys = payload::parse_keys(&keys)?;
+            self.check_placed(keys.iter().copied())?;
             let rows = self
                 .server
                 .read(|store| self.space.get(store, &keys, |bytes| charge.add(bytes), payload::encode));
@@ -178,10 +193,12 @@ impl Service {
         let bytes = request.or_attachment(parameter_value);
         let items = payload::parse(&bytes)?;
         *keys = items.len();
+        self.check_placed(items.iter().map(|item| item.key))?;
         self.server.change(|store| self.space.put(store, &items))
     }
 
-    fn update(&self, request: &Request, keys: &mut usize) -> Result<()> {
+    /// `misplaced` gets the one refusal whose words a client needs.
+    fn update(&self, request: &Request, keys: &mut usize, misplaced: &mut Result<()>) -> Result<()> {
         let update: TableRequest = decode(request.message.clone())?;
         if update.encoded_len() != request.message.len() {
             let cause =
@@ -194,6 +211,8 @@ impl Service {
         );
         let items = payload::parse(&bytes)?;
         *keys = items.len();
+        self.check_placed(items.iter().map(|item| item.key))
+            .inspect_err(|cause| *misplaced = Err(cause.clone()))?;
         self.server.change(|store| {
             require!(self.space.is_registered(store, &table_name)?, "there is no table {table_name:?}");
             self.space.update(store, &items, update.lr)

@@ -232,7 +232,8 @@ impl Backend for Client {
             }
             timed(SIDE, Operation::Read, |keys| {
                 *keys = part.keys.ids.len();
-                self.place().lookup(part)
+                let place = self.place();
+                if self.is_for_operators { place.lookup(part) } else { rows::read_exactly(&*place, part) }
             })
         })
     }

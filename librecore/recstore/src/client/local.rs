@@ -52,6 +52,10 @@ impl Place for Local {
         false
     }
 
+    fn pads_rows(&self) -> bool {
+        false
+    }
+
     fn optimizer(&self) -> Result<Optimizer> {
         Ok(self.space.optimizer)
     }

@@ -5,6 +5,7 @@
 
 mod backend;
 mod channel;
+mod foreign;
 mod lane;
 mod local;
 mod remote;
@@ -22,11 +23,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::extension::{Ask, Listing, Survey};
+use crate::layout::Hash;
 use crate::payload::Item;
 use channel::Terms;
 use local::Local;
 use remote::Remote;
-use sharding::{Hash, Sharding};
+use sharding::Sharding;
 
 const DEFAULT_TIMEOUT: f64 = 30.0;
 
@@ -38,6 +40,8 @@ trait Place: Send + Sync {
     /// An object, for the store's stats.
     fn describe(&self) -> Value;
     fn has_servers(&self) -> bool;
+    /// Whether a row may come back wider than it was written, as from RecStore's own server.
+    fn pads_rows(&self) -> bool;
     fn optimizer(&self) -> Result<Optimizer>;
 
     /// Gives `take` each key's number and row, which is empty if it has none. Most rows will be `width` wide.

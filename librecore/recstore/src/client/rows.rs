@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use recore_common::{Result, require};
+use recore_common::{Error, Result, require};
 use recore_engine::{Keys, Lookup, Step, Write, add_scaled, with_room};
 
 use super::{Place, cannot};
@@ -31,18 +31,39 @@ fn zeros(count: usize) -> Result<Vec<f32>> {
     Ok(zeros)
 }
 
-/// A row of another width is cut or padded with zeros. RecStore's own server gives all rows at one width.
-pub fn read(place: &(impl Place + ?Sized), Lookup { table, keys, mut out, .. }: Lookup) -> Result<()> {
+/// As RecStore's operators do: a row of another width is cut, or padded with zeros.
+pub fn read(place: &(impl Place + ?Sized), part: Lookup) -> Result<()> {
+    read_if(place, part, |_| true)
+}
+
+/// Refuses a row of another width. One that a server may have padded is only cut.
+pub fn read_exactly(place: &dyn Place, part: Lookup) -> Result<()> {
+    let width = part.table.width();
+    read_if(place, part, |actual| actual == width || actual > width && place.pads_rows())
+}
+
+fn read_if(
+    place: &(impl Place + ?Sized),
+    Lookup { table, keys, mut out, .. }: Lookup,
+    fits: impl Fn(usize) -> bool,
+) -> Result<()> {
     if out.state.is_some() && table.state_width() > 0 {
         return Err(cannot("give optimizer state"));
     }
     let (width, (asked, mentions)) = (table.width(), distinct([&keys].into_iter()));
     let (mut rows, mut found) = (zeros(asked.len() * width)?, vec![false; asked.len()]);
+    let mut misfit = None;
     place.get(&asked, width, &mut |at, row| {
         let bytes = row.len().min(4 * width);
         cast_slice_mut(&mut rows[at * width..])[..bytes].copy_from_slice(&row[..bytes]);
         found[at] = bytes > 0;
+        misfit = misfit.or((found[at] && !fits(row.len() / 4)).then_some((asked[at], row.len() / 4)));
     })?;
+    if let Some((key, actual)) = misfit {
+        return Err(Error::InvalidArgument(format!(
+            "the row of key {key} has width {actual}, not {width}; make the table with that width"
+        )));
+    }
     let row_of = |at: usize| mentions[at].map(|number| &rows[number * width..][..width]);
     for at in 0..keys.rows() {
         let target = out.rows.row(at, width);

@@ -1,33 +1,12 @@
 //! Which server has a key.
 
-use std::fmt;
 use std::net::ToSocketAddrs;
 
 use recore_common::{Result, require};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::file::{self, DEFAULT_HOST, DEFAULT_PORT, Section};
-
-/// The numbers are stored, in a `Layout`.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Hash {
-    #[default]
-    CityHash = 0,
-    SimpleMod = 1,
-}
-
-/// CityHash64 v1.1 of the key's 8 bytes.
-fn city_hash(key: u64) -> u64 {
-    const SEED: u64 = 0x9ae1_6a3b_2f90_404f;
-    let times = |word: u64| word.wrapping_mul(SEED + 16);
-    let fold = |word: u64| word ^ word >> 47;
-    let shifted = key.wrapping_add(SEED);
-    let first = times(key.rotate_right(37)).wrapping_add(shifted);
-    let second = times(shifted.rotate_right(25).wrapping_add(key));
-    times(fold(times(second ^ fold(times(first ^ second)))))
-}
+use crate::layout::{Hash, Layout};
 
 #[derive(Clone)]
 pub struct Sharding {
@@ -35,36 +14,30 @@ pub struct Sharding {
     pub hash: Hash,
     /// For RecStore's own servers.
     pub keys_per_request: usize,
-}
-
-/// A server's place, as its note holds it: 16 bits each for the hash, the shard and the count.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Layout(pub u64);
-
-impl fmt::Display for Layout {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let hash = if self.0 >> 32 == Hash::CityHash as u64 { "city_hash" } else { "simple_mod" };
-        match ((self.0 >> 16) as u16, self.0 as u16) {
-            (_, 1) => write!(out, "the only shard"),
-            (shard, count) => write!(out, "shard {shard} of {count} by {hash}"),
-        }
-    }
+    /// The one of several shards to which RecStore's operators would send every key.
+    pub client: Option<usize>,
 }
 
 impl Sharding {
     pub fn new(servers: Vec<String>, hash: Hash) -> Self {
-        Self { servers, hash, keys_per_request: 500 }
+        Self { servers, hash, keys_per_request: 500, client: None }
+    }
+
+    /// With every key on that one of its servers.
+    pub fn only(&self, shard: usize) -> Self {
+        Self { servers: vec![self.servers[shard].clone()], client: None, ..*self }
     }
 
     pub fn shard_of(&self, key: u64) -> usize {
-        let hash = if self.hash == Hash::CityHash { city_hash(key) } else { key };
-        (hash % self.servers.len() as u64) as usize
+        self.hash.shard_of(key, self.servers.len())
     }
 
-    /// With one shard, all hashes are the same.
     pub fn layout(&self, shard: usize) -> Layout {
-        let count = self.servers.len() as u64;
-        Layout(if count == 1 { 1 } else { (self.hash as u64) << 32 | (shard as u64) << 16 | count })
+        Layout::new(self.hash, shard, self.servers.len())
+    }
+
+    fn shard_at(&self, address: &str) -> Option<usize> {
+        self.servers.iter().position(|server| is_same(server, address)).filter(|_| self.servers.len() > 1)
     }
 
     /// As RecStore's clients would find it, if there is a file.
@@ -77,8 +50,11 @@ impl Sharding {
         let (shards, configured) = file::find()?.map(|path| file::read(&path, parse)).transpose()?.unzip();
         let host = if host.is_empty() { DEFAULT_HOST } else { host };
         let address = file::address(host, port.or(configured).unwrap_or(DEFAULT_PORT));
-        let shards = shards.filter(|it| it.servers.iter().any(|server| is_same(server, &address)));
-        Ok(shards.unwrap_or_else(|| Self::new(vec![address], Hash::default())))
+        let Some(shards) = shards else { return Ok(Self::new(vec![address], Hash::default())) };
+        Ok(match shards.shard_at(&address) {
+            None => Self { servers: vec![address], client: None, ..shards },
+            client => Self { client, ..shards },
+        })
     }
 }
 
@@ -106,9 +82,10 @@ fn parse(file: &Value) -> Result<(Sharding, u16)> {
         (host, port) = (client.get(&["host"])?, client.get(&["port"])?);
     }
     let one = file::address(host.as_deref().unwrap_or(DEFAULT_HOST), port.unwrap_or(DEFAULT_PORT));
-    let servers = listed.filter(|it| it.len() > 1 || client.is_none()).unwrap_or(vec![one]);
+    let servers = listed.filter(|it| it.len() > 1 || client.is_none()).unwrap_or(vec![one.clone()]);
     let first_port = servers[0].rsplit_once(':').and_then(|(_, port)| port.parse().ok());
     let mut sharding = Sharding::new(servers, Hash::CityHash);
+    sharding.client = client.and_then(|_| sharding.shard_at(&one));
     if let Some(spread) = &spread {
         let count = spread.get(&["num_shards"])?;
         let is_listed = spread.0.get("servers").is_some_and(|servers| servers.get(1).is_some());
@@ -130,12 +107,4 @@ fn parse(file: &Value) -> Result<(Sharding, u16)> {
         require!(sharding.keys_per_request > 0, "max_keys_per_request must not be zero");
     }
     Ok((sharding, port.or(first_port).unwrap_or(DEFAULT_PORT)))
-}
-
-#[test]
-fn hashes_are_recstores() {
-    assert_eq!(
-        [0, 1, 42, 3221225477, u64::MAX].map(city_hash),
-        [0x14397a23417af284, 0x523be90bb03b5a61, 0xd8606f799f5834b6, 0xf4a0ae21b294e6f9, 0x2fffe7a41fb59155]
-    );
 }
