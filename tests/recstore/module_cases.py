@@ -101,6 +101,70 @@ def test_a_collection_matches_torchrecs_over_100_steps(fusion, prefetch):
     assert not client._prefetches._started
 
 
+@pytest.mark.parametrize("order", ["zero_grad first", "forward first"])
+def test_a_loop_like_recstores_dlrm_finds_the_collection_and_trains_it_with_no_flush(order):
+    model = torch.nn.Sequential(RecStoreEmbeddingBagCollection(configs(order, (4, 4))))
+    found = [it for it in model.modules() if hasattr(it, "_config_names") and hasattr(it, "_trace")]
+    assert [it._config_names for it in found] == [{"a": f"{order}0", "b": f"{order}0", "c": f"{order}1"}]
+    optimizer, features = SparseSGD(found, lr=1), torchrec.KeyedJaggedTensor(["c"], T([3]), lengths=T([1]))
+    for step in range(3):
+        if order == "zero_grad first":
+            optimizer.zero_grad()
+        assert_close(rows := model(features).values(), torch.full((1, 4), -1.0 * step))
+        if order == "forward first":
+            optimizer.zero_grad()
+        rows.sum().backward()
+        optimizer.step()
+    assert_close(model.eval()(features).values(), torch.full((1, 4), -3.0))
+
+
+def test_a_step_waits_for_flush_or_the_next_step():
+    bags = RecStoreEmbeddingBagCollection(configs("waiting", (4,)))
+    optimizer, seen = SparseSGD([bags], lr=1), []
+    for _ in range(3):
+        (rows := bags(torchrec.KeyedJaggedTensor(["a"], T([3]), lengths=T([1]))).values()).sum().backward()
+        optimizer.step()
+        seen.append(round(rows[0, 0].item()))
+    optimizer.flush()
+    assert seen == [0, 0, -1] and not client._queued
+
+
+def test_a_users_module_that_records_as_recstores_do_is_trained():
+    client.init_data("recorded", (3, 1), F)
+    module = torch.nn.Module()
+    module._config_names, module._trace = {}, [("recorded", T([0]), T([[1.0]]))]
+    module._trace.append({"name": "recorded", "ids": T([0]), "grads": T([[2.0]])})
+    module._trace.append({"name": "recorded", "ids": T([1, 2]), "grad": T([4.0]), "count": 2})
+    (optimizer := SparseSGD([module], lr=1)).step()
+    optimizer.flush()
+    assert_close(client.pull("recorded", T([0, 1, 2])), T([[-3.0], [-4], [-4]]))
+    assert not module._trace
+
+
+def test_an_optimizer_with_no_table_and_a_table_with_no_optimizer_are_refused():
+    for modules in ([], iter([]), [torch.nn.Linear(1, 1)]):
+        with pytest.raises(ValueError, match="nothing to train"):
+            SparseSGD(modules, 0.1)
+    embedding = DistEmbedding(3, 1, "unheld")
+
+    def accumulate():
+        for _ in range(110):
+            embedding(T([1])).sum().backward()
+
+    with pytest.raises(RuntimeError, match="give the module to SparseSGD"):
+        accumulate()
+    SparseSGD([embedding], 0.1)
+    accumulate()
+
+
+def test_a_batch_with_inverse_indices_is_refused():
+    features = torchrec.KeyedJaggedTensor(
+        ["a"], T([1, 2]), lengths=T([1, 1]), inverse_indices=(["a"], T([[1, 0]]))
+    )
+    with pytest.raises(ValueError, match="inverse_indices"):
+        RecStoreEmbeddingBagCollection(configs("inverse", (4,)))(features)
+
+
 def test_a_fresh_prefetch_spares_the_read(monkeypatch):
     bags = RecStoreEmbeddingBagCollection(configs("spared"))
     bags.issue_fused_prefetch(features := batch())
@@ -141,6 +205,7 @@ def test_the_operators():
 def test_torchscript_drops_and_merges_no_call():
     @torch.jit.script
     def moved(start: torch.Tensor, rows: torch.Tensor):
+        torch.ops.recstore_ops.init_embedding_table("scripted", 10, 16)
         keys = start + (1 << 52)
         torch.ops.recstore_ops.emb_write(keys, rows)
         before = torch.ops.recstore_ops.emb_read(keys, 16)
@@ -149,7 +214,12 @@ def test_torchscript_drops_and_merges_no_call():
         torch.ops.recstore_ops.emb_write(keys, 2 * rows)
         return before - after
 
-    ops.init_embedding_table("scripted", 10, 16)
+    @torch.jit.script
+    def move(port: int):
+        torch.ops.recstore_ops.set_ps_config("", port)
+
+    with pytest.raises(RuntimeError, match="at most 65535"):
+        move(70000)
     for rows in torch.rand(4, 1, 16):  # It optimizes from the third call on.
         assert_close(moved(T([0]), rows), 0.01 * rows)
         assert torch.equal(ops.emb_read(T([1 << 52]), 16), 2 * rows)
@@ -209,7 +279,7 @@ def test_handlers_and_shards():
     client.register_pull_handler("handled", lambda rows, name, ids: 10 * rows[name][ids])
     client.push("handled", ids := torch.arange(4) + (1 << 40), torch.ones(4, 1))
     assert client.pull("handled", ids).tolist() == [[20]] * 4
-    shards = 1 if PLACE == "embedded" else 2
+    shards = 2 if PLACE == "ours" else 1
     assert client.get_partid("handled", ids := torch.arange(50)).tolist() == [
         city_hash(id) % shards for id in range(50)
     ]
@@ -300,6 +370,7 @@ def test_deleting_saving_loading_and_clearing(tmp_path):
         return
     ops.emb_write(T([-1]), T([[1.0, 2, 3]]))
     assert client.delete("kept", ids[1:]) == 1
+    client.update_async("kept", T([2]), T([[1.0, 1]]), lr=1)
     client.save(tmp_path / "saved")
     client.clear()
     assert recore.find("recstore").stats()["rows"] == 0
@@ -308,6 +379,6 @@ def test_deleting_saving_loading_and_clearing(tmp_path):
         client.load(tmp_path / "absent")
     assert kept[:].tolist() == [[0, 0], [6, 6], [0, 0]]
     client.load(tmp_path / "saved")
-    assert kept[:].tolist() == [[4, 4], [0, 0], [4, 4]] and ops.emb_read(T([-1]), 3).tolist() == [[1, 2, 3]]
+    assert kept[:].tolist() == [[4, 4], [0, 0], [3, 3]] and ops.emb_read(T([-1]), 3).tolist() == [[1, 2, 3]]
     client.delete_data("kept")
     assert DistTensor((3, 5), F, "kept").count_nonzero() == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import recore
 import recstore
-from clients import Grpc, Sharded
+from clients import Grpc, Refused, Sharded
 from double import Double
 
 
@@ -30,7 +30,7 @@ def write_config(folder, addresses, **more):
 
 @pytest.mark.parametrize("place", ["embedded", "ours", "theirs"])
 def test_the_cases(place, serve, tmp_path):
-    with closing(Double()) as first, closing(Double()) as second:
+    with closing(Double(copies=True)) as first, closing(Double()) as second:
         if place != "embedded":
             write_config(
                 tmp_path, [it.address for it in ([serve(), serve()] if place == "ours" else [first, second])]
@@ -65,6 +65,96 @@ ops.emb_write(torch.tensor([3]), torch.tensor([[7.0]]))
     assert Grpc(servers[2]).get([2, 3]) == [[], [7]]
 
 
+OPERATORS = """
+import recore
+table = recore.find("recstore").table("2/")
+print(table.read(range(10))[:, 0].tolist())
+table.write(range(10, 20), [[2, 2]] * 10)
+"""
+
+
+@pytest.mark.parametrize(("place", "is_empty"), [("ours", False), ("theirs", False), ("theirs", True)])
+def test_our_operators_share_the_rows_of_recstores_which_use_only_the_client_server(
+    python, serve, tmp_path, place, is_empty
+):
+    with closing(Double(2)) as first, closing(Double(2)) as second:
+        servers = [it.address for it in ([serve(), serve()] if place == "ours" else [first, second])]
+        theirs, config = Grpc(servers[0]), write_config(tmp_path, servers)
+        if not is_empty:
+            theirs.put([(key, [1, 1]) for key in range(10)])
+        for _ in range(2):
+            done = python(OPERATORS, RECSTORE_CONFIG=config)
+            assert done.stdout == f"{[0.0 if is_empty else 1.0] * 10}\n", done.stderr
+        assert theirs.get(range(10, 20)) == [[2, 2]] * 10
+
+
+def test_recstores_operators_are_refused_once_ours_have_sharded(python, serve, tmp_path):
+    servers = [serve().address for _ in "ab"]
+    code = "import recore; recore.find('recstore').table('2/').read([1])"
+    assert (done := python(code, RECSTORE_CONFIG=write_config(tmp_path, servers))).returncode == 0, (
+        done.stderr
+    )
+    with pytest.raises(Refused, match='"num_shards": 1'):
+        Grpc(servers[0]).put([(key, [1, 1]) for key in range(10)])
+
+
+def test_one_shard_in_the_file_keeps_every_row_on_the_client_server(python, serve, tmp_path):
+    servers = [serve().address for _ in "ab"]
+    done = python(OPERATORS, RECSTORE_CONFIG=write_config(tmp_path, servers, num_shards=1))
+    assert Grpc(servers[0]).get(range(10, 20)) == [[2, 2]] * 10, done.stderr
+
+
+def test_rows_that_were_sharded_on_recstores_servers_stay_so(python, tmp_path):
+    with closing(Double(2)) as first, closing(Double(2)) as second:
+        servers = [first.address, second.address]
+        recore.connect(servers, "grpc").create_table("t", 2).write(range(10), [[1, 1]] * 10)
+        done = python(OPERATORS, RECSTORE_CONFIG=write_config(tmp_path, servers))
+    assert done.stdout == f"{[1.0] * 10}\n", done.stderr
+
+
+def test_our_modules_do_not_run_on_recstores_operators(python):
+    code = "import torch; torch.library.define('recstore_ops::emb_read', '(Tensor keys, int dim) -> Tensor')"
+    assert f"load {recstore.LIBRARY} in their place" in python(f"{code}; import recstore").stderr
+
+
+def test_what_is_queued_at_exit_is_sent(python, tmp_path):
+    code = """
+import torch, recstore.KVClient
+(client := recstore.KVClient.get_kv_client()).init_data("t", (2, 1), torch.float32)
+client.update_async("t", torch.tensor([1]), torch.ones(1, 1), lr=3)
+"""
+    assert (done := python(code, RECORE_STORE=str(tmp_path))).returncode == 0, done.stderr
+    with recore.open(tmp_path) as store:
+        assert store.table("recstore/1").read([1]).tolist() == [[-3]]
+
+
+@pytest.mark.parametrize("adding", ["insert(0, {!r})", "append({!r})"])
+@pytest.mark.parametrize("packages", [[], ["pytorch/__init__.py"], ["__init__.py"]])
+def test_recstores_own_modules_are_not_shadowed(python, tmp_path, adding, packages):
+    files = {
+        "pytorch/recstore/__init__.py": "",
+        "pytorch/recstore/KVClient.py": "OWNER = 'theirs'",
+        "pytorch/torchrec_kv/EmbeddingBag.py": "from ..recstore.KVClient import OWNER",
+    }
+    for name, text in (files | dict.fromkeys(packages, "")).items():
+        (path := tmp_path / "python" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    code = f"""
+import sys
+sys.path.{adding.format(str(tmp_path))}
+from python.pytorch.torchrec_kv.EmbeddingBag import OWNER
+print(OWNER, "recore" in sys.modules)
+"""
+    assert (done := python(code)).stdout == "theirs False\n", done.stderr
+
+
+def test_another_python_pytorch_is_found_beside_our_modules(python, tmp_path):
+    (tmp_path / "python/pytorch").mkdir(parents=True)
+    (tmp_path / "python/pytorch/model.py").touch()
+    code = "import python.pytorch.model, python.pytorch.recstore as alias; print(alias.__name__)"
+    assert (done := python(code, PYTHONPATH=str(tmp_path))).stdout == "recstore\n", done.stderr
+
+
 def test_tensorflows_ops_shard_as_the_file_says(python, serve, tmp_path):
     servers = [serve().address for _ in range(2)]
     code = """
@@ -74,7 +164,7 @@ print(rt.ops.recstore_emb_read([4, 5, 6])[:, 0].numpy())
 """
     done = python(code, RECSTORE_CONFIG=write_config(tmp_path, servers, hash_method="simple_mod"))
     assert done.stdout == "[-1. -2.  0.]\n", done.stderr
-    assert [Grpc(server).get([4, 5]) for server in servers] == [[[-1] * 128, []], [[], [-2] * 128]]
+    assert Grpc(servers[0]).get([4]) + Grpc(servers[1]).get([5]) == [[-1] * 128, [-2] * 128]
 
 
 def test_without_a_file_the_rows_are_in_the_default_store(python, tmp_path):

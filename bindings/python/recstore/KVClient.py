@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import itertools
 import operator
 import os
@@ -183,8 +184,7 @@ class RecStoreClient:
         """Writes a copy in the background. Later calls see it."""
         tensor, futures = self._tensor(name), []
         self._change(tensor, ids, data, lambda *call: futures.append(view(tensor.width).write_async(*call)))
-        atexit.unregister(_finish_writes)
-        atexit.register(_finish_writes)
+        _finish_at_exit()
         return futures[0]
 
     def register_pull_handler(self, name: str, func: Callable[..., torch.Tensor]) -> None:
@@ -223,10 +223,11 @@ class RecStoreClient:
     def update_async(
         self, name: str, ids: torch.Tensor, grads: torch.Tensor, *, lr: float | None = None
     ) -> int:
-        """Queues a copy, which only `wait` or `flush_async_updates` sends."""
+        """Queues a copy, which `wait` or `flush_async_updates` sends, or else the process's exit."""
         ids, handle = _ids(ids).clone(), next(self._counter)
         grads = _rows(self._tensor(name), ids, grads).clone()
         self._queued[handle] = lambda: self.update(name, ids, grads, lr=lr)
+        _finish_at_exit()
         return handle
 
     def wait(self, handle: int) -> None:
@@ -291,6 +292,7 @@ class RecStoreClient:
     @runtime_errors()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves every row of the store to a directory, atomically. Stop other writers first."""
+        self.flush_async_updates()
         _files.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -305,8 +307,11 @@ class RecStoreClient:
             ops.set_ps_config(host, port)
 
 
-def _finish_writes() -> None:
-    store().flush()
+@functools.cache
+def _finish_at_exit() -> None:
+    """The store is open by now, so this comes before its closing. Handlers run last to first."""
+    atexit.register(lambda: store().flush())
+    atexit.register(get_kv_client().flush_async_updates)
 
 
 def get_kv_client() -> RecStoreClient:

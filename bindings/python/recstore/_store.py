@@ -18,6 +18,9 @@ LIBRARY = str(_ops.library("recstore", Path(torch.__file__).parent, torch.__vers
 ops = torch.ops.recstore_ops
 if not hasattr(ops, "emb_read"):
     torch.ops.load_library(LIBRARY)
+elif not ops.emb_read.default._schema.is_mutable:
+    # They would send rows to one server, and the rest of these modules to another.
+    raise ImportError(f"RecStore's own operators are loaded; load {LIBRARY} in their place")
 
 
 @functools.cache

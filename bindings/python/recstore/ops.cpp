@@ -12,6 +12,7 @@
 #include <recore.hpp>
 #include <recore/outputs.hpp>
 #include <recore/recstore.hpp>
+#include <vector>
 
 namespace {
 
@@ -100,7 +101,7 @@ void emb_update(Tensor, Tensor) {
   require(false, "emb_update is deprecated: call emb_update_table, with a table's name");
 }
 
-bool init_embedding_table(std::string name, int64_t rows, int64_t width) {
+bool init_embedding_table(std::string name, int64_t rows, int64_t width, std::vector<int64_t>) {
   require(!name.empty() && rows > 0, "a table needs a name, and at least one row");
   recore::Store::find("recstore").create_table(view_name(width, name), width);
   return true;
@@ -147,25 +148,26 @@ Tensor emb_wait_result(int64_t handle, int64_t width) {
   return torch::stable::contiguous(torch::stable::narrow(rows, 1, 0, width));
 }
 
-void set_ps_config(std::string host, int64_t port) {
+void set_ps_config(std::string host, int64_t port, std::vector<int64_t>) {
   require(port <= 65535, "a port is at most 65535");
   recstore::framework::set_ps_config(host, std::max<int64_t>(port, 0));
 }
 
 }  // namespace
 
-// No keys are changed. The stable ABI has no other way to stop TorchScript from dropping or merging a call.
+// Neither is changed. The stable ABI has no other way to stop TorchScript from dropping or merging a call.
 #define KEYS "Tensor(a! -> *) keys"
+#define EFFECT "int[](a! -> *) effect=[]"
 
 STABLE_TORCH_LIBRARY(recstore_ops, m) {
   m.def("emb_read(" KEYS ", int dim) -> Tensor");
   m.def("emb_write(" KEYS ", Tensor values) -> ()");
   m.def("emb_update_table(str table, " KEYS ", Tensor grads) -> ()");
   m.def("emb_update(" KEYS ", Tensor grads) -> ()");
-  m.def("init_embedding_table(str table, int rows, int dim) -> bool");
+  m.def("init_embedding_table(str table, int rows, int dim, " EFFECT ") -> bool");
   m.def("emb_prefetch(" KEYS ") -> int");
   m.def("emb_wait_result(int handle, int dim) -> Tensor");
-  m.def("set_ps_config(str host, int port) -> ()");
+  m.def("set_ps_config(str host, int port, " EFFECT ") -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(recstore_ops, CompositeExplicitAutograd, m) {

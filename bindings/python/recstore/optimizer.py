@@ -8,13 +8,17 @@ import recore
 import torch
 
 from ._store import runtime_errors, view
-from ._tracing import Tracing
+from ._tracing import QueuedSteps, recorded
 from .DistEmb import DistEmbedding
 from .KVClient import get_kv_client
 
 
 class SparseSGD:
-    """`params` are modules. A `DistEmbedding` moves at `step`, and a collection only at `flush`."""
+    """`params` are modules. A `DistEmbedding` moves at `step`, and a collection at `flush`.
+
+    Without `flush`, a collection's step is sent as the loop moves on: at its first forward pass after
+    `zero_grad` or in eval mode, at the next `step`, or at exit.
+    """
 
     def __init__(self, params: Iterable[torch.nn.Module], lr: float) -> None:
         modules = list(params)
@@ -24,30 +28,42 @@ class SparseSGD:
             raise ValueError(f"Invalid learning rate: {lr}")
         self.param_groups: list[dict[str, Any]] = [{"params": modules, "lr": lr}]
         self.kv_client = get_kv_client()
-        self._queued: list[int] = []
+        if not self._modules():
+            raise ValueError(
+                "SparseSGD has nothing to train: give it a DistEmbedding or a "
+                "RecStoreEmbeddingBagCollection, or a model that has one"
+            )
 
-    def _modules(self) -> list[tuple[Tracing, float]]:
-        everything = (
+    def _modules(self) -> list[tuple[Any, QueuedSteps, float]]:
+        """Those that record gradients, as RecStore's own and a user's may too."""
+        everything = [
             (it, group["lr"])
             for group in self.param_groups
             for top in group["params"]
             for it in top.modules()
-        )
-        return [(module, lr) for module, lr in everything if isinstance(module, Tracing)]
+        ]
+        return [
+            (it, QueuedSteps.of(it), lr)
+            for it, lr in everything
+            if isinstance(it, DistEmbedding) or (hasattr(it, "_config_names") and hasattr(it, "_trace"))
+        ]
 
     def step(self) -> None:
         """Sums the recorded gradients of each key, and clears the record."""
-        for module, lr in self._modules():
+        for module, queued, lr in self._modules():
+            if not module._trace:
+                continue
+            queued.send()
             by_name = defaultdict(list)
-            for name, ids, grads in module._trace:
+            for name, ids, grads in map(recorded, module._trace):
                 by_name[name].append((ids.cpu(), grads.cpu()))
-            module.reset_trace()
+            _reset(module)
             for name, parts in by_name.items():
                 ids, grads = map(torch.cat, zip(*parts, strict=True))
                 if isinstance(module, DistEmbedding):
                     self._descend(name, ids, grads, lr)
                 else:
-                    self._queued.append(self.kv_client.update_async(name, ids, grads, lr=lr))
+                    queued.handles.append(self.kv_client.update_async(name, ids, grads, lr=lr))
 
     @runtime_errors()
     def _descend(self, name: str, ids: torch.Tensor, grads: torch.Tensor, lr: float) -> None:
@@ -67,10 +83,15 @@ class SparseSGD:
 
     def flush(self) -> None:
         """Sends the steps that are queued, each at the rate that it was taken with."""
-        while self._queued:
-            self.kv_client.wait(self._queued.pop(0))
+        for _, queued, _ in self._modules():
+            queued.send()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the recorded gradients. Steps that are queued stay."""
-        for module, _ in self._modules():
-            module.reset_trace()
+        """Drops the recorded gradients. Steps that are queued stay, until the next forward pass."""
+        for module, queued, _ in self._modules():
+            _reset(module)
+            queued.is_due = True
+
+
+def _reset(module: Any) -> None:
+    getattr(module, "reset_trace", module._trace.clear)()

@@ -47,8 +47,9 @@ class RecStoreEmbeddingBagCollection(Tracing):
             for asked, known in zip(group, self.kv_client._declare(group), strict=True):
                 if (known.rows, known.width) != (asked.rows, asked.width):
                     raise TypeError(f"table {known.name!r} already exists, as {known.rows} by {known.width}")
-        self._names = {feature: it.name for it in self._configs for feature in it.feature_names}
-        self.feature_keys = list(self._names)
+        #: Each feature's table. RecStore's programs know a collection by this name.
+        self._config_names = {feature: it.name for it in self._configs for feature in it.feature_names}
+        self.feature_keys = list(self._config_names)
         self._is_fused = enable_fusion
         self._fused_handles: deque[tuple[int, float]] = deque()
         self._feature_handles: dict[str, tuple[int, float]] = {}
@@ -75,12 +76,14 @@ class RecStoreEmbeddingBagCollection(Tracing):
         self._is_fused = enabled
 
     def _tensor(self, feature: str) -> Named:
-        if feature not in self._names:
+        if feature not in self._config_names:
             raise KeyError(f"no table has the feature {feature!r}")
-        return self.kv_client._tensor(self._names[feature])
+        return self.kv_client._tensor(self._config_names[feature])
 
     def _ids(self, features: KeyedJaggedTensor) -> dict[str, torch.Tensor]:
         """Each feature's, with its table's offset."""
+        if features.inverse_indices_or_none() is not None:
+            raise ValueError("this collection cannot expand inverse_indices; recore.torch's can")
         ids = features.values().to("cpu", torch.int64)
         if self._id_limit and len(ids) and (ids.min() < 0 or ids.max() >= self._id_limit):
             raise ValueError(
