@@ -1,6 +1,6 @@
 # The long checks.
 
-.PHONY: soak fuzz test-valgrind
+.PHONY: soak histories fuzz test-valgrind
 
 MINUTES ?=
 # Each is part of the names of some tests.
@@ -10,6 +10,9 @@ VALGRIND_LINK = $(PACKAGE)/librecore.so.0 -pthread '-Wl,-rpath,$(CURDIR)/$(PACKA
 
 soak: build server-test-tools
 	unshare --map-root-user --mount $(BIN)/python tests/cluster/soak.py $$((60 * $(or $(MINUTES),20)))
+
+histories:
+	RECORE_HISTORIES=$(or $(SEEDS),0..2000) cargo $(RUST_TESTS) --test tables -- histories
 
 # All the fuzzers at once, so each has a share of the cores.
 fuzz: export RECORE_FUZZ_SECONDS = $(shell echo $$((60 * $(or $(MINUTES),10))))

@@ -62,6 +62,27 @@ def test_ages_and_admission_counts_go_through_every_move(serve, store, tmp_path)
         assert train(last, 9) == train(store, 9)
 
 
+def test_checkpoints_keep_their_names_and_metadata_and_share_their_rows(serve, tmp_path):
+    cluster = serve(2, saves=True)
+    table, saved = counter(store := cluster.connect()), []
+    count(table)
+    for step, name in enumerate(["best", None, None]):
+        table.delete(KEYS[step : step + 1])
+        saved.append((store.checkpoint(name=name, metadata={"step": step}), contents(store)))
+    table.delete(KEYS[3:4])
+    cluster.stop()
+    recore.reshard(cluster.paths, [tmp_path / "a", tmp_path / "b", tmp_path / "c"])
+    head = recore.reshard([tmp_path / "a", tmp_path / "b", tmp_path / "c"], tmp_path / "whole")
+    with recore.open(tmp_path / "whole", read_only=True) as whole:
+        assert [vars(it) for it in whole.checkpoints()] == [*(vars(it) for it, _ in saved), vars(head)]
+        assert len(whole.table("t")) == len(KEYS) - 4
+        records = sum(it.stat().st_size for it in (tmp_path / "whole").glob("*.segment"))
+        assert records == (len(KEYS) - 1) * (12 + 4 * ONES.shape[1])
+        for checkpoint, expected in saved:
+            whole.rollback(checkpoint)
+            assert contents(whole) == expected
+
+
 def test_max_rows_holds_after_a_move(serve, tmp_path):
     with recore.open(tmp_path / "one") as store:
         count(counter(store, max_rows=90))

@@ -1,6 +1,5 @@
 """Stores with a directory: reopening, keeping, rolling back, copying and following checkpoints."""
 
-import gc
 import os
 import re
 import shutil
@@ -64,15 +63,12 @@ def test_everything_about_a_table_outlives_the_store(opened, tmp_path, tier, row
         assert all(map(np.array_equal, before, after))
 
 
-def test_only_a_clean_close_saves(tmp_path):
+def test_an_exception_that_leaves_a_with_block_saves_nothing(tmp_path):
     with recore.open(tmp_path) as store:
         store.create_table("t", 1).write([1], [[1]])
     with pytest.raises(ZeroDivisionError), recore.open(tmp_path) as store:
         store.table("t").write([2], [[2]])
         raise ZeroDivisionError
-    with pytest.warns(RuntimeWarning, match="never closed"):
-        recore.open(tmp_path).table("t").write([3], [[3]])
-        gc.collect()
     with recore.open(tmp_path) as store:
         assert contents(store.table("t")) == {1: [1]}
 
@@ -191,6 +187,69 @@ def test_rolling_back_and_forward(tmp_path, tier):
         assert (contents(store.table("t")), store.tables()) == ({2: [2]}, ["later", "t"])
 
 
+def four_checkpoints(path):
+    with recore.open(path, keep=5) as store:
+        for value in range(4):
+            store.create_table("t", 1, exist_ok=True).write([value, 9], [[value], [value]])
+            store.checkpoint()
+
+
+@pytest.mark.parametrize("look", [recore.Store.flush, recore.Store.compact, lambda it: it.drop_checkpoint(2)])
+@pytest.mark.parametrize("save", [False, True])
+def test_opening_at_an_old_checkpoint_leaves_the_head(tmp_path, look, save):
+    four_checkpoints(tmp_path)
+    look(store := recore.open(tmp_path, checkpoint=1, keep=10))
+    store.close(save=save)
+    with recore.open(tmp_path) as store:
+        assert (store.current_checkpoint().id, store.table("t").read([9]).tolist()) == (4, [[3]])
+        store.checkpoint()
+        assert {it.id for it in store.checkpoints()} >= {1, 3, 4, 5}
+
+
+def test_training_on_from_an_old_checkpoint_deletes_no_later_one(tmp_path):
+    four_checkpoints(tmp_path)
+    with recore.open(tmp_path, checkpoint=1) as store:
+        store.table("t").write([7], [[7]])
+    with recore.open(tmp_path) as store:
+        assert [it.id for it in store.checkpoints()] == [1, 2, 3, 4, 5]
+        assert contents(store.table("t")) == {0: [0], 7: [7], 9: [0]}
+
+
+def test_a_reader_follows_a_store_that_is_made_anew(tmp_path, tier):
+    four_checkpoints(tmp_path / "s")
+    reader = recore.open(tmp_path / "s", read_only=True, follow=0, **tier)
+    table = reader.table("t")
+    shutil.rmtree(tmp_path / "s")
+    with recore.open(tmp_path / "s") as store:
+        assert not reader.refresh() and len(table) == 5
+        store.create_table("t", 1).write([1], [[8]])
+    assert reader.refresh() and contents(table) == {1: [8]}
+
+
+def test_a_readers_table_follows_its_name(tmp_path, tier):
+    with recore.open(tmp_path) as store:
+
+        def replace(*settings, **more):
+            store.tables() and store.drop_table("t")
+            settings and store.create_table("t", *settings, **more).write([1], np.full((1, settings[0]), 3))
+            store.checkpoint()
+
+        replace(1)
+        reader = recore.open(tmp_path, read_only=True, follow=0, **tier)
+        table = reader.table("t")
+        replace(1, recore.Adam(), dtype="f16")
+        assert reader.refresh() and [it.tolist() for it in table.read([1], state=True)] == [[[3]], [[0, 0]]]
+        replace()
+        with pytest.raises(recore.NotFoundError, match="was dropped"):
+            reader.refresh() and table.read([1])
+        replace(1)
+        assert reader.refresh() and contents(table) == {1: [3]}
+        replace(2)
+        with pytest.raises(recore.NotFoundError, match="get that from the store"):
+            reader.refresh() and table.read([1])
+        assert contents(reader.table("t")) == {1: [3, 3]}
+
+
 def test_a_copy_stands_alone(opened, tmp_path, rows_of):
     keys = np.arange(1000)
     with opened(tmp_path / "store") as store:
@@ -222,7 +281,10 @@ def test_one_writer_at_a_time(tmp_path, python):
         assert "LockedError" in python(f"import recore; recore.open({str(tmp_path)!r})").stderr
         shutil.copytree(tmp_path, tmp_path / "backup")  # It opens and closes the lock's file.
         assert "LockedError" in python(f"import recore; recore.open({str(tmp_path)!r})").stderr
-        store.create_table("t", 1)
+        for _ in range(2):
+            (tmp_path / "lock").unlink()
+            assert "LockedError" in python(f"import recore; recore.open({str(tmp_path)!r})").stderr
+            store.checkpoint()
     recore.open(tmp_path).close()
 
 
@@ -408,8 +470,15 @@ def test_the_checkpoints_rolled_back_from_go_first(tmp_path):
         new = store.checkpoint()
         assert store.checkpoints() == [good, new]
     with recore.open(tmp_path, checkpoint=good) as store:
-        new = store.checkpoint()
-        assert store.checkpoints() == [good, new]
+        newer = store.checkpoint()
+        assert store.checkpoints() == [good, new, newer]
+
+
+def test_a_rollback_deletes_nothing_that_keep_has_room_for(opened, tmp_path):
+    with opened(tmp_path, keep=5) as store:
+        store.rollback([store.checkpoint() for _ in range(4)][0])
+        kept = [[it.id for it in (store.checkpoint(), *store.checkpoints())[1:]] for _ in range(3)]
+        assert kept == [[1, 2, 3, 4, 5], [1, 3, 4, 5, 6], [1, 4, 5, 6, 7]]
 
 
 @pytest.mark.parametrize("is_moved", [True, False])

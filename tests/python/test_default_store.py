@@ -100,4 +100,4 @@ assert os.wait()[1] == 0 and recore.find().checkpoints() == []
 
 def test_a_failed_checkpoint_at_exit_is_reported(python, tmp_path):
     code = WRITE + "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))"
-    assert "could not checkpoint RECORE_STORE at exit" in python(code, RECORE_STORE=str(tmp_path)).stderr
+    assert "could not be saved" in python(code, RECORE_STORE=str(tmp_path)).stderr

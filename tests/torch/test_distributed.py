@@ -289,12 +289,9 @@ def sets(run):
 
 def test_a_state_dict_outlives_resharding(ranks, run):
     expected = alone(range(6))
-    warned, head, error = ranks(resuming, run, size=3)[0]
-    assert "is kept for ['three']" in warned[0] and head == 5 and "open with checkpoint='three'" in error
-    assert sets(run) == [2, 3]
-    for size, kept in [(3, [2, 3]), (1, [1, 2])]:
-        results = ranks(resuming, run, "three", size=size)
-        assert [result[:2] for result in results] == [([], 3)] * size and sets(run) == kept
+    for size, checkpoint, head in [(3, None, 5), (3, "three", 3), (1, "three", 3)]:
+        results = ranks(resuming, run, checkpoint, size=size)
+        assert [result[:2] for result in results] == [([], head)] * size and sets(run) == [size]
         assert_close([result[2] for result in results], expected)
 
 

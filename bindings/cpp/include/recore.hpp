@@ -2,7 +2,7 @@
 //
 // - Every failure throws recore::Error, as does any call on an object that was moved from.
 // - Store and Table are shared handles: copies name the same thing, and any thread may use them.
-// - Destructors never checkpoint, since they could not report a failure. Call Store::close.
+// - A store's last destructor checkpoints any changes, but can only print a failure. Store::close throws it.
 
 #ifndef RECORE_HPP
 #define RECORE_HPP
@@ -437,6 +437,8 @@ inline std::string list_checkpoints(std::string_view path) {
 inline void set_interrupt(bool (*is_interrupted)() noexcept) {
   detail::check(recore_set_interrupt(is_interrupted));
 }
+
+inline void prepare_exit() { detail::check(recore_prepare_exit()); }
 
 inline void trace_start(std::string_view options) {
   detail::check(recore_trace_start(detail::c_text(options, "options").c_str()));

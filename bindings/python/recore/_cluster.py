@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from . import _arguments as arguments
-from . import _native
+from . import _exit, _native
 from ._checkpoint import Checkpoint, Which, which
 from ._errors import InvalidArgumentError
 from ._settings import to_json
@@ -91,7 +91,7 @@ def connect(
 class Server:
     """One shard, served by threads of this process. Get one from `recore.serve`.
 
-    Leaving a `with` block closes it. It also stops, without saving, once nothing refers to it.
+    Leaving a `with` block closes it. So does an exit, or nothing referring to it.
 
     Attributes:
         address: Its "HOST:PORT", with the port that it got.
@@ -100,6 +100,7 @@ class Server:
     def __init__(self, native: _native.Server) -> None:
         self._native = native
         self.address = native.address()
+        _exit.watch_child()
 
     def __repr__(self) -> str:
         return f"Server({self.address!r})"
@@ -168,8 +169,9 @@ def reshard(
 ) -> Checkpoint:
     """Makes a new store in `targets`, a directory for each shard, from all the directories of another.
 
-    One target is a store for `open`. The sources stay as they are. The new store has one checkpoint: the
-    one given, or else what the servers saved as they stopped, or if any did not, the head.
+    One target is a store for `open`. The sources stay as they are. The new store has all their
+    checkpoints. Its head is returned: the one given, or else what the servers saved as they stopped, or if
+    any did not, the old head.
     """
 
     def paths(what: str, given: Path | Iterable[Path]) -> list[str]:

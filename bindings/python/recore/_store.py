@@ -5,16 +5,14 @@ from __future__ import annotations
 import json
 import os
 import warnings
-import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, Literal, NoReturn, overload
 
 from . import _arguments as arguments
-from . import _native
+from . import _exit, _native
 from ._call import Future
 from ._checkpoint import Checkpoint, Which, label, which
-from ._errors import Error, InvalidArgumentError, NoStoreError, NotFoundError
+from ._errors import InvalidArgumentError, NoStoreError, NotFoundError
 from ._profiler import run_as
 from ._settings import Init, Optimizer, encode_settings, to_json
 from ._table import Table
@@ -23,7 +21,9 @@ from ._table import Table
 class Store:
     """Named tables. Get one from `recore.open` or `recore.connect`.
 
-    Leaving a `with` block closes it: with a checkpoint, unless an exception is leaving too.
+    Leaving a `with` block closes it: with a checkpoint, unless an exception other than `sys.exit(0)` is
+    leaving too. One that is never closed is saved once nothing refers to it, or else at exit, unless an
+    exception ends the program.
 
     Attributes:
         name: What `recore.find`, framework ops and C code in this process know it by.
@@ -33,6 +33,7 @@ class Store:
 
     def __init__(self, native: _native.Store) -> None:
         self._native = native
+        _exit.watch_child()
         stats = self.stats()
         self.name: str = stats["name"]
         self.path: str | None = stats.get("path")
@@ -49,8 +50,8 @@ class Store:
     def __enter__(self) -> Store:
         return self
 
-    def __exit__(self, kind: object, *details: object) -> None:
-        self.close(save=kind is None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(save=_exit.is_success(error))
 
     def create_table(
         self,
@@ -179,7 +180,11 @@ class Store:
         return self._native.refresh()
 
     def drop_checkpoint(self, checkpoint: Which) -> None:
-        """Deletes a checkpoint, other than the one that the store opens at."""
+        """Deletes a checkpoint.
+
+        The head, which the store opens at, goes only if the disk has no room for the next checkpoint beside it.
+        That is then taken at once.
+        """
         self._native.drop_checkpoint(which(checkpoint))
 
     def copy_checkpoint(self, path: str | os.PathLike[str], checkpoint: Which | None = None) -> None:
@@ -197,17 +202,6 @@ class Store:
         disconnects.
         """
         self._native.close() if save else self._native.abandon()
-
-
-def _warn_if_unsaved(native: _native.Store) -> None:
-    with suppress(Error):
-        native.flush()
-    with suppress(Error):
-        if (stats := json.loads(native.stats()))["changed"]:
-            message = (
-                f"the store at {stats['path']} was never closed: changes since its last checkpoint are lost"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def open(
@@ -233,7 +227,7 @@ def open(
         read_only: Any number of readers may have a directory open, beside one writer.
         create: Whether a writer makes the store if there is none.
         name: For `find`; a fresh one unless given.
-        checkpoint: Where to open, in place of the head. A writer's next checkpoint follows from it.
+        checkpoint: Where to open, in place of the head. That deletes no later checkpoint.
         keep: How many of the newest checkpoints stay, besides named ones: 2 at first, and remembered.
         index: Where the index of cold rows is kept: "ssd" if the keys alone would pass the budget.
         follow: Seconds between a reader's looks for a new checkpoint: 1 unless given, and 0 for none.
@@ -257,7 +251,7 @@ def open(
     if path is not None:
         for fallback in store.stats()["fallbacks"]:
             warnings.warn(fallback, RuntimeWarning, stacklevel=2)
-        weakref.finalize(store, _warn_if_unsaved, store._native)
+        _exit.abandon_on_failure(store, lambda it: it.close(save=False))
     return store
 
 

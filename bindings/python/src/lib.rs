@@ -16,16 +16,25 @@ macro_rules! call {
     };
 }
 
-/// Declares a Python class that owns a handle.
+/// Declares a Python class that owns a handle. If freeing it `may_wait`, for a save, other threads go on.
 macro_rules! handle {
     ($name:ident, $free:ident) => {
+        handle!($name, $free, |free: &(dyn Fn() + Sync)| free());
+    };
+    ($name:ident, $free:ident, may_wait) => {
+        handle!($name, $free, |free: &(dyn Fn() + Sync)| {
+            Python::try_attach(|py| py.detach(free)).unwrap_or_else(free)
+        });
+    };
+    ($name:ident, $free:ident, $run:expr) => {
         #[pyclass(frozen, module = "recore._native")]
         pub struct $name(pub $crate::sys::Ptr<$crate::sys::$name>);
 
         impl Drop for $name {
             fn drop(&mut self) {
                 // SAFETY: the handle is ours, and no method can be running.
-                unsafe { $crate::sys::$free(self.0) }
+                let free = || unsafe { $crate::sys::$free(self.0) };
+                $run(&free)
             }
         }
     };
@@ -51,6 +60,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", unsafe { CStr::from_ptr(sys::recore_version()) }.to_string_lossy())?;
     server::let_ctrl_c_end_waits(module.py())?;
     module.add_function(wrap_pyfunction!(store::list_checkpoints, module)?)?;
+    module.add_function(wrap_pyfunction!(store::prepare_exit, module)?)?;
     module.add_function(wrap_pyfunction!(server::reshard, module)?)?;
     module.add_function(wrap_pyfunction!(trace::trace_start, module)?)?;
     module.add_function(wrap_pyfunction!(trace::trace_stop, module)?)?;

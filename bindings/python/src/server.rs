@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::convert::text;
 
-handle!(Server, recore_server_free);
+handle!(Server, recore_server_free, may_wait);
 
 #[pymethods]
 impl Server {

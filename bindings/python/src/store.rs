@@ -9,7 +9,7 @@ use crate::convert::text;
 use crate::sys::Ptr;
 use crate::table::Table;
 
-handle!(Store, recore_store_free);
+handle!(Store, recore_store_free, may_wait);
 
 #[pymethods]
 impl Store {
@@ -97,6 +97,11 @@ impl Store {
     fn drop_table(&self, py: Python, name: CString) -> PyResult<()> {
         call!(py, recore_store_drop_table(self.0, text(&name)))
     }
+}
+
+#[pyfunction]
+pub fn prepare_exit(py: Python) -> PyResult<()> {
+    call!(py, recore_prepare_exit())
 }
 
 #[pyfunction]

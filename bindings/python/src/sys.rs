@@ -63,6 +63,7 @@ unsafe extern "C" {
     pub fn recore_store_find(name: Text, store: &mut Ptr<Store>) -> Status;
     pub fn recore_store_flush(store: Ptr<Store>) -> Status;
     pub fn recore_store_close(store: Ptr<Store>) -> Status;
+    pub fn recore_prepare_exit() -> Status;
     pub fn recore_store_abandon(store: Ptr<Store>) -> Status;
     pub fn recore_store_free(store: Ptr<Store>);
     pub fn recore_store_stats(store: Ptr<Store>, json: &mut Text) -> Status;

@@ -8,7 +8,7 @@ use crate::convert::Access::{Read, Write};
 use crate::convert::{Array, packed, text};
 use crate::sys::{self, Ptr};
 
-handle!(Table, recore_table_free);
+handle!(Table, recore_table_free, may_wait);
 handle!(Scan, recore_scan_free);
 
 #[pymethods]

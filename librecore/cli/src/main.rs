@@ -12,6 +12,7 @@ mod log;
 mod monitor;
 mod output;
 mod recstore;
+mod repair;
 mod report;
 mod reshard;
 mod serve;
@@ -38,6 +39,8 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Check every byte of a store's checkpoints
     Verify(verify::Verify),
+    /// Copy all that is sound in a damaged store to a new one, and list what was lost
+    Repair(repair::Repair),
     /// Free the disk space that no checkpoint needs
     Compact(compact::Compact),
     /// Fill a table from safetensors or .npy files, all or nothing
@@ -69,12 +72,15 @@ impl fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
+    // A write past `ulimit -f` then fails with an error, in place of ending the process.
+    _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
     let result = match Command::parse() {
         Command::Serve(command) => command.run(),
         Command::Reshard(command) => command.run(),
         Command::Report(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),
+        Command::Repair(command) => command.run(),
         Command::Compact(command) => command.run(),
         Command::Import(command) => command.run(),
         Command::Export(command) => command.run(),

@@ -16,7 +16,7 @@ pub struct Reshard {
     /// A new directory for each shard, in order. One is a store that opens without a server
     #[arg(long, required = true, num_args = 1.., value_name = "DIR")]
     to: Vec<PathBuf>,
-    /// A checkpoint's id or name. Without one: what the servers saved as they stopped, or else the head
+    /// The new head's id or name. Without one: what the servers saved as they stopped, or else the head
     #[arg(long, value_name = "C")]
     checkpoint: Option<String>,
 }

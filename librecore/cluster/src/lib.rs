@@ -9,11 +9,13 @@
 mod client;
 mod notes;
 mod options;
+mod repair;
 mod reshard;
 mod server;
 mod wire;
 
 pub use client::Client;
 pub use options::JsonObject;
+pub use repair::{Findings, RepairOptions, repair};
 pub use reshard::{has_unsaved_changes, reshard};
 pub use server::{Admitted, Charge, Guest, Served, Server};

@@ -1,11 +1,12 @@
 //! Deals the rows of a store's directories to another number of them.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use recore_common::{Error, Result, require};
 use recore_engine::{
-    Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Records, Snapshot,
-    check_not_of_shards, shard_of,
+    Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Snapshot,
+    check_not_of_shards,
 };
 
 use crate::notes::Notes;
@@ -18,8 +19,8 @@ struct Source<'a> {
 
 /// Makes a new store in `targets`, from all the shards of one in `sources`, which it leaves as they are.
 ///
-/// It holds the checkpoint `which`. Without one, it holds what the servers saved as they stopped, or if any did
-/// not, the head. One target is a store like any other.
+/// It has every checkpoint that they all have, and returns its head: `which`, or else what the servers saved as
+/// they stopped, or if any did not, the old head. One target is a store like any other.
 pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) -> Result<Checkpoint> {
     require!(
         (1..=PARTITIONS).contains(&targets.len()),
@@ -27,54 +28,48 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
         targets.len()
     );
     let sources = in_order(sources)?;
-    let (checkpoint, snapshots) = choose(&sources, which)?;
-    let described = snapshots.iter().map(|it| it.tables().map(|table| table.description().clone()).collect());
-    let tables = join_tables(described.collect())?;
-
-    let mut assemblies =
-        targets.iter().map(|path| Assembly::new(LocalDisk::new(path))).collect::<Result<Vec<_>>>()?;
-    for table in &tables {
-        for (index, assembly) in assemblies.iter_mut().enumerate() {
-            let dropped = if index == 0 { table.dropped } else { Dropped::default() };
-            assembly.add_table(Description { dropped, ..table.clone() })?;
-        }
-        let saved = snapshots
-            .iter()
-            .filter_map(|snapshot| snapshot.tables().find(|it| it.description().name == table.name));
-        for (saved, kind) in saved.flat_map(|saved| Records::ALL.map(|kind| (saved, kind))) {
-            saved.records(kind, |records| deal(&mut assemblies, &table.name, kind, records))?;
+    let (head, at_head) = choose(&sources, which)?;
+    let mut catalog = sources[0].catalog.clone();
+    let mut kept = BTreeMap::from([(head.id, (head.clone(), at_head))]);
+    for other in catalog.checkpoints.iter().filter(|it| it.id != head.id) {
+        let open = |source: &Source| Snapshot::open(LocalDisk::new(source.path), Some(&other.uid));
+        match sources.iter().map(open).collect() {
+            // A running server has just dropped it, or a directory is from before it.
+            Err(Error::NotFound(_)) => {}
+            snapshots => _ = kept.insert(other.id, (other.clone(), snapshots?)),
         }
     }
+    let (checkpoints, snapshots): (Vec<Checkpoint>, Vec<Vec<Snapshot>>) = kept.into_values().unzip();
+    let joined = |shards: &Vec<Snapshot>| join_tables(shards.iter().map(Snapshot::descriptions).collect());
+    let mut tables = snapshots.iter().map(joined).collect::<Result<Vec<_>>>()?;
 
+    let mut assemblies = Vec::new();
+    for path in targets {
+        assemblies.push(Assembly::with_tables(LocalDisk::new(path), tables.clone())?);
+        // Shards' counts are summed, so only the first has them.
+        tables.iter_mut().flatten().for_each(|table| table.dropped = Dropped::default());
+    }
+    for source in 0..sources.len() {
+        Assembly::deal(&mut assemblies, &Vec::from_iter(snapshots.iter().map(|shards| &shards[source])))?;
+    }
+
+    (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id.max(head.id + 1));
+    (catalog.checkpoints, catalog.aside) = (checkpoints, Vec::new());
     let mut all: Vec<Notes> = targets.iter().map(|_| Notes::new()).collect();
     let members: Vec<u64> = all.iter().map(|notes| notes.id).collect();
     // Shard 0 comes last: until it is there, the others are no store.
     for (assembly, notes) in assemblies.into_iter().zip(&mut all).rev() {
         notes.members = members.clone();
-        assembly.commit(
-            &sources[0].catalog,
-            checkpoint.clone(),
-            (targets.len() > 1).then(|| notes.to_shard()),
-        )?;
+        catalog.shard = (targets.len() > 1).then(|| notes.to_shard());
+        assembly.commit_as(catalog.clone())?;
     }
-    Ok(checkpoint)
+    Ok(head)
 }
 
 /// Whether the directory's server has changes that no file holds, or had when it was killed.
 pub fn has_unsaved_changes(path: &Path) -> bool {
     let notes = Snapshot::list(LocalDisk::new(path)).and_then(|catalog| Notes::of(&catalog));
     notes.is_ok_and(|notes| notes.is_some_and(|it| it.has_unsaved_changes))
-}
-
-fn deal(assemblies: &mut [Assembly], table: &str, kind: Records, records: &[&[u8]]) -> Result<()> {
-    let mut dealt = vec![Vec::new(); assemblies.len()];
-    for &record in records {
-        dealt[shard_of(bytemuck::pod_read_unaligned(&record[..8]), assemblies.len())].push(record);
-    }
-    assemblies
-        .iter_mut()
-        .zip(dealt)
-        .try_for_each(|(assembly, records)| assembly.append(table, kind, &records))
 }
 
 /// Refuses anything but all the shards of one store.

@@ -35,15 +35,15 @@ impl Engine {
     ) -> Result<()> {
         let mut lifetimes: Vec<_> = tables.iter().map(|table| table.lifetime()).collect();
         let contents = tables.iter().map(|table| table.contents()).collect::<Result<Vec<_>>>()?;
-        let tidy = |lifetimes: &mut [Option<MutexGuard<Lifetime>>]| {
+        let retire = |lifetimes: &mut [Option<MutexGuard<Lifetime>>]| -> Result<()> {
             for ((lifetime, table), contents) in lifetimes.iter_mut().zip(tables).zip(&contents) {
                 lifetime
                     .as_mut()
                     .map_or(Ok(()), |lifetime| lifetime.retire(contents, table.steps(), self.place()))?;
             }
-            self.make_room()
+            Ok(())
         };
-        tidy(&mut lifetimes)?;
+        retire(&mut lifetimes).and_then(|()| self.make_room())?;
         let result = share(&contents, |all| {
             let mut cold: Vec<_> = all.iter().map(|&rows| (rows, Fetched::default())).collect();
             if self.home.is_tiered() {
@@ -71,9 +71,10 @@ impl Engine {
             }
             result
         });
+        let retired = retire(&mut lifetimes).map_err(Error::part_way);
         // The call has taken effect. If the disk fails now, it fails again at the start of the next.
-        _ = tidy(&mut lifetimes);
-        result
+        _ = self.make_room();
+        result.and(retired)
     }
 
     /// Deletes the keys' rows and state, and returns how many there were. New rows reuse their space.

@@ -8,6 +8,7 @@ use crate::home::Contents;
 use crate::kernels::convert::Rounding;
 use crate::lifetime::carry_ages;
 use crate::rows::{Ages, Record, Rows};
+use crate::storage::batch_records;
 use crate::tier::{Fetched, Purpose, read_all};
 use crate::write::check_fits;
 use crate::{Description, Engine, Error, Optimizer, Result, Schema, Table};
@@ -49,15 +50,13 @@ impl Engine {
             table.restarted_at.store(new.restarted_at, Relaxed);
             let (mut lifetime, contents) = (table.lock_lifetime(), table.contents()?);
             lifetime.configure(&new.schema.settings, &self.home);
-            // The call has taken effect. If the disk fails now, it fails again at the start of the next.
-            _ = lifetime.retire(&contents, new.steps, self.place());
-            return Ok(());
+            return lifetime.retire(&contents, new.steps, self.place()).map_err(Error::part_way);
         }
     }
 
     fn convert(&self, table: &Table, from: &Contents, conversion: Conversion) -> Result<Contents> {
         let to = self.home.new_contents(conversion.new.shape(), table.salt)?;
-        let (mut position, batch) = (Some(0), from.read().unwrap().batch_records());
+        let (mut position, batch) = (Some(0), batch_records(table.shape().record_bytes()));
         while let Some(start) = position {
             let mut keys = Vec::new();
             position = from.read().unwrap().keys_from(start, &mut keys)?;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, Weak};
 
 use crate::checkpoint::Current;
 use crate::home::Home;
 use crate::storage::History;
+use crate::tier::Standing;
 use crate::{Description, Error, Kernels, Place, Result, Schema, Settings, Table, Workers};
 
 /// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
@@ -17,6 +18,8 @@ pub struct Engine {
     pub(crate) kernels: Kernels,
     pub(crate) home: Arc<Home>,
     pub(crate) history: Option<History>,
+    /// Whether a server has it, so that it takes no checkpoint by itself.
+    pub(crate) is_shard: bool,
     /// Held for a checkpoint, a round of compaction, or a switch to another checkpoint: one at a time.
     pub(crate) upkeep: Mutex<()>,
     /// Calls share it, so whoever has it alone stands between calls.
@@ -32,6 +35,10 @@ pub struct Engine {
     pub(crate) checkpoint_bytes: AtomicU64,
     /// Whether compaction has fallen so far behind that calls must wait for it.
     pub(crate) is_behind: AtomicBool,
+    /// How things stood when compaction last found that it could free nothing.
+    pub(crate) futile: Mutex<Option<Standing>>,
+    /// A reader's tables that a checkpoint lacked, whose handles work again if a later one has them.
+    pub(crate) retired: Mutex<Vec<Weak<Table>>>,
 }
 
 impl Engine {
@@ -51,6 +58,7 @@ impl Engine {
             kernels,
             home: Arc::new(home),
             history,
+            is_shard: false,
             upkeep: Mutex::default(),
             gate: RwLock::default(),
             tables: RwLock::default(),
@@ -61,6 +69,8 @@ impl Engine {
             is_saving: false.into(),
             checkpoint_bytes: 0.into(),
             is_behind: false.into(),
+            futile: Mutex::default(),
+            retired: Mutex::default(),
         }
     }
 
@@ -104,6 +114,7 @@ impl Engine {
     pub(crate) fn enter_to_change(&self) -> Result<RwLockReadGuard<'_, ()>> {
         self.check_writable()?;
         self.let_compaction_catch_up();
+        self.free_space_if_stuck();
         let pass = self.enter();
         self.check_open()?;
         self.home.set_changed(true);

@@ -81,6 +81,11 @@ impl Home {
         Ok(contents)
     }
 
+    /// About how many there are, in a tiered store.
+    pub fn contents_count(&self) -> usize {
+        self.contents.lock().unwrap().len()
+    }
+
     /// Only for a tiered store.
     pub fn all_contents(&self) -> Vec<Contents> {
         self.contents.lock().unwrap().iter().filter_map(Weak::upgrade).collect()

@@ -45,7 +45,7 @@ mod write;
 
 use recore_common::workers;
 
-pub use checkpoint::{Assembly, Directory, DirectoryStats, Records, Saved, SavedRows, Snapshot};
+pub use checkpoint::{Assembly, Directory, DirectoryStats, Repair, Repaired, Saved, SavedRows, Snapshot};
 pub use description::Description;
 pub use engine::Engine;
 pub use gradients::{Batch, Gradients, admit};
@@ -67,8 +67,8 @@ pub use schema::{Inherits, Offer, OptimizerStep, Schema, is_default};
 pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};
 pub use shard::{PARTITIONS, Place, Shard, check_not_of_shards, shard_of};
 pub use storage::{
-    Access, Catalog, Checkpoint, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, Reads, Request, Ring,
-    random,
+    Access, Catalog, Checkpoint, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, Reads, Records, Request,
+    Ring, random,
 };
 pub use store::{Backend, Embedded, Options, Writer, parse_bytes};
 pub use table::{Table, TableStats};

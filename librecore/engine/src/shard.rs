@@ -108,6 +108,6 @@ impl Engine {
     /// Replaces the catalog atomically, and removes the files that it no longer needs.
     pub fn edit_catalog(&self, edit: impl FnOnce(&mut Catalog) -> Result<()>) -> Result<()> {
         self.history()?.change(edit)?;
-        self.history().map(|history| history.sweep())
+        self.history().map(|history| _ = history.sweep())
     }
 }

@@ -346,8 +346,12 @@ impl Table {
 
     /// Returns the table's memory, once the calls under way have ended. Later calls fail.
     pub(crate) fn destroy(&self) {
+        self.destroy_as("was dropped");
+    }
+
+    pub(crate) fn destroy_as(&self, fate: &str) {
         let mut gathered = self.gathered.lock().unwrap();
-        self.set_contents(Err(Error::NotFound(format!("table {:?} was dropped", self.name))));
+        self.set_contents(Err(Error::NotFound(format!("table {:?} {fate}", self.name))));
         *gathered = Gathered::default();
         self.lifetime().iter_mut().for_each(|lifetime| lifetime.clear());
     }

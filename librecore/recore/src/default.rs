@@ -1,10 +1,8 @@
 //! The store that framework ops use when they name none. The process owns it.
 
 use std::env::{self, VarError};
-use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
 use recore_engine::{Error, Result, require};
 use serde_json::{Map, Value};
@@ -48,7 +46,6 @@ fn open() -> Result<Arc<Store>> {
         Error::InvalidArgument(cause) => Error::InvalidArgument(format!("RECORE_STORE: {cause}")),
         other => other,
     })?;
-    registry::at_exit(close_at_exit);
     Ok(owned.insert(store).clone())
 }
 
@@ -67,20 +64,4 @@ fn options() -> Result<Map<String, Value>> {
     };
     require!(options.insert("name".into(), NAME.into()).is_none(), "it cannot give a name");
     Ok(options)
-}
-
-/// No user is there to close it, and so to checkpoint it.
-extern "C" fn close_at_exit() {
-    let store = registry::default_slot().owned.lock().unwrap().clone();
-    let Some(store) = store.filter(|store| store.backend.engine().check_can_checkpoint().is_ok()) else {
-        return;
-    };
-    // The exiting thread's thread-locals are gone by now, so a new thread does the work.
-    let closing = thread::Builder::new().spawn(move || store.close(true));
-    let cause = match closing.map(JoinHandle::join) {
-        Ok(Ok(Err(cause))) => cause.to_string(),
-        Err(cause) => cause.to_string(),
-        Ok(_closed_or_panicked) => return,
-    };
-    _ = writeln!(io::stderr(), "recore: could not checkpoint RECORE_STORE at exit: {cause}");
 }

@@ -3,10 +3,12 @@
 mod call;
 mod checkpoints;
 mod default;
+mod exit;
 mod ffi;
 mod offer;
 mod recstore;
 mod registry;
+mod server;
 mod store;
 mod tracing;
 

@@ -1,4 +1,4 @@
-//! The process's open stores and thread pools, and what a fork does to them.
+//! The process's open stores, servers and thread pools, and what a fork does to them.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -10,16 +10,22 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use recore_engine::{Error, Result, Workers};
 
 use crate::default;
+use crate::server::Hosted;
 use crate::store::Store;
 
 struct Registry {
     stores: BTreeMap<String, (Generation, Weak<Store>)>,
+    servers: Vec<(Generation, Weak<Hosted>)>,
     pools: BTreeMap<(Generation, usize), Weak<Workers>>,
     defaults: BTreeMap<Generation, Arc<default::Slot>>,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { stores: BTreeMap::new(), pools: BTreeMap::new(), defaults: BTreeMap::new() });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    stores: BTreeMap::new(),
+    servers: Vec::new(),
+    pools: BTreeMap::new(),
+    defaults: BTreeMap::new(),
+});
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// How many forks lie between the first process and the one that made something.
@@ -86,6 +92,25 @@ pub fn find(name: &str) -> Result<Arc<Store>> {
     let entry = lock().stores.get(name).cloned();
     let store = entry.map(|(born, store)| born.check().map(|()| store.upgrade())).transpose()?.flatten();
     store.ok_or_else(|| Error::NotFound(format!("no store named {name:?} is open in this process")))
+}
+
+/// Those of this process, and none of a parent's.
+fn own<'a, T: 'a>(all: impl Iterator<Item = &'a (Generation, Weak<T>)>) -> Vec<Arc<T>> {
+    all.filter(|(born, _)| born.check().is_ok()).filter_map(|(_, it)| it.upgrade()).collect()
+}
+
+pub fn stores() -> Vec<Arc<Store>> {
+    own(lock().stores.values())
+}
+
+pub fn add_server(server: &Arc<Hosted>) {
+    let servers = &mut lock().servers;
+    servers.retain(|(_, server)| server.strong_count() > 0);
+    servers.push((Generation::current(), Arc::downgrade(server)));
+}
+
+pub fn servers() -> Vec<Arc<Hosted>> {
+    own(lock().servers.iter())
 }
 
 /// A child has its own, since it may find its parent's locked.

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::call::Call;
-use crate::{offer, registry};
+use crate::{exit, offer, registry};
 
 pub struct Store {
     name: String,
@@ -150,6 +150,18 @@ impl Store {
         self.queue.flush().and(self.checkpoints.flush())
     }
 
+    /// The directory that it writes to, if it is embedded and has one.
+    pub fn path(&self) -> Option<String> {
+        self.backend.engine().written_path()
+    }
+
+    /// Finishes the asynchronous calls, and checkpoints any changes to a directory. The store stays open.
+    pub fn save_changes(&self) -> Result<()> {
+        self.check_open()?;
+        let (calls, checkpoints) = (self.queue.flush(), self.checkpoints.flush());
+        self.path().map_or(Ok(()), |_| self.backend.engine().save_changes()).and(calls).and(checkpoints)
+    }
+
     pub fn create_table(
         self: &Arc<Self>,
         name: &str,
@@ -181,6 +193,15 @@ impl Store {
         let mut stats = self.enter()?.stats()?;
         stats.insert("name".into(), self.name().into());
         Ok(stats)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        if let Some(path) = self.path().filter(|_| self.check_open().is_ok()) {
+            let (backend, ended) = (self.backend.clone(), self.queue.flush().and(self.checkpoints.flush()));
+            _ = exit::save(Some(path), move || backend.close(true).and(ended));
+        }
     }
 }
 

@@ -7,7 +7,7 @@
 
 namespace recore {
 
-// It can only be moved. Its destructor stops it and saves nothing, since it could not report a failure.
+// It can only be moved. Its destructor closes it, but can only print a failure.
 class Server {
  public:
   // Takes ownership.
@@ -20,7 +20,6 @@ class Server {
 
   std::string address() const { return detail::get_text(recore_server_address, handle_.get()); }
 
-  // As a Store's: only close saves.
   void close() const { detail::check(recore_server_close(handle_.get())); }
   void abandon() const { detail::check(recore_server_abandon(handle_.get())); }
 
@@ -28,7 +27,7 @@ class Server {
   std::unique_ptr<recore_server, void (*)(recore_server*)> handle_;
 };
 
-// Deals a store's directories to another number of shards. Returns the new store's one checkpoint.
+// Deals a store's directories to another number of shards. Returns the new store's head.
 inline std::string reshard(std::string_view options) {
   return detail::get_text(recore_reshard, detail::c_text(options, "options").c_str());
 }

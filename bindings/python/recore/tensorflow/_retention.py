@@ -19,7 +19,7 @@ from ._anchors import Anchors
 #: A store's name, and a checkpoint's uid.
 Held = tuple[str, str]
 
-#: A store's head cannot be dropped, and waits here for the next.
+#: A store's head must stay, and waits here for the next.
 _released: list[Held] = []
 
 #: Those whose file was overwritten, with the copies of it that were beside it.
@@ -137,6 +137,9 @@ def drop_released() -> None:
     for held in list(_released):
         with suppress(recore.Error):
             with suppress(recore.NotFoundError):
-                recore.find(held[0]).drop_checkpoint(held[1])
+                store = recore.find(held[0])
+                if (current := store.current_checkpoint()) and current.uid == held[1]:
+                    continue
+                store.drop_checkpoint(held[1])
             _released.remove(held)
             _copied.pop(held, None)

@@ -33,9 +33,8 @@ class Layout:
     def __init__(self, path: Path, team: Team) -> None:
         self._path, self._team = path, team
         self._lock: IO[str] | None = None
-        #: For rank 0: the set that a new one replaces, and the uid of the checkpoint that was carried over.
-        self._previous: str | None = None
-        self._carried: str | None = None
+        #: For rank 0: the set that a new one was made from, and so replaces.
+        self._source: str | None = None
 
     def prepare(self, checkpoint: Which | None) -> Path:
         """Gives this rank's directory, in the set in use or in a new one. Rank 0's `checkpoint` counts."""
@@ -115,11 +114,11 @@ class Layout:
         new = f"shards-{self._team.size}-{time.time_ns():016x}"
         (self._path / "next").symlink_to(new)
         _sync(self._path)
-        self._previous = current
+        self._source = source or None
         if not sources:
             return new, True
         try:
-            self._carried = recore.reshard(sources, self._shards(new), checkpoint).uid
+            recore.reshard(sources, self._shards(new), checkpoint)
         except recore.NotFoundError:
             if _checkpoints(sources[0]):
                 raise
@@ -153,16 +152,8 @@ class Layout:
         _sync(self._path / new)
         (self._path / "next").replace(self._path / "current")
         _sync(self._path)
-        if self._previous is None or not ((first := self._shards(self._previous)[0]) / "catalog").exists():
-            return
-        if names := [it.name for it in _checkpoints(first) if it.name and it.uid != self._carried]:
-            warnings.warn(
-                f"resharding carries one checkpoint, so {first.parent} is kept for {names}; open with "
-                "checkpoint= to go back to one of them, or delete that directory",
-                stacklevel=1,
-            )
-        else:  # Renamed first, so that half a set is never taken for a whole one.
-            shutil.rmtree(first.parent.rename(self._path / "shards-deleted"), ignore_errors=True)
+        if self._source is not None:  # Renamed first, so that half a set is never taken for a whole one.
+            shutil.rmtree((self._path / self._source).rename(self._path / "shards-deleted"), ignore_errors=True)
 
 
 def _checkpoints(shard: Path) -> list[recore.Checkpoint]:

@@ -112,7 +112,7 @@ def _check_table(table: recore.Table, reference: Reference) -> None:
 
 def _roll_back(store: recore.Store, reference: Reference) -> None:
     if all(checkpoint.uid != reference.uid for checkpoint in store.checkpoints()):
-        resharded = f", or resharding left it behind: open with checkpoint={reference.name!r}"
+        resharded = f", or it is in an earlier set of shards: open with checkpoint={reference.name!r}"
         raise recore.NotFoundError(
             f"the store at {store.path} does not have the checkpoint that was saved as {reference.name!r} "
             f"in {reference.path} (uid {reference.uid}): it is another store, or the checkpoint was "

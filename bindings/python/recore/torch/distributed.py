@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch.distributed as dist
 import recore
 
 from .. import _arguments as arguments
+from .. import _exit
 from .._checkpoint import Which
 from .._cluster import Transport
 from ._hosts import Host
@@ -31,17 +30,17 @@ _File = str | os.PathLike[str]
 
 
 class _SharedStore(recore.Store):
-    """Every rank must close it, unless an exception is leaving its `with` block."""
+    """Every rank closes it, or none does: then each saves its own shard as it exits."""
 
     def __init__(self, client: recore.Store, team: Team, parting: ExitStack, saves: bool) -> None:
         vars(self).update(vars(client))
         self._team, self._parting, self._saves, self._is_closed = team, parting, saves, False
         team.adopt(self)
-        self._warning = weakref.finalize(self, _warn_if_unclosed, self.path if saves else None)
+        _exit.abandon_on_failure(self, _SharedStore._leave)
 
-    def __exit__(self, kind: object, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if kind is None:
+            if _exit.is_success(error):
                 self.close()
         finally:
             self._leave()
@@ -65,14 +64,7 @@ class _SharedStore(recore.Store):
 
     def _leave(self) -> None:
         self._is_closed = True
-        self._warning.detach()
         self._parting.close()
-
-
-def _warn_if_unclosed(path: str | None) -> None:
-    if path is not None:
-        message = f"the shards beside {path} were never closed: changes since their last checkpoint are lost"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _meet(parting: ExitStack, group: dist.ProcessGroup | None, mode: str, timeout: float) -> Team:

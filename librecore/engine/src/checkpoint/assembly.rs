@@ -3,93 +3,139 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::storage::{
-    Appender, CHECKSUM_BYTES, COUNTER_BYTES, History, Layout, Manifest, SavedTable, batch_records,
+    Address, CHECKSUM_BYTES, History, Layout, Manifest, Records, SavedTable, SharedAppender, Use, key_of,
 };
-use crate::{Catalog, Checkpoint, Description, Disk, Error, Result, Shard};
+use crate::{Catalog, Checkpoint, Description, Disk, Error, Result, Shard, Snapshot, shard_of};
 
-/// A table has records of two kinds. Each begins with its key.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Records {
-    /// With their state and ages.
-    Rows,
-    /// Admission counts.
-    Counters,
-}
+/// A table's name, a kind of its records, and their size. Checkpoints that agree on these can share records.
+type Stream = (String, Records, usize);
 
-impl Records {
-    /// Both kinds.
-    pub const ALL: [Self; 2] = [Self::Rows, Self::Counters];
-
-    /// The bytes of one, without its checksum.
-    pub fn bytes(self, table: &Description) -> usize {
-        match self {
-            Self::Rows => table.shape().content_bytes(),
-            Self::Counters => COUNTER_BYTES - CHECKSUM_BYTES,
-        }
-    }
+fn stream(table: &Description, kind: Records) -> Stream {
+    (table.name.clone(), kind, kind.bytes(table) + CHECKSUM_BYTES)
 }
 
 /// A store that is being made. Unless it is committed, its files go when it is dropped.
 pub struct Assembly {
     history: History,
-    tables: BTreeMap<String, (SavedTable, [Appender; 2])>,
+    /// For each of its checkpoints: the tables, by name.
+    tables: Vec<BTreeMap<String, Description>>,
+    streams: BTreeMap<Stream, SharedAppender>,
 }
 
 impl Assembly {
-    /// Refuses a directory that holds a store.
+    /// For one checkpoint. Refuses a directory that holds a store.
     pub fn new(disk: Arc<dyn Disk>) -> Result<Self> {
+        Self::with_tables(disk, vec![Vec::new()])
+    }
+
+    /// For several checkpoints, which have these tables.
+    pub fn with_tables(disk: Arc<dyn Disk>, tables: Vec<Vec<Description>>) -> Result<Self> {
+        tables.iter().flatten().try_for_each(Description::check)?;
+        let by_name = |all: Vec<Description>| all.into_iter().map(|it| (it.name.clone(), it)).collect();
+        let tables = tables.into_iter().map(by_name).collect();
         let taken = Error::AlreadyExists(format!("{} already holds a store", disk.path().display()));
         match History::open_to_write(disk, true) {
-            Ok((history, false)) => Ok(Self { history, tables: BTreeMap::new() }),
-            Ok((_, true)) | Err(Error::Locked(_)) => Err(taken),
+            Ok((history, false)) => Ok(Self { history, tables, streams: BTreeMap::new() }),
+            Ok((_, true)) | Err(Error::Locked(_) | Error::Damaged(_)) => Err(taken),
             Err(cause) => Err(cause),
         }
     }
 
-    /// With no rows yet.
+    /// To its first checkpoint, with no rows yet.
     pub fn add_table(&mut self, description: Description) -> Result<()> {
-        description.check()?;
-        let table = SavedTable { description, rows: Layout::default(), counters: Layout::default() };
-        self.tables.insert(table.description.name.clone(), (table, Default::default()));
-        Ok(())
+        description.check().map(|()| _ = self.tables[0].insert(description.name.clone(), description))
     }
 
     /// Adds records of keys that have none yet, to a table that has been added.
     pub fn append(&mut self, table: &str, kind: Records, contents: &[&[u8]]) -> Result<()> {
-        let (table, [rows, counters]) = self.tables.get_mut(table).expect("the table was added");
-        let bytes = kind.bytes(&table.description) + CHECKSUM_BYTES;
-        let (layout, appender) = match kind {
-            Records::Rows => (&mut table.rows, rows),
-            Records::Counters => (&mut table.counters, counters),
-        };
-        for batch in contents.chunks(batch_records(bytes)) {
+        self.append_where(&stream(&self.tables[0][table], kind), contents, |checkpoint, _| checkpoint == 0)
+    }
+
+    /// Checkpoint `n` gets the record at `at` if `has(n, at)`.
+    fn append_where(
+        &mut self,
+        to: &Stream,
+        contents: &[&[u8]],
+        has: impl Fn(usize, usize) -> bool,
+    ) -> Result<()> {
+        let output = self.streams.entry(to.clone()).or_insert_with(|| SharedAppender::new(Use::Rows));
+        let (record_bytes, mut first) = (to.2, 0);
+        while first < contents.len() {
             // The table's final size is not known, so its segments grow with it.
-            let table_bytes = 4 * layout.live_count() * bytes as u64;
-            let fill = |old: &&[u8], new: &mut [u8]| new.copy_from_slice(old);
-            layout.add(&appender.append(&self.history.files, bytes, table_bytes, batch, fill)?);
+            let table_bytes = 4 * output.records() * record_bytes as u64;
+            let end = contents.len().min(first + self.history.files.batch_records(record_bytes, table_bytes));
+            let (sizes, batch) = ((record_bytes, table_bytes), &contents[first..end]);
+            output
+                .append(&self.history.files, sizes, batch, self.tables.len(), |n, at| has(n, first + at))?;
+            first = end;
+        }
+        Ok(())
+    }
+
+    /// Gives each shard its keys' records. The snapshots are of one directory, one for each of the shards'
+    /// checkpoints, and what they share is copied once.
+    pub fn deal(shards: &mut [Self], snapshots: &[&Snapshot]) -> Result<()> {
+        for (stream, layouts) in streams(snapshots) {
+            let mut deal = |records: &[(Address, &[u8])]| {
+                let mut dealt = vec![(Vec::new(), Vec::new()); shards.len()];
+                records.iter().for_each(|&it| dealt[shard_of(key_of(it.1), shards.len())].extend([it]));
+                shards.iter_mut().zip(dealt).try_for_each(|(shard, (addresses, contents))| {
+                    let has = |n: usize, at: usize| layouts[n].is_some_and(|it| it.is_live(addresses[at]));
+                    shard.append_where(&stream, &contents, has)
+                })
+            };
+            for part in Layout::union(layouts.iter().flatten().copied()).parts() {
+                snapshots[0].read_all(&part.live(), &mut deal)?;
+            }
         }
         Ok(())
     }
 
     /// Makes it a store with only that checkpoint, and with the identity and settings of `original`.
-    pub fn commit(mut self, original: &Catalog, checkpoint: Checkpoint, shard: Option<Shard>) -> Result<()> {
-        let tables = std::mem::take(&mut self.tables).into_values().map(|(table, _)| table).collect();
-        let place = |catalog: &mut Catalog, checkpoint| {
-            catalog.shard = shard;
-            catalog.put(checkpoint);
-        };
-        self.history.adopt(original);
-        self.history.commit(&Manifest { tables }, checkpoint, place).map(drop)
+    pub fn commit(self, original: &Catalog, checkpoint: Checkpoint, shard: Option<Shard>) -> Result<()> {
+        let (head, next_id) = (Some(checkpoint.id), checkpoint.id.saturating_add(1));
+        let (checkpoints, aside) = (vec![Checkpoint { is_undone: false, ..checkpoint }], Vec::new());
+        self.commit_as(Catalog { head, next_id, checkpoints, aside, shard, ..original.clone() })
     }
+
+    /// Makes it a store with this catalog, whose checkpoints are its own, in order.
+    pub fn commit_as(self, mut new: Catalog) -> Result<()> {
+        self.streams.values().try_for_each(SharedAppender::seal)?;
+        self.history.change(|catalog| {
+            for (n, checkpoint) in new.checkpoints.iter_mut().chain(&mut new.aside).enumerate() {
+                let saved = |table: &Description| {
+                    let parts =
+                        |kind| self.streams.get(&stream(table, kind)).into_iter().flat_map(|it| it.parts(n));
+                    let [rows, counters] = Records::ALL.map(|kind| parts(kind).collect());
+                    SavedTable { description: table.clone(), rows, counters }
+                };
+                let manifest = Manifest { tables: self.tables[n].values().map(saved).collect() };
+                manifest.write(&self.history.files, &new.store, checkpoint)?;
+            }
+            *catalog = new;
+            Ok(())
+        })
+    }
+}
+
+/// Each snapshot's layout of each stream that any has.
+pub(super) fn streams<'a>(snapshots: &[&'a Snapshot]) -> BTreeMap<Stream, Vec<Option<&'a Layout>>> {
+    let mut streams = BTreeMap::new();
+    for (n, snapshot) in snapshots.iter().enumerate() {
+        for (table, kind) in
+            snapshot.manifest().tables.iter().flat_map(|it| Records::ALL.map(|kind| (it, kind)))
+        {
+            let layouts = streams.entry(stream(&table.description, kind));
+            layouts.or_insert_with(|| vec![None; snapshots.len()])[n] = Some(table.layout(kind));
+        }
+    }
+    streams
 }
 
 impl Drop for Assembly {
     fn drop(&mut self) {
-        self.tables.clear();
+        self.streams.clear();
         self.history.sweep();
     }
 }

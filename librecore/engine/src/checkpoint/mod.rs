@@ -1,21 +1,24 @@
 //! A store with a directory: opening and closing it, and choosing among its checkpoints.
 
 mod assembly;
+mod repair;
 mod restore;
 mod save;
 mod snapshot;
+mod space;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-pub use assembly::{Assembly, Records};
+pub use assembly::Assembly;
+pub use repair::{Repair, Repaired};
 pub use snapshot::{Saved, SavedRows, Snapshot};
 
 use crate::home::Home;
-use crate::storage::{History, Lease, Loaded};
-use crate::{Catalog, Checkpoint, Disk, Engine, Error, IoStats, Kernels, Label, Result, Workers, require};
+use crate::storage::{History, Lease};
+use crate::{Catalog, Checkpoint, Disk, Engine, Error, IoStats, Kernels, Result, Workers, require};
 
 /// The most compaction that closing waits for.
 const CLOSING_ROUNDS: usize = 64;
@@ -28,8 +31,7 @@ pub struct Directory {
     pub read_only: bool,
     /// Whether a writer makes the store if there is none.
     pub create: bool,
-    /// The checkpoint to open, by id or name, in place of the head. It becomes the head when a
-    /// writer next changes the catalog, so only looking at it loses nothing.
+    /// The checkpoint to open, by id or name, in place of the head, which stays what it is.
     pub checkpoint: Option<String>,
     /// Sets how many of the newest checkpoints are kept, from now on.
     pub keep: Option<u32>,
@@ -112,23 +114,23 @@ impl Engine {
         }
         let loaded = if loads_nothing { None } else { history.load(checkpoint.as_deref())? };
         let catalog = history.catalog();
-        let is_loaded =
-            |it: &&Checkpoint| loaded.as_ref().is_some_and(|loaded| loaded.checkpoint.uid == it.uid);
-        let head = catalog.checkpoints.iter().find(is_loaded).map(|it| it.id).or(catalog.head);
         let home = Home::new(memory, Some(history.files.clone()), index_on_ssd, read_only);
-        let engine = Self::with_home(workers, kernels, home, Some(history));
+        let engine = Self { is_shard: as_shard, ..Self::with_home(workers, kernels, home, Some(history)) };
         loaded.map_or(Ok(()), |loaded| engine.switch_to(loaded, || Ok(())))?;
 
         let history = engine.history()?;
-        history.intend_head(head);
         if !read_only && (!existed || keep.is_some_and(|keep| keep != catalog.keep)) {
             history.change(|catalog| {
                 catalog.keep = keep.unwrap_or(catalog.keep);
-                catalog.trim();
+                catalog.trim(None);
                 Ok(())
             })?;
         }
         history.sweep();
+        if !read_only && !history.files.corrected.lock().unwrap().is_empty() {
+            // It opens as it is, so a failure can wait for the next change.
+            _ = history.mend_catalog();
+        }
         if engine.is_tiered() {
             history.probe();
         }
@@ -148,10 +150,15 @@ impl Engine {
         self.history().and(self.check_writable())
     }
 
+    /// The directory, if the store has one and may write to it.
+    pub fn written_path(&self) -> Option<String> {
+        let files = self.home.files.as_ref().filter(|_| !self.home.is_read_only)?;
+        Some(files.disk.path().to_string_lossy().into_owned())
+    }
+
     /// The checkpoints that are in the directory now.
     pub fn catalog(&self) -> Result<Catalog> {
-        let history = self.history()?;
-        if self.home.is_read_only { history.reread() } else { Ok(history.catalog()) }
+        self.history()?.reread()
     }
 
     /// The checkpoint that the store was last equal to.
@@ -176,7 +183,7 @@ impl Engine {
     }
 
     /// Puts the store at the checkpoint with that id or name, between two calls. A writer loses the changes
-    /// since its last checkpoint, and makes this one the head; later ones stay until the next is taken.
+    /// since its last checkpoint, and makes this one the head; later ones stay, until `keep` needs their place.
     pub fn roll_back(&self, which: &str) -> Result<()> {
         let (history, _alone) = (self.history()?, self.upkeep.lock().unwrap());
         self.check_open()?;
@@ -202,36 +209,38 @@ impl Engine {
         );
         self.check_open()?;
         let file = |checkpoint: &Checkpoint| (checkpoint.manifest, checkpoint.checksum);
-        let current = self.current_checkpoint().as_ref().map(file);
-        if history.reread()?.head().map(file) == current {
+        let current = self.current_checkpoint();
+        if history.reread()?.head().map(file) == current.as_ref().map(file) {
             return Ok(false);
         }
-        history
-            .load(None)?
-            .map_or(Ok(false), |loaded: Loaded| self.switch_to(loaded, || Ok(())).map(|()| true))
+        let Some(loaded) = history.load(None)? else { return Ok(false) };
+        let is_new = current.is_none_or(|it| it.uid != loaded.checkpoint.uid);
+        self.switch_to(loaded, || Ok(())).map(|()| is_new)
     }
 
-    /// Deletes a checkpoint other than the head.
+    /// Deletes a checkpoint. The head goes only if a new one has no room beside it, and then that is taken.
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
         self.check_can_checkpoint()?;
         let (history, _alone) = (self.history()?, self.upkeep.lock().unwrap());
-        history.change(|catalog| {
-            let id = catalog.find(which)?.id;
-            require!(
-                Some(id) != catalog.head,
-                "checkpoint {which:?} is the one that the store opens at; take another first"
-            );
-            catalog.checkpoints.retain(|checkpoint| checkpoint.id != id);
-            Ok(())
-        })?;
-        history.sweep();
-        Ok(())
+        self.check_open()?;
+        let catalog = history.catalog();
+        match catalog.find(which)? {
+            head if Some(head.id) == catalog.head => self.replace_head(head),
+            other => self.unlist(&other.uid),
+        }
     }
 
-    /// Opens a checkpoint apart from the store: the one with that id or name, or else the current one.
+    fn unlist(&self, uid: &str) -> Result<()> {
+        self.edit_catalog(|catalog| {
+            catalog.checkpoints.retain(|checkpoint| checkpoint.uid != uid);
+            Ok(())
+        })
+    }
+
+    /// Opens a checkpoint apart from the tables: the one with that id or name, or else the current one.
     pub fn snapshot(&self, which: Option<&str>) -> Result<Snapshot> {
-        let current = self.current_checkpoint().as_ref().map(|checkpoint| checkpoint.id.to_string());
-        Snapshot::open(self.history()?.files.disk.clone(), which.or(current.as_deref()))
+        let current = self.current_checkpoint().map(|checkpoint| checkpoint.uid);
+        self.catalog().and_then(|_| Snapshot::load(self.history()?, which.or(current.as_deref())))
     }
 
     /// Frees the tables, and lets the next writer in. If it `saves`, it first checkpoints any changes, and
@@ -240,11 +249,11 @@ impl Engine {
         self.is_closing.store(true, Relaxed);
         let (_alone, calls_have_ended) = (self.upkeep.lock().unwrap(), self.gate.write().unwrap());
         drop(calls_have_ended);
-        if saves && self.check_can_checkpoint().is_ok() && self.home.is_changed() {
+        if saves && self.check_can_checkpoint().is_ok() {
             // A process that is always brief would otherwise never compact.
-            (0..CLOSING_ROUNDS).take_while(|_| self.compact_round() == Ok(true)).for_each(drop);
-            let new = Checkpoint::new(self.history()?.take_id(), Label::default());
-            self.save(new, || {}).inspect_err(|_| self.is_closing.store(false, Relaxed))?;
+            let rounds = if self.home.is_changed() { CLOSING_ROUNDS } else { 0 };
+            (0..rounds).take_while(|_| self.compact_round() == Ok(true)).for_each(drop);
+            self.save_or_mend().inspect_err(|_| self.is_closing.store(false, Relaxed))?;
         }
         let _between_calls = self.gate.write().unwrap();
         std::mem::take(&mut *self.tables.write().unwrap()).values().for_each(|table| table.destroy());

@@ -1,27 +1,31 @@
 //! Making a store equal to a checkpoint: at opening, at a rollback, and as a reader follows a writer.
 //!
 //! All three read only the records that a table lacks. They are read and checked before anything changes, so
-//! a damaged checkpoint leaves the store as it was.
+//! a damaged checkpoint leaves the store as it was. If the budget has no room to hold a table's change
+//! meanwhile, its records are only checked then, and read again once the old table has gone.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Current;
 use crate::accumulate::Gathered;
 use crate::home::Contents;
 use crate::lifetime::Lifetime;
-use crate::memory::with_room;
+use crate::memory::{Charge, with_room};
 use crate::rows::{Rows, State};
 use crate::storage::{Address, Layout, Loaded, Part, SavedTable, Selection};
 use crate::threads::on_threads;
 use crate::tier::{Entry, Heat};
-use crate::{Engine, Error, Result, Table};
+use crate::{Description, Engine, Error, Result, Table};
 
 /// Threads beyond the store's own, which wait for the disk while those work.
 const WAITING_THREADS: usize = 2;
 
 /// Entries go into the cold index this many at a time, so that on SSD each page takes several.
 const COLD_BATCH: usize = 128 * 1024;
+
+/// A change of up to this size is held even if the budget has no room for it.
+const UNCOUNTED_BYTES: u64 = 256 << 10;
 
 type Records<'a> = [(Address, &'a [u8])];
 
@@ -36,6 +40,8 @@ struct Change {
     /// The records to come, if they are to be in memory; or else their entries.
     records: Vec<(Vec<Address>, Vec<u8>)>,
     entries: Vec<Entry>,
+    /// Whether `contents` are filled only once they have replaced the table's.
+    is_deferred: bool,
 }
 
 impl Engine {
@@ -53,43 +59,103 @@ impl Engine {
             rows * change.contents.read().unwrap().row_bytes() * held_twice
         };
         let all_fit = changes.iter().map(bytes).sum::<u64>() <= self.home.budget.room();
+        let held = if all_fit { None } else { Some(self.fit_changes(&mut changes)?) };
         let all: Vec<Contents> = changes.iter().map(|(change, _)| change.contents.clone()).collect();
         for (change, wanted) in &mut changes {
-            self.read_wanted(change, wanted, all_fit, &all)?;
+            match change.is_deferred {
+                true => self.read_batches(wanted, |_| Ok(()))?,
+                false => self.read_wanted(change, wanted, all_fit, &all)?,
+            }
         }
         commit()?;
 
         let _between_calls = stopped.unwrap_or_else(|| self.gate.write().unwrap());
-        let (mut tables, mut result) = (BTreeMap::new(), Ok(()));
-        for (change, _) in changes {
+        let tables: BTreeMap<String, Arc<Table>> =
+            changes.iter().map(|(change, _)| (change.table.name().into(), change.table.clone())).collect();
+        self.replace_tables(tables);
+        let mut result = Ok(());
+        changes.sort_by_key(|(change, _)| change.is_deferred);
+        for (mut change, wanted) in changes {
             let table = change.table.clone();
-            if let Err(cause) = change.apply() {
+            let filled = if change.is_deferred {
+                table.destroy();
+                self.read_wanted(&mut change, &wanted, false, &[])
+            } else {
+                Ok(())
+            };
+            if let Err(cause) = filled.and_then(|()| change.apply()) {
                 table.set_contents(Err(cause.clone()));
                 result = Err(cause);
             }
-            tables.insert(table.name().to_owned(), table);
         }
-        let old = std::mem::replace(&mut *self.tables.write().unwrap(), tables.clone());
-        let is_kept =
-            |table: &Arc<Table>| tables.get(table.name()).is_some_and(|new| Arc::ptr_eq(new, table));
-        old.values().filter(|table| !is_kept(table)).for_each(|table| table.destroy());
+        // No checkpoint is equal to a partial one but itself, and the store must not open at that.
+        self.home.set_changed(checkpoint.is_partial && !self.home.is_read_only);
         let _lease = self.home.is_read_only.then_some(lease);
         *self.current.lock().unwrap() = Current { checkpoint: result.is_ok().then_some(checkpoint), _lease };
-        self.home.set_changed(false);
+        drop(held);
         _ = self.make_room();
         result
+    }
+
+    fn replace_tables(&self, tables: BTreeMap<String, Arc<Table>>) {
+        let old = std::mem::replace(&mut *self.tables.write().unwrap(), tables.clone());
+        let mut retired = self.retired.lock().unwrap();
+        let is_listed =
+            |table: &Arc<Table>| tables.get(table.name()).is_some_and(|it| Arc::ptr_eq(it, table));
+        retired.retain(|table| table.upgrade().is_some_and(|table| !is_listed(&table)));
+        for table in old.values().filter(|table| !is_listed(table)) {
+            match tables.contains_key(table.name()) {
+                true => table.destroy_as("was dropped, and another has its name; get that from the store"),
+                false => table.destroy(),
+            }
+            retired.extend(self.home.is_read_only.then(|| Arc::downgrade(table)));
+        }
+    }
+
+    /// Defers the changes that the budget has no room to hold, and takes rows out of memory for the others.
+    fn fit_changes(&self, changes: &mut [(Change, Vec<Selection>)]) -> Result<Charge> {
+        let index = |contents: &Contents| contents.read().unwrap().cold.charged_bytes();
+        let final_index =
+            |it: &Change| it.contents.read().unwrap().cold.charge_for(it.saved.rows.live_count());
+        let limit = self.home.budget.limit().unwrap_or(u64::MAX).saturating_sub(self.home.counters.used());
+        let mut room = limit.saturating_sub(self.table_contents().iter().map(index).sum());
+        let (mut held, is_opening) = (0, self.tables().is_empty());
+        for (change, wanted) in changes.iter_mut() {
+            let entries: u64 = wanted.iter().map(|selection| selection.records.len()).sum();
+            let lists = entries * size_of::<Entry>() as u64 + size_of_val(&change.gone[..]) as u64;
+            let lists = if change.is_fresh() { 0 } else { lists };
+            let needed = lists + final_index(change).saturating_sub(index(&change.contents));
+            if needed <= room.max(UNCOUNTED_BYTES) || is_opening {
+                (room, held) = (room.saturating_sub(needed), held + lists);
+                change.entries = with_room(if lists > 0 { entries as usize } else { 0 })?;
+                continue;
+            }
+            change.contents = self.home.new_contents(change.saved.description.shape(), change.table.salt)?;
+            (change.gone, change.is_deferred) = (Vec::new(), true);
+            *wanted = change.saved.rows.parts().map(Part::live).collect();
+        }
+        if changes.iter().any(|(change, _)| change.is_deferred) {
+            self.home.check_index_bytes(changes.iter().map(|(change, _)| final_index(change)).sum())?;
+        }
+        let mut charge = Charge::new(self.home.budget.clone());
+        charge.set(held);
+        _ = self.make_room();
+        Ok(charge)
+    }
+
+    /// The table whose handles go on as this one's. A reader's follow its name, if the rows are as wide.
+    fn successor(&self, description: &Description) -> Option<Arc<Table>> {
+        let retired: Vec<_> = self.retired.lock().unwrap().iter().filter_map(Weak::upgrade).collect();
+        self.table(&description.name).into_iter().chain(retired).find(|table| {
+            (table.name(), table.width()) == (&description.name, description.width)
+                && (self.home.is_read_only || table.schema().is_of_same_table(&description.schema))
+        })
     }
 
     /// Works out which rows must go, and which records must be read.
     fn compare(&self, saved: SavedTable) -> Result<(Change, Vec<Selection>)> {
         let description = &saved.description;
-        let is_same = |table: &Arc<Table>| {
-            table.width() == description.width && table.schema().is_of_same_table(&description.schema)
-        };
-        let table = self
-            .table(&description.name)
-            .filter(is_same)
-            .map_or_else(|| Table::new(description, &self.home), Ok)?;
+        let table = self.successor(description).map_or_else(|| Table::new(description, &self.home), Ok)?;
         let mut wanted: BTreeMap<u32, Selection> =
             saved.rows.parts().map(|it| (it.segment.number, it.live())).collect();
         let (contents, gone) =
@@ -104,8 +170,8 @@ impl Engine {
         if let Some(admission) = lifetime.admission.as_mut().filter(|_| !self.home.is_read_only) {
             admission.load(&saved.counters)?;
         }
-        let change =
-            Change { table, saved, contents, lifetime, gone, records: Vec::new(), entries: Vec::new() };
+        let (records, entries) = (Vec::new(), Vec::new());
+        let change = Change { table, saved, contents, lifetime, gone, records, entries, is_deferred: false };
         Ok((change, wanted.into_values().collect()))
     }
 
@@ -142,22 +208,27 @@ impl Engine {
             if is_fresh && entries.len() >= COLD_BATCH {
                 contents.write().unwrap().load_cold(&std::mem::take(&mut **entries))?;
                 self.home.check_index_fits(all)?;
+                _ = self.make_room();
             }
             Ok(())
         };
+        self.read_batches(wanted, take)?;
+        if is_fresh {
+            contents.write().unwrap().load_cold(&std::mem::take(&mut change.entries))?;
+        }
+        self.home.check_index_fits(all)
+    }
+
+    fn read_batches(&self, wanted: &[Selection], take: impl Fn(&Records) -> Result<()> + Sync) -> Result<()> {
         let batches: Vec<_> =
             wanted.iter().flat_map(|it| it.batches().map(move |batch| (it, batch))).collect();
         let threads = batches.len().min(self.threads() + WAITING_THREADS);
         let batches = Mutex::new(batches.into_iter());
         on_threads(threads, || {
             let mut own = std::iter::from_fn(|| batches.lock().unwrap().next());
-            let result = own.try_for_each(|(selection, batch)| selection.read(batch, take));
+            let result = own.try_for_each(|(selection, batch)| selection.read(batch, &take));
             result.inspect_err(|_| own.for_each(drop))
-        })?;
-        if is_fresh {
-            contents.write().unwrap().load_cold(&std::mem::take(&mut change.entries))?;
-        }
-        self.home.check_index_fits(all)
+        })
     }
 }
 
@@ -168,7 +239,7 @@ impl Change {
 
     /// It can fail only for want of memory, or if the index is on a disk that fails.
     fn apply(self) -> Result<()> {
-        let Self { table, saved, contents, lifetime, gone, records, mut entries } = self;
+        let Self { table, saved, contents, lifetime, gone, records, mut entries, .. } = self;
         *table.gathered.lock().unwrap() = Gathered::default();
         *table.lock_lifetime() = lifetime;
         table.set_schema(saved.description.schema)?;
@@ -257,6 +328,7 @@ impl Rows {
             Some(entries[at])
         })?;
         self.count_cold(entries.len() as u64);
+        self.cold.check_written()?;
         repeated.map_or(Ok(()), |entry| Err(self.repeated(entry.key, entry.address)))
     }
 }

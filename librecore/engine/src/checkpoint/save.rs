@@ -11,9 +11,10 @@ use recore_common::trace::{Layer, Span};
 use crate::home::Contents;
 use crate::lifetime::Counters;
 use crate::rows::{Mark, Rows};
-use crate::storage::{Appender, COUNTER_BYTES, Files, Layout, Manifest, SavedTable, batch_records};
+use crate::storage::{Appender, COUNTER_BYTES, Files, Layout, Manifest, Part, SavedTable, batch_records};
 use crate::threads::on_nice_threads;
-use crate::{Catalog, Checkpoint, Description, Engine, Label, Result, Table};
+use crate::tier::Goal;
+use crate::{Catalog, Checkpoint, Description, Engine, Error, Label, Result, Table};
 
 /// The slots that a thread takes at a time.
 const STRIDE: u64 = 64 * 1024;
@@ -56,16 +57,17 @@ impl Engine {
         self.save_as(new, begun, place).map(drop)
     }
 
-    /// Checkpoints any changes, then frees all the space that it can without dropping a checkpoint. The head
-    /// is written anew under the same id, unless calls have changed the store meanwhile.
+    /// Checkpoints any changes, then frees all the space that it can without dropping a checkpoint.
     pub fn compact(&self) -> Result<()> {
         self.check_can_checkpoint()?;
-        let (history, _alone) = (self.history()?, self.upkeep.lock().unwrap());
+        let _alone = self.upkeep.lock().unwrap();
         self.check_open()?;
-        if self.home.is_changed() {
-            self.save(Checkpoint::new(history.take_id(), Label::default()), || {})?;
+        let saved = self.save_or_mend();
+        self.reclaim(Goal::All)?;
+        match saved {
+            Err(Error::Io(_)) => self.save_or_mend().and_then(|()| self.reclaim(Goal::All).map(drop)),
+            saved => saved,
         }
-        self.rewrite_head(|| Some(Checkpoint::new(history.take_id(), Label::default())))
     }
 
     /// As `compact`, for a shard, which takes no checkpoint by itself.
@@ -73,33 +75,56 @@ impl Engine {
         self.check_can_checkpoint()?;
         let _alone = self.upkeep.lock().unwrap();
         self.check_open()?;
-        self.rewrite_head(|| None)
+        self.mend().and(self.reclaim(Goal::All).map(drop))
     }
 
-    /// If the store then differs from its head, it takes the checkpoint that `instead` gives, if any.
-    fn rewrite_head(&self, instead: impl FnOnce() -> Option<Checkpoint>) -> Result<()> {
-        let history = self.history()?;
-        let held = history.segments_behind_head()?;
-        for table in self.tables() {
-            let table_bytes = table.contents().map_or(0, |contents| contents.read().unwrap().table_bytes());
-            self.rewrite_where(&table, |part| {
-                let is_wasteful = !part.dead.is_empty() || Appender::is_small(part, table_bytes);
-                part.segment.needs_rewriting(part.records)
-                    || is_wasteful && !held.contains(&part.segment.number)
-            })?;
+    /// Makes sure that the store would open as it is now. A shard only mends its files.
+    pub fn save_changes(&self) -> Result<()> {
+        self.check_can_checkpoint()?;
+        let _alone = self.upkeep.lock().unwrap();
+        self.check_open().and_then(|()| self.save_or_mend())
+    }
+
+    /// The caller holds the upkeep.
+    pub(super) fn save_or_mend(&self) -> Result<()> {
+        self.mend()?;
+        if self.home.is_changed() && !self.is_shard {
+            self.save(Checkpoint::new(self.history()?.take_id(), Label::default()), || {})?;
         }
+        Ok(())
+    }
+
+    /// If the store is equal to a checkpoint that has been damaged, writes that anew, under the same id.
+    fn mend(&self) -> Result<()> {
+        let (history, current) = (self.history()?, self.current_checkpoint().map(|it| it.uid));
+        if self.home.is_changed() {
+            return Ok(());
+        }
+        history.mend_catalog()?;
+        let listed = history.catalog().all().find(|it| Some(&it.uid) == current.as_ref()).cloned();
+        let Some(checkpoint) = listed.filter(|it| history.is_damaged(it)) else { return Ok(()) };
+        self.rewrite_damaged()?;
         let between_calls = self.gate.write().unwrap();
-        let current = self.current_checkpoint().filter(|_| !self.home.is_changed()).map(|it| it.uid);
-        let head = history.catalog().head().filter(|head| Some(&head.uid) == current.as_ref()).cloned();
-        let Some(checkpoint) = head.or_else(instead) else { return Ok(()) };
+        if self.home.is_changed() {
+            return Ok(());
+        }
         let cuts = self.cut();
         drop(between_calls);
-        self.write_cuts(cuts?, checkpoint, Catalog::put).map(drop)
+        self.write_cuts(cuts?, checkpoint, |catalog, new| catalog.repoint(&new)).map(drop)
+    }
+
+    fn rewrite_damaged(&self) -> Result<()> {
+        let is_due = |part: &Part| part.segment.needs_rewriting(part.records);
+        self.tables().iter().try_for_each(|table| self.rewrite_where(table, is_due))
     }
 
     /// The caller holds the upkeep.
     pub(super) fn save(&self, checkpoint: Checkpoint, begun: impl FnOnce()) -> Result<Checkpoint> {
-        self.save_as(checkpoint, begun, Catalog::put)
+        let base = self.current_checkpoint().map(|it| it.id);
+        self.save_as(checkpoint, begun, |catalog, new| match base == catalog.head {
+            true => catalog.put(new),
+            false => catalog.branch(new, base),
+        })
     }
 
     fn save_as(
@@ -109,12 +134,16 @@ impl Engine {
         place: impl FnOnce(&mut Catalog, Checkpoint),
     ) -> Result<Checkpoint> {
         let _span = Span::always(Layer::Ssd, "checkpoint");
-        for table in self.tables() {
-            self.rewrite_where(&table, |part| part.segment.needs_rewriting(part.records))?;
+        let loan = self.make_space_to_save();
+        let result = self.rewrite_damaged().and_then(|()| {
+            let cuts = self.gate.write().map(|_between_calls| self.cut()).unwrap()?;
+            begun();
+            self.write_cuts(cuts, checkpoint, place)
+        });
+        if loan.map(drop).is_some() {
+            self.home.files().reserve.fill();
         }
-        let cuts = self.gate.write().map(|_between_calls| self.cut()).unwrap()?;
-        begun();
-        self.write_cuts(cuts, checkpoint, place)
+        result.map_err(|cause| self.explain_shortage(cause))
     }
 
     fn cut(&self) -> Result<Vec<Cut>> {

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::storage::{History, Loaded, SavedTable};
+use crate::storage::{Address, Files, History, Loaded, Manifest, SavedTable, Selection};
 use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Error, Records, Result};
 
 /// A checkpoint that is open to be read. Its files stay for as long as this does.
 pub struct Snapshot {
-    history: History,
+    files: Arc<Files>,
+    catalog: Catalog,
     loaded: Loaded,
+    /// Whether a record with one flipped bit is corrected.
+    salvages: bool,
 }
 
 /// One table of a checkpoint.
@@ -33,10 +36,52 @@ impl Snapshot {
 
     /// Opens the checkpoint with that id or name, or else the head.
     pub fn open(disk: Arc<dyn Disk>, which: Option<&str>) -> Result<Self> {
-        let history = History::open_to_read(disk)?;
+        Self::load(&History::open_to_read(disk)?, which)
+    }
+
+    pub(super) fn load(history: &History, which: Option<&str>) -> Result<Self> {
         let none =
             || Error::NotFound(format!("{} has no checkpoint yet", history.files.disk.path().display()));
-        Ok(Self { loaded: history.load(which)?.ok_or_else(none)?, history })
+        Ok(Self::new(history, history.load(which)?.ok_or_else(none)?))
+    }
+
+    pub(super) fn new(history: &History, loaded: Loaded) -> Self {
+        Self { files: history.files.clone(), catalog: history.catalog(), loaded, salvages: false }
+    }
+
+    pub(super) fn salvaging(self) -> Self {
+        Self { salvages: true, ..self }
+    }
+
+    pub(super) fn manifest(&self) -> &Manifest {
+        &self.loaded.manifest
+    }
+
+    pub(super) fn manifest_mut(&mut self) -> &mut Manifest {
+        &mut self.loaded.manifest
+    }
+
+    /// Gives `take` these records of its directory, a batch at a time.
+    pub(super) fn read_all(
+        &self,
+        records: &Selection,
+        mut take: impl FnMut(&[(Address, &[u8])]) -> Result<()>,
+    ) -> Result<()> {
+        if !self.salvages {
+            return records.read_all(take);
+        }
+        records.batches().try_for_each(|batch| {
+            records.salvage(batch, |salvaged| {
+                let sound = salvaged.iter().map(|(address, record)| Some((*address, record.content()?)));
+                let changed = || records.segment.damaged("is being damaged even as it is read");
+                take(&sound.collect::<Option<Vec<_>>>().ok_or_else(changed)?)
+            })
+        })
+    }
+
+    /// Those of its tables, by name.
+    pub fn descriptions(&self) -> Vec<Description> {
+        self.tables().map(|table| table.description().clone()).collect()
     }
 
     /// Which checkpoint it is.
@@ -61,7 +106,14 @@ impl Snapshot {
     /// Checks every record, live or dead, of each segment that `is_new` by its number, and returns one error
     /// for each that is damaged. `progress` gets the bytes of `segment_bytes` as they go by.
     pub fn verify(&self, mut is_new: impl FnMut(u32) -> bool, mut progress: impl FnMut(u64)) -> Vec<Error> {
-        let mut errors = Vec::new();
+        let flipped = |name: &String| {
+            let path = self.files.disk.path().join(name);
+            Error::Damaged(format!(
+                "{} has a flipped bit, which costs nothing; a writer mends it",
+                path.display()
+            ))
+        };
+        let mut errors: Vec<_> = self.files.corrected.lock().unwrap().iter().map(flipped).collect();
         for part in self.loaded.manifest.parts() {
             let (all, is_new) = (part.all(), is_new(part.segment.number));
             let mut error = is_new.then(|| part.segment.check_size(part.records).err()).flatten();
@@ -78,14 +130,10 @@ impl Snapshot {
 
     /// Makes a new store that holds only this checkpoint's live records, and needs no other file.
     pub fn copy_to(&self, disk: Arc<dyn Disk>) -> Result<()> {
-        let mut copy = Assembly::new(disk)?;
-        for table in self.tables() {
-            copy.add_table(table.description().clone())?;
-            for kind in Records::ALL {
-                table.records(kind, |contents| copy.append(&table.description().name, kind, contents))?;
-            }
-        }
-        copy.commit(&self.history.catalog(), self.checkpoint().clone(), None)
+        let mut copy = [Assembly::with_tables(disk, vec![self.descriptions()])?];
+        Assembly::deal(&mut copy, &[self])?;
+        let [copy] = copy;
+        copy.commit(&self.catalog, self.checkpoint().clone(), None)
     }
 }
 
@@ -107,11 +155,7 @@ impl<'a> Saved<'a> {
 
     /// Gives `take` all its records of that kind, as they are stored, a few megabytes at a time.
     pub fn records(self, kind: Records, mut take: impl FnMut(&[&[u8]]) -> Result<()>) -> Result<()> {
-        let layout = match kind {
-            Records::Rows => &self.0.rows,
-            Records::Counters => &self.0.counters,
-        };
-        layout.parts().try_for_each(|part| {
+        self.0.layout(kind).parts().try_for_each(|part| {
             part.live().read_all(|records| take(&records.iter().map(|record| record.1).collect::<Vec<_>>()))
         })
     }

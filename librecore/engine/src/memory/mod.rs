@@ -5,12 +5,14 @@ mod budget;
 mod cells;
 mod column;
 mod mapping;
+mod vector;
 
 pub use arena::{Arena, AtomicSpan, Span};
 pub use budget::{Budget, Charge};
 pub use cells::Cells;
 pub use column::Column;
 pub use mapping::{Buffer, Mapping};
+pub use vector::MappedVec;
 
 /// Bytes in a cache line.
 pub const LINE: usize = 64;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::files::is_full;
 use super::layout::MAX_RECORDS;
-use super::{Access, Address, CHECKSUM_BYTES, Files, Part, Segment, batch_records};
+use super::{Access, Address, CHECKSUM_BYTES, Files, Part, Segment, Use, batch_records};
 use crate::Result;
 use crate::memory::PAGE;
 
@@ -24,7 +24,10 @@ impl Run {
 
 /// Owns at most one segment that is still growing. Dropping it leaves that segment ready to be sealed.
 #[derive(Default)]
-pub struct Appender(Option<Open>);
+pub struct Appender {
+    open: Option<Open>,
+    purpose: Use,
+}
 
 struct Open {
     segment: Arc<Segment>,
@@ -34,21 +37,19 @@ struct Open {
 }
 
 impl Appender {
-    /// The size at which a table of this many bytes ends a segment: small enough to reclaim a little space
-    /// at a time, and large enough to need few files.
-    fn segment_bytes(table_bytes: u64) -> u64 {
-        (table_bytes / 32).clamp(1 << 20, 1 << 30)
+    pub fn new(purpose: Use) -> Self {
+        Self { open: None, purpose }
     }
 
     /// Whether merging such segments would give much larger ones.
     pub fn is_small(part: &Part, table_bytes: u64) -> bool {
-        let full =
-            (Self::segment_bytes(table_bytes) / part.segment.record_bytes as u64).min(MAX_RECORDS.into());
+        let full = (part.segment.files.segment_bytes(table_bytes) / part.segment.record_bytes as u64)
+            .min(MAX_RECORDS.into());
         u64::from(part.records) < full / 4
     }
 
     pub fn is_writing(&self, segment: &Segment) -> bool {
-        self.0.as_ref().is_some_and(|open| open.segment.number == segment.number)
+        self.open.as_ref().is_some_and(|open| open.segment.number == segment.number)
     }
 
     /// Appends one record for each item, at most `batch_records`. `fill` sets all but the checksum.
@@ -61,12 +62,12 @@ impl Appender {
         mut fill: impl FnMut(&T, &mut [u8]),
     ) -> Result<Run> {
         assert!(items.len() <= batch_records(record_bytes));
-        self.0.take_if(|open| {
-            u64::from(open.records) * record_bytes as u64 >= Self::segment_bytes(table_bytes)
+        self.open.take_if(|open| {
+            u64::from(open.records + 1) * record_bytes as u64 > files.segment_bytes(table_bytes)
                 || open.records + items.len() as u32 > MAX_RECORDS
                 || open.segment.is_doubtful()
         });
-        let Open { segment, records, tail } = match &mut self.0 {
+        let Open { segment, records, tail } = match &mut self.open {
             Some(open) => open,
             none => none.insert(Open {
                 segment: Segment::create(files, record_bytes)?,
@@ -80,6 +81,8 @@ impl Appender {
         let run = *records..*records + items.len() as u32;
         let start = u64::from(run.start) * record_bytes as u64 - tail.len() as u64;
         let end = tail.len() + items.len() * record_bytes;
+        let permit = files.reserve.admit(self.purpose, start + end as u64);
+        let permit = permit.map_err(|cause| files.failed("write", &segment.name(), cause))?;
         files.with_buffer(|buffer| {
             buffer[..tail.len()].copy_from_slice(tail);
             let targets = buffer[tail.len()..end].chunks_exact_mut(record_bytes);
@@ -90,14 +93,18 @@ impl Appender {
             }
             buffer[end..end.next_multiple_of(PAGE)].fill(0);
             file.write_at(&buffer[..end.next_multiple_of(PAGE)], start).map_err(|cause| {
-                if !is_full(&cause) {
-                    segment.doubt();
+                match is_full(&cause) {
+                    // Gives back the space of the part that was written.
+                    true => _ = file.truncate(start + tail.len().next_multiple_of(PAGE) as u64),
+                    false => segment.doubt(),
                 }
                 files.failed("write", &segment.name(), cause)
             })?;
             *tail = buffer[end - end % PAGE..end].into();
             Ok(())
         })?;
+        permit.succeeded();
+        segment.grow_to(run.end);
         *records = run.end;
         files.written_bytes.fetch_add((items.len() * record_bytes) as u64, Relaxed);
         Ok(Run { segment: segment.clone(), records: run })

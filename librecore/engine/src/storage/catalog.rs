@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::files::random;
-use crate::{Error, PARTITIONS, Result, Shard, require};
+use crate::{Error, PARTITIONS, Result, Shard, is_default, require};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
@@ -56,6 +56,12 @@ pub struct Checkpoint {
     pub time: f64,
     /// Its name and metadata.
     pub label: Label,
+    /// It stands in for a head that was dropped on a full disk, and lacks the rows that had changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_partial: bool,
+    /// The store was rolled back to before it, and has been saved since.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_undone: bool,
     pub(crate) manifest: u32,
     pub(crate) checksum: u32,
 }
@@ -64,7 +70,16 @@ impl Checkpoint {
     /// One that is taken now.
     pub fn new(id: u64, label: Label) -> Self {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-        Self { id, uid: fresh_uid(), time, label, manifest: 0, checksum: 0 }
+        Self {
+            id,
+            uid: fresh_uid(),
+            time,
+            label,
+            is_partial: false,
+            is_undone: false,
+            manifest: 0,
+            checksum: 0,
+        }
     }
 }
 
@@ -142,22 +157,44 @@ impl Catalog {
         })
     }
 
-    /// Makes it the head, in place of any with its id. A new one ends those that were rolled back from.
+    /// Makes it the head, as the successor of the one that is.
     pub fn put(&mut self, new: Checkpoint) {
-        let last_kept = if self.head == Some(new.id) { Some(u64::MAX) } else { self.head };
-        self.checkpoints.retain(|old| Some(old.id) <= last_kept || old.label.name.is_some());
-        self.checkpoints.retain(|old| old.id != new.id);
+        for old in &mut self.checkpoints {
+            old.is_undone = Some(old.id) > self.head || old.is_undone && Some(old.id) != self.head;
+        }
+        self.insert(new);
+        self.trim(None);
+    }
+
+    /// Makes it the head, as the successor of `base`, which a store was opened at. That undoes no other.
+    pub(crate) fn branch(&mut self, new: Checkpoint, base: Option<u64>) {
+        self.insert(new);
+        self.trim(base);
+    }
+
+    /// Makes it the head, in place of any with its id, and of a partial one.
+    pub(crate) fn insert(&mut self, new: Checkpoint) {
+        self.checkpoints.retain(|old| old.id != new.id && !old.is_partial);
         for old in self.checkpoints.iter_mut().filter(|old| old.label.name == new.label.name) {
             old.label.name = None;
         }
         (self.head, self.next_id) = (Some(new.id), self.next_id.max(new.id.saturating_add(1)));
         self.checkpoints.insert(self.checkpoints.partition_point(|old| old.id < new.id), new);
-        self.trim();
     }
 
-    pub(crate) fn trim(&mut self) {
-        let newest = self.checkpoints.iter().rev().take(self.keep as usize).map(|checkpoint| checkpoint.id);
-        let kept: HashSet<u64> = newest.chain(self.head).collect();
+    /// Puts it in place of the one with its uid, if there still is one.
+    pub(crate) fn repoint(&mut self, new: &Checkpoint) {
+        for old in self.checkpoints.iter_mut().chain(&mut self.aside).filter(|old| old.uid == new.uid) {
+            (old.manifest, old.checksum) = (new.manifest, new.checksum);
+        }
+    }
+
+    /// Keeps the named ones, the head, `base`, and the newest `keep`, among which the undone come last.
+    pub(crate) fn trim(&mut self, base: Option<u64>) {
+        let mut newest: Vec<_> = self.checkpoints.iter().rev().collect();
+        newest.sort_by_key(|checkpoint| checkpoint.is_undone);
+        let newest = newest.into_iter().take(self.keep as usize).map(|checkpoint| checkpoint.id);
+        let kept: HashSet<u64> = newest.chain(self.head).chain(base).collect();
         self.checkpoints
             .retain(|checkpoint| kept.contains(&checkpoint.id) || checkpoint.label.name.is_some());
     }

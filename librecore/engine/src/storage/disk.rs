@@ -1,6 +1,7 @@
 //! All that a store asks of a file system. Tests put one here that fills up and loses power.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -45,6 +46,9 @@ pub trait Disk: Send + Sync {
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// A hint: a quota may refuse less, and some file systems take more.
+    fn free_bytes(&self) -> u64;
+    fn total_bytes(&self) -> u64;
     /// `None` if another lock on the file rules this one out.
     fn lock(&self, name: &str, lock: Lock) -> io::Result<Option<Lease>>;
 }
@@ -57,6 +61,8 @@ pub trait File: Send + Sync {
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn size(&self) -> io::Result<u64>;
     fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Takes space for these bytes, whose values do not matter.
+    fn allocate(&self, bytes: Range<u64>) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 
     /// What offsets, lengths and buffers' addresses must be multiples of: 1, unless the file is direct.

@@ -1,17 +1,17 @@
 //! The numbered files of a directory: their names, their errors, and which are in use.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::reads::Reads;
-use super::{Access, Disk, Segment};
+use super::{Access, Disk, Reserve, Segment, batch_records};
 use crate::memory::Buffer;
 use crate::{Error, Result};
 
@@ -57,10 +57,18 @@ pub struct IoStats {
 pub struct Files {
     pub disk: Arc<dyn Disk>,
     pub reads: Reads,
+    pub reserve: Reserve,
+    /// Whether this process has the writer's lock.
+    pub is_writer: AtomicBool,
+    /// The files that were read with a flipped bit, which their checksums have corrected.
+    pub corrected: Mutex<BTreeSet<String>>,
+    /// The segments that the disk has failed on.
+    pub doubted: Mutex<BTreeSet<u32>>,
     pub written_bytes: AtomicU64,
     /// Whether a sweep might find something to remove.
     pub may_have_garbage: AtomicBool,
     next_number: AtomicU64,
+    least_segment_bytes: OnceLock<u64>,
     segments: Mutex<Vec<Weak<Segment>>>,
     buffers: Mutex<Vec<Buffer>>,
 }
@@ -68,14 +76,32 @@ pub struct Files {
 impl Files {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
         Arc::new(Self {
+            reserve: Reserve::new(disk.clone()),
             disk,
+            is_writer: false.into(),
+            corrected: Mutex::default(),
+            doubted: Mutex::default(),
             reads: Reads::default(),
             written_bytes: AtomicU64::new(0),
             may_have_garbage: false.into(),
             next_number: AtomicU64::new(1),
+            least_segment_bytes: OnceLock::new(),
             segments: Mutex::default(),
             buffers: Mutex::default(),
         })
+    }
+
+    /// The size at which a table of this many bytes ends a segment: small enough to reclaim a little space
+    /// at a time, and large enough to need few files.
+    pub fn segment_bytes(&self, table_bytes: u64) -> u64 {
+        let least =
+            self.least_segment_bytes.get_or_init(|| (self.disk.total_bytes() / 64).clamp(32 << 10, 1 << 20));
+        (table_bytes / 32).clamp(*least, 1 << 30)
+    }
+
+    /// The most records to append at once, so that a segment ends near that size.
+    pub fn batch_records(&self, record_bytes: usize, table_bytes: u64) -> usize {
+        batch_records(record_bytes).min((self.segment_bytes(table_bytes) as usize / record_bytes).max(1))
     }
 
     pub fn next_number(&self) -> u64 {
@@ -105,8 +131,30 @@ impl Files {
         segment
     }
 
-    pub fn segments_in_use(&self) -> HashSet<u32> {
-        self.segments.lock().unwrap().iter().filter_map(Weak::upgrade).map(|segment| segment.number).collect()
+    pub(super) fn tracked(&self) -> Vec<Arc<Segment>> {
+        self.segments.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Their sizes, by number.
+    pub fn segments_in_use(&self) -> HashMap<u32, u64> {
+        self.tracked().iter().map(|segment| (segment.number, segment.bytes())).collect()
+    }
+
+    /// None if the directory is missing.
+    pub fn names(&self) -> Result<Vec<String>> {
+        match self.disk.list() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed.map_err(|cause| self.failed("list", "", cause)),
+        }
+    }
+
+    pub fn numbered(&self) -> Result<Vec<Numbered>> {
+        Ok(self.names()?.iter().filter_map(|name| Numbered::parse(name)).collect())
+    }
+
+    /// Whether the last write of rows, or a later one, found no space.
+    pub fn is_disk_full(&self) -> bool {
+        self.reserve.is_disk_full.load(Relaxed)
     }
 
     /// Lends `BUFFER_BYTES`, aligned for direct reads and writes.
@@ -137,12 +185,12 @@ impl Files {
     /// The bytes of all segments and manifests.
     pub fn disk_bytes(&self) -> u64 {
         let size = |name: &String| self.disk.open(name, Access::Read { direct: false })?.size();
-        let names = self.disk.list().unwrap_or_default();
-        names.iter().filter(|name| Numbered::parse(name).is_some()).filter_map(|name| size(name).ok()).sum()
+        self.numbered().unwrap_or_default().iter().filter_map(|file| size(&file.name()).ok()).sum()
     }
 
     pub fn damaged(&self, name: &str, fault: impl Display) -> Error {
-        Error::Damaged(format!("{} {fault}", self.disk.path().join(name).display()))
+        let path = self.disk.path().join(name);
+        Error::Damaged(format!("{} {fault}; `recore repair` recovers all that is sound", path.display()))
     }
 
     /// `verb` is what could not be done to the file, or with an empty name, to the directory.
@@ -151,6 +199,7 @@ impl Files {
         match cause.kind() {
             ErrorKind::NotFound if verb == "read" => self.damaged(name, "is missing"),
             _ if is_full(&cause) => {
+                self.reserve.is_disk_full.store(true, Relaxed);
                 Error::Io(format!("cannot {verb} {}: {cause}; free some space and try again", path.display()))
             }
             _ => Error::Io(format!("cannot {verb} {}: {cause}", path.display())),
@@ -162,7 +211,10 @@ impl Files {
             let file = self.disk.open(name, Access::Create)?;
             file.write_at(bytes, 0).and_then(|()| file.sync())
         };
-        write().map_err(|cause| self.failed("write", name, cause))
+        write().map_err(|cause| {
+            _ = self.disk.remove(name);
+            self.failed("write", name, cause)
+        })
     }
 
     pub fn sync(&self) -> Result<()> {

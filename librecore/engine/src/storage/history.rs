@@ -1,21 +1,17 @@
-//! Reading and replacing the catalog, and removing the files that it no longer needs.
+//! Reading and replacing the catalog, under the writer's lock.
 
-use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::files::Numbered;
-use super::{Access, Catalog, Checkpoint, Disk, Files, Lease, Lock, Manifest, envelope};
+use super::garbage::{Collector, Pinned};
+use super::{Access, Catalog, Checkpoint, Disk, Files, Label, Lease, Lock, Manifest, Part, Use, envelope};
 use crate::{Error, Result, require};
 
 const CATALOG: &str = "catalog";
 const NEXT_CATALOG: &str = "catalog.new";
 const LOCK: &str = "lock";
-
-/// Space that is given up when the disk is full, so that dropping a checkpoint can still replace the catalog.
-const RESERVE: &str = "reserve";
-const RESERVE_BYTES: usize = 128 << 10;
 
 /// How often a reader starts again because the writer replaced the checkpoint that it was opening.
 const ATTEMPTS: u32 = 20;
@@ -36,16 +32,40 @@ pub struct History {
 
 struct Writer {
     _lock: Lease,
+    /// People delete lock files, so the catalog is locked too. There are several while `is_unsure`.
+    catalog_locks: Vec<Lease>,
     /// Replacing the catalog failed, so the disk may hold either one.
     is_unsure: bool,
-    /// The segments that each manifest names.
-    named: HashMap<u32, Vec<u32>>,
+    collector: Collector,
 }
 
 impl History {
     pub fn open_to_read(disk: Arc<dyn Disk>) -> Result<Self> {
         let files = Files::new(disk);
         let catalog = find_catalog(&files)?.ok_or_else(|| no_store(&files))?;
+        Ok(Self { files, catalog: catalog.into(), writer: Mutex::new(None) })
+    }
+
+    /// To read, with the catalog that the manifests give: the newest is the head.
+    pub fn open_without_catalog(disk: Arc<dyn Disk>) -> Result<Self> {
+        let (files, mut catalog) = (Files::new(disk), Catalog::new());
+        let (mut found, mut unreadable) = (Vec::new(), Vec::new());
+        for file in files.numbered()?.into_iter().filter(|it| matches!(it, Numbered::Manifest(_))) {
+            match Manifest::identify(&files, file.number()) {
+                Err(Error::Damaged(_)) => unreadable.push(file.number()),
+                identified => found.push(identified?),
+            }
+        }
+        found.sort_by_key(|(_, it)| (it.id, it.manifest));
+        catalog.store = found.last().map_or(catalog.store, |(store, _)| store.clone());
+        found.retain(|(store, _)| *store == catalog.store);
+        found.into_iter().for_each(|(_, checkpoint)| catalog.insert(checkpoint));
+        // Its id is lost, but a repair must not pass off the one before as the head.
+        let newest = catalog.all().map(|it| it.manifest).max();
+        if let Some(manifest) = unreadable.into_iter().max().filter(|&it| Some(it) > newest) {
+            catalog.insert(Checkpoint { manifest, ..Checkpoint::new(catalog.next_id, Label::default()) });
+        }
+        catalog.keep = catalog.keep.max(catalog.checkpoints.len() as u32);
         Ok(Self { files, catalog: catalog.into(), writer: Mutex::new(None) })
     }
 
@@ -57,23 +77,18 @@ impl History {
             return Err(no_store(&files));
         }
         files.disk.make().map_err(|cause| files.failed("make", "", cause))?;
-        let lock = files.disk.open(LOCK, Access::Create);
-        let lock = lock.and_then(|_| files.disk.lock(LOCK, Lock::Exclusive));
-        let _lock = lock.map_err(|cause| files.failed("lock", LOCK, cause))?.ok_or_else(|| {
-            Error::Locked(format!(
-                "another writer has {} open; close that store or stop its server, or only read this one",
-                files.disk.path().display()
-            ))
-        })?;
+        files.disk.open(LOCK, Access::Create).map_err(|cause| files.failed("lock", LOCK, cause))?;
+        let _lock = lock(&files, LOCK)?;
         // A writer that was killed may have replaced the catalog without making that last.
         files.sync()?;
-        let found = find_catalog(&files)?;
-        let existed = found.is_some();
-        let catalog = found.unwrap_or_else(Catalog::new);
+        let catalog_locks = Vec::from_iter(find_catalog(&files)?.map(|_| lock(&files, CATALOG)).transpose()?);
+        let existed = !catalog_locks.is_empty();
+        let catalog = if existed { read_catalog(&files)? } else { Catalog::new() };
         let manifests = catalog.all().map(|checkpoint| checkpoint.manifest);
-        let highest = numbered(&files)?.into_iter().map(Numbered::number).chain(manifests).max();
+        let highest = files.numbered()?.into_iter().map(Numbered::number).chain(manifests).max();
         files.skip_to(catalog.next_file.max(highest.map_or(0, |number| u64::from(number) + 1)));
-        let writer = Writer { _lock, is_unsure: false, named: HashMap::new() };
+        files.is_writer.store(true, Relaxed);
+        let writer = Writer { _lock, catalog_locks, is_unsure: false, collector: Collector::default() };
         Ok((Self { files, catalog: catalog.into(), writer: Some(writer).into() }, existed))
     }
 
@@ -85,14 +100,20 @@ impl History {
         self.catalog.lock().unwrap().clone()
     }
 
-    /// For a reader: takes in what the writer has done.
+    /// For a reader: takes in what the writer has done, which may be to put another store in its place.
     pub fn reread(&self) -> Result<Catalog> {
-        let (new, mut catalog) = (read_catalog(&self.files)?, self.catalog.lock().unwrap());
-        if new.store != catalog.store {
-            return Err(self.files.damaged(CATALOG, "is from another store than the one that was opened"));
+        if !self.files.is_writer.load(Relaxed) {
+            *self.catalog.lock().unwrap() = read_catalog(&self.files)?;
         }
-        *catalog = new.clone();
-        Ok(new)
+        Ok(self.catalog())
+    }
+
+    /// Writes the catalog anew if its file is damaged or has gone.
+    pub fn mend_catalog(&self) -> Result<()> {
+        match envelope::read::<Catalog>(&self.files, CATALOG) {
+            Ok(opened) if opened.correction.is_none() => Ok(()),
+            _ => self.change(|_| Ok(())),
+        }
     }
 
     /// The checkpoint `which`, or else the head if there is one. Its segments are not looked at.
@@ -104,32 +125,57 @@ impl History {
             };
             let checkpoint = which.map_or(Ok(catalog.head()), |which| find(which).map(Some))?;
             let Some(checkpoint) = checkpoint.cloned() else { break };
-            let name = Numbered::Manifest(checkpoint.manifest).name();
-            let cause = match self.files.disk.lock(&name, Lock::Shared) {
-                Ok(Some(lease)) => {
-                    let manifest = Manifest::read(&self.files, &checkpoint)?;
-                    return Ok(Some(Loaded { checkpoint, manifest, lease }));
-                }
-                Ok(None) => ErrorKind::WouldBlock.into(),
-                Err(cause) => cause,
-            };
-            catalog = self.reread()?;
-            if attempt == ATTEMPTS || catalog.all().any(|it| it.manifest == checkpoint.manifest) {
-                return Err(self.files.failed("read", &name, cause));
+            if checkpoint.is_partial && which.is_none() {
+                return Err(Error::Damaged(format!(
+                    "the head of {} was dropped on a full disk, and the next checkpoint was not finished; \
+                     checkpoint {} has the rows that had not changed, and opens if you name it",
+                    self.files.disk.path().display(),
+                    checkpoint.id
+                )));
             }
+            let cause = match self.load_listed(&checkpoint) {
+                Err(cause @ (Error::Damaged(_) | Error::Io(_))) => cause,
+                loaded => return loaded.map(Some),
+            };
+            if attempt == ATTEMPTS || !self.has_moved_on(&checkpoint) {
+                return Err(cause);
+            }
+            catalog = self.catalog();
         }
         Ok(None)
     }
 
-    /// Makes a new store a copy of another, as far as its identity and settings go.
-    pub fn adopt(&self, original: &Catalog) {
-        let mut catalog = self.catalog.lock().unwrap();
-        (catalog.store, catalog.keep) = (original.store.clone(), original.keep);
+    /// One that the catalog listed, unless a writer has removed it since.
+    pub fn load_listed(&self, checkpoint: &Checkpoint) -> Result<Loaded> {
+        let name = Numbered::Manifest(checkpoint.manifest).name();
+        let lease = self.files.disk.lock(&name, Lock::Shared);
+        let lease = lease.and_then(|lease| lease.ok_or(ErrorKind::WouldBlock.into()));
+        let lease = lease.map_err(|cause| self.files.failed("read", &name, cause))?;
+        Ok(Loaded {
+            manifest: Manifest::read(&self.files, checkpoint)?,
+            checkpoint: checkpoint.clone(),
+            lease,
+        })
     }
 
-    /// Sets the head that the next `change` will write.
-    pub fn intend_head(&self, head: Option<u64>) {
-        self.catalog.lock().unwrap().head = head;
+    /// Whether the catalog, as it is now, no longer lists that manifest.
+    pub fn has_moved_on(&self, checkpoint: &Checkpoint) -> bool {
+        let file = |it: &Checkpoint| (it.manifest, it.checksum);
+        self.reread().is_ok_and(|catalog| catalog.all().all(|it| file(it) != file(checkpoint)))
+    }
+
+    /// Whether it is known, or can be seen without reading a record, that the checkpoint will not open.
+    pub fn is_damaged(&self, checkpoint: &Checkpoint) -> bool {
+        let doubted = self.files.doubted.lock().unwrap().clone();
+        let is_bad =
+            |it: &Part| doubted.contains(&it.segment.number) || it.segment.needs_rewriting(it.records);
+        Manifest::read(&self.files, checkpoint).map_or(true, |manifest| manifest.parts().any(is_bad))
+    }
+
+    /// Whether a reader is at that checkpoint.
+    pub fn is_leased(&self, checkpoint: &Checkpoint) -> bool {
+        let name = Numbered::Manifest(checkpoint.manifest).name();
+        matches!(self.files.disk.lock(&name, Lock::Exclusive), Ok(None))
     }
 
     /// An id that no other checkpoint will get, even if this one fails.
@@ -148,8 +194,7 @@ impl History {
     ) -> Result<Checkpoint> {
         manifest.parts().try_for_each(|part| part.segment.seal(part.records))?;
         self.change(|catalog| {
-            checkpoint.manifest = self.files.take_number()?;
-            checkpoint.checksum = manifest.write(&self.files, &catalog.store, &checkpoint)?;
+            manifest.write(&self.files, &catalog.store, &mut checkpoint)?;
             place(catalog, checkpoint.clone());
             Ok(checkpoint)
         })
@@ -163,80 +208,35 @@ impl History {
         let result = edit(&mut catalog)?;
         catalog.next_file = files.next_number();
         require!(catalog.is_consistent(), "that would leave a catalog whose entries disagree");
-        let write = || envelope::write(files, NEXT_CATALOG, &catalog, &[]);
-        write().or_else(|cause| files.disk.remove(RESERVE).map_or(Err(cause), |()| write()))?;
+        // One that a failed attempt left is still locked.
+        if writer.is_unsure && files.names()?.iter().any(|name| name == NEXT_CATALOG) {
+            files.disk.remove(NEXT_CATALOG).map_err(|cause| files.failed("remove", NEXT_CATALOG, cause))?;
+        }
+        let stamp = envelope::write(files, Use::Catalog, NEXT_CATALOG, &catalog, &[])?;
+        files.reserve.catalog_bytes.store(stamp.file_bytes, Relaxed);
         files.sync()?;
+        writer.catalog_locks.push(lock(files, NEXT_CATALOG)?);
         writer.is_unsure = true;
         files.disk.rename(NEXT_CATALOG, CATALOG).map_err(|cause| files.failed("replace", CATALOG, cause))?;
         files.sync()?;
         writer.is_unsure = false;
+        writer.catalog_locks.drain(..writer.catalog_locks.len() - 1);
         *self.catalog.lock().unwrap() = catalog;
         Ok(result)
     }
 
-    /// Removes the files that no checkpoint, reader or table needs. What cannot go now goes next time.
-    pub fn sweep(&self) {
-        let (files, mut writer) = (&self.files, self.writer.lock().unwrap());
-        let Some(writer) = writer.as_mut().filter(|writer| !writer.is_unsure) else { return };
-        // Listed before those in use are, since a segment is in use before it has a file.
-        files.may_have_garbage.store(false, Relaxed);
-        let Ok(present) = numbered(files) else { return };
-        let mut needed = files.segments_in_use();
-        let mut manifests: HashSet<u32> = self.catalog().all().map(|it| it.manifest).collect();
-        for &file in &present {
-            let remove = || {
-                files
-                    .disk
-                    .lock(&file.name(), Lock::Exclusive)
-                    .ok()?
-                    .and_then(|_lock| files.disk.remove(&file.name()).ok())
-            };
-            if matches!(file, Numbered::Manifest(number) if !manifests.contains(&number))
-                && remove().is_none()
-            {
-                manifests.insert(file.number());
-                files.may_have_garbage.store(true, Relaxed);
-            }
+    /// Removes the files that no checkpoint, reader or table needs, and gives the segments that must stay
+    /// whatever becomes of the checkpoints.
+    pub fn sweep(&self) -> Pinned {
+        if let Some(writer) = self.writer.lock().unwrap().as_mut().filter(|writer| !writer.is_unsure) {
+            writer.collector.sweep(&self.files, &self.catalog());
         }
-        writer.named.retain(|manifest, _| manifests.contains(manifest));
-        // A manifest that cannot be read may need any segment that is older than itself.
-        let mut all_below = 0;
-        for manifest in manifests {
-            match writer.named.get(&manifest).cloned().map_or_else(|| self.named_by(manifest), Ok) {
-                Ok(named) => {
-                    needed.extend(&named);
-                    writer.named.insert(manifest, named);
-                }
-                Err(_) => all_below = all_below.max(manifest),
-            }
-        }
-        for file in present {
-            if matches!(file, Numbered::Segment(number) if number > all_below && !needed.contains(&number)) {
-                _ = files.disk.remove(&file.name());
-            }
-        }
-        let reserved = files.disk.open(RESERVE, Access::Read { direct: false }).and_then(|file| file.size());
-        if reserved.unwrap_or(0) < RESERVE_BYTES as u64 {
-            _ = files
-                .disk
-                .open(RESERVE, Access::Create)
-                .and_then(|file| file.write_at(&vec![0; RESERVE_BYTES], 0));
-        }
+        self.pinned()
     }
 
-    /// The segments that a manifest names, unless it is not the one that the catalog lists.
-    fn named_by(&self, manifest: u32) -> Result<Vec<u32>> {
-        let listed = self.catalog().all().find(|it| it.manifest == manifest).map(|it| it.checksum);
-        Manifest::segment_numbers(&self.files, manifest, listed)
-    }
-
-    /// The segments that the checkpoints other than the head need.
-    pub fn segments_behind_head(&self) -> Result<HashSet<u32>> {
-        let (catalog, mut all) = (self.catalog(), HashSet::new());
-        for checkpoint in catalog.all().filter(|it| Some(&it.uid) != catalog.head().map(|head| &head.uid)) {
-            all.extend(self.named_by(checkpoint.manifest)?);
-        }
-        Ok(all)
+    /// As the last sweep gave them.
+    pub fn pinned(&self) -> Pinned {
+        self.writer.lock().unwrap().as_ref().map(|writer| writer.collector.pinned.clone()).unwrap_or_default()
     }
 
     /// Lets the next writer in.
@@ -249,20 +249,21 @@ fn no_store(files: &Files) -> Error {
     Error::NotFound(format!("there is no store at {}", files.disk.path().display()))
 }
 
-fn names(files: &Files) -> Result<Vec<String>> {
-    match files.disk.list() {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        listed => listed.map_err(|cause| files.failed("list", "", cause)),
+fn lock(files: &Files, name: &str) -> Result<Lease> {
+    match files.disk.lock(name, Lock::Exclusive) {
+        Ok(Some(lease)) => Ok(lease),
+        Err(cause) if cause.kind() != ErrorKind::NotFound => Err(files.failed("lock", name, cause)),
+        // A file that goes as it is being locked was replaced by a writer.
+        _ => Err(Error::Locked(format!(
+            "another writer has {} open; close that store or stop its server, or only read this one",
+            files.disk.path().display()
+        ))),
     }
-}
-
-fn numbered(files: &Files) -> Result<Vec<Numbered>> {
-    Ok(names(files)?.iter().filter_map(|name| Numbered::parse(name)).collect())
 }
 
 /// Rows without a catalog are a damaged store, never an empty one.
 fn find_catalog(files: &Files) -> Result<Option<Catalog>> {
-    let names = names(files)?;
+    let names = files.names()?;
     if names.iter().any(|name| name == CATALOG) {
         return read_catalog(files).map(Some);
     }
@@ -277,7 +278,8 @@ fn find_catalog(files: &Files) -> Result<Option<Catalog>> {
 }
 
 fn read_catalog(files: &Files) -> Result<Catalog> {
-    let catalog: Catalog = envelope::read(files, CATALOG)?.body;
+    let envelope::Opened::<Catalog> { body: catalog, stamp, .. } = envelope::read(files, CATALOG)?;
+    files.reserve.catalog_bytes.store(stamp.file_bytes, Relaxed);
     if !catalog.is_consistent() {
         return Err(files.damaged(CATALOG, "is malformed: its entries disagree"));
     }

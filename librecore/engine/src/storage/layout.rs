@@ -58,6 +58,10 @@ impl Part {
         u64::from(self.records) - self.dead.len()
     }
 
+    pub fn live_bytes(&self) -> u64 {
+        self.live_count() * self.segment.record_bytes as u64
+    }
+
     pub fn all(&self) -> Selection {
         let mut records = RoaringBitmap::new();
         records.insert_range(0..self.records);
@@ -81,7 +85,24 @@ impl FromIterator<Part> for Layout {
     }
 }
 
+impl Extend<Part> for Layout {
+    fn extend<I: IntoIterator<Item = Part>>(&mut self, parts: I) {
+        self.0.extend(Self::from_iter(parts).0);
+    }
+}
+
 impl Layout {
+    /// The records that are live in any of these, which may have several for one key.
+    pub fn union<'a>(layouts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut all = BTreeMap::<u32, Part>::new();
+        for part in layouts.into_iter().flat_map(Self::parts) {
+            all.entry(part.segment.number)
+                .and_modify(|it| it.dead &= &part.dead)
+                .or_insert_with(|| part.clone());
+        }
+        Self(all)
+    }
+
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
         self.0.values()
     }
@@ -92,6 +113,10 @@ impl Layout {
 
     pub fn live_count(&self) -> u64 {
         self.parts().map(Part::live_count).sum()
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.parts().map(Part::live_bytes).sum()
     }
 
     pub fn is_live(&self, address: Address) -> bool {
@@ -115,6 +140,13 @@ impl Layout {
         if let Some(part) = self.0.get_mut(&address.segment()) {
             part.dead.insert(address.record());
         }
+    }
+
+    /// Makes a record live that is so in `other`.
+    pub fn revive(&mut self, address: Address, other: &Self) {
+        let part = other.part(address.segment()).expect("the record is live there");
+        let all_dead = || Part { dead: (0..part.records).collect(), ..part.clone() };
+        self.0.entry(address.segment()).or_insert_with(all_dead).dead.remove(address.record());
     }
 
     /// Lets go of the segments that have no live record, and says whether there were any.

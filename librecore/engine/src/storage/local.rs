@@ -2,14 +2,18 @@
 
 use std::fs::{self, TryLockError};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, StatxFlags, fsync, openat, renameat, statat, statx, unlinkat,
+    AtFlags, CWD, Dir, FallocateFlags, FileType, Mode, OFlags, StatVfs, StatxFlags, fallocate, fstatvfs,
+    fsync, openat, renameat, statat, statx, unlinkat,
 };
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::files::random;
 use super::{Access, Disk, File, Lease, Lock};
@@ -44,6 +48,12 @@ impl LocalDisk {
 
     fn open_directory(&self) -> io::Result<OwnedFd> {
         self.open_any(".", OFlags::DIRECTORY)
+    }
+
+    /// No limit, if the file system does not say.
+    fn bytes_of(&self, blocks: impl FnOnce(&StatVfs) -> u64) -> u64 {
+        let found = self.open_directory().and_then(|directory| Ok(fstatvfs(directory)?));
+        found.ok().filter(|it| it.f_blocks > 0).map_or(u64::MAX, |it| blocks(&it).saturating_mul(it.f_frsize))
     }
 
     /// Refuses a pipe or a device, which could block for ever.
@@ -124,6 +134,14 @@ impl Disk for LocalDisk {
         Ok(fsync(self.open_directory()?)?)
     }
 
+    fn free_bytes(&self) -> u64 {
+        self.bytes_of(|it| it.f_bavail)
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.bytes_of(|it| it.f_blocks)
+    }
+
     fn lock(&self, name: &str, lock: Lock) -> io::Result<Option<Lease>> {
         // NFS gives an exclusive lock only on a file that is open for writing.
         let file = self.open_file(name, if lock == Lock::Shared { OFlags::RDONLY } else { OFlags::RDWR })?;
@@ -148,6 +166,14 @@ struct LocalFile {
     alignment: usize,
 }
 
+/// Past `ulimit -f` the kernel sends SIGXFSZ, which would end the process and lose its rows.
+fn check_size_limit(size: u64) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if size > limit => Err(Errno::FBIG.into()),
+        _ => Ok(()),
+    }
+}
+
 impl File for LocalFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let mut filled = 0;
@@ -164,6 +190,7 @@ impl File for LocalFile {
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        check_size_limit(offset + bytes.len() as u64)?;
         self.file.write_all_at(bytes, offset)
     }
 
@@ -173,6 +200,16 @@ impl File for LocalFile {
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.file.set_len(size)
+    }
+
+    fn allocate(&self, bytes: Range<u64>) -> io::Result<()> {
+        check_size_limit(bytes.end)?;
+        match fallocate(&self.file, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start) {
+            Err(Errno::OPNOTSUPP) => {
+                bytes.step_by(PAGE).try_for_each(|offset| self.write_at(&[0; PAGE], offset))
+            }
+            result => Ok(result?),
+        }
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -2,17 +2,42 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use super::files::Numbered;
 use super::layout::MAX_RECORDS;
-use super::{CHECKSUM_BYTES, Checkpoint, Files, Layout, Part, Segment, envelope};
+use super::{Access, CHECKSUM_BYTES, Checkpoint, Files, Layout, Part, Segment, Use, envelope};
+use crate::memory::PAGE;
 use crate::{Description, Error, Result};
 
 /// An admission counter's record: a key, a word of count and generation, and the checksum.
 pub const COUNTER_BYTES: usize = 8 + 4 + CHECKSUM_BYTES;
+
+/// A table has records of two kinds. Each begins with its key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Records {
+    /// With their state and ages.
+    Rows,
+    /// Admission counts.
+    Counters,
+}
+
+impl Records {
+    /// Both kinds.
+    pub const ALL: [Self; 2] = [Self::Rows, Self::Counters];
+
+    /// The bytes of one, without its checksum.
+    pub fn bytes(self, table: &Description) -> usize {
+        match self {
+            Self::Rows => table.shape().content_bytes(),
+            Self::Counters => COUNTER_BYTES - CHECKSUM_BYTES,
+        }
+    }
+}
 
 pub struct SavedTable {
     pub description: Description,
@@ -20,14 +45,46 @@ pub struct SavedTable {
     pub counters: Layout,
 }
 
+impl SavedTable {
+    pub fn layout(&self, kind: Records) -> &Layout {
+        if kind == Records::Rows { &self.rows } else { &self.counters }
+    }
+}
+
 #[derive(Default)]
 pub struct Manifest {
+    /// By name.
     pub tables: Vec<SavedTable>,
+}
+
+/// What a manifest keeps on the disk.
+pub struct Summary {
+    pub segments: Vec<u32>,
+    pub largest_segment: u64,
+    pub file_bytes: u64,
+}
+
+impl Summary {
+    /// `checksum` is the catalog's, if that lists the manifest.
+    pub fn read(files: &Files, number: u32, checksum: Option<u32>) -> Result<Self> {
+        let envelope::Opened { body, stamp, .. } = open(files, number, checksum)?;
+        let file_bytes = stamp.file_bytes.next_multiple_of(PAGE as u64) + PAGE as u64;
+        let mut summary = Self { segments: Vec::new(), largest_segment: 0, file_bytes };
+        for TableEntry { table, rows, counters } in &body.tables {
+            table.check()?;
+            for (entries, record_bytes) in [(rows, table.shape().record_bytes()), (counters, COUNTER_BYTES)] {
+                summary.segments.extend(entries.iter().map(|it| it.file));
+                let sizes = entries.iter().map(|it| u64::from(it.records) * record_bytes as u64);
+                summary.largest_segment = sizes.fold(summary.largest_segment, u64::max);
+            }
+        }
+        Ok(summary)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 struct Body {
-    /// As in the catalog, so that a lost catalog can be made again by hand.
+    /// As in the catalog, so that a lost catalog can be made again.
     store: String,
     checkpoint: Checkpoint,
     tables: Vec<TableEntry>,
@@ -54,8 +111,15 @@ impl Manifest {
         self.tables.iter().flat_map(|table| table.rows.parts().chain(table.counters.parts()))
     }
 
-    /// Returns the file's checksum.
-    pub fn write(&self, files: &Files, store: &str, checkpoint: &Checkpoint) -> Result<u32> {
+    /// The position of the table with that name, if its records of that kind have this many bytes.
+    pub fn position(&self, name: &str, kind: Records, record_bytes: usize) -> Option<usize> {
+        let at = self.tables.binary_search_by(|it| it.description.name.as_str().cmp(name)).ok()?;
+        (kind.bytes(&self.tables[at].description) + CHECKSUM_BYTES == record_bytes).then_some(at)
+    }
+
+    /// Writes a new file, and points the checkpoint at it.
+    pub fn write(&self, files: &Files, store: &str, checkpoint: &mut Checkpoint) -> Result<()> {
+        (checkpoint.manifest, checkpoint.checksum) = (files.take_number()?, 0);
         let mut attached = Vec::new();
         let mut entries = |layout: &Layout| {
             let entry = |Part { segment, records, dead, .. }: &Part| {
@@ -73,22 +137,16 @@ impl Manifest {
             counters: entries(&table.counters),
         };
         let tables = self.tables.iter().map(entry).collect();
-        let body = Body {
-            store: store.into(),
-            checkpoint: Checkpoint { checksum: 0, ..checkpoint.clone() },
-            tables,
-        };
-        envelope::write(files, &Numbered::Manifest(checkpoint.manifest).name(), &body, &attached)
+        let body = Body { store: store.into(), checkpoint: checkpoint.clone(), tables };
+        let name = Numbered::Manifest(checkpoint.manifest).name();
+        envelope::write(files, Use::Manifests, &name, &body, &attached)
+            .map(|it| checkpoint.checksum = it.checksum)
     }
 
-    /// The segments that a manifest names.
-    pub fn segment_numbers(files: &Files, number: u32, checksum: Option<u32>) -> Result<Vec<u32>> {
-        let Body { tables, .. } = open(files, number, checksum)?.body;
-        Ok(tables
-            .iter()
-            .flat_map(|table| table.rows.iter().chain(&table.counters))
-            .map(|it| it.file)
-            .collect())
+    /// The store and the checkpoint that a manifest says it is of.
+    pub fn identify(files: &Files, number: u32) -> Result<(String, Checkpoint)> {
+        let envelope::Opened { body, stamp, .. } = open(files, number, None)?;
+        Ok((body.store, Checkpoint { manifest: number, checksum: stamp.checksum, ..body.checkpoint }))
     }
 
     pub fn read(files: &Arc<Files>, checkpoint: &Checkpoint) -> Result<Self> {
@@ -109,8 +167,12 @@ impl Manifest {
 fn open(files: &Files, number: u32, checksum: Option<u32>) -> Result<envelope::Opened<Body>> {
     let name = Numbered::Manifest(number).name();
     let opened = envelope::read(files, &name)?;
-    if checksum.is_some_and(|listed| listed != opened.checksum) {
+    if checksum.is_some_and(|listed| listed != opened.stamp.checksum) {
         return Err(files.damaged(&name, "is not the file that the catalog lists: it is from another store"));
+    }
+    if let Some((offset, byte)) = opened.correction.filter(|_| files.is_writer.load(Relaxed)) {
+        let file = files.disk.open(&name, Access::Amend { direct: false });
+        _ = file.and_then(|file| file.write_at(&[byte], offset).and_then(|()| file.sync()));
     }
     Ok(opened)
 }
@@ -150,7 +212,7 @@ impl Parser<'_> {
         let mut dead =
             dead.ok_or_else(|| Error::Damaged(format!("its entry for segment {file} is impossible")))?;
         dead.remove_run_compression();
-        let segment = Segment::sealed(self.files, file, salt, record_bytes);
+        let segment = Segment::sealed(self.files, file, salt, record_bytes, records);
         Ok(Part { segment, records, dead_at_checkpoint: Some(dead.len()), dead })
     }
 }

@@ -1,7 +1,7 @@
 //! A file of records of one size, each ending in its checksum.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use roaring::RoaringBitmap;
@@ -13,6 +13,9 @@ use crate::memory::PAGE;
 use crate::{Error, Result};
 
 pub const CHECKSUM_BYTES: usize = 4;
+
+/// The most that a manifest takes for a segment besides its bitmap, with a share of its table's settings.
+const ENTRY_BYTES: u64 = 512;
 
 /// Segments of all stores that keep their file open.
 static KEPT_OPEN: AtomicU64 = AtomicU64::new(0);
@@ -28,6 +31,7 @@ pub struct Segment {
     /// Goes into each checksum, so that no other file passes for this one.
     pub salt: u32,
     pub record_bytes: usize,
+    records: AtomicU32,
     is_sealed: AtomicBool,
     /// A write, sync or read failed, so the disk may lack what was written. No checkpoint may name it.
     is_doubtful: AtomicBool,
@@ -37,11 +41,30 @@ pub struct Segment {
 impl Segment {
     fn new(files: &Arc<Files>, number: u32, salt: u32, record_bytes: usize, is_sealed: bool) -> Arc<Self> {
         let (is_sealed, is_doubtful, reader) = (is_sealed.into(), false.into(), OnceLock::new());
-        files.track(Self { files: files.clone(), number, salt, record_bytes, is_sealed, is_doubtful, reader })
+        let (own, records) = (files.clone(), 0.into());
+        files.reserve.entry_bytes.fetch_add(ENTRY_BYTES, Relaxed);
+        files.track(Self { files: own, number, salt, record_bytes, records, is_sealed, is_doubtful, reader })
     }
 
-    pub fn sealed(files: &Arc<Files>, number: u32, salt: u32, record_bytes: usize) -> Arc<Self> {
-        Self::new(files, number, salt, record_bytes, true)
+    pub fn sealed(
+        files: &Arc<Files>,
+        number: u32,
+        salt: u32,
+        record_bytes: usize,
+        records: u32,
+    ) -> Arc<Self> {
+        let segment = Self::new(files, number, salt, record_bytes, true);
+        segment.grow_to(records);
+        segment
+    }
+
+    pub(super) fn grow_to(&self, records: u32) {
+        let more = records / 8 - self.records.swap(records, Relaxed) / 8;
+        self.files.reserve.entry_bytes.fetch_add(more.into(), Relaxed);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.offset(self.records.load(Relaxed))
     }
 
     pub(super) fn create(files: &Arc<Files>, record_bytes: usize) -> Result<Arc<Self>> {
@@ -62,12 +85,26 @@ impl Segment {
         self.is_doubtful.load(Relaxed)
     }
 
+    /// A snapshot has a `Segment` of its own for a table's file, and what it finds holds for the table too.
     pub fn doubt(&self) {
-        self.is_doubtful.store(true, Relaxed);
+        if !self.is_doubtful() {
+            self.files.doubted.lock().unwrap().insert(self.number);
+            for same in
+                self.files.tracked().iter().filter(|it| (it.number, it.salt) == (self.number, self.salt))
+            {
+                same.is_doubtful.store(true, Relaxed);
+            }
+        }
     }
 
-    fn offset(&self, record: u32) -> u64 {
+    pub(super) fn offset(&self, record: u32) -> u64 {
         u64::from(record) * self.record_bytes as u64
+    }
+
+    /// The offsets of the whole pages that hold these records.
+    pub(super) fn pages_of(&self, records: Range<u32>) -> Range<u64> {
+        let page = PAGE as u64;
+        self.offset(records.start) / page * page..self.offset(records.end).next_multiple_of(page)
     }
 
     /// Makes the file exactly `records` long, and lasting. No more may be appended.
@@ -91,7 +128,7 @@ impl Segment {
         Ok(())
     }
 
-    fn open(&self) -> Result<Arc<dyn File>> {
+    pub(super) fn open(&self) -> Result<Arc<dyn File>> {
         self.files
             .disk
             .open(&self.name(), Access::Read { direct: true })
@@ -148,14 +185,16 @@ impl Segment {
 
     /// The record without its checksum, if that is right. `bytes` start with it, and may be too few.
     pub fn content<'a>(&self, record: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
-        match bytes.get(..self.record_bytes).and_then(<[u8]>::split_last_chunk) {
-            Some((content, checksum)) if *checksum == self.checksum(record, content) => Ok(content),
-            Some(_) => Err(self.damaged(format!(
+        let fault = match bytes.get(..self.record_bytes).and_then(<[u8]>::split_last_chunk) {
+            Some((content, checksum)) if *checksum == self.checksum(record, content) => return Ok(content),
+            Some(_) => format!(
                 "is damaged, or from another store: the record at byte {} has the wrong checksum",
                 self.offset(record)
-            ))),
-            None => Err(self.damaged(format!("is cut short before byte {}", self.offset(record + 1)))),
-        }
+            ),
+            None => format!("is cut short before byte {}", self.offset(record + 1)),
+        };
+        self.doubt();
+        Err(self.damaged(fault))
     }
 
     /// For reading one record among others of any segments.
@@ -171,6 +210,10 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         KEPT_OPEN.fetch_sub(self.reader.get().is_some().into(), Relaxed);
+        self.files
+            .reserve
+            .entry_bytes
+            .fetch_sub(ENTRY_BYTES + u64::from(*self.records.get_mut() / 8), Relaxed);
         self.files.may_have_garbage.store(true, Relaxed);
     }
 }
@@ -198,11 +241,10 @@ impl Selection {
         batch: Range<u32>,
         body: impl FnOnce(&[(Address, &[u8])]) -> Result<R>,
     ) -> Result<R> {
-        let segment = &*self.segment;
-        let start = segment.offset(batch.start) / PAGE as u64 * PAGE as u64;
-        let length = ((segment.offset(batch.end) - start) as usize).next_multiple_of(PAGE);
+        let (segment, Range { start, end }) = (&*self.segment, self.segment.pages_of(batch.clone()));
         segment.files.with_buffer(|buffer| {
-            let filled = segment.open()?.read_at(&mut buffer[..length], start);
+            let filled = segment.open()?.read_at(&mut buffer[..(end - start) as usize], start);
+            let filled = filled.inspect_err(|_| segment.doubt());
             let bytes = &buffer[..filled.map_err(|cause| segment.read_failed(cause))?];
             let mut records = Vec::with_capacity(batch.len());
             for record in self.records.range(batch) {

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::home::Home;
 use crate::index::Hash;
 use crate::kernels::prefetch::prefetch;
-use crate::memory::Charge;
+use crate::memory::{Charge, PAGE};
 use crate::rows::Ages;
 use crate::storage::Address;
 
@@ -24,6 +24,10 @@ const ERA_SHIFT: u32 = Address::BITS + Heat::COUNT_BITS;
 
 /// Keys whose pages are fetched together, and on SSD, held together.
 const BATCH: usize = 256;
+
+/// What the index of each of a store's first tables may take without being charged.
+const FREE_BYTES: u64 = 64 << 10;
+const FREE_TABLES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -61,6 +65,11 @@ impl Places {
 
     fn words(self, place: usize) -> std::ops::Range<usize> {
         FIRST_ENTRY + place * self.words..FIRST_ENTRY + (place + 1) * self.words
+    }
+
+    /// The entries at which a page splits.
+    fn limit(self) -> usize {
+        self.count * 7 / 8
     }
 
     fn next(self, place: usize) -> usize {
@@ -122,6 +131,11 @@ fn encode(entry: Entry, era: u64) -> [u64; 4] {
 
 impl Cold {
     pub fn new(salt: u64, ages: usize, home: &Arc<Home>) -> Self {
+        let free_bytes = if home.contents_count() < FREE_TABLES { FREE_BYTES } else { 2 * PAGE as u64 };
+        Self::with_free_bytes(salt, ages, home, free_bytes)
+    }
+
+    fn with_free_bytes(salt: u64, ages: usize, home: &Arc<Home>, free_bytes: u64) -> Self {
         let words = 2 + ages;
         Self {
             places: Places { salt, words, count: (size_of::<Page>() / 8 - FIRST_ENTRY) / words },
@@ -130,6 +144,7 @@ impl Cold {
             entries: 0,
             pages: Pages::new(
                 home.files.clone().filter(|_| home.index_on_ssd),
+                free_bytes,
                 Charge::new(home.budget.clone()),
             ),
         }
@@ -146,6 +161,19 @@ impl Cold {
 
     pub fn charged_bytes(&self) -> u64 {
         self.pages.charged_bytes()
+    }
+
+    /// About what it would be charged for this many entries.
+    pub fn charge_for(&self, entries: u64) -> u64 {
+        // The pages of one depth fill at nearly one rate, so they split within a few deviations of the limit.
+        let limit = self.places.limit() as f64;
+        let splits = |depth: i32| {
+            let pages = 2f64.powi(depth);
+            pages * ((entries as f64 / pages - limit) / (3.5 * limit.sqrt()) + 0.5).clamp(0.0, 1.0)
+        };
+        self.pages
+            .bytes_for(1 + (0..32).map(splits).sum::<f64>() as u64)
+            .saturating_sub(self.pages.free_bytes)
     }
 
     fn bits(&self) -> u32 {
@@ -190,6 +218,7 @@ impl Cold {
         mut change: impl FnMut(usize, Option<Entry>) -> Option<Entry>,
     ) -> Result<()> {
         if self.is_unused() && !keys.is_empty() {
+            self.pages.reserve(1)?;
             self.directory.push(self.pages.push());
         }
         let (places, era) = (self.places, self.home.traffic.era());
@@ -198,6 +227,7 @@ impl Cold {
             order.sort_by_cached_key(|&at| places.hash(keys[at]).position());
         }
         for batch in order.chunks(BATCH) {
+            self.pages.reserve(2 * BATCH as u32)?;
             self.pages.hold(self.pages_of(batch.iter().map(|&at| keys[at])).into_iter())?;
             for &at in batch {
                 let page = self.pages.held_mut(self.page_of(keys[at]));
@@ -212,7 +242,7 @@ impl Cold {
                 }
             }
         }
-        // The next change reports a failure, before it has any effect.
+        // The next insertion reports a failure, before it has any effect.
         _ = self.pages.flush();
         Ok(())
     }
@@ -232,7 +262,8 @@ impl Cold {
         {
             return Ok(());
         }
-        let mut new = Self::new(self.places.salt, self.places.words - 2, &self.home);
+        let mut new =
+            Self::with_free_bytes(self.places.salt, self.places.words - 2, &self.home, self.pages.free_bytes);
         for numbers in Vec::from_iter(0..self.pages.len()).chunks(BATCH) {
             let mut entries = Vec::new();
             self.visit_pages(numbers, |entry| entries.push(entry))?;
@@ -242,12 +273,18 @@ impl Cold {
         Ok(())
     }
 
+    /// Fails if pages that the disk has refused take memory that the budget lacks.
+    pub fn check_written(&mut self) -> Result<()> {
+        self.pages.flush().or_else(|cause| if self.home.budget.excess() > 0 { Err(cause) } else { Ok(()) })
+    }
+
     pub fn insert(&mut self, entries: &[Entry]) -> Result<()> {
+        self.pages.flush()?;
         self.change(&Vec::from_iter(entries.iter().map(|entry| entry.key)), |at, _| Some(entries[at]))
     }
 
     fn page_with_room(&mut self, key: u64) -> &mut Page {
-        while self.pages.held_mut(self.page_of(key))[COUNT] as usize >= self.places.count * 7 / 8 {
+        while self.pages.held_mut(self.page_of(key))[COUNT] as usize >= self.places.limit() {
             self.split(key);
         }
         self.pages.held_mut(self.page_of(key))

@@ -1,4 +1,7 @@
-//! Moving the live records out of segments that are mostly dead, so that their files can go.
+//! Compaction in the background: moving a table's live records out of segments that are mostly dead.
+//!
+//! It changes no checkpoint, so the files go only once those that hold them have. Where the disk cannot spare
+//! that space meanwhile, it turns to `reclaim`.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{RwLock, TryLockError};
@@ -6,16 +9,27 @@ use std::time::Duration;
 
 use recore_common::trace::{Layer, Span};
 
-use super::Entry;
+use super::{Entry, Goal};
+use crate::home::Contents;
 use crate::rows::{Mark, Rows};
-use crate::storage::{Address, Appender, Part, Segment};
+use crate::storage::{Address, Appender, History, Part, Run, Segment, key_of};
 use crate::{Engine, Result, Table};
 
 /// About the most that one round moves of a table. A checkpoint waits for the round that is under way.
-const ROUND_BYTES: u64 = 32 << 20;
+pub const ROUND_BYTES: u64 = 32 << 20;
 
 /// A table with more small segments than this has them merged.
 const SMALL_SEGMENTS: usize = 32;
+
+/// A store has them merged in all its checkpoints if it has this many, or one for each table, beyond that.
+const SMALL_SEGMENTS_IN_ALL: usize = 512;
+
+/// On a disk that is short of space, or full, a segment is emptied if one record in this many is dead.
+const TIGHT_SHARE: u64 = 3;
+const FULL_SHARE: u64 = 16;
+
+/// A goal, the listed manifests, whether readers hold others, and about how many records are dead.
+pub type Standing = (Goal, Vec<u32>, bool, u64);
 
 /// Moving a segment that the last checkpoint holds frees nothing yet, so only its deaths up to then count.
 fn waste(part: &Part) -> u64 {
@@ -28,6 +42,11 @@ fn is_far_behind(rows: &Rows) -> bool {
     let unsaved = layout.parts().filter(|part| part.dead_at_checkpoint.is_none() && part.live_count() > 0);
     let excess = unsaved.map(waste).sum::<u64>().saturating_sub(layout.live_count() / 3 * 2);
     excess * rows.shape.record_bytes() as u64 > ROUND_BYTES / 8
+}
+
+fn small_segments(rows: &Rows) -> usize {
+    let table_bytes = rows.table_bytes();
+    rows.log.layouts().now.parts().filter(|part| Appender::is_small(part, table_bytes)).count()
 }
 
 /// The segments to empty, in order: none while the waste is at most half of the live records.
@@ -82,24 +101,64 @@ impl Engine {
         }
     }
 
+    /// If rows cannot leave memory for a full disk, frees what deletions have left.
+    /// The caller has not entered.
+    pub(crate) fn free_space_if_stuck(&self) {
+        let is_stuck = || self.home.is_stuck.load(Relaxed) && self.home.files().is_disk_full();
+        while is_stuck() && !self.is_saving.load(Relaxed) {
+            match self.upkeep.try_lock() {
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+                Ok(_alone) if self.compact_round() == Ok(true) && self.make_room().is_err() => {}
+                _ => return,
+            }
+        }
+    }
+
     /// The caller holds the upkeep.
     pub(crate) fn compact_round(&self) -> Result<bool> {
         let Some(history) = self.history.as_ref().filter(|_| !self.home.is_read_only) else {
             return Ok(false);
         };
-        let (mut has_moved, mut is_behind, mut result) = (false, false, Ok(()));
-        for contents in self.tables().iter().filter_map(|table| table.contents().ok()) {
-            let chosen = choose(&contents.read().unwrap());
+        let (files, all) = (&history.files, self.table_contents());
+        let live_bytes: u64 = all.iter().map(|it| it.read().unwrap().table_bytes()).sum();
+        let mut goal = files.is_disk_full().then_some(Goal::Waste(FULL_SHARE));
+        let (mut has_moved, mut is_behind, mut result, mut small) = (false, false, Ok(()), 0);
+        for contents in &all {
+            let mut chosen = choose(&contents.read().unwrap());
+            // A copy of what a checkpoint holds must leave room to save every row anew.
+            let needs = |part: &Part| part.live_bytes() + part.dead_at_checkpoint.map_or(0, |_| live_bytes);
+            let (count, needed) = (chosen.len(), |part: &Part| needs(part) + ROUND_BYTES.min(live_bytes));
+            chosen.retain(|part| !files.is_disk_full() && needed(part) <= files.disk.free_bytes());
+            goal = goal.or((chosen.len() < count).then_some(Goal::Waste(TIGHT_SHARE)));
             let _span = (!chosen.is_empty()).then(|| Span::always(Layer::Ssd, "compact"));
             has_moved |= !chosen.is_empty();
-            result = result.and(rewrite(&contents, chosen, ROUND_BYTES));
+            result = result.and(rewrite(contents, chosen, ROUND_BYTES));
             is_behind |= is_far_behind(&contents.read().unwrap());
+            small += small_segments(&contents.read().unwrap()).saturating_sub(1);
         }
-        self.is_behind.store(is_behind && has_moved && result.is_ok(), Relaxed);
-        if history.files.may_have_garbage.load(Relaxed) {
+        if files.may_have_garbage.load(Relaxed) {
             history.sweep();
         }
+        if let Some(goal) = goal.or((small >= SMALL_SEGMENTS_IN_ALL.max(all.len())).then_some(Goal::Merge)) {
+            result = result.and(self.reclaim_unless_futile(history, goal).map(|moved| has_moved |= moved));
+        }
+        self.is_behind.store(is_behind && has_moved && result.is_ok(), Relaxed);
         result.map(|()| has_moved)
+    }
+
+    /// Looking means reading every manifest, so it is not repeated while nothing has changed.
+    fn reclaim_unless_futile(&self, history: &History, goal: Goal) -> Result<bool> {
+        let dead = |it: &Contents| it.read().unwrap().log.layouts().now.parts().map(waste).sum::<u64>();
+        let dead = self.table_contents().iter().map(dead).sum::<u64>();
+        // While rows go on changing, it looks again only when the waste has doubled.
+        let dead = if history.files.is_disk_full() { dead } else { dead.next_power_of_two() };
+        let manifests = history.catalog().all().map(|it| it.manifest).collect();
+        let standing = Some((goal, manifests, history.pinned().has_readers(), dead));
+        if *self.futile.lock().unwrap() == standing {
+            return Ok(false);
+        }
+        self.reclaim(goal)
+            .inspect(|&has_moved| *self.futile.lock().unwrap() = standing.filter(|_| !has_moved))
     }
 
     /// Rewrites the table's segments that `is_due`. The caller holds the upkeep.
@@ -150,19 +209,22 @@ fn rewrite(contents: &RwLock<Rows>, parts: Vec<Part>, mut room: u64) -> Result<(
 }
 
 fn move_records(contents: &RwLock<Rows>, records: &[(Address, &[u8])]) -> Result<()> {
-    let rows = contents.read().unwrap();
-    let run =
-        rows.append(&mut rows.log.moved.lock().unwrap(), records, |(_, old), new| new.copy_from_slice(old))?;
-    let key = |content| rows.shape.parse(content).key;
-    let moves = records.iter().zip(run.addresses()).map(|(&(old, content), new)| Move {
-        key: key(content),
-        old,
-        new,
-    });
-    let moves = moves.collect();
-    drop(rows);
+    let size = contents.read().unwrap().batch_records();
+    records.chunks(size).try_for_each(|records| {
+        let rows = contents.read().unwrap();
+        let fill = |(_, old): &(Address, &[u8]), new: &mut [u8]| new.copy_from_slice(old);
+        let run = rows.append(&mut rows.log.moved.lock().unwrap(), records, fill)?;
+        drop(rows);
+        take_moved(contents, records, &run)
+    })
+}
+
+/// Points the rows of these records at their copies in `run`.
+pub fn take_moved(contents: &RwLock<Rows>, records: &[(Address, &[u8])], run: &Run) -> Result<()> {
+    let moves = records.iter().zip(run.addresses());
+    let moves = moves.map(|(&(old, content), new)| Move { key: key_of(content), old, new }).collect();
     let mut rows = contents.write().unwrap();
-    rows.log.layouts().now.add(&run);
+    rows.log.layouts().now.add(run);
     rows.repoint(moves)
 }
 
@@ -188,14 +250,14 @@ impl Rows {
             },
         )?;
         self.log.kill(&rescued);
-        self.home.set_changed(true);
         segment.doubt();
         if lost.is_empty() {
             return Ok(());
         }
-        let (count, first) = (lost.len(), &lost[..lost.len().min(100)]);
-        Err(segment
-            .damaged(format!("is damaged, and has lost {count} rows; write or delete their keys: {first:?}")))
+        let (count, first) = (lost.len(), Vec::from_iter(lost.iter().take(100).map(|&key| key as i64)));
+        Err(segment.damaged(format!(
+            "is damaged, and has lost {count} rows; to save the rest, write or delete their keys: {first:?}"
+        )))
     }
 
     /// Of each pair of records, leaves at most one live: the new one, unless the row has been saved or deleted

@@ -104,11 +104,14 @@ impl Home {
 
     /// Fails if what cannot leave memory is more than the budget.
     pub fn check_index_fits(&self, all: &[Contents]) -> Result<()> {
+        self.check_index_bytes(all.iter().map(|rows| rows.read().unwrap().cold.charged_bytes()).sum())
+    }
+
+    pub fn check_index_bytes(&self, index: u64) -> Result<()> {
         let (limit, counters) = (
             self.budget.limit().unwrap_or(u64::MAX),
             self.counters.used().saturating_sub(FREE_COUNTER_BYTES),
         );
-        let index: u64 = all.iter().map(|rows| rows.read().unwrap().cold.charged_bytes()).sum();
         if index + counters <= limit {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use crate::Result;
 use crate::memory::Charge;
 use crate::rows::{Mark, Rows, State};
-use crate::storage::{Address, Appender, Layout, Run, batch_records};
+use crate::storage::{Address, Appender, Layout, Run};
 
 /// Past this many bytes of copies, or this share of the budget, a call that copies rows also writes them.
 const COPY_BYTES: u64 = 256 << 20;
@@ -77,7 +77,7 @@ impl Copies {
 
 impl Rows {
     pub fn batch_records(&self) -> usize {
-        batch_records(self.shape.record_bytes())
+        self.home.files().batch_records(self.shape.record_bytes(), self.table_bytes())
     }
 
     pub fn table_bytes(&self) -> u64 {

@@ -2,9 +2,10 @@
 //!
 //! The file passes through the kernel's cache, which gathers its small writes. No checkpoint needs it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::memory::{Charge, PAGE};
+use crate::memory::{Charge, MappedVec, PAGE};
 use crate::storage::{File, Files, Request};
 use crate::{Error, Result};
 
@@ -13,23 +14,25 @@ pub type Page = [u64; PAGE / 8];
 
 const NAME: &str = "(the index's scratch file)";
 
-/// What a table's index may take without being charged, so that a very small budget still works.
-const FREE_BYTES: u64 = 64 << 10;
-
-/// A page's place in the list of pages, and its share of the directory.
-const OVERHEAD_BYTES: u64 = 32;
+/// A page's share of the directory.
+const OVERHEAD_BYTES: u64 = 16;
 
 pub struct Pages {
-    held: Vec<Option<Box<Page>>>,
+    /// Empty if there is a scratch file.
+    in_memory: MappedVec<Page>,
     scratch: Option<Scratch>,
+    /// What it may take without being charged, so that a very small budget still works.
+    pub free_bytes: u64,
     charge: Charge,
 }
 
 struct Scratch {
     files: Arc<Files>,
     file: Option<Arc<dyn File>>,
-    /// The pages that are held.
-    unwritten: Vec<u32>,
+    len: u32,
+    held: BTreeMap<u32, Box<Page>>,
+    /// How many of those the disk has refused.
+    refused: usize,
 }
 
 fn checksum(page: &Page, number: u32) -> u64 {
@@ -37,43 +40,64 @@ fn checksum(page: &Page, number: u32) -> u64 {
 }
 
 impl Pages {
-    pub fn new(on_disk: Option<Arc<Files>>, charge: Charge) -> Self {
-        let scratch = on_disk.map(|files| Scratch { files, file: None, unwritten: Vec::new() });
-        Self { held: Vec::new(), scratch, charge }
+    pub fn new(on_disk: Option<Arc<Files>>, free_bytes: u64, charge: Charge) -> Self {
+        let scratch =
+            on_disk.map(|files| Scratch { files, file: None, len: 0, held: BTreeMap::new(), refused: 0 });
+        Self { in_memory: MappedVec::new(), scratch, free_bytes, charge }
     }
 
     pub fn len(&self) -> u32 {
-        self.held.len() as u32
+        self.scratch.as_ref().map_or(self.in_memory.len(), |scratch| scratch.len)
     }
 
     pub fn is_on_disk(&self) -> bool {
         self.scratch.is_some()
     }
 
+    pub fn bytes_for(&self, pages: u64) -> u64 {
+        pages * (OVERHEAD_BYTES + if self.is_on_disk() { 0 } else { PAGE as u64 })
+    }
+
     pub fn bytes(&self) -> u64 {
-        u64::from(self.len()) * (OVERHEAD_BYTES + if self.is_on_disk() { 0 } else { PAGE as u64 })
+        self.bytes_for(self.len().into()) + self.scratch.as_ref().map_or(0, |it| (it.refused * PAGE) as u64)
     }
 
     pub fn charged_bytes(&self) -> u64 {
-        self.bytes().saturating_sub(FREE_BYTES)
+        self.bytes().saturating_sub(self.free_bytes)
+    }
+
+    /// Makes sure that this many can be pushed.
+    pub fn reserve(&mut self, more: u32) -> Result<()> {
+        if self.is_on_disk() { Ok(()) } else { self.in_memory.reserve(more) }
     }
 
     /// Adds an empty page, held, and returns its number.
     pub fn push(&mut self) -> u32 {
         let number = self.len();
-        self.held.push(Some(Box::new([0; _])));
-        self.scratch.iter_mut().for_each(|scratch| scratch.unwritten.push(number));
+        match &mut self.scratch {
+            Some(Scratch { len, held, .. }) => {
+                (*len, _) = (number + 1, held.insert(number, Box::new([0; _])))
+            }
+            None => self.in_memory.push_zeroed(),
+        }
         self.charge.set(self.charged_bytes());
         number
     }
 
     #[inline]
     pub fn held(&self, number: u32) -> Option<&Page> {
-        self.held[number as usize].as_deref()
+        match &self.scratch {
+            Some(scratch) => scratch.held.get(&number).map(|page| &**page),
+            None => Some(self.in_memory.get(number)),
+        }
     }
 
+    #[inline]
     pub fn held_mut(&mut self, number: u32) -> &mut Page {
-        self.held[number as usize].as_mut().expect("the page is held")
+        match &mut self.scratch {
+            Some(scratch) => scratch.held.get_mut(&number).expect("the page is held"),
+            None => self.in_memory.get_mut(number),
+        }
     }
 
     /// Calls `visit` with each number's position and page, in any order. The reads are in flight together.
@@ -113,32 +137,40 @@ impl Pages {
         if !self.is_on_disk() {
             return Ok(());
         }
-        self.flush()?;
-        let (mut numbers, mut read): (Vec<u32>, _) = (numbers.collect(), Vec::new());
+        // Deleting must work on a full disk, so only `Cold::insert` is stopped by a refusal.
+        _ = self.flush();
+        let mut numbers: Vec<u32> = numbers.filter(|&number| self.held(number).is_none()).collect();
         numbers.sort_unstable();
         numbers.dedup();
+        let mut read = Vec::new();
         self.visit(&numbers, |at, page| read.push((numbers[at], Box::new(*page))))?;
-        for (number, page) in read {
-            self.held[number as usize] = Some(page);
-            self.scratch.iter_mut().for_each(|scratch| scratch.unwritten.push(number));
-        }
+        self.scratch.iter_mut().for_each(|scratch| scratch.held.extend(read.drain(..)));
         Ok(())
     }
 
     /// Writes the held pages and lets them go. Those that the disk refuses stay held, and so stay right.
     pub fn flush(&mut self) -> Result<()> {
-        let Some(Scratch { files, file, unwritten }) = &mut self.scratch else { return Ok(()) };
-        let failed = |cause| -> Error { files.failed("write", NAME, cause) };
-        while let Some(&number) = unwritten.last() {
-            let file = match &mut *file {
+        let Some(scratch) = &mut self.scratch else { return Ok(()) };
+        let result = scratch.flush();
+        scratch.refused = scratch.held.len();
+        self.charge.set(self.charged_bytes());
+        result
+    }
+}
+
+impl Scratch {
+    /// In order, so that the pages which need no new space come first.
+    fn flush(&mut self) -> Result<()> {
+        let failed = |cause| -> Error { self.files.failed("write", NAME, cause) };
+        while let Some(mut first) = self.held.first_entry() {
+            let file = match &mut self.file {
                 Some(file) => file,
-                none => none.insert(files.disk.scratch().map_err(failed)?),
+                none => none.insert(self.files.disk.scratch().map_err(failed)?),
             };
-            let page = self.held[number as usize].as_mut().expect("the page is held");
+            let (number, page) = (*first.key(), first.get_mut());
             page[0] = checksum(page, number);
             file.write_at(bytemuck::cast_slice(&page[..]), offset(number)).map_err(failed)?;
-            self.held[number as usize] = None;
-            unwritten.pop();
+            first.remove();
         }
         Ok(())
     }

@@ -63,6 +63,9 @@ fn verify(files: Files) -> Vec<Error> {
 }
 
 fn assert_caught(files: &Files, name: &str, bytes: Option<Vec<u8>>, rows: &Contents) {
+    let flips =
+        |new: &Vec<u8>| files[name].iter().zip(new).map(|(old, new)| (old ^ new).count_ones()).sum::<u32>();
+    let is_one_bit = bytes.as_ref().is_some_and(|new| new.len() == files[name].len() && flips(new) == 1);
     let mut files = files.clone();
     files.remove(name);
     files.extend(bytes.map(|bytes| (name.into(), bytes)));
@@ -72,10 +75,12 @@ fn assert_caught(files: &Files, name: &str, bytes: Option<Vec<u8>>, rows: &Conte
     for memory in [None, Some(1)] {
         match read(files.clone(), memory) {
             Ok(read) => assert!(
-                read == [rows.clone()] && name.ends_with("segment"),
+                read == [rows.clone()] && (name.ends_with("segment") || is_one_bit),
                 "only a dead record may be damaged"
             ),
-            Err(cause) => assert!(names_it(&cause), "{cause:?}"),
+            Err(cause) => {
+                assert!(names_it(&cause) && (name.ends_with("segment") || !is_one_bit), "{cause:?}")
+            }
         }
     }
 }
@@ -92,6 +97,8 @@ fn every_changed_byte_and_length_is_caught() {
         for at in 0..bytes.len() {
             let mut changed = bytes.clone();
             changed[at] ^= 1 << (scramble(at as u64, 0) >> 61);
+            assert_caught(&files, name, Some(changed.clone()), &rows);
+            changed[(at + 1 + scramble(at as u64, 1) as usize % 50) % bytes.len()] ^= 4;
             assert_caught(&files, name, Some(changed), &rows);
             assert_caught(&files, name, Some(bytes[..at].into()), &rows);
         }
@@ -107,7 +114,11 @@ fn every_changed_byte_and_length_is_caught() {
 #[test]
 fn a_newer_format_is_refused_by_name() {
     let mut files = sample().0;
-    files.get_mut("catalog").unwrap()[8] += 1;
+    let catalog = files.get_mut("catalog").unwrap();
+    catalog[8] += 1;
+    catalog[12..16].fill(0);
+    let checksum = crc32c::crc32c(catalog);
+    catalog[12..16].copy_from_slice(&checksum.to_le_bytes());
     let Err(Error::NewerFormat(message)) = read(files, None) else { panic!("it opened") };
     assert!(message.contains("format version 3"), "{message}");
 }
@@ -198,6 +209,8 @@ fn fuzzed_catalogs_and_manifests_never_panic() {
         let mut files = files.clone();
         files.extend([(manifest.clone(), bytes), ("catalog".into(), wrap(&listing, &[]).0)]);
         verify(files.clone());
+        let repair = Repair::open(FakeDisk::holding(files.clone()).shared());
+        _ = repair.and_then(|it| it.copy_to(FakeDisk::default().shared(), true));
         match read(files, (seed % 2 == 0).then_some(1)) {
             Ok(_) => opened += 1,
             Err(Error::Damaged(_) | Error::Io(_)) => refused += 1,

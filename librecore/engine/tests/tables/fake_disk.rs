@@ -1,7 +1,8 @@
-//! A disk in memory that knows what has been synced, so that it can lose power, and that can be made to fail.
+//! A disk in memory that knows what has been synced, so that it can lose power. It can fill up, and be made to fail.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -10,6 +11,7 @@ use recore_engine::{Access, Disk, File, Lease, Lock};
 use crate::scramble;
 
 const SECTOR: usize = 512;
+const PAGE: usize = 4096;
 
 /// Runs before each write, sync or change of a name, and can refuse it.
 type Hook = Arc<dyn Fn(&FakeDisk) -> io::Result<()> + Send + Sync>;
@@ -33,6 +35,8 @@ struct State {
     /// Each change of names since the last sync: it is atomic, but may be lost whatever becomes of the others.
     changes: Vec<Vec<Edit>>,
     hook: Option<Hook>,
+    capacity: Option<u64>,
+    scratch: Vec<Weak<Mutex<Inode>>>,
 }
 
 #[derive(Clone, Default)]
@@ -56,6 +60,34 @@ impl FakeDisk {
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let state = self.0.lock().unwrap();
         state.names.iter().map(|(name, inode)| (name.clone(), inode.lock().unwrap().bytes.clone())).collect()
+    }
+
+    pub fn with_capacity(self, bytes: u64) -> Self {
+        self.0.lock().unwrap().capacity = Some(bytes);
+        self
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        let state = self.0.lock().unwrap();
+        let inodes = state.names.values().cloned().chain(state.scratch.iter().filter_map(Weak::upgrade));
+        inodes.map(|inode| inode.lock().unwrap().bytes.len().next_multiple_of(PAGE) as u64).sum()
+    }
+
+    /// As another program would.
+    pub fn fill_with(&self, name: &str) {
+        _ = self.remove(name);
+        self.open(name, Access::Create).unwrap().allocate(0..self.free_bytes()).unwrap();
+    }
+
+    /// As the medium would, whether or not the bytes were synced.
+    pub fn change_bytes(&self, name: &str, change: impl Fn(&mut [u8])) {
+        let inode = self.find(name).unwrap();
+        let Inode { bytes, synced, .. } = &mut *inode.lock().unwrap();
+        let is_synced = bytes == synced;
+        change(bytes);
+        if is_synced {
+            change(synced);
+        }
     }
 
     pub fn shared(&self) -> Arc<dyn Disk> {
@@ -134,7 +166,9 @@ impl Disk for FakeDisk {
     }
 
     fn scratch(&self) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(FakeFile { disk: self.clone(), inode: Arc::default() }))
+        let inode = Arc::default();
+        self.0.lock().unwrap().scratch.push(Arc::downgrade(&inode));
+        Ok(Arc::new(FakeFile { disk: self.clone(), inode }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -150,6 +184,14 @@ impl Disk for FakeDisk {
         let mut state = self.0.lock().unwrap();
         (state.synced, state.changes) = (state.names.clone(), Vec::new());
         Ok(())
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.total_bytes().saturating_sub(self.used_bytes()) / PAGE as u64 * PAGE as u64
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.0.lock().unwrap().capacity.unwrap_or(u64::MAX)
     }
 
     fn lock(&self, name: &str, lock: Lock) -> io::Result<Option<Lease>> {
@@ -169,6 +211,14 @@ struct FakeFile {
     inode: Arc<Mutex<Inode>>,
 }
 
+impl FakeFile {
+    /// The size that the disk has room for.
+    fn limit(&self) -> u64 {
+        let own = self.inode.lock().unwrap().bytes.len().next_multiple_of(PAGE) as u64;
+        own.saturating_add(self.disk.free_bytes())
+    }
+}
+
 impl File for FakeFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         io::Read::read(
@@ -177,10 +227,12 @@ impl File for FakeFile {
         )
     }
 
-    /// A write that fails gets half way.
+    /// A write that fails gets half way, or as far as there is room.
     fn write_at(&self, new: &[u8], offset: u64) -> io::Result<()> {
-        let result = self.disk.ask();
-        let new = &new[..if result.is_ok() { new.len() } else { new.len() / 2 }];
+        let (result, room) = (self.disk.ask(), self.limit().saturating_sub(offset));
+        let result =
+            result.and(if new.len() as u64 > room { Err(ErrorKind::StorageFull.into()) } else { Ok(()) });
+        let new = &new[..room.min(if result.is_ok() { new.len() } else { new.len() / 2 } as u64) as usize];
         let (bytes, end) = (&mut self.inode.lock().unwrap().bytes, offset as usize + new.len());
         bytes.resize(bytes.len().max(end), 0);
         bytes[offset as usize..end].copy_from_slice(new);
@@ -193,6 +245,15 @@ impl File for FakeFile {
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.disk.ask().map(|()| self.inode.lock().unwrap().bytes.resize(size as usize, 0))
+    }
+
+    fn allocate(&self, range: Range<u64>) -> io::Result<()> {
+        if range.end > self.limit() {
+            return Err(ErrorKind::StorageFull.into());
+        }
+        let bytes = &mut self.inode.lock().unwrap().bytes;
+        bytes.resize(bytes.len().max(range.end as usize), 0);
+        Ok(())
     }
 
     /// As on Linux, a sync that fails gives up on the bytes: reads still see them, but no later sync saves them.

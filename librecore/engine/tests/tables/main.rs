@@ -5,6 +5,7 @@ mod damage;
 mod dtypes;
 mod fake_disk;
 mod faults;
+mod histories;
 mod kernels;
 mod map;
 mod model;

@@ -2,21 +2,22 @@
 
 use std::ffi::c_char;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use recore_cluster::Server;
 use recore_common::{Error, interrupt, require};
 use serde::Deserialize;
 
 use super::pointers::{Handle, In, Out, Owned};
 use super::status::{Status, guard};
 use crate::checkpoints::Listed;
+use crate::server::Hosted;
 use crate::store::to_json;
 
 /// A server of one shard, on threads of this process.
 pub struct ServerHandle;
 
 impl Handle for ServerHandle {
-    type Value = Server;
+    type Value = Arc<Hosted>;
     const NAME: &str = "server";
 }
 
@@ -33,31 +34,29 @@ impl Handle for ServerHandle {
 ///   "max_connections"  4096
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_start(options: In<c_char>, server: Out<*mut ServerHandle>) -> Status {
-    guard(|| {
-        server.set_handle(|| crate::tracing::prepare().and_then(|()| Server::start(options.json("options")?)))
-    })
+    guard(|| server.set_handle(|| Hosted::start(options.json("options")?)))
 }
 
 /// Gives "HOST:PORT", with the port that it got, for recore_text_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_address(server: In<ServerHandle>, address: Out<*mut c_char>) -> Status {
-    guard(|| address.set_text(|| Ok(server.get()?.address().to_string())))
+    guard(|| address.set_text(|| Ok(server.get()?.server.address().to_string())))
 }
 
 /// Finishes the changes under way, and ends the connections. With a path, it saves its shard, and
 /// will start again just as it was. If that fails, it can be closed again.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_close(server: In<ServerHandle>) -> Status {
-    guard(|| server.get()?.close(true))
+    guard(|| server.get()?.server.close(true))
 }
 
 /// As recore_server_close, but it saves nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_abandon(server: In<ServerHandle>) -> Status {
-    guard(|| server.get()?.close(false))
+    guard(|| server.get()?.server.close(false))
 }
 
-/// Frees the handle. A server that is still running stops, and saves nothing.
+/// Frees the handle. A server that is still running is closed, and any failure goes to stderr.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_free(server: Owned<ServerHandle>) {
     server.free();
@@ -73,8 +72,8 @@ struct Resharding {
 
 /// Makes a new store with another number of shards. `options` is a JSON object: "from" lists all of a store's
 /// directories, which stay as they are, and "to" the new ones, in order. One is a store for recore_store_open.
-/// "checkpoint" is a name, uid or id. Without it, the new store has what the servers saved as they
-/// stopped, or else the head. `json`, for recore_text_free, is its one checkpoint.
+/// It keeps every checkpoint. "checkpoint" is the name, uid or id of its head. Without it, that is what the
+/// servers saved as they stopped, or else the old head. `json`, for recore_text_free, is the new head.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_reshard(options: In<c_char>, json: Out<*mut c_char>) -> Status {
     guard(|| {

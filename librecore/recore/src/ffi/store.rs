@@ -27,7 +27,7 @@ impl Handle for StoreHandle {
 /// With a path:
 ///   "read_only"  false; one writer and any number of readers may have a directory open
 ///   "create"     true: a writer makes the store if there is none
-///   "checkpoint" the id or name to open at, in place of the head; a writer's next checkpoint follows it
+///   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 ///   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 ///   "index"      "memory", or "ssd" if the keys alone would pass the budget
 ///   "follow"     seconds between a reader's looks for a new head; 1, or 0 for none
@@ -60,8 +60,8 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut Stor
 
 /// Gives a new handle to the store that is open in this process under `name`, whoever opened it.
 /// If none has yet been named "default", that one is opened now: in memory, unless RECORE_STORE holds
-/// a directory, servers' addresses or a JSON object of options. It stays open until the process exits,
-/// when one with a directory takes a checkpoint. "recstore" is the store of RecStore's operators.
+/// a directory, servers' addresses or a JSON object of options. It stays open until the process exits.
+/// "recstore" is the store of RecStore's operators.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_find(name: In<c_char>, store: Out<*mut StoreHandle>) -> Status {
     guard(|| store.set_handle(|| default::find(name.text("name")?)))
@@ -87,7 +87,15 @@ pub extern "C" fn recore_store_abandon(store: In<StoreHandle>) -> Status {
     guard(|| store.get()?.close(false))
 }
 
-/// Frees the handle. Freeing the last one of a store and its tables abandons it, unless it was closed.
+/// Does what a normal exit does, for a process that will end by _exit or a signal: it finishes the asynchronous
+/// calls, checkpoints any changes to stores with a path, closes the servers, and ends any trace. Failures also go
+/// to stderr.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_prepare_exit() -> Status {
+    guard(crate::exit::prepare)
+}
+
+/// Frees the handle. Freeing the last one of a store and its tables closes it, and any failure goes to stderr.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_free(store: Owned<StoreHandle>) {
     store.free();

@@ -1,0 +1,58 @@
+"""How the ways in which Python ends map to the library's: a normal exit saves, and a failure does not."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from . import _native
+from ._errors import Error
+
+T = TypeVar("T")
+
+_abandons: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_watched_child: int | None = None
+
+
+def is_success(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def abandon_on_failure(owner: T, abandon: Callable[[T], None]) -> None:
+    """A step that an exception cut short must not become the checkpoint that training resumes from."""
+    _abandons[owner] = abandon
+
+
+def watch_child() -> None:
+    """A child of `multiprocessing` ends by `os._exit`, which the library never hears of."""
+    global _watched_child
+    process = sys.modules.get("multiprocessing.process")
+    if process and process.parent_process() and _watched_child != os.getpid():
+        from multiprocessing.util import Finalize
+
+        _watched_child = os.getpid()
+        Finalize(None, lambda: _finish(sys.exc_info()[1], is_abrupt=True), exitpriority=-100)
+
+
+def _finish(error: BaseException | None, is_abrupt: bool) -> None:
+    if isinstance(error, Exception):
+        for owner, abandon in list(_abandons.items()):
+            with suppress(Error):
+                abandon(owner)
+    if is_abrupt:
+        with suppress(Error):  # It has told stderr.
+            _native.prepare_exit()
+
+
+@atexit.register
+def _at_exit() -> None:
+    # Prompts, notebooks and pytest also set it, for errors that end nothing.
+    is_script = not (hasattr(sys, "ps1") or sys.flags.interactive or "pytest" in sys.modules)
+    error = getattr(sys, "last_value", None) if is_script else None
+    # After Ctrl-C, Python ends by the signal.
+    _finish(error, is_abrupt=isinstance(error, KeyboardInterrupt))

@@ -1,0 +1,270 @@
+//! Copying what is sound of a damaged store to a new one.
+//!
+//! Only a manifest says which records are rows, so no record is taken that none has live.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use crate::storage::{Address, History, Layout, Records, Salvaged, SavedTable, key_of};
+use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Error, Result, Snapshot};
+
+/// What a repair did to one table of one checkpoint. Keys are signed, as scans give them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Repaired {
+    /// Its id.
+    pub checkpoint: u64,
+    /// Its name.
+    pub table: String,
+    /// Rows in which one bit had flipped. They are exact again.
+    pub corrected: BTreeSet<i64>,
+    /// Rows that were lost, and taken from the older checkpoint with that id.
+    pub older: BTreeMap<i64, u64>,
+    /// Rows that were lost, by the keys in their damaged records.
+    pub lost: BTreeSet<i64>,
+    /// How many more were lost, whose keys cannot be read.
+    pub unknown: u64,
+    /// If not every lost row's key is certain: the rows of the checkpoint before that this one lacks. Each was
+    /// lost, or deleted in between.
+    pub missing: BTreeSet<i64>,
+    /// Admission counts that were lost.
+    pub lost_counts: u64,
+}
+
+/// A store that is open to be repaired. Its files are only read.
+pub struct Repair {
+    history: History,
+    /// The checkpoints that can be read, in the catalog's order.
+    snapshots: Vec<Snapshot>,
+    /// What the new store will have.
+    pub catalog: Catalog,
+    /// Whether that had to be made from the manifests.
+    pub is_catalog_lost: bool,
+    /// The ids of the checkpoints whose manifests are lost.
+    pub lost_checkpoints: Vec<u64>,
+}
+
+impl Repair {
+    /// Fails if no checkpoint can be read.
+    pub fn open(disk: Arc<dyn Disk>) -> Result<Self> {
+        let (history, is_catalog_lost) = match History::open_to_read(disk.clone()) {
+            Err(Error::Damaged(_)) => (History::open_without_catalog(disk)?, true),
+            opened => (opened?, false),
+        };
+        let (mut catalog, mut snapshots, mut lost_checkpoints) = (history.catalog(), vec![], vec![]);
+        for checkpoint in catalog.all() {
+            match history.load_listed(checkpoint) {
+                Err(Error::Damaged(_)) if history.has_moved_on(checkpoint) => {
+                    return Self::open(history.files.disk.clone());
+                }
+                Err(Error::Damaged(_)) => lost_checkpoints.push(checkpoint.id),
+                loaded => snapshots.push(Snapshot::new(&history, loaded?).salvaging()),
+            }
+        }
+        for list in [&mut catalog.checkpoints, &mut catalog.aside] {
+            list.retain(|it| snapshots.iter().any(|snapshot| snapshot.checkpoint().uid == it.uid));
+        }
+        if snapshots.is_empty() && (is_catalog_lost || !lost_checkpoints.is_empty()) {
+            return Err(Error::Damaged(format!(
+                "no manifest of {} can be read, and without one nothing tells rows from deleted or outdated \
+                 records; restore a copy",
+                history.files.disk.path().display()
+            )));
+        }
+        let ids = || catalog.checkpoints.iter().map(|it| it.id);
+        catalog.head = ids().rfind(|&id| Some(id) <= catalog.head).or(ids().next_back());
+        Ok(Self { history, snapshots, catalog, is_catalog_lost, lost_checkpoints })
+    }
+
+    /// The head as the store had it, which may be among the lost.
+    pub fn old_head(&self) -> Option<u64> {
+        self.history.catalog().head
+    }
+
+    /// The catalog and manifests in which one bit had flipped, which cost nothing.
+    pub fn corrected_files(&self) -> Vec<String> {
+        self.history.files.corrected.lock().unwrap().iter().cloned().collect()
+    }
+
+    /// Gives `visit` the key of each sound row of the newest checkpoint, until it says to stop.
+    pub fn visit_keys(&self, mut visit: impl FnMut(u64) -> bool) -> Result<()> {
+        let tables = self.snapshots.last().into_iter().flat_map(|it| &it.manifest().tables);
+        for live in tables.flat_map(|table| table.rows.parts()).map(|part| part.live()) {
+            for batch in live.batches() {
+                let all = |it: &[(_, Salvaged)]| {
+                    Ok(it.iter().filter_map(|it| it.1.content()).map(key_of).all(&mut visit))
+                };
+                if !live.salvage(batch, all)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the new store, with those of the checkpoints that `catalog` still has. If it `restores_missing`,
+    /// the `missing` rows are taken as `older` ones, though some may have been deleted.
+    pub fn copy_to(mut self, disk: Arc<dyn Disk>, restores_missing: bool) -> Result<Vec<Repaired>> {
+        let place = |it: &Snapshot| self.catalog.all().position(|kept| kept.uid == it.checkpoint().uid);
+        self.snapshots.retain(|it| place(it).is_some());
+        self.snapshots.sort_by_key(place);
+        let tables = self.snapshots.iter().map(Snapshot::descriptions).collect();
+        let mut copy = [Assembly::with_tables(disk, tables)?];
+
+        let streams: Vec<_> =
+            super::assembly::streams(&Vec::from_iter(&self.snapshots)).into_keys().collect();
+        let mut found = BTreeMap::<(usize, String), Repaired>::new();
+        for (name, kind, record_bytes) in streams {
+            let mut versions = Vec::new();
+            for (n, snapshot) in self.snapshots.iter_mut().enumerate() {
+                let Checkpoint { id, is_undone, .. } = *snapshot.checkpoint();
+                let manifest = snapshot.manifest_mut();
+                let Some(at) = manifest.position(&name, kind, record_bytes) else { continue };
+                let key = (n, name.clone());
+                let repaired = Repaired {
+                    checkpoint: id,
+                    table: name.clone(),
+                    ..found.remove(&key).unwrap_or_default()
+                };
+                versions.push((key, Version { table: &mut manifest.tables[at], is_undone, repaired }));
+            }
+            let (keys, mut versions): (Vec<_>, Vec<_>) = versions.into_iter().unzip();
+            repair_table(&mut versions, kind, restores_missing)?;
+            found.extend(keys.into_iter().zip(versions.into_iter().map(|it| it.repaired)));
+        }
+        Assembly::deal(&mut copy, &Vec::from_iter(&self.snapshots))?;
+        let [copy] = copy;
+        copy.commit_as(self.catalog)?;
+        let is_news = |it: &Repaired| {
+            *it != Repaired { checkpoint: it.checkpoint, table: it.table.clone(), ..Repaired::default() }
+        };
+        Ok(found.into_values().filter(is_news).collect())
+    }
+}
+
+/// A table in one checkpoint.
+struct Version<'a> {
+    table: &'a mut SavedTable,
+    is_undone: bool,
+    repaired: Repaired,
+}
+
+/// The records that are not sound, with their keys.
+#[derive(Default)]
+struct Damage {
+    corrected: Vec<(Address, u64)>,
+    lost: Vec<(Address, Option<u64>)>,
+}
+
+fn salvage(all: &Layout, mut visit: impl FnMut(Address, Salvaged)) -> Result<()> {
+    for live in all.parts().map(|part| part.live()) {
+        for batch in live.batches() {
+            live.salvage(batch, |records| {
+                records.iter().for_each(|&(address, record)| visit(address, record));
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the lost records out of the versions' layouts, and puts in those of older ones that stand in.
+fn repair_table(versions: &mut [Version], kind: Records, restores_missing: bool) -> Result<()> {
+    let (all, mut damage) =
+        (Layout::union(versions.iter().map(|it| it.table.layout(kind))), Damage::default());
+    salvage(&all, |address, record| match record {
+        Salvaged::Sound(_) => {}
+        Salvaged::Corrected(content) => damage.corrected.push((address, key_of(content))),
+        Salvaged::Lost(key) => damage.lost.push((address, key)),
+    })?;
+    if kind == Records::Counters {
+        for Version { table, repaired, .. } in versions {
+            repaired.lost_counts =
+                damage.lost.iter().filter(|it| table.counters.is_live(it.0)).count() as u64;
+            damage.lost.iter().for_each(|it| table.counters.kill(it.0));
+        }
+        return Ok(());
+    }
+
+    // Where the sound records are of each key that may have lost one.
+    let layouts: Vec<Layout> = versions.iter().map(|it| it.table.rows.clone()).collect();
+    let (named, mut places) =
+        (HashSet::<u64>::from_iter(damage.lost.iter().filter_map(|it| it.1)), Places::default());
+    if !damage.lost.is_empty() {
+        salvage(&all, |address, record| {
+            let is_wanted = |key: &u64| named.contains(key) || !layouts.iter().all(|it| it.is_live(address));
+            record
+                .content()
+                .map(key_of)
+                .filter(is_wanted)
+                .inspect(|&key| places.entry(key).or_default().push(address));
+        })?;
+    }
+    let described: Vec<_> = versions
+        .iter()
+        .map(|it| (it.repaired.checkpoint, it.is_undone, it.table.description.clone()))
+        .collect();
+    for (n, version) in versions.iter_mut().enumerate() {
+        let (id, _, own) = &described[n];
+        let mut older: Vec<_> = (described.iter().zip(&layouts))
+            .filter(|((other, is_undone, table), _)| other < id && !is_undone && holds_alike(table, own))
+            .map(|((id, ..), layout)| (*id, layout))
+            .collect();
+        older.sort_by_key(|it| std::cmp::Reverse(it.0));
+        version.repair(&damage, &places, &older, restores_missing);
+    }
+    Ok(())
+}
+
+type Places = HashMap<u64, Vec<Address>>;
+
+/// Whether a record of one means the same in the other.
+fn holds_alike(one: &Description, other: &Description) -> bool {
+    let form = |Description { schema, width, .. }: &Description| {
+        let settings = &schema.settings;
+        (*width, schema.restarts, settings.dtype, settings.ttl_steps.is_some(), settings.optimizer.buffers())
+    };
+    one.schema.is_of_same_table(&other.schema) && form(one) == form(other)
+}
+
+impl Version<'_> {
+    /// `older` are the layouts of earlier checkpoints, with their ids, the latest first.
+    fn repair(&mut self, damage: &Damage, places: &Places, older: &[(u64, &Layout)], restores_missing: bool) {
+        let (Repaired { corrected, older: taken, lost, unknown, missing, .. }, rows) =
+            (&mut self.repaired, &mut self.table.rows);
+        let find =
+            |key: u64, layout: &Layout| places.get(&key)?.iter().copied().find(|&it| layout.is_live(it));
+        corrected.extend(damage.corrected.iter().filter(|it| rows.is_live(it.0)).map(|it| it.1 as i64));
+        for &(address, key) in &damage.lost {
+            if !rows.is_live(address) {
+                continue;
+            }
+            rows.kill(address);
+            // A key that has a row already is not the one that the record had.
+            let Some(key) = key.filter(|&key| find(key, rows).is_none() && !lost.contains(&(key as i64)))
+            else {
+                *unknown += 1;
+                continue;
+            };
+            match older.iter().find_map(|&(id, layout)| Some((id, layout, find(key, layout)?))) {
+                Some((id, layout, address)) => {
+                    rows.revive(address, layout);
+                    taken.insert(key as i64, id);
+                }
+                None => _ = lost.insert(key as i64),
+            }
+        }
+        let Some(&(id, before)) = older.first().filter(|_| *unknown > 0 || !lost.is_empty()) else { return };
+        for &key in places.keys() {
+            match find(key, before).filter(|_| find(key, rows).is_none()) {
+                Some(address) if restores_missing => {
+                    rows.revive(address, before);
+                    taken.insert(key as i64, id);
+                }
+                found => missing.extend(found.map(|_| key as i64)),
+            }
+        }
+    }
+}
