@@ -7,6 +7,8 @@ use crate::kernels::math::largest_bits;
 use crate::optimizer::check_rate;
 use crate::{Error, Kernels, Keys, Matrix, NonFinite, Result, Table};
 
+const ONE: u32 = 1f32.to_bits();
+
 /// One table's part of an update. Parts for the same table make one step.
 pub struct Gradients<'a> {
     pub(crate) table: Arc<Table>,
@@ -53,6 +55,8 @@ pub struct Batch<'a> {
 impl Batch<'_> {
     /// The most that these rows can add to any value of any key's gradient, before `scale`. It is NaN or
     /// infinite if, and only if, a gradient or weight that reaches a key is.
+    ///
+    /// A gradient counts as at least 1, since a weight is scaled before it meets one, and could overflow alone.
     pub(crate) fn bound(&self, rows: Range<usize>, kernels: Kernels) -> f64 {
         let bound = self.bound_of_all(rows.clone(), kernels);
         if bound.is_finite() { bound } else { self.bound_of_terms(rows) }
@@ -64,7 +68,8 @@ impl Batch<'_> {
         let mut bound = 0.0;
         self.keys.for_each_term(rows, 1.0, |at, row, weight| {
             if self.keys.padding != Some(self.keys.ids[at]) {
-                let largest = f32::from_bits(largest_bits(self.grads.row(row, self.grads.shape().1)));
+                let largest =
+                    f32::from_bits(largest_bits(self.grads.row(row, self.grads.shape().1)).max(ONE));
                 bound += f64::from(largest) * f64::from(weight.abs());
             }
         });
@@ -78,7 +83,7 @@ impl Batch<'_> {
         let largest = kernels.run(
             #[inline(always)]
             || {
-                let mut largest = 0;
+                let mut largest = ONE;
                 for run in self.grads.runs(rows) {
                     largest = largest_bits(run).max(largest);
                 }

@@ -12,7 +12,7 @@ impl Engine {
         let plans = &self.plan(steps)?;
         Ok(match order {
             _ if plans.iter().any(|plan| !plan.step.bound.is_finite()) => f64::NAN,
-            f64::INFINITY => self.reduce(plans, f64::abs, f64::max)?,
+            f64::INFINITY => self.reduce(plans, f64::abs, larger)?,
             1.0 => self.reduce(plans, f64::abs, f64::add)?,
             2.0 => self.reduce(plans, |value| value * value, f64::add)?.sqrt(),
             _ => self.reduce(plans, |value| value.abs().powf(order), f64::add)?.powf(order.recip()),
@@ -46,4 +46,9 @@ impl Engine {
         });
         groups.into_iter().try_fold(0.0, |total, group| Ok(combine(total, group?)))
     }
+}
+
+/// Unlike `f64::max`, it keeps a NaN, which finite gradients sum to if they overflow in both directions.
+fn larger(a: f64, b: f64) -> f64 {
+    if a > b || a.is_nan() { a } else { b }
 }

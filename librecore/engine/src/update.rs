@@ -9,6 +9,7 @@ use crate::groups::Groups;
 use crate::index::mix;
 use crate::kernels::convert::{DType, Format, Rounding};
 use crate::kernels::math::add_scaled;
+use crate::kernels::overflow::{apply_clipped, largest, safe_gradient};
 use crate::merge::Merged;
 use crate::rows::Room;
 use crate::rule::Rule;
@@ -24,7 +25,7 @@ pub struct Step<'a> {
     pub lr: f64,
     /// In the order that they came.
     pub batches: Vec<&'a Batch<'a>>,
-    /// No value of a merged gradient is larger. It is not finite if a gradient, weight or scale is not.
+    /// No weight is larger, nor any value of a merged gradient. It is not finite if a gradient, weight or scale is not.
     pub bound: f64,
 }
 
@@ -103,13 +104,16 @@ impl Engine {
             let total = groups.iter().map(|groups| groups.cost).sum();
             let results = self.workers.map(total, tasks, |(at, motion, group)| {
                 let merged = Merged::new(&taken[at].batches, &groups[at], group).map_err(Error::part_way)?;
+                if !motion.is_safe(taken[at].bound) {
+                    return motion.apply_checked(&rooms[at], &merged);
+                }
                 self.kernels.run_at(
                     rooms[at].rows.shape.format,
                     #[inline(always)]
                     |format| {
                         motion.rule.specialize(
                             #[inline(always)]
-                            |rule| Motion { rule, ..motion }.apply(&rooms[at], &merged, format),
+                            |rule| Motion { rule, ..motion }.apply::<false>(&rooms[at], &merged, format),
                         )
                     },
                 )
@@ -125,6 +129,7 @@ struct Motion<'a> {
     table: &'a Table,
     rule: Rule,
     rounding_seed: u64,
+    safe_gradient: f32,
 }
 
 impl<'a> Motion<'a> {
@@ -132,11 +137,25 @@ impl<'a> Motion<'a> {
     fn new(table: &'a Table, lr: f64) -> Self {
         let (settings, (step, optimizer_step)) = (table.settings(), table.begin_step());
         let rounding_seed = mix(mix(settings.init.seed(table.name())).wrapping_add(step));
-        Self { table, rule: settings.optimizer.rule(lr, optimizer_step), rounding_seed }
+        let safe_gradient = safe_gradient(&settings.optimizer, lr);
+        Self { table, rule: settings.optimizer.rule(lr, optimizer_step), rounding_seed, safe_gradient }
+    }
+
+    /// Whether gradients of this size are too small to overflow anything.
+    #[inline(always)]
+    fn is_safe(&self, size: f64) -> bool {
+        size < f64::from(self.safe_gradient)
+    }
+
+    /// Compiled apart, so that the usual loops do not pay for it.
+    #[cold]
+    #[inline(never)]
+    fn apply_checked(self, room: &Room, merged: &Merged) -> Result<()> {
+        self.apply::<true>(room, merged, room.rows.shape.format)
     }
 
     #[inline(always)]
-    fn apply(self, room: &Room, merged: &Merged, format: Format) -> Result<()> {
+    fn apply<const CHECKS: bool>(self, room: &Room, merged: &Merged, format: Format) -> Result<()> {
         let (Self { table, rule, .. }, width) = (self, format.width);
         let is_narrow = format.dtype != DType::F32;
         let (mut writer, filler, optimizer) = (room.writer(), table.filler(), table.settings().optimizer);
@@ -156,6 +175,8 @@ impl<'a> Motion<'a> {
                 if rule.needs_squares() {
                     merged.sum_squares(at, &mut squares[..width]);
                 }
+                // A table that allows a gradient that is not finite gets its result.
+                let mut clips = CHECKS && largest(lone.unwrap_or(sum)).is_finite();
                 let mut summary = rule.summarize(&lone.unwrap_or(sum)[..width]);
                 let mut row = writer.lock(at - first, key, format)?;
                 let is_new = row.is_new;
@@ -173,8 +194,15 @@ impl<'a> Motion<'a> {
                 if rule.weight_decay != 0.0 {
                     add_scaled(sum, rule.weight_decay, values);
                     summary = rule.summarize(sum);
+                    // The step's bound knows nothing of the row.
+                    clips |= !CHECKS && !self.is_safe(largest(sum).into());
                 }
-                rule.apply(values, state, &lone.unwrap_or(sum)[..width], summary, &mut squares);
+                let grad = &lone.unwrap_or(sum)[..width];
+                if clips {
+                    apply_clipped(rule, optimizer, [values, state], grad, &squares);
+                } else {
+                    rule.apply(values, state, grad, summary, &mut squares);
+                }
                 if is_narrow {
                     format.encode(widened, cell, Rounding::stochastic(self.rounding_seed, key));
                 }

@@ -6,6 +6,7 @@
 
 pub mod convert;
 pub mod math;
+pub mod overflow;
 pub mod prefetch;
 mod probe;
 pub mod store;
