@@ -11,7 +11,7 @@ use recore_engine::{
 };
 use serde_json::{Map, Value};
 
-use crate::source::{Origin, Source};
+use crate::source::{KeysFrom, Origin, Source};
 use crate::store::Writing;
 use crate::terminal::{count, progress, say, spinner, warn};
 use crate::{CHUNK_BYTES, Usage};
@@ -34,6 +34,12 @@ pub struct Import {
     /// The tensor that holds the rows, in a safetensors file with several
     #[arg(long, value_name = "NAME")]
     tensor: Option<String>,
+    /// The tensor that holds their keys, if it is not called "keys" or "ids"
+    #[arg(long, value_name = "NAME", conflicts_with = "keys")]
+    key_tensor: Option<String>,
+    /// Give row i the key i, whatever else the file holds
+    #[arg(long, conflicts_with_all = ["keys", "key_tensor"])]
+    dense: bool,
     /// How the table holds its values
     #[arg(long, value_parser = ["f32", "f16", "bf16", "int8"])]
     dtype: Option<String>,
@@ -71,7 +77,12 @@ impl Import {
 
     /// One file is open at a time, since there may be more of them than a process has descriptors.
     fn source(&self, at: usize) -> Result<Source> {
-        Source::open(&self.files[at], self.tensor.as_deref(), self.keys.get(at).map(PathBuf::as_path))
+        let keys = match (self.keys.get(at), &self.key_tensor) {
+            (Some(path), _) => Some(KeysFrom::Npy(path)),
+            (_, Some(name)) => Some(KeysFrom::Tensor(name)),
+            _ => self.dense.then_some(KeysFrom::Position),
+        };
+        Source::open(&self.files[at], self.tensor.as_deref(), keys)
     }
 
     /// Checks every header before the store is touched.

@@ -16,10 +16,15 @@ pub const KEYS: &str = "keys";
 pub const ROWS: &str = "rows";
 pub const STATE: &str = "optimizer_state";
 
+/// What other programs call them, after a prefix.
+const KEY_NAMES: [&str; 4] = [KEYS, "key", "ids", "id"];
+
 const SETTINGS: &str = "recore.settings";
 const STEPS: &str = "recore.steps";
 const LR: &str = "recore.lr";
 const INHERITS: &str = "recore.inherits";
+
+const CHOICE: &str = "name the keys with --key-tensor, or pass --dense to give row i the key i";
 
 const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 
@@ -72,6 +77,15 @@ impl Origin {
     }
 }
 
+/// Where the keys of a file's rows are.
+#[derive(Clone, Copy)]
+pub enum KeysFrom<'a> {
+    Tensor(&'a str),
+    Npy(&'a Path),
+    /// Row i has key i.
+    Position,
+}
+
 /// An open file whose arrays agree in shape.
 pub struct Source {
     file: File,
@@ -85,21 +99,21 @@ pub struct Source {
 }
 
 impl Source {
-    /// `keys` is an .npy file, which takes the place of any keys in the file itself.
-    pub fn open(path: &Path, tensor: Option<&str>, keys: Option<&Path>) -> Result<Self> {
+    /// Without `keys`, it finds any that the file has.
+    pub fn open(path: &Path, tensor: Option<&str>, keys: Option<KeysFrom>) -> Result<Self> {
         let cannot = |path: &Path| format!("cannot import {}", path.display());
-        let mut source = Self::open_rows(path, tensor).with_context(|| cannot(path))?;
-        if let Some(path) = keys {
+        let mut source = Self::open_rows(path, tensor, keys).with_context(|| cannot(path))?;
+        if let Some(KeysFrom::Npy(path)) = keys {
             source.keys = Some(open_keys(path, source.row_count).with_context(|| cannot(path))?);
         }
         Ok(source)
     }
 
-    fn open_rows(path: &Path, tensor: Option<&str>) -> Result<Self> {
+    fn open_rows(path: &Path, tensor: Option<&str>, keys: Option<KeysFrom>) -> Result<Self> {
         let (file, header) = formats::open(path)?;
         let (rows, keys, state, origin) = match header {
-            Header::Npy(_) if tensor.is_some() => {
-                bail!("--tensor is for safetensors, and it is an .npy file")
+            Header::Npy(_) if tensor.is_some() || matches!(keys, Some(KeysFrom::Tensor(_))) => {
+                bail!("--tensor and --key-tensor are for safetensors, and it is an .npy file")
             }
             Header::Npy(rows) => (rows, None, None, None),
             Header::Safetensors(tensors) => {
@@ -114,7 +128,13 @@ impl Source {
                     Some((settings, steps)) => Some(Origin::from_tensors(&file, &settings, &steps)?),
                     None => Origin::read(&tensors)?,
                 };
-                (tensors.array(&name)?, beside(KEYS)?, beside(STATE)?, origin)
+                let rows = tensors.array(&name)?;
+                let keys = match keys {
+                    None => find_keys(&tensors, &name, rows.as_matrix("rows")?.0)?,
+                    Some(KeysFrom::Tensor(name)) => Some(tensors.array(name)?),
+                    Some(KeysFrom::Npy(_) | KeysFrom::Position) => None,
+                };
+                (rows, keys, beside(STATE)?, origin)
             }
         };
         let (row_count, width) = rows.as_matrix("rows")?;
@@ -162,6 +182,28 @@ fn only_choice(tensors: &Tensors) -> Result<String> {
         [only] => Ok(only.clone()),
         [] => bail!("it has no tensors"),
         _ => bail!("choose a tensor with --tensor; it has {}", tensors.describe()),
+    }
+}
+
+/// The keys of the tensor `name`. It is an error if they may be there under a name that does not say so.
+fn find_keys(tensors: &Tensors, name: &str, rows: u64) -> Result<Option<Array>> {
+    let names = tensors.names();
+    // "user.item_values" has "user.item_keys", or else "user.keys". It never has another module's.
+    let module = name.rfind(['.', '/']).map_or(0, |at| at + 1);
+    let words = name[module..].rmatch_indices(['_', '-']).map(|(at, _)| module + at + 1);
+    for prefix in words.chain([module]).map(|end| &name[..end]) {
+        for wanted in KEY_NAMES.map(|word| format!("{prefix}{word}")) {
+            if let Some(found) = names.iter().find(|it| it.eq_ignore_ascii_case(&wanted) && *it != name) {
+                let keys = tensors.array(found)?;
+                keys.check_keys(rows)
+                    .with_context(|| format!("{found:?} does not fit {name:?}; {CHOICE}"))?;
+                return Ok(Some(keys));
+            }
+        }
+    }
+    match names.iter().find(|it| tensors.array(it).is_ok_and(|array| array.could_be_keys(rows))) {
+        Some(found) => bail!("{found:?} may be the keys of {name:?}; {CHOICE}"),
+        None => Ok(None),
     }
 }
 

@@ -53,10 +53,15 @@ impl Array {
         Ok((rows, width))
     }
 
+    /// Whether it has an integer for each of `rows`, as a vector or a single column.
+    pub fn could_be_keys(&self, rows: u64) -> bool {
+        matches!(self.element, Element::Integer { .. }) && (self.shape == [rows] || self.shape == [rows, 1])
+    }
+
     /// Checks that it is a key for each of `rows`.
     pub fn check_keys(&self, rows: u64) -> Result<()> {
         ensure!(matches!(self.element, Element::Integer { .. }), "keys must be integers, not floats");
-        ensure!(self.shape == [rows], "the keys have shape {:?}, but there are {rows} rows", self.shape);
+        ensure!(self.could_be_keys(rows), "the keys have shape {:?}, but there are {rows} rows", self.shape);
         Ok(())
     }
 

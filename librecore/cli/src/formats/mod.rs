@@ -49,6 +49,7 @@ fn parse(file: &mut (impl Read + Seek), size: u64) -> Result<Header> {
         // Before pickles: the length of a safetensors header may begin with their mark.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors::parse(file, size).map(Header::Safetensors),
         [b'P', b'K', 3 | 5, 4 | 6, ..] => bail!("it is a zip archive, as .npz and .pt files are; {ADVICE}"),
+        [0x1f, 0x8b, ..] => bail!("it is gzipped, and an import reads its rows in place; unpack it first"),
         [0x80, 2..=5, ..] => bail!("it is a pickle, which only running it can read; {ADVICE}"),
         b"version https://" => bail!("it is a Git LFS pointer; fetch the real file with `git lfs pull`"),
         _ => bail!("it is neither a safetensors nor an .npy file"),
