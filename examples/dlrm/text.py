@@ -1,15 +1,13 @@
-"""Criteo's text forms: its tab-separated files and Kaggle's CSVs, gzipped or not.
+"""Criteo's text forms: its tab-separated files, and the CSVs that other tools make of them.
 
-A sample is a label, 13 counts and 26 hexadecimal ids. A header, if there is one, names the columns
-Label, I1 to I13 and C1 to C26, in any order and among others.
+A sample is a label, 13 counts and 26 hexadecimal ids.
 """
 
-import codecs
 import csv
 import gzip
-import io
 import itertools
 import re
+import tarfile
 import zlib
 from collections.abc import Iterator
 from operator import itemgetter
@@ -19,8 +17,8 @@ from typing import IO
 import numpy as np
 
 from .batches import COUNTS, IDS, DataError, Samples, log_scale
-
-COLUMNS = ["Label", *(f"I{n + 1}" for n in range(COUNTS)), *(f"C{n + 1}" for n in range(IDS))]
+from .header import COLUMNS, is_header, places
+from .unpack import text_of
 
 #: The key of an empty id. No 32-bit id has it.
 BLANK = 2**64 - 1
@@ -30,34 +28,19 @@ _FIELD_END = re.compile(f"[{_SEPARATORS}]")
 _MAX_TITLES = 10
 _MAX_LINE = 1 << 16
 _RUN = 2048
-# No more than two zeros after a point, since 1.000 may be a thousand.
-_WHOLE = re.compile(r"([+-]?[0-9]{1,19}(\.0{1,2})?)?")
+# Not three zeros after a point, since 1.000 may be a thousand.
+_WHOLE = re.compile(r"([+-]?[0-9]{1,19}(\.(0{1,2}|0{4,20}))?)?")
+_EXPONENT = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?[eE]([+-][0-9]{1,3}|[0-9]{1,2})")
 _HEX = re.compile("[0-9a-fA-F]{0,16}")
 _ALL_HEX = re.compile(",".join([_HEX.pattern] * IDS))
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PAR1": "Parquet",
-}
-
-
-def _decoded(raw: io.BufferedReader) -> IO[str]:
-    data: io.BufferedReader | gzip.GzipFile = (
-        gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    )
-    start = data.peek(8)
-    for magic, name in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise ValueError(f"this is {name}; give a text file, plain or gzipped")
-    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # The fields that matter are ASCII, so a stray byte is an error only if it falls in one of them.
-    return io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+#: How R, pandas, SQL and spreadsheets write an empty field, in lower case. None is a number or an id.
+_MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
+#: A count can be -1, but an id cannot.
+_MISSING_IDS = _MISSING | {"-1", "-1.0"}
 
 
 def _is_header(line: str) -> bool:
-    return "i1" in (name.strip(' "\n') for name in _FIELD_END.split(line.lower()))
+    return is_header(_FIELD_END.split(line))
 
 
 def _is_title(line: str) -> bool:
@@ -65,32 +48,33 @@ def _is_title(line: str) -> bool:
     return sum(map(bool, fields)) < COUNTS and not fields[0][:1].isdigit()
 
 
-def _places(header: list[str]) -> list[int]:
-    names = [name.strip("# ").lower() for name in header]
-    for column in COLUMNS:
-        if (count := names.count(column.lower())) != 1:
-            raise ValueError(
-                f"the header has {count} columns named {column}; it needs Label, I1-I13 and C1-C26"
-            )
-    return [names.index(column.lower()) for column in COLUMNS]
-
-
 def _count(column: str, field: str) -> float:
-    if not _WHOLE.fullmatch(field):
-        raise ValueError(f"{column} is {field[:40]!r}, not a whole number like 1200 or 1200.0, nor empty")
-    return float(field or 0)
+    if _WHOLE.fullmatch(field):
+        return float(field or 0)
+    if field.lower() in _MISSING:
+        return 0.0
+    if _EXPONENT.fullmatch(field) and (count := float(field)).is_integer() and abs(count) < 1e19:
+        return count
+    raise ValueError(
+        f"{column} is {field[:40]!r}, not a whole number like 1200, 1200.0 or 1.2E+03, nor empty"
+    )
+
+
+def _id(column: str, field: str) -> str:
+    if _HEX.fullmatch(field):
+        return field
+    if field.lower() in _MISSING_IDS:
+        return ""
+    raise ValueError(f"{column} is {field[:40]!r}, not an id of up to 16 hexadecimal digits")
 
 
 def _sample(fields: list[str]) -> tuple[list[float], list[int]]:
     """The label with the counts, and the keys."""
     numbers, ids = list(map(_count, COLUMNS, fields[: 1 + COUNTS])), fields[1 + COUNTS :]
-    if not fields[0] or numbers[0] not in (0, 1):
+    if fields[0].lower() in _MISSING or numbers[0] not in (0, 1):
         raise ValueError(f"the label is {fields[0][:40]!r}, not 0 or 1")
     if not _ALL_HEX.fullmatch(",".join(ids)):
-        column, field = next(
-            pair for pair in zip(COLUMNS[1 + COUNTS :], ids, strict=True) if not _HEX.fullmatch(pair[1])
-        )
-        raise ValueError(f"{column} is {field[:40]!r}, not an id of up to 16 hexadecimal digits")
+        ids = list(map(_id, COLUMNS[1 + COUNTS :], ids))
     return numbers, [int(field, 16) if field else BLANK for field in ids]
 
 
@@ -142,7 +126,7 @@ class _Parser:
                 f"found {len(head)} fields separated by {separator!r}, but a sample has {len(COLUMNS)}: "
                 "a label, 13 counts and 26 ids. Other layouts need a header of Label, I1-I13 and C1-C26"
             )
-        pick = itemgetter(*(_places(head) if has_header else range(len(COLUMNS))))
+        pick = itemgetter(*(places(head) if has_header else range(len(COLUMNS))))
         for record in records if has_header else itertools.chain([head], records):
             if has_header and record == head:  # Files joined end to end.
                 continue
@@ -151,23 +135,22 @@ class _Parser:
             yield _sample([field.strip() for field in pick(record)])
 
 
+def _joined(run: list[tuple[list[float], list[int]]]) -> Samples:
+    numbers, ids = np.array([sample[0] for sample in run]), np.array([sample[1] for sample in run], np.uint64)
+    return Samples(numbers[:, 0].astype(np.float32), log_scale(numbers[:, 1:]), ids.view(np.int64))
+
+
 def read(path: Path) -> Iterator[tuple[Samples, float]]:
-    parser = _Parser()
-    with path.open("rb") as raw:
-        size = path.stat().st_size
-        try:
-            text = _decoded(raw)  # Held, since dropping it would close the file.
+    parser, size = _Parser(), path.stat().st_size
+    try:
+        with path.open("rb") as raw, text_of(raw) as text:
             samples = parser.samples(text)
             while run := list(itertools.islice(samples, _RUN)):
-                numbers, ids = (
-                    np.array([sample[0] for sample in run]),
-                    np.array([sample[1] for sample in run], np.uint64),
-                )
-                labels = numbers[:, 0].astype(np.float32)
-                yield Samples(labels, log_scale(numbers[:, 1:]), ids.view(np.int64)), raw.tell() / size
-        except (ValueError, csv.Error) as cause:
-            raise DataError(f"{path}:{max(parser.line, 1)}: {cause}") from None
-        except (EOFError, gzip.BadGzipFile, zlib.error) as cause:
-            raise DataError(
-                f"{path}:{max(parser.line, 1)}: the gzip data is damaged or cut short ({cause})"
-            ) from None
+                yield _joined(run), raw.tell() / size
+    except (ValueError, csv.Error) as cause:
+        raise DataError(f"{path}:{max(parser.line, 1)}: {cause}") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError) as cause:
+        packing = "tar archive" if isinstance(cause, tarfile.TarError) else "gzip data"
+        raise DataError(
+            f"{path}:{max(parser.line, 1)}: the {packing} is damaged or cut short ({cause})"
+        ) from None

@@ -1,13 +1,15 @@
 """The example's readers and settings."""
 
 import gzip
+import io
 import math
+import tarfile
 
 import numpy as np
 import pytest
 import torch
-from dlrm import text
 from dlrm.batches import DataError, batches
+from dlrm.header import COLUMNS
 from dlrm.logs import open_log
 from dlrm.metrics import Metrics
 from dlrm.settings import parse
@@ -17,7 +19,8 @@ RECORDS = [
     ["1", "5", "", "-2", *["0"] * 10, "68fd1e64", "", "00001e10", *["ffffffff"] * 23],
     ["0", *["7"] * 13, *["0000000a"] * 25, ""],
 ]
-HEADER = text.COLUMNS
+HEADER = COLUMNS
+TORCHREC = ["label", *(f"int_{n}" for n in range(13)), *(f"cat_{n}" for n in range(26))]
 
 
 def lines(records, separator=",", end="\n"):
@@ -28,6 +31,24 @@ def read(path):
     return [np.concatenate(column) for column in zip(*(run for run, _ in open_log(str(path))()), strict=True)]
 
 
+def numbered(stem, first=0):
+    return [f"{stem}{first + n}" for n in range(40)]
+
+
+def filled(count, key):
+    return lines([f or count for f in record[:14]] + [f or key for f in record[14:]] for record in RECORDS)
+
+
+def tar(files):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+LOG = lines(RECORDS, "\t").encode()
 FORMS = {
     "criteo": lines(RECORDS, "\t").encode(),
     "gzip": gzip.compress(lines(RECORDS, "\t").encode()),
@@ -45,6 +66,25 @@ FORMS = {
     ).encode(),
     "commented": ("# Exported\n# " + lines([HEADER, RECORDS[0], ["# More"], RECORDS[1]])).encode(),
     "titled": lines([["Clicks, March"], HEADER, *RECORDS]).encode(),
+    "pandas": lines([numbered(""), *RECORDS]).encode(),
+    "pandas with its index": lines([["", *numbered("")], *(["7", *record] for record in RECORDS)]).encode(),
+    "spark": lines([numbered("_c"), *RECORDS]).encode(),
+    "r": lines([numbered("V", 1), *RECORDS]).encode(),
+    "names like ids": lines([["label", *numbered("f")[1:]], *RECORDS]).encode(),
+    "click": lines([["click", *HEADER[1:]], *RECORDS]).encode(),
+    "torchrec": lines([TORCHREC, *RECORDS]).encode(),
+    "sorted names": lines(zip(*sorted(zip(TORCHREC, *RECORDS, strict=True)), strict=True)).encode(),
+    **{f"missing as {it}": filled(it, it).encode() for it in ("NA", "null", "\\N", "NaN", "None", "#N/A")},
+    "missing ids as -1": filled("", "-1").encode(),
+    **{
+        f"numbers as {form}": lines(
+            [f and format(int(f), form) for f in record[:14]] + record[14:] for record in RECORDS
+        ).encode()
+        for form in (".1E", ".18e", "f")
+    },
+    "tar": tar({"._day_0": b"x", "day_0": LOG, "LICENSE": b"x"}),
+    "tar.gz": gzip.compress(tar({"dac/readme.txt": b"x", "dac/test.txt": b"x", "dac/train.txt": LOG})),
+    "gzip in tar.gz": gzip.compress(tar({"day_0.gz": gzip.compress(LOG)})),
 }
 
 
@@ -70,7 +110,18 @@ def spoilt(column, value):
         (spoilt(3, "1.382"), "3: I3 is '1.382'"),
         (spoilt(3, "1.000"), "3: I3 is '1.000'"),
         (spoilt(0, "#DIV/0!"), "3: Label is '#DIV/0!'"),
-        (spoilt(3, "nan"), "3: I3 is 'nan'"),
+        (spoilt(0, "NA"), "3: the label is 'NA'"),
+        (spoilt(3, "inf"), "3: I3 is 'inf'"),
+        (spoilt(3, "1.5E+00"), "3: I3 is '1.5E"),
+        (spoilt(3, "68e10123"), "3: I3 is '68e10123'"),
+        (lines([["?", *RECORDS[0][1:]], RECORDS[1]]).encode(), "1: Label is"),
+        (lines([[*TORCHREC[:-1], "day"], *RECORDS]).encode(), "1: the header does not show"),
+        (tar({"day_0": LOG, "day_1": LOG}), "1: the archive needs one log.*day_1"),
+        (tar({"train": LOG})[:600], "1: the tar archive is damaged"),
+        (
+            gzip.compress(tar({"train": LOG, "z": bytes(1 << 20)}))[:-8] + bytes(8),
+            ". the gzip data is damaged",
+        ),
         (spoilt(15, "1E+10"), "3: C2 is '1E\\+10'"),
         (spoilt(15, "a" * 17), "3: C2 is"),
         (spoilt(5, "1\t2\t3"), "3: found 42 fields"),
@@ -81,6 +132,7 @@ def spoilt(column, value):
         (FORMS["gzip"][:-9], ". the gzip data is damaged"),
         (b"PK\x03\x04....", "1: this is a zip"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_line_is_named(tmp_path, content, message):
     (tmp_path / "day_0").write_bytes(content)

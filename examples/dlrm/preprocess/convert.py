@@ -80,7 +80,7 @@ def _write(paths: list[Path], piles: Piles, samples: int, vocabulary: Vocabulary
 
 def convert(source: Path, directory: Path) -> None:
     reader = _Reader(_find(source))
-    name = re.sub(r"(\.(txt|tsv|csv))?(\.gz)?$", "", reader.path.name, flags=re.IGNORECASE)
+    name = re.sub(r"(\.(txt|tsv|csv))?(\.tar|\.tgz)?(\.gz)?$", "", reader.path.name, flags=re.IGNORECASE)
     if directory.exists() and not directory.is_dir():
         raise DataError(f"{directory}: the output must be a directory")
     with scratch(directory / f".{name}.partial") as work:
