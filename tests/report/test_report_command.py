@@ -1,7 +1,9 @@
 """What `recore report` prints, writes and refuses."""
 
+import gzip
 import json
 import os
+import tarfile
 from collections import Counter
 
 import pytest
@@ -21,6 +23,18 @@ def test_it_prints_the_advice_and_replaces_an_older_page(trace):
     assert "* Shard 1 (10.0.0.2:7411) is slow." in result.stdout
     assert result.stdout.endswith(f"The report is at {page}\n")
     assert page.read_text().startswith("<!doctype html>")
+
+
+def test_a_gzipped_trace_reads_as_the_plain_one(trace):
+    text, plain, packed = trace.read_bytes(), command("report", trace).stdout, trace.with_name("packed")
+    packed.write_bytes(gzip.compress(text[:999]) + gzip.compress(text[999:]))
+    assert command("report", packed).stdout == plain
+    assert "would overwrite a trace" in command("report", trace, "-o", packed).stderr
+    packed.write_bytes(packed.read_bytes()[:-20])
+    assert "gzip data is damaged or cut short" in command("report", packed).stderr
+    with tarfile.open(packed, "w:gz") as archive:
+        archive.add(trace)
+    assert "it is a tar archive" in command("report", packed).stderr
 
 
 def test_it_opens_the_page(trace, tmp_path, monkeypatch):

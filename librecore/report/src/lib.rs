@@ -19,6 +19,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod unpack;
 mod words;
 
 pub use advice::Advice;

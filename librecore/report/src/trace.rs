@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use ustr::Ustr;
+
+use crate::unpack::unpacked;
 
 const VERSION: u64 = 1;
 /// Far above any real line, so that a file with no line ends cannot fill memory.
@@ -156,7 +158,7 @@ impl Trace {
     pub fn read(paths: &[impl AsRef<Path>]) -> Result<Self> {
         let mut trace = Self::default();
         for path in paths.iter().map(AsRef::as_ref) {
-            let mut read = || trace.add(BufReader::with_capacity(1 << 16, File::open(path)?));
+            let mut read = || trace.add(unpacked(File::open(path)?)?);
             read().with_context(|| format!("cannot read {}", path.display()))?;
             trace.files.push(path.display().to_string());
         }
@@ -165,8 +167,8 @@ impl Trace {
 
     /// Whether this is a file that begins as a trace does.
     pub fn is_at(path: &Path) -> bool {
-        let read = |file: File| Self::default().add(BufReader::new(file.take(1 << 16))).is_ok();
-        path.is_file() && File::open(path).is_ok_and(read)
+        let read = || Self::default().add(unpacked(File::open(path)?)?.take(1 << 16));
+        path.is_file() && read().is_ok()
     }
 
     pub(crate) fn add(&mut self, mut file: impl BufRead) -> Result<()> {
@@ -181,7 +183,10 @@ impl Trace {
             line.clear();
         }
         ensure!(records + damaged > 0, "it is empty");
-        ensure!(records > 0, "it is not a trace: RECORE_TRACE=FILE writes one, as JSON Lines in UTF-8");
+        ensure!(
+            records > 0,
+            "it is not a trace: RECORE_TRACE=FILE writes one, as JSON Lines in UTF-8, which may be gzipped"
+        );
         self.damaged += damaged;
         // A file may be named twice, or hold a copy of another.
         self.spans.sort_unstable_by_key(|span| (span.trace, span.id));
