@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, cgroup};
 use recore_engine::Buffer;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -59,12 +59,11 @@ pub fn beyond_caches(cpus: &[usize]) -> usize {
     (4 * caches.iter().map(|cache| cache.0).sum::<usize>()).max(256 << 20)
 }
 
-/// What the machine has free, or the container's limit if that is less.
+/// What the machine has free, or what the job's or the container's limit leaves if that is less.
 pub fn spare_bytes() -> u64 {
     let free = recore_common::proc_field("/proc/meminfo", "MemAvailable:")
         .and_then(|kib| Some(kib.parse::<u64>().ok()? << 10));
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    limits.iter().filter_map(|path| read(path).parse().ok()).chain(free).min().unwrap_or(u64::MAX)
+    free.unwrap_or(u64::MAX).min(cgroup::memory().spare)
 }
 
 /// The kernel would grant any size, and kill a process once too much of it was touched.

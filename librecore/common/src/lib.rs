@@ -1,5 +1,6 @@
 //! What recore's crates share: errors, futures, threads and traces.
 
+pub mod cgroup;
 mod error;
 mod future;
 pub mod interrupt;

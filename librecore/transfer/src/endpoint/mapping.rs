@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, cgroup};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
@@ -35,8 +35,8 @@ impl Mapping {
         let refused =
             |cause: String| Error::OutOfMemory(format!("cannot allocate {len} shared bytes: {cause}"));
         // The kernel would take any size, and kill a process once too much of it was touched.
-        if len as u64 > machine_bytes() {
-            return Err(refused("the machine has less memory".into()));
+        if len as u64 > most_bytes() {
+            return Err(refused("the machine, or this process's cgroup, has less memory".into()));
         }
         let make = || {
             let file = memfd_create("recore", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -122,7 +122,8 @@ impl Drop for Mapping {
     }
 }
 
-fn machine_bytes() -> u64 {
+fn most_bytes() -> u64 {
     let machine = rustix::system::sysinfo();
-    (machine.totalram + machine.totalswap) * u64::from(machine.mem_unit)
+    let [memory, swap] = [machine.totalram, machine.totalswap].map(|it| it * u64::from(machine.mem_unit));
+    memory.min(cgroup::memory().limit) + swap
 }

@@ -25,10 +25,7 @@ pub struct Spinner {
 
 impl Spinner {
     pub fn new() -> Self {
-        Self {
-            balance: MAX_LOSS / 2,
-            cores: rustix::thread::sched_getaffinity(None).map_or(1, |it| it.count() as usize),
-        }
+        Self { balance: MAX_LOSS / 2, cores: recore_common::cores() }
     }
 
     /// Says whether it became ready, and the caller need not sleep.
