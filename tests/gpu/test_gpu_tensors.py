@@ -82,6 +82,11 @@ def test_copies_go_there_across_and_back(copier, stream, late, size, pinned):
     assert torch.equal(back, values)
 
 
+def test_a_copy_of_tensors_follows_the_current_stream(copier, late):
+    values = torch.arange(1000.0)
+    assert torch.equal(copier.copy(torch.zeros(1000), late(values)).result(), values)
+
+
 @pytest.mark.parametrize("table_on_gpu", [False, True])
 def test_rows_are_gathered_and_scattered(copier, stream, late, table_on_gpu):
     values, rows, indices = torch.randn(5000, 512), torch.randn(3000, 512), torch.randperm(5000)[:3000]

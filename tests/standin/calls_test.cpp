@@ -244,6 +244,30 @@ void the_hugectr_adapter_is_synchronous() {
   CHECK(buffer.seen(standin_new_stream()) == Floats{9, 10, 18, 19});
 }
 
+// The host can read both, but a kernel on the default stream has yet to fill them.
+void the_hugectr_adapter_waits_for_pinned_and_managed_memory() {
+  for (const int current : {0, -1}) {
+    for (const bool is_managed : {false, true}) {
+      *standin_current() = current;
+      const auto allocate = [&] {
+        return is_managed ? standin_allocate_managed(8) : standin_allocate(PINNED, 8);
+      };
+      const Table table = make_table(2);
+      const Tensor<long long> keys{{1}, static_cast<long long*>(allocate())};
+      Tensor<float> values{{1, 2}, static_cast<float*>(allocate())};
+      const Keys ids{1, 2};
+      const Floats grads{1, 2};
+      standin_queue(keys.start, &ids[0], 8, nullptr);
+      standin_queue(values.start, grads.data(), 8, nullptr);
+      recstore::framework::emb_update_hugectr(table, keys, values);
+      CHECK(rows(table, {1}) == Floats{9, 9});
+      standin_queue(keys.start, &ids[1], 8, nullptr);
+      recstore::framework::emb_read_hugectr(table, keys, values);
+      CHECK(Floats(values.start, values.start + 2) == Floats{20, 21} && *standin_current() == current);
+    }
+  }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -261,4 +285,5 @@ int main(int, char** arguments) {
   the_threads_device_is_the_default_and_stays_current();
   a_forked_child_is_refused();
   if (vendor == "cuda") the_hugectr_adapter_is_synchronous();
+  if (vendor == "cuda") the_hugectr_adapter_waits_for_pinned_and_managed_memory();
 }

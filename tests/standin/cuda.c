@@ -1,9 +1,10 @@
-// The stand-in as libcuda. It has no function that waits for a whole device or stream.
+// The stand-in as libcuda. It has no function that waits for a whole device.
 #include <stdint.h>
+#include <unistd.h>
 
 #include "standin.h"
 
-enum { INVALID_CONTEXT = 201 };
+enum { DMA_BUF = 1, INVALID_CONTEXT = 201 };
 enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, TYPE_UNIFIED = 4 };
 
@@ -32,14 +33,14 @@ int cuCtxPopCurrent_v2(intptr_t* context) {
 int cuPointerGetAttributes(unsigned count, const int* names, void** values, const void* address) {
   void* start = NULL;
   size_t bytes = 0;
-  const int owner = standin_locate(address, &start, &bytes);
+  const int owner = standin_locate(address, &start, &bytes), is_managed = standin_is_managed(address);
   for (unsigned at = 0; at < count; ++at) {
     switch (names[at]) {
       case MEMORY_TYPE:
-        *(int*)values[at] = owner >= 0 ? TYPE_DEVICE : owner == PINNED ? TYPE_HOST : 0;
+        *(int*)values[at] = owner >= 0 || is_managed ? TYPE_DEVICE : owner == PINNED ? TYPE_HOST : 0;
         break;
       case IS_MANAGED:
-        *(int*)values[at] = 0;
+        *(int*)values[at] = is_managed;
         break;
       case DEVICE_ORDINAL:
         *(int*)values[at] = owner == PINNED ? 0 : owner;
@@ -69,6 +70,7 @@ int cuMemFree_v2(void* start) { IN_CONTEXT(SUCCESS); }
 
 int cuStreamCreate(Stream** stream, unsigned flags) { IN_CONTEXT(*stream = standin_new_stream(), SUCCESS); }
 int cuStreamIsCapturing(Stream* stream, int* is) { IN_CONTEXT(*is = standin_is_capturing(stream), SUCCESS); }
+int cuStreamSynchronize(Stream* stream) { IN_CONTEXT(standin_run(stream), standin_may_wait()); }
 int cuEventCreate(Event** event, unsigned flags) { IN_CONTEXT(*event = standin_new_event(), SUCCESS); }
 int cuEventDestroy_v2(Event* event) { IN_CONTEXT(standin_free_event(event), SUCCESS); }
 int cuEventRecord(Event* event, Stream* stream) { IN_CONTEXT(standin_record(event, stream), SUCCESS); }
@@ -100,5 +102,6 @@ int cuMemcpy2DAsync_v2(const Copy2D* it, Stream* stream) {
 }
 
 int cuMemGetHandleForAddressRange(int* file, const char* start, size_t bytes, int kind, uint64_t flags) {
-  IN_CONTEXT(standin_export(file, start, bytes, kind));
+  if (kind != DMA_BUF || ((uintptr_t)start | bytes) % sysconf(_SC_PAGESIZE)) return INVALID_VALUE;
+  IN_CONTEXT(standin_export(file, start, bytes));
 }

@@ -4,7 +4,7 @@
 
 #include "standin.h"
 
-enum { COPY_DEFAULT = 4 };
+enum { COPY_DEFAULT = 4, HSA_INVALID_ALLOCATION = 0x1003 };
 
 typedef struct {
   int type, device;
@@ -75,6 +75,11 @@ int hipMemcpyAsync(char* to, const char* from, size_t bytes, int kind, Stream* s
   return hipMemcpy2DAsync(to, bytes, from, bytes, bytes, 1, kind, stream);
 }
 
-int hipMemGetHandleForAddressRange(int* file, const char* start, size_t bytes, int kind, uint64_t flags) {
-  return remembered(standin_export(file, start, bytes, kind));
+// Of the runtime below HIP. Its file is the whole allocation.
+int hsa_amd_portable_export_dmabuf(const char* address, size_t bytes, int* file, uint64_t* offset) {
+  void* start;
+  size_t whole;
+  if (standin_locate(address, &start, &whole) < 0) return HSA_INVALID_ALLOCATION;
+  *offset = address - (char*)start;
+  return *offset + bytes > whole ? HSA_INVALID_ALLOCATION : standin_export(file, start, whole);
 }

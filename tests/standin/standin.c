@@ -2,19 +2,19 @@
 #include "standin.h"
 
 #include <pthread.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OWNERS = 3, MAX_ALLOCATIONS = 4096, GRAIN = 512, DMA_BUF = 1, RELAXED = 2, CAPTURE_UNSUPPORTED = 900 };
+enum { OWNERS = 3, MAX_ALLOCATIONS = 4096, GRAIN = 512, RELAXED = 2, CAPTURE_UNSUPPORTED = 900 };
 static const size_t ARENA = (size_t)1 << 30;
 
 typedef struct {
   char *start, *content;
   size_t bytes;
   int owner;
+  bool is_managed;
 } Allocation;
 
 typedef struct {
@@ -61,7 +61,14 @@ void* standin_allocate(int owner, size_t bytes) {
   char *start = arenas[at] + used[at], *content = owner == PINNED ? start : malloc(bytes);
   used[at] += (bytes + GRAIN - 1) / GRAIN * GRAIN;
   if (owner == PINNED) standin_counts.pinned_bytes += bytes;
-  allocations[allocation_count++] = (Allocation){start, memset(content, 0xEE, bytes), bytes, owner};
+  allocations[allocation_count++] = (Allocation){start, memset(content, 0xEE, bytes), bytes, owner, false};
+  return start;
+}
+
+void* standin_allocate_managed(size_t bytes) {
+  LOCKED;
+  void* start = standin_allocate(PINNED, bytes);
+  if (start) allocations[allocation_count - 1].is_managed = true;
   return start;
 }
 
@@ -77,6 +84,11 @@ int standin_locate(const void* address, void** start, size_t* bytes) {
   if (!found) return PAGEABLE;
   *start = found->start, *bytes = found->bytes;
   return found->owner;
+}
+
+bool standin_is_managed(const void* address) {
+  LOCKED;
+  return find(address) && find(address)->is_managed;
 }
 
 static char* content(const char* address) {
@@ -114,10 +126,9 @@ int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t p
   return SUCCESS;
 }
 
-int standin_export(int* file, const char* start, size_t bytes, int kind) {
+int standin_export(int* file, const char* start, size_t bytes) {
   LOCKED;
-  const bool is_aligned = ((uintptr_t)start | bytes) % getpagesize() == 0;
-  if (kind != DMA_BUF || !is_aligned || !is_reachable(start, bytes)) return INVALID_VALUE;
+  if (!is_reachable(start, bytes)) return INVALID_VALUE;
   return ftruncate(*file = memfd_create("dma-buf", 0), bytes) ? FAILED : SUCCESS;
 }
 

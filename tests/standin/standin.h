@@ -33,6 +33,9 @@ int standin_gpus(void);
 // Allocations of one owner lie end to end if their sizes are multiples of 512.
 void* standin_allocate(int owner, size_t bytes);
 int standin_locate(const void* address, void** start, size_t* bytes);
+// Memory of GPU 0 that the host can touch too. To `standin_locate` it is pinned.
+void* standin_allocate_managed(size_t bytes);
+bool standin_is_managed(const void* address);
 
 // Null is the default stream.
 Stream* standin_new_stream(void);
@@ -49,7 +52,7 @@ int* standin_current(void);
 // What the vendors' functions are made of.
 int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t pitch, Stream* stream);
 // The file is empty, and as long as the range.
-int standin_export(int* file, const char* start, size_t bytes, int kind);
+int standin_export(int* file, const char* start, size_t bytes);
 bool standin_is_capturing(Stream* stream);
 int standin_exchange_capture_mode(int* mode);
 // SUCCESS, unless any stream is being captured and the thread's mode is not relaxed.

@@ -27,11 +27,14 @@ fn device_memory(vendor: &str, library: &str) -> usize {
 }
 
 #[test]
-fn a_range_is_exported_as_the_pages_around_it() {
-    for (vendor, library) in [("cuda", "libcuda.so.1"), ("hip", "libamdhip64.so")] {
+fn the_offset_is_that_of_the_range_in_its_file() {
+    // CUDA exports the pages around the range, and ROCm the whole allocation.
+    for (vendor, library, place, size) in
+        [("cuda", "libcuda.so.1", 100, 2 * PAGE), ("hip", "libamdhip64.so", PAGE + 100, 4 * PAGE)]
+    {
         let (start, on_host) = (device_memory(vendor, library), [0u8; 8]);
         let (file, offset) = export_dmabuf(vendor, start + PAGE + 100, PAGE).unwrap();
-        assert_eq!((offset, File::from(file).metadata().unwrap().len()), (100, 2 * PAGE as u64));
+        assert_eq!((offset, File::from(file).metadata().unwrap().len()), (place as u64, size as u64));
         for (ordinal, address, len) in [
             (0, start, 0),
             (0, start, 4 * PAGE + 1),

@@ -52,7 +52,7 @@ class Copier:
 
     A GPU's copier also takes arrays with `__cuda_array_interface__`, and orders each batch on `stream`: a
     PyTorch stream, or a stream's handle as an integer. Without one, it uses the stream that the arrays name,
-    or else the default stream.
+    which for PyTorch's tensors is the current one, or else the default stream.
 
     Args:
         device: "cpu", "cuda:N" or "hip:N".

@@ -1,13 +1,27 @@
 """Arrays as addresses, for calls that use them where they lie."""
 
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .. import _arguments as arguments
 from .._arguments import ArrayLike
 from .._errors import InvalidArgumentError
+
+#: The interface forbids 0, and calls the default stream this.
+_DEFAULT_STREAM = 1
+
+
+def _stream_of(value: ArrayLike, interface: dict[str, Any]) -> int | None:
+    """PyTorch's tensors name no stream, and are used on their device's current one."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return int(torch.cuda.current_stream(value.device).cuda_stream)
+    stream: int | None = interface.get("stream")
+    return 0 if stream == _DEFAULT_STREAM else stream
 
 
 class Memory:
@@ -24,7 +38,7 @@ class Memory:
         if interface is None:
             value = arguments.in_place(what, value)
             interface = value.__array_interface__
-        self.owner, self.stream = value, interface.get("stream")
+        self.owner, self.stream = value, _stream_of(value, interface)
         self.shape = tuple(interface["shape"])
         self.dtype = np.dtype(interface["typestr"]) if self.on_device else value.dtype
         self.address, read_only = interface["data"]

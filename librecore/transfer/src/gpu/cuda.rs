@@ -270,16 +270,19 @@ impl Driver for Gpu {
         self.enter(|cuda| unsafe { call!(cuda, cuMemcpy2DAsync_v2(&copy, stream.0)) })
     }
 
-    fn export_dmabuf(&self, pages: Range<usize>) -> Result<OwnedFd> {
+    /// The driver takes whole pages of the host's, and its file starts at the first.
+    fn export_dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
         const NAME: &str = "cuMemGetHandleForAddressRange";
         type Export = unsafe extern "C" fn(*mut c_int, usize, usize, c_uint, u64) -> u32;
         let lacks =
             |_| Error::Unavailable(format!("NVIDIA's driver is too old for dma-buf: it lacks {NAME}"));
+        let page = rustix::param::page_size();
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
         // SAFETY: the type is the header's. A handle of this kind is a new descriptor, and so ours.
         self.enter(|cuda| unsafe {
             let (export, mut file) = (cuda.library.get::<Export>(NAME.as_bytes()).map_err(lacks)?, -1);
             cuda.check(NAME, export(&mut file, pages.start, pages.len(), HANDLE_DMA_BUF, 0))?;
-            Ok(OwnedFd::from_raw_fd(file))
+            Ok((OwnedFd::from_raw_fd(file), (range.start - pages.start) as u64))
         })
     }
 }

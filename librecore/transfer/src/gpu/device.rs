@@ -141,11 +141,9 @@ impl Device {
             matches!(memory, Memory::Device { ordinal, .. } if ordinal == self.ordinal),
             "the range is not in the memory of {self}"
         );
-        let page = rustix::param::page_size();
-        let offset = address % page;
-        let file = self.driver.export_dmabuf(address - offset..(address + bytes).next_multiple_of(page))?;
+        let (file, offset) = self.driver.export_dmabuf(address..address + bytes)?;
         _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
-        Ok((file, offset as u64))
+        Ok((file, offset))
     }
 }
 

@@ -90,6 +90,6 @@ pub trait Driver: Send + Sync {
     /// As for `copy`.
     unsafe fn copy_rows(&self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()>;
 
-    /// The range is whole pages of the host's.
-    fn export_dmabuf(&self, pages: Range<usize>) -> Result<OwnedFd>;
+    /// Gives a file that holds the range, and perhaps more, and the range's offset in it.
+    fn export_dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)>;
 }

@@ -19,12 +19,13 @@ const LIBRARIES: [&str; 5] = [
     "libamdhip64.so.5",
     "/opt/rocm/lib/libamdhip64.so",
 ];
+/// HIP links the runtime below it, or in later releases opens it.
+const HSA_LIBRARIES: [&str; 2] = ["libhsa-runtime64.so.1", "libhsa-runtime64.so"];
 
 const INVALID_VALUE: u32 = 1;
 const COPY_DEFAULT: c_uint = 4;
 const EVENT_BLOCKING_SYNC: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
-const HANDLE_DMA_BUF: c_uint = 1;
 const HOST_PORTABLE: c_uint = 1;
 const STREAM_NON_BLOCKING: c_uint = 1;
 
@@ -272,15 +273,26 @@ impl Driver for Gpu {
         })
     }
 
-    fn export_dmabuf(&self, pages: Range<usize>) -> Result<OwnedFd> {
-        const NAME: &str = "hipMemGetHandleForAddressRange";
-        type Export = unsafe extern "C" fn(*mut c_int, usize, usize, c_uint, u64) -> u32;
-        let lacks = |_| Error::Unavailable(format!("HIP's runtime is too old for dma-buf: it lacks {NAME}"));
-        // SAFETY: the type is the header's. A handle of this kind is a new descriptor, and so ours.
-        self.enter(|hip| unsafe {
-            let (export, mut file) = (hip.library.get::<Export>(NAME.as_bytes()).map_err(lacks)?, -1);
-            hip.check(NAME, hip.cleared(export(&mut file, pages.start, pages.len(), HANDLE_DMA_BUF, 0)))?;
-            Ok(OwnedFd::from_raw_fd(file))
-        })
+    /// AMD's file is a whole allocation. HIP's own export drops the offset in it, so this asks the runtime below.
+    fn export_dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+        const NAME: &str = "hsa_amd_portable_export_dmabuf";
+        type Export = unsafe extern "C" fn(usize, usize, *mut c_int, *mut u64) -> u32;
+        // SAFETY: the type is the header's. HIP has loaded and started the library, and keeps it loaded.
+        let find = |library: &Library| unsafe { library.get::<Export>(NAME.as_bytes()) }.ok().map(|it| *it);
+        // SAFETY: it loads nothing.
+        let loaded = |name: &&str| unsafe { Library::open(Some(*name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+        let export = find(self.hip.library).or_else(|| find(&HSA_LIBRARIES.iter().find_map(loaded)?));
+        let export = export
+            .ok_or_else(|| Error::Unavailable(format!("ROCm is too old for dma-buf: it lacks {NAME}")))?;
+        let (mut file, mut offset) = (-1, 0);
+        // SAFETY: it writes a descriptor and an offset, and does not follow the address.
+        match unsafe { export(range.start, range.len(), &mut file, &mut offset) } {
+            // SAFETY: the descriptor is new, and so ours.
+            0 => Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset)),
+            status => Err(Error::Unavailable(format!(
+                "{NAME} failed with status {status:#x}; the range must lie in one allocation of hipMalloc's, \
+                 so turn off PyTorch's expandable_segments, or copy through host memory"
+            ))),
+        }
     }
 }
