@@ -56,7 +56,10 @@ pub fn channel(endpoint: &Arc<Endpoint>, talk: Talk, tls: Option<rustls::Connect
         let (socket, link) = establish(endpoint, talk, transport, &line)?;
         let waiter = Waiter::new(talk.is_client());
         let carrier: Box<dyn Carrier> = match transport {
-            Transport::Shm => Box::new(Shm::new(share_slots(talk, &socket)?, socket, &talk.peer, waiter)),
+            Transport::Shm => {
+                let slots = share_slots(talk, &socket)?;
+                Box::new(Shm::new(slots, socket, &talk.peer, waiter, endpoint.watchdog.clone()))
+            }
             Transport::Rdma => {
                 let started =
                     Connection::start(endpoint, transport, PassedOver::new(), line.clone(), socket, link);

@@ -59,7 +59,7 @@ pub struct Endpoint {
     options: Options,
     tls: Option<Tls>,
     regions: Arc<Regions>,
-    watchdog: Watchdog,
+    watchdog: Arc<Watchdog>,
     /// Opened by the first connection that might use it, and finds it.
     fabric: OnceLock<rdma::Fabric>,
 }
@@ -73,7 +73,7 @@ impl Endpoint {
             options,
             tls,
             regions: Arc::default(),
-            watchdog: Watchdog::start()?,
+            watchdog: Arc::new(Watchdog::start()?),
             fabric: OnceLock::new(),
         };
         if endpoint.options.transport == Transport::Rdma {

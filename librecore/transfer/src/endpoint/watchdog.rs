@@ -1,4 +1,4 @@
-//! Ends a connection whose peer has let a deadline pass.
+//! The endpoint's timer. It ends a connection whose peer has let a deadline pass, and trims idle channels.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, Weak};
@@ -8,10 +8,21 @@ use recore_common::{Result, spawn};
 
 use super::line::{Line, Watch};
 
+pub trait Alarm: Send + Sync {
+    /// Gives when to ring again, if at all.
+    fn ring(&self, now: Instant) -> Option<Instant>;
+}
+
+impl Alarm for Line {
+    fn ring(&self, now: Instant) -> Option<Instant> {
+        self.check_deadline(now)
+    }
+}
+
 #[derive(Default)]
 struct State {
-    /// When to look at each line next. A line has at most one alarm, which it may then put off.
-    alarms: BTreeMap<Instant, Vec<Weak<Line>>>,
+    /// Each is here at most once, and may put itself off when it rings.
+    alarms: BTreeMap<Instant, Vec<Weak<dyn Alarm>>>,
     has_stopped: bool,
 }
 
@@ -32,29 +43,43 @@ impl Watchdog {
 
     /// For something that waits for the line's peer.
     pub fn watch(&self, line: &Arc<Line>) -> Watch {
-        let (watch, alarm) = line.watch();
-        if let Some(alarm) = alarm {
-            self.0.state.lock().unwrap().alarms.entry(alarm).or_default().push(Arc::downgrade(line));
-            self.0.changed.notify_one();
+        let (watch, time) = line.watch();
+        if let Some(time) = time {
+            self.set(time, line);
         }
         watch
+    }
+
+    /// It does not keep the alarm alive.
+    pub fn set(&self, time: Instant, alarm: &Arc<impl Alarm + 'static>) {
+        self.0.set(time, Arc::downgrade(alarm) as _);
     }
 }
 
 impl Shared {
+    fn set(&self, time: Instant, alarm: Weak<dyn Alarm>) {
+        self.state.lock().unwrap().alarms.entry(time).or_default().push(alarm);
+        self.changed.notify_one();
+    }
+
+    /// Alarms ring outside the lock, so that a slow one holds up no caller.
     fn run(&self) {
+        while let Some(due) = self.next() {
+            for alarm in due {
+                if let Some(time) = alarm.upgrade().and_then(|alarm| alarm.ring(Instant::now())) {
+                    self.set(time, alarm);
+                }
+            }
+        }
+    }
+
+    /// Waits until some are due, or it has stopped.
+    fn next(&self) -> Option<Vec<Weak<dyn Alarm>>> {
         let mut state = self.state.lock().unwrap();
         while !state.has_stopped {
             let now = Instant::now();
             state = match state.alarms.first_entry() {
-                Some(first) if *first.key() <= now => {
-                    for line in first.remove() {
-                        if let Some(next) = line.upgrade().and_then(|line| line.check_deadline(now)) {
-                            state.alarms.entry(next).or_default().push(line);
-                        }
-                    }
-                    state
-                }
+                Some(first) if *first.key() <= now => return Some(first.remove()),
                 Some(first) => {
                     let time = *first.key() - now;
                     self.changed.wait_timeout(state, time).unwrap().0
@@ -62,6 +87,7 @@ impl Shared {
                 None => self.changed.wait(state).unwrap(),
             };
         }
+        None
     }
 }
 

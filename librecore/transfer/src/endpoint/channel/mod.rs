@@ -14,6 +14,7 @@ mod spin;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod trim;
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
@@ -39,6 +40,7 @@ pub(super) trait Carrier: Send {
     fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()>;
     fn receive(&mut self, deadline: Instant) -> Result<&[u8]>;
     fn receive_owned(&mut self, deadline: Instant) -> Result<Frame>;
+    fn release(&mut self);
     fn check(&mut self) -> Result<()>;
     /// Gives a way to end the connection, which wakes both sides' waits.
     fn breaker(&self) -> Box<dyn Fn() + Send + Sync>;
@@ -156,6 +158,11 @@ impl Channel {
     /// As `receive`, in a buffer that the peer cannot change.
     pub fn receive_owned(&mut self, deadline: Instant) -> Result<Frame> {
         self.ending.guard(|| self.carrier.receive_owned(deadline))
+    }
+
+    /// Gives up the frame that `receive` last lent, as the next call would. It is for a channel that may now be idle.
+    pub fn release(&mut self) {
+        self.carrier.release();
     }
 
     /// Fails if the peer is known to have gone, though it may have left frames. It does not wait.

@@ -86,8 +86,12 @@ impl Carrier for Rdma {
         Frame::copy_of(&message).map_err(|cause| self.line.end(cause))
     }
 
-    fn check(&mut self) -> Result<()> {
+    fn release(&mut self) {
         self.lent = None;
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.release();
         self.line.check().map_err(as_lost)
     }
 

@@ -16,16 +16,19 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::slots::{ENTRIES, SLOTS, Slots};
 use super::spin::Spinner;
+use super::trim::Trimmer;
 use super::{Carrier, Frame, is_frame_len, no_frame, no_room};
 use crate::copy::copy_for_another_core;
 use crate::endpoint::stream::Socket;
 use crate::endpoint::talk::{broken_rule, gone};
 use crate::endpoint::wait::{Waiter, poll};
+use crate::endpoint::watchdog::Watchdog;
 
 /// It keeps its own copy of all that it writes to the counters, and never reads that back.
 pub struct Shm {
     slots: Slots,
     bell: Bell,
+    trimmer: Trimmer,
     sent: u32,
     /// The slot of each frame that was sent lately, placed as its entry is.
     used: [usize; ENTRIES],
@@ -104,17 +107,11 @@ impl Bell {
 }
 
 impl Shm {
-    pub fn new(slots: Slots, socket: Socket, peer: &str, waiter: Waiter) -> Self {
+    pub fn new(slots: Slots, socket: Socket, peer: &str, waiter: Waiter, watchdog: Arc<Watchdog>) -> Self {
         let bell =
             Bell { socket: Arc::new(socket), peer: peer.into(), waiter, spinner: Spinner::new(), end: None };
-        Self { slots, bell, sent: 0, used: [0; ENTRIES], room: 0, received: 0, is_lent: false }
-    }
-
-    fn release(&mut self) {
-        if std::mem::take(&mut self.is_lent) {
-            let lane = self.slots.incoming();
-            _ = self.bell.publish(&lane.released.0, self.received, &lane.sender_sleeps.0);
-        }
+        let trimmer = Trimmer::new(slots.share_outgoing(), watchdog);
+        Self { slots, bell, trimmer, sent: 0, used: [0; ENTRIES], room: 0, received: 0, is_lent: false }
     }
 }
 
@@ -131,6 +128,7 @@ impl Carrier for Shm {
         // The lowest that is free, so that few pages are ever touched.
         let slot_of = |back| self.used[self.sent.wrapping_sub(back) as usize % ENTRIES];
         self.room = (1..=held).fold(0u32, |taken, back| taken | 1 << slot_of(back)).trailing_ones() as usize;
+        self.trimmer.note(self.room, self.sent, len);
         Ok(self.slots.room(self.room, len))
     }
 
@@ -168,6 +166,13 @@ impl Carrier for Shm {
             .inspect_err(|_| (self.received, self.is_lent) = (self.received.wrapping_sub(1), false));
         self.release();
         frame
+    }
+
+    fn release(&mut self) {
+        if std::mem::take(&mut self.is_lent) {
+            let lane = self.slots.incoming();
+            _ = self.bell.publish(&lane.released.0, self.received, &lane.sender_sleeps.0);
+        }
     }
 
     fn check(&mut self) -> Result<()> {

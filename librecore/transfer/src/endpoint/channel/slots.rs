@@ -3,9 +3,11 @@
 
 use std::os::fd::OwnedFd;
 use std::slice;
-use std::sync::atomic::AtomicU32;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use recore_common::{Error, Result};
+use rustix::mm::{Advice, madvise};
 
 use super::{MAX_FRAME_BYTES, WINDOW};
 use crate::endpoint::Access;
@@ -42,7 +44,7 @@ pub struct Lane {
 }
 
 pub struct Slots {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     /// The lane that this side sends on: 0 for the client.
     side: usize,
 }
@@ -52,12 +54,17 @@ impl Slots {
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::new(LEN, Access::Write)?;
         let file = file.ok_or_else(|| Error::Unavailable("the kernel cannot seal shared memory".into()))?;
-        Ok((Self { mapping, side: 1 }, file))
+        Ok((Self { mapping: mapping.into(), side: 1 }, file))
     }
 
     /// The client's, unless the file could crash it.
     pub fn open(file: &OwnedFd) -> Option<Self> {
-        Mapping::of_peer(file, LEN as u64, Access::Write).map(|mapping| Self { mapping, side: 0 })
+        Mapping::of_peer(file, LEN as u64, Access::Write)
+            .map(|mapping| Self { mapping: mapping.into(), side: 0 })
+    }
+
+    pub fn share_outgoing(&self) -> Outgoing {
+        Outgoing(Self { mapping: self.mapping.clone(), side: self.side })
     }
 
     pub fn outgoing(&self) -> &Lane {
@@ -89,5 +96,24 @@ impl Slots {
     fn start(&self, lane: usize, slot: usize, len: usize) -> *mut u8 {
         assert!(slot < SLOTS && len <= MAX_FRAME_BYTES);
         (self.mapping.address() + COUNTER_BYTES + (lane * SLOTS + slot) * MAX_FRAME_BYTES) as *mut u8
+    }
+}
+
+/// The slots that this side sends in, for another thread. It gives no reference to their bytes.
+pub struct Outgoing(Slots);
+
+impl Outgoing {
+    /// Whether the receiver has finished with that frame, which must be one of the last 2³¹.
+    pub fn is_released(&self, frame: u32) -> bool {
+        self.0.outgoing().released.0.load(SeqCst).wrapping_sub(frame) as i32 > 0
+    }
+
+    /// Frees the whole pages of a slot from byte `from` on, in both processes. No frame may be using them.
+    pub fn discard(&self, slot: usize, from: usize) {
+        let (start, page) = (self.0.start(self.0.side, slot, from).addr(), rustix::param::page_size());
+        let (first, end) = ((start + from).next_multiple_of(page), (start + MAX_FRAME_BYTES) / page * page);
+        // SAFETY: the pages lie within the slot, and stay mapped. A frame is in them only if the peer released it
+        // before it was sent, which is no worse than the peer's writing zeros there.
+        _ = unsafe { madvise(first as *mut _, end - first, Advice::LinuxRemove) };
     }
 }

@@ -152,8 +152,12 @@ impl Carrier for Tcp {
         }
     }
 
-    fn check(&mut self) -> Result<()> {
+    fn release(&mut self) {
         self.lent = None;
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.release();
         if self.wire.socket.has_ended() { Err(gone(&self.peer)) } else { Ok(()) }
     }
 

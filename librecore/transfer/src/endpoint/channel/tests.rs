@@ -1,8 +1,8 @@
-//! A peer that writes nonsense to the shared counters loses its channel, and nothing else.
+//! The shared slots: their memory, and a peer that writes nonsense to their counters.
 
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
@@ -11,9 +11,10 @@ use super::slots::SLOTS;
 use super::{Carrier, MAX_FRAME_BYTES, Shm, Slots};
 use crate::endpoint::stream::Socket;
 use crate::endpoint::wait::Waiter;
+use crate::endpoint::watchdog::Watchdog;
 
 fn carrier(slots: Slots, socket: UnixStream) -> Shm {
-    Shm::new(slots, Socket::local(socket), "the peer", Waiter::new(false))
+    Shm::new(slots, Socket::local(socket), "the peer", Waiter::new(false), Watchdog::start().unwrap().into())
 }
 
 /// A listener's side, and its client's parts.
@@ -64,4 +65,31 @@ fn ping_pong_keeps_to_one_slot() {
         (request, client.receive(now).unwrap().as_ptr())
     });
     assert_eq!(places, [places[0]; 20]);
+}
+
+#[test]
+fn idle_slots_are_given_back_but_not_those_with_frames() {
+    let ((slots, file), (near, far)) = (Slots::create().unwrap(), UnixStream::pair().unwrap());
+    let (mut server, mut client) = (carrier(slots, near), carrier(Slots::open(&file).unwrap(), far));
+    let (frame, now) = (vec![7; MAX_FRAME_BYTES], Instant::now());
+    let shrinks_to = |frames: usize| {
+        let is_small = || fstat(&file).unwrap().st_blocks as usize * 512 < (frames + 1) * MAX_FRAME_BYTES;
+        assert!((0..6000).any(|_| is_small() || (std::thread::sleep(Duration::from_millis(10)), false).1));
+    };
+    for _ in 0..2 {
+        for side in [&mut client, &mut server] {
+            (0..SLOTS).for_each(|_| side.send_from(&frame, now).unwrap());
+        }
+        (0..SLOTS).for_each(|_| assert!(*server.receive_owned(now).unwrap() == frame));
+        (0..SLOTS - 2).for_each(|_| assert!(client.receive(now).unwrap() == frame));
+        // One frame is being written, one is lent, and one has not been received.
+        client.room(frame.len(), now).unwrap().fill(7);
+        let lent = client.receive(now).unwrap();
+        shrinks_to(3);
+        assert!(lent == frame && client.receive(now).unwrap() == frame);
+        client.send(frame.len(), now).unwrap();
+        assert!(server.receive(now).unwrap() == frame);
+        server.release();
+        shrinks_to(0);
+    }
 }
