@@ -61,7 +61,7 @@ class Endpoint:
         transport: "shm", "rdma" or "tcp"; or "auto", for the first of those that works with each peer.
         token: A secret that both sides must have.
         timeout: The seconds that connecting, or one transfer, may take before its connection ends.
-        insecure: Whether it may listen beyond loopback without a token.
+        insecure: Whether, without a token, it may listen beyond loopback and take other users' processes.
         rdma: RDMA's settings, such as `{"device": "mlx5_0"}`.
     """
 

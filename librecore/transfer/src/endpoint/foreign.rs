@@ -8,18 +8,22 @@ use sha2::{Digest, Sha256};
 
 use super::stream::Socket;
 use super::tls::Tls;
-use super::{Endpoint, resolve};
+use super::{Endpoint, resolve, user};
 
 impl Endpoint {
+    /// Whether nothing but the host and its user ids keeps strangers out.
+    fn is_private(&self) -> bool {
+        self.options.token.is_none()
+            && self.options.read_token.is_none()
+            && !self.tls.as_ref().is_some_and(Tls::is_mutual)
+            && !self.options.insecure
+    }
+
     /// Binds "HOST:PORT", or ":PORT" on loopback, and gives the port that it got.
     pub fn bind(&self, address: &str) -> Result<(TcpListener, SocketAddr)> {
         let candidates = resolve(address)?;
         require!(
-            self.options.token.is_some()
-                || self.options.read_token.is_some()
-                || self.tls.as_ref().is_some_and(Tls::is_mutual)
-                || self.options.insecure
-                || candidates.iter().all(|it| it.ip().is_loopback()),
+            !self.is_private() || candidates.iter().all(|it| it.ip().is_loopback()),
             "other hosts can reach {address}, so the endpoint needs a token, or insecure set to true"
         );
         let refused = |cause| Error::Unavailable(format!("cannot listen at {address}: {cause}"));
@@ -27,6 +31,11 @@ impl Endpoint {
         _ = rustix::net::listen(&socket, 4096);
         let address = socket.local_addr().map_err(refused)?;
         Ok((socket, address))
+    }
+
+    /// Without a token, mutual TLS or `insecure`, refuses a client that another user of the host runs.
+    pub fn check_user(&self, socket: &TcpStream) -> Result<()> {
+        if self.is_private() { user::check(socket) } else { Ok(()) }
     }
 
     /// Has a socket send at once, and notice a peer that has gone.

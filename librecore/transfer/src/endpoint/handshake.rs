@@ -20,7 +20,7 @@ use super::stream::Socket;
 use super::talk::{Talk, lost};
 use super::wait::{Waiter, poll};
 use super::wire::Wire;
-use super::{Channel, Connection, Endpoint, Options, Transport, random, rdma};
+use super::{Channel, Connection, Endpoint, Transport, random, rdma};
 
 const VERSION: u32 = 1;
 
@@ -38,7 +38,7 @@ struct Hello {
 type PassedOver = BTreeMap<String, String>;
 
 pub fn connection(endpoint: &Arc<Endpoint>, mut talk: Talk) -> Result<Connection> {
-    let (candidates, _) = greet(&endpoint.options, &mut talk)?;
+    let (candidates, _) = greet(endpoint, &mut talk)?;
     choose(&mut talk, &candidates, |talk, transport, passed_over| {
         let line = Line::new(&talk.peer, endpoint.options.timeout());
         let (socket, link) = establish(endpoint, talk, transport, &line)?;
@@ -50,7 +50,7 @@ pub fn connection(endpoint: &Arc<Endpoint>, mut talk: Talk) -> Result<Connection
 pub fn channel(endpoint: &Arc<Endpoint>, talk: Talk, tls: Option<rustls::Connection>) -> Result<Channel> {
     let mut talk = talk.for_channel();
     tls.map_or(Ok(()), |tls| talk.start_tls(tls))?;
-    let (candidates, is_read_only) = greet(&endpoint.options, &mut talk)?;
+    let (candidates, is_read_only) = greet(endpoint, &mut talk)?;
     choose(&mut talk, &candidates, |talk, transport, _| {
         let line = Line::new(&talk.peer, endpoint.options.timeout());
         let (socket, link) = establish(endpoint, talk, transport, &line)?;
@@ -76,8 +76,8 @@ pub fn channel(endpoint: &Arc<Endpoint>, talk: Talk, tls: Option<rustls::Connect
 }
 
 /// Gives the transports that both sides take, at least one, and whether the client may only read.
-fn greet(options: &Options, talk: &mut Talk) -> Result<(Vec<Transport>, bool)> {
-    let mut candidates = options.transports();
+fn greet(endpoint: &Endpoint, talk: &mut Talk) -> Result<(Vec<Transport>, bool)> {
+    let mut candidates = endpoint.options.transports();
     let transports = candidates.iter().map(Transport::to_string).collect();
     let mine =
         Hello { versions: vec![VERSION], nonce: random_text(), transports, channel: talk.is_for_channel() };
@@ -94,7 +94,7 @@ fn greet(options: &Options, talk: &mut Talk) -> Result<(Vec<Transport>, bool)> {
         return Err(Error::Unavailable(format!("{} is {found}, not {wanted}", talk.peer)));
     }
     let nonces = if talk.is_client() { [&mine.nonce, &theirs.nonce] } else { [&theirs.nonce, &mine.nonce] };
-    let is_read_only = prove_token(talk, options, nonces)?;
+    let is_read_only = prove_token(talk, endpoint, nonces)?;
 
     candidates.retain(|it| theirs.transports.contains(&it.to_string()));
     if candidates.is_empty() {
@@ -132,14 +132,14 @@ fn choose<T>(
 
 /// The token never crosses the network. The client proves it first, so a stranger gets nothing to guess at.
 /// Says whether it was the `read_token`.
-fn prove_token(talk: &mut Talk, options: &Options, nonces: [&String; 2]) -> Result<bool> {
+fn prove_token(talk: &mut Talk, endpoint: &Endpoint, nonces: [&String; 2]) -> Result<bool> {
     let proof = |side: &str, token: &str| {
         let mac = Hmac::<Sha256>::new_from_slice(token.as_bytes()).expect("a key may have any length");
         mac.chain_update(format!("{side} {} {}", nonces[0], nonces[1]))
     };
     let give = |side, token| proof(side, token).finalize().into_bytes().to_vec();
     // Having no token is proved as the empty one, which a listener with a `read_token` does not take.
-    let (token, read_token) = (options.token.as_deref(), options.read_token.as_deref());
+    let (token, read_token) = (endpoint.options.token.as_deref(), endpoint.options.read_token.as_deref());
     let tokens = [token.or(read_token.is_none().then_some("")), read_token];
     let check = |side, given: Vec<u8>| {
         let proved =
@@ -152,6 +152,7 @@ fn prove_token(talk: &mut Talk, options: &Options, nonces: [&String; 2]) -> Resu
         talk.agree(check("listener", given).map(drop)).map(|()| false)
     } else {
         let proved = check("client", talk.agree(Ok(()))?);
+        let proved = proved.and_then(|token| endpoint.check_user(&talk.wire.socket).map(|()| token));
         talk.agree::<_, ()>(proved.clone().map(|token| give("listener", token)))?;
         talk.agree(Ok(())).map(|()| proved.ok() == read_token)
     }

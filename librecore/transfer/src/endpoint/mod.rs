@@ -27,6 +27,7 @@ mod stream;
 mod talk;
 mod tls;
 mod transfer;
+mod user;
 mod wait;
 mod watchdog;
 mod wire;
