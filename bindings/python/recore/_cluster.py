@@ -145,7 +145,7 @@ def serve(
         timeout: The seconds that a client may stall within a call.
         token: Lets a client read and write; `RECORE_TOKEN` unless given.
         read_token: Lets it only read; `RECORE_READ_TOKEN` unless given.
-        insecure: Whether it may listen beyond loopback with no token or client certificate.
+        insecure: Whether other hosts and users may connect with no token or client certificate.
         tls: PEM files: its "certificate" and "key". With "ca", clients need a certificate that it signed.
         max_call: The most bytes that one write or step may bring.
     """

@@ -64,7 +64,7 @@ struct Options {
     /// Holds the token that lets it only read, in place of RECORE_READ_TOKEN
     #[arg(long, value_name = "FILE")]
     read_token_file: Option<PathBuf>,
-    /// Listen beyond loopback with no token or client certificate
+    /// Let other hosts and users connect with no token or client certificate
     #[arg(long)]
     insecure: bool,
     /// The server's certificate chain, as PEM. Clients must then use TLS

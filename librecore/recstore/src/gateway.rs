@@ -101,6 +101,7 @@ impl Gateway {
 
 fn run(socket: TcpStream, tls: Option<TlsAcceptor>, caller: Caller) -> io::Result<()> {
     let server = &caller.service.server;
+    server.endpoint().check_user(&socket).map_err(io::Error::other)?;
     server.endpoint().tune(&socket)?;
     socket.set_nonblocking(true)?;
     let patience = server.timeout();

@@ -91,11 +91,13 @@ impl Reserve {
 
     fn wanted(&self, state: &State) -> u64 {
         let segment = self.segment_bytes.load(Relaxed) + 2 * PAGE as u64;
+        let entries = self.entry_bytes.load(Relaxed);
         let shares = [
-            self.catalog_bytes.load(Relaxed) + SLACK_BYTES,
-            // Compaction writes them all anew. With the default `keep`, two saves rotate the old ones out.
-            self.manifest_bytes.load(Relaxed) + 2 * self.entry_bytes.load(Relaxed) + SLACK_BYTES,
-            segment,
+            self.catalog_bytes.load(Relaxed) + 2 * PAGE as u64,
+            // Compaction writes them all anew.
+            self.manifest_bytes.load(Relaxed) + entries,
+            // With the default `keep`, it takes two saves before there is anything to compact.
+            segment + 2 * (entries + SLACK_BYTES),
             segment,
         ];
         match state.lent_for() {

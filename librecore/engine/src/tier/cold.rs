@@ -273,9 +273,10 @@ impl Cold {
         Ok(())
     }
 
-    /// Fails if pages that the disk has refused take memory that the budget lacks.
+    /// Fails if pages that the disk has refused take more than the whole budget.
     pub fn check_written(&mut self) -> Result<()> {
-        self.pages.flush().or_else(|cause| if self.home.budget.excess() > 0 { Err(cause) } else { Ok(()) })
+        let result = self.pages.flush();
+        if self.home.budget.limit() < Some(self.charged_bytes()) { result } else { Ok(()) }
     }
 
     pub fn insert(&mut self, entries: &[Entry]) -> Result<()> {

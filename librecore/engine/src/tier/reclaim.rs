@@ -105,7 +105,9 @@ impl Engine {
         let saved = read_manifests(history);
         let mut sources = self.sources(&saved);
         let pinned = history.sweep();
-        sources.retain(|it| it.is_due(goal) && !pinned.is_unreadable(it.part.segment.number));
+        let doubted = history.files.doubted.lock().unwrap().clone();
+        let can_go = |segment| !pinned.is_unreadable(segment) && !doubted.contains(&segment);
+        sources.retain(|it| it.is_due(goal) && can_go(it.part.segment.number));
         if goal != Goal::Merge {
             // Each makes room for the next.
             sources.sort_by_key(Source::needs);
@@ -176,11 +178,13 @@ impl Pass<'_> {
             return u64::MAX;
         }
         let deadline = Instant::now() + self.patience;
-        while self.pinned.has_readers() && Instant::now() < deadline {
+        let holds_any =
+            |pass: &Self| pass.sources.iter().any(|it| pass.pinned.contains(it.part.segment.number));
+        while holds_any(self) && Instant::now() < deadline {
             std::thread::sleep(READER_POLL);
             self.pinned = self.history.sweep();
         }
-        if self.pinned.has_readers() {
+        if holds_any(self) {
             self.patience = Duration::ZERO;
         }
         self.sources.retain(|it| !self.pinned.contains(it.part.segment.number));
@@ -236,7 +240,10 @@ impl Pass<'_> {
             let size = self.history.files.batch_records(record_bytes, table_bytes);
             // The outer error is the read's.
             match live.read(batch, |records| Ok(records.chunks(size).try_for_each(&mut carry))) {
-                Err(Error::Damaged(_)) => break,
+                Err(Error::Damaged(_)) => {
+                    live.segment.doubt();
+                    break;
+                }
                 carried => carried??,
             }
         }

@@ -55,7 +55,7 @@ fn rights(access: u32) -> Result<Access> {
 /// Makes an endpoint. `options` is a JSON object, which may have:
 ///   "transport" "shm", "rdma" or "tcp"; or "auto", for the first of those that works with each peer
 ///   "token"     a secret that both sides must have
-///   "insecure"  false; whether it may listen beyond loopback without a token
+///   "insecure"  false; whether other hosts and users may connect without a token
 ///   "timeout"   30: the seconds that connecting, or one transfer, may take before its connection ends
 ///   "rdma"      an object of RDMA's settings
 #[unsafe(no_mangle)]

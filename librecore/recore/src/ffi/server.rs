@@ -27,7 +27,7 @@ impl Handle for ServerHandle {
 ///   "token"            lets a client read and write; RECORE_TOKEN
 ///   "read_token"       lets it only read; RECORE_READ_TOKEN
 ///   "tls"              {"certificate", "key"}: PEM files; with "ca", clients need a certificate that it signed
-///   "insecure"         false; lets it listen beyond loopback with no token or client certificate
+///   "insecure"         false; lets other hosts and users connect with no token or client certificate
 ///   "transport", "rdma"   as for recore_endpoint_new
 ///   "timeout"          30: the seconds that a client may stall within a call
 ///   "max_call"         "1GiB": the most bytes that one write or step may bring

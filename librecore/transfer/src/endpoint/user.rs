@@ -12,7 +12,7 @@ use rustix::net::{
 const ESTABLISHED: u8 = 1;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 
-/// Refuses all but this process's user, and root.
+/// Refuses all but this process's user, and root. A kernel that names no socket's owner refuses none.
 pub fn check(socket: &TcpStream) -> Result<()> {
     check_among(socket, &[rustix::process::geteuid().as_raw(), 0])
 }
@@ -20,7 +20,9 @@ pub fn check(socket: &TcpStream) -> Result<()> {
 fn check_among(socket: &TcpStream, users: &[u32]) -> Result<()> {
     let ends = socket.peer_addr().ok().zip(socket.local_addr().ok());
     let user = ends.and_then(|(from, to)| ask_netlink(from, to).or_else(|| search_proc(from, to)));
-    if user.is_some_and(|user| users.contains(&user)) {
+    let has_sockets = |file| read_to_string(file).is_ok_and(|table| table.lines().count() > 1);
+    let lists_sockets = || ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(has_sockets);
+    if user.map_or_else(|| !lists_sockets(), |user| users.contains(&user)) {
         return Ok(());
     }
     Err(Error::Denied(
