@@ -136,13 +136,19 @@ class Trainer:
         self.tally["compactions"] += 1
 
     def recover(self):
-        self.store.close(save=False)
-        self.store = self.connect(recover=True)
-        head = self.store.current_checkpoint()
-        assert head.metadata >= self.acknowledged, (
-            f"checkpoint {self.acknowledged} is lost: the head is {head}"
-        )
-        self.store.rollback(head)
+        """The trainer keeps its client, which must go on after this other one's recovery."""
+        with self.connect(recover=True) as other:
+            # Those with no number are what the servers saved as they stopped, at a moment that no model has.
+            head = [it for it in other.checkpoints() if it.metadata][-1]
+            assert head.metadata >= self.acknowledged, (
+                f"checkpoint {self.acknowledged} is lost: the newest is {head}"
+            )
+            other.rollback(head)
+            for stopped in (it for it in other.checkpoints() if not it.metadata):
+                other.drop_checkpoint(stopped)
+                self.tally["saves kept by recovery"] += 1
+        with suppress(recore.LostUpdatesError):  # It is told of the rollback, once.
+            len(self.store.table("item"))
         self.models = copy.deepcopy(self.saved[head.metadata])
         self.check_all()
         self.tally["recoveries"] += 1

@@ -72,6 +72,7 @@ def test_the_client_is_killed_at_each_request_of_a_checkpoint(serve, proxied, sp
         assert counted(store.table("t")) == head + 1
         old, head = head, recovered(cluster)
         outcomes.add(head - old)
+        store = cluster.connect()
     assert outcomes == {0, 1}
 
 

@@ -6,7 +6,7 @@ use recore_common::{Error, Result};
 use recore_engine::{Catalog, Place, Shard, random};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Outcome;
+use crate::wire::{Outcome, Rollback};
 
 /// For each table, its latest clients and the times of their last changes, in order.
 pub type LastChanges = BTreeMap<String, Vec<(u64, u64)>>;
@@ -21,7 +21,7 @@ pub struct Notes {
     pub incarnation: u64,
     /// Whether it has taken a change that none of its files holds.
     pub has_unsaved_changes: bool,
-    /// Of the changes that it has applied. It counts only while none is unsaved.
+    /// Of the changes that it has applied. While any is unsaved, it counts only for `resume`.
     pub tally: u64,
     /// The uid of what it saved as it last stopped, if that is newer than the head.
     pub resume: Option<String>,
@@ -30,6 +30,12 @@ pub struct Notes {
     /// As it last stopped.
     #[serde(default)]
     pub writers: LastChanges,
+    /// The uid of the store's head, which tells if the catalog has lost that while the server was away.
+    #[serde(default)]
+    pub head: Option<String>,
+    /// The latest, oldest first.
+    #[serde(default)]
+    pub rollbacks: Vec<Rollback>,
 }
 
 impl Notes {
@@ -43,6 +49,8 @@ impl Notes {
             resume: None,
             sessions: BTreeMap::new(),
             writers: BTreeMap::new(),
+            head: None,
+            rollbacks: Vec::new(),
         }
     }
 

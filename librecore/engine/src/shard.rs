@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::index::mix;
-use crate::{Catalog, Checkpoint, Engine, Error, LocalDisk, Result, Snapshot};
+use crate::storage::{Layout, Manifest, SavedTable};
+use crate::{Catalog, Checkpoint, Description, Dropped, Engine, Error, LocalDisk, Result, Snapshot};
 
 /// Keys fall into this many partitions, by a hash that never changes. Shards get whole partitions.
 pub const PARTITIONS: usize = 1024;
@@ -76,6 +77,17 @@ impl Catalog {
         }
     }
 
+    /// Lists one that is set aside, as the newest. It ends no other, and becomes the head only if there is none.
+    pub fn list_aside(&mut self, uid: &str) -> Result<()> {
+        let Some(at) = self.aside.iter().position(|it| it.uid == uid) else {
+            return self.find(uid).map(drop);
+        };
+        let new = self.aside.remove(at);
+        (self.head, self.next_id) = (self.head.or(Some(new.id)), self.next_id.max(new.id.saturating_add(1)));
+        self.checkpoints.push(new);
+        Ok(())
+    }
+
     /// Makes the list of checkpoints that of another shard, taking them from those listed or set aside here.
     pub fn follow(&mut self, leader: &Self) -> Result<()> {
         let own = |theirs: &Checkpoint| {
@@ -103,6 +115,29 @@ impl Engine {
 
     pub(crate) fn place(&self) -> Place {
         *self.place.lock().unwrap()
+    }
+
+    /// Writes a checkpoint that shares the records of the one whose uid is `from`, and has `place` put it in the
+    /// catalog. Those of `tables` that the other lacks are in it too, with no rows.
+    pub fn restate(
+        &self,
+        from: Option<&str>,
+        new: Checkpoint,
+        tables: Vec<Description>,
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<()> {
+        let (history, _alone) = (self.history()?, self.upkeep.lock().unwrap());
+        let loaded = from.map_or(Ok(None), |uid| history.load(Some(uid)))?;
+        let mut manifest = loaded.map_or_else(Manifest::default, |loaded| loaded.manifest);
+        for table in tables {
+            table.check()?;
+            if let Err(at) = manifest.tables.binary_search_by(|own| own.description.name.cmp(&table.name)) {
+                let description = Description { dropped: Dropped::default(), ..table };
+                let (rows, counters) = (Layout::default(), Layout::default());
+                manifest.tables.insert(at, SavedTable { description, rows, counters });
+            }
+        }
+        history.commit(&manifest, new, place).map(drop)
     }
 
     /// Replaces the catalog atomically, and removes the files that it no longer needs.

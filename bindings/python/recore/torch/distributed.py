@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +28,13 @@ __all__ = ["connect", "open"]
 _TIMEOUT = 600.0
 
 _File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Apart(recore.Ranks):
+    """Ranks that each take steps of their own. A rollback by one is still no news to the others."""
+
+    apart: bool = True
 
 
 class _SharedStore(recore.Store):
@@ -79,6 +87,8 @@ def _meet(parting: ExitStack, group: dist.ProcessGroup | None, mode: str, timeou
 def _join(parting: ExitStack, team: Team, servers: str | Iterable[str], **options: Any) -> recore.Store:
     if team.is_sync:
         options.update(ranks=recore.Ranks(team.name, team.rank, team.size), gradient_scale=1 / team.size)
+    elif options.get("transport") != "grpc":  # RecStore's protocol has no ranks, and no rollbacks.
+        options.update(ranks=_Apart(team.name, team.rank, team.size))
     clients: list[recore.Store] = []
 
     def connect() -> None:

@@ -14,17 +14,19 @@ use crate::wire::{Alter, Ask, Kind, Listing};
 
 impl Scanned for Client {
     fn list_keys(&self, table: &Table, from: Position, keys: &mut Vec<u64>) -> Result<Option<Position>> {
-        table.check_alive()?;
-        let listing: Listing =
-            self.ask_one(&mut self.lane(), from.shard, &Ask::List { table: table.name().into(), from })?;
-        keys.extend(listing.keys);
-        let next_shard =
-            || Some(from.shard + 1).filter(|shard| self.shards().contains(shard)).map(Position::of_shard);
-        self.check_whole().map(|()| listing.next.filter(|next| next.shard == from.shard).or_else(next_shard))
+        self.call(|| {
+            table.check_alive()?;
+            let listing: Listing =
+                self.ask_one(&mut self.lane(), from.shard, &Ask::List { table: table.name().into(), from })?;
+            keys.extend(listing.keys);
+            let next_shard =
+                || Some(from.shard + 1).filter(|shard| self.shards().contains(shard)).map(Position::of_shard);
+            Ok(listing.next.filter(|next| next.shard == from.shard).or_else(next_shard))
+        })
     }
 
     fn look(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.read(parts, true)
+        self.call(|| self.read(parts, true))
     }
 }
 
@@ -55,8 +57,13 @@ impl Backend for Client {
     }
 
     fn flush(&self) -> Result<()> {
-        self.finish_all()?;
-        self.send_rates()
+        self.call(|| {
+            self.finish_all()?;
+            if self.loss().is_none() {
+                self.check_not_undone()?;
+            }
+            self.send_rates()
+        })
     }
 
     fn close(&self, saves: bool) -> Result<()> {
@@ -69,7 +76,7 @@ impl Backend for Client {
     }
 
     fn create_table(&self, name: &str, width: usize, schema: Schema, exist_ok: bool) -> Result<Arc<Table>> {
-        self.create(name, width, schema, exist_ok)
+        self.call(|| self.create(name, width, schema, exist_ok))
     }
 
     fn table(&self, name: &str) -> Result<Option<Arc<Table>>> {
@@ -77,11 +84,11 @@ impl Backend for Client {
     }
 
     fn drop_table(&self, name: &str) -> Result<bool> {
-        self.remove(name)
+        self.call(|| self.remove(name))
     }
 
     fn configure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
-        self.reconfigure(table, edit)
+        self.call(|| self.reconfigure(table, edit))
     }
 
     fn describe(&self, table: &Table) -> Result<Description> {
@@ -89,9 +96,11 @@ impl Backend for Client {
     }
 
     fn table_stats(&self, table: &Table) -> Result<TableStats> {
-        table.check_alive()?;
-        let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
-        self.check_whole().map(|()| self.total(table.name(), shards).expect("there is a shard"))
+        self.call(|| {
+            table.check_alive()?;
+            let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
+            Ok(self.total(table.name(), shards).expect("there is a shard"))
+        })
     }
 
     fn client(&self) -> Option<u64> {
@@ -114,28 +123,28 @@ impl Backend for Client {
 
     fn set_steps(&self, table: &Table, steps: u64) -> Result<()> {
         self.engine.set_steps(table, steps)?;
-        self.alter(&Alter::SetSteps { name: table.name().into(), steps }).map(drop)
+        self.call(|| self.alter(&Alter::SetSteps { name: table.name().into(), steps })).map(drop)
     }
 
     fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.read(parts, false)
+        self.call(|| self.read(parts, false))
     }
 
     fn contains(&self, table: &Table, keys: &[u64], found: &mut [u8]) -> Result<()> {
-        self.read_keys(Kind::Contains, table, keys, found)
+        self.call(|| self.read_keys(Kind::Contains, table, keys, found))
     }
 
     fn prefetch(&self, table: &Arc<Table>, keys: &[u64]) -> Result<()> {
         let is_of_use = self.greetings().iter().any(|it| it.is_tiered);
-        self.read_keys(Kind::Prefetch, table, if is_of_use { keys } else { &[] }, &mut [])
+        self.call(|| self.read_keys(Kind::Prefetch, table, if is_of_use { keys } else { &[] }, &mut []))
     }
 
     fn write(&self, parts: Vec<Write>) -> Result<()> {
-        self.write_rows(&parts)
+        self.call(|| self.write_rows(&parts))
     }
 
     fn update(&self, parts: Vec<Gradients>) -> Result<()> {
-        self.take_steps(&parts)
+        self.call(|| self.take_steps(&parts))
     }
 
     fn accumulate(&self, parts: Vec<Gradients>) -> Result<()> {
@@ -148,24 +157,24 @@ impl Backend for Client {
     }
 
     fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
-        self.step_gathered(tables, keeps)
+        self.call(|| self.step_gathered(tables, keeps))
     }
 
     fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
         let scale = self.options.gradient_scale.unwrap_or(1.0).abs();
         match self.options.ranks {
-            Some(_) => self.joint_norm(tables, order),
+            Some(_) => self.call(|| self.joint_norm(tables, order)),
             None => self.engine.gradient_norm(tables, order).map(|norm| f64::from(norm as f32 * scale)),
         }
     }
 
     fn delete(&self, table: &Table, keys: &[u64]) -> Result<u64> {
-        self.delete_rows(table, keys)
+        self.call(|| self.delete_rows(table, keys))
     }
 
     fn clear(&self, table: &Table) -> Result<()> {
         table.check_alive()?;
-        self.alter(&Alter::Clear { name: table.name().into() })?;
+        self.call(|| self.alter(&Alter::Clear { name: table.name().into() }))?;
         self.engine.clear(table)
     }
 
@@ -174,7 +183,7 @@ impl Backend for Client {
     }
 
     fn checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
-        self.take_checkpoint(label, begun)
+        self.call(|| self.take_checkpoint(label, begun))
     }
 
     fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
@@ -204,6 +213,6 @@ impl Backend for Client {
     }
 
     fn compact(&self) -> Result<()> {
-        self.compact_shards()
+        self.call(|| self.compact_shards())
     }
 }

@@ -1,7 +1,9 @@
 //! Calls that change the store: on every shard, exactly once.
 //!
-//! One that may have reached only some is kept, with its lane, until it is finished or rolled back.
+//! One that may have reached only some is kept, with its lane, until it is finished or rolled back. It is sent in
+//! one epoch only: a rollback has undone it on all the shards, or none will take it.
 
+use std::sync::MutexGuard;
 use std::time::Instant;
 
 use recore_common::{Error, Result, require};
@@ -22,6 +24,7 @@ pub struct Change {
     /// The tables, if it is a step with what they had gathered.
     pub step_of: Vec<String>,
     header: Header,
+    epoch: u64,
     /// For each shard: its last word, once it has given one.
     results: Vec<Option<Result<u64>>>,
     /// For each shard: whether this try is for it, and whether it has been sent there.
@@ -43,6 +46,7 @@ impl Change {
             is_led: false,
             step_of: Vec::new(),
             header: Header::of(kind),
+            epoch: 0,
             results: vec![None; count],
             is_due: vec![false; count],
             is_sent: vec![false; count],
@@ -51,6 +55,24 @@ impl Change {
 
     pub fn for_step_of(self, step_of: Vec<String>) -> Self {
         Self { step_of, ..self }
+    }
+
+    /// Makes it the lane's next, and one that no shard has had.
+    fn begin(&mut self, client: &Client, lane: &Lane) -> Result<()> {
+        (self.header.number, self.epoch) = (lane.finished + 1, client.epoch());
+        self.results.fill(None);
+        self.is_sent.fill(false);
+        client.check_not_undone()
+    }
+
+    fn is_applied(&self) -> bool {
+        self.results.iter().flatten().any(has_changed)
+    }
+
+    fn note(&self, client: &Client) {
+        if self.kind != Kind::Norm {
+            client.note_change(self.epoch);
+        }
     }
 
     fn is_in_doubt_anywhere(&self) -> bool {
@@ -95,8 +117,17 @@ impl Exchange for Change {
         Ok(())
     }
 
-    fn is_in_doubt(&self, shard: usize) -> bool {
-        self.is_sent[shard]
+    fn check(&self, client: &Client, shard: usize, knows_session: bool) -> Result<()> {
+        let is_forgotten = self.is_sent[shard] && !knows_session;
+        if self.epoch != client.epoch() {
+            is_forgotten.then(|| self.note(client));
+            return Err(Error::Unavailable("the store was rolled back during the call".into()));
+        }
+        if is_forgotten {
+            let text = "the server no longer knows whether it applied a call; roll back";
+            return Err(client.note_hidden_loss(client.at(shard, Error::LostUpdates(text.into()))));
+        }
+        client.check_sound()
     }
 }
 
@@ -109,12 +140,7 @@ impl Exchange for Reaching {
     }
 
     fn send(&mut self, _: usize, _: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
-        lane::send(
-            channel,
-            Kind::Ask,
-            &wire::to_json(&wire::Ask::Describe { table: String::new() }),
-            deadline,
-        )
+        lane::send(channel, Kind::Ask, &wire::to_json(&wire::Ask::describe("")), deadline)
     }
 
     fn take(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
@@ -170,17 +196,22 @@ impl Client {
         let mut reaching = Reaching(lane.channels.iter().map(Option::is_none).collect());
         let unreached = self.try_exchange(&mut lane, &mut reaching, deadline).into_iter().flatten().next();
         unreached.map_or(Ok(()), |failure| Err(failure.cause))?;
-        change.header.number = lane.finished + 1;
+        change.begin(self, &lane)?;
         self.attempt(lane, change, deadline)
     }
 
+    /// Without those that a rollback has settled.
+    pub(super) fn unfinished(&self) -> MutexGuard<'_, Vec<Unfinished>> {
+        let mut unfinished = self.unfinished.lock().unwrap();
+        unfinished.retain(|it| it.1.epoch == self.epoch());
+        unfinished
+    }
+
     pub(super) fn check_unfinished(&self, may_pass: impl Fn(&Change) -> bool) -> Result<()> {
-        if self.unfinished.lock().unwrap().iter().all(|it| may_pass(&it.1)) {
+        if self.unfinished().iter().all(|it| may_pass(&it.1)) {
             return Ok(());
         }
-        Err(Error::Unavailable(
-            "an earlier call is unfinished; first flush the store, or roll it back".into(),
-        ))
+        Err(Error::Unavailable("an earlier call is unfinished; first flush the store".into()))
     }
 
     pub(super) fn finish_all(&self) -> Result<()> {
@@ -190,7 +221,7 @@ impl Client {
 
     /// `None` if no unfinished change is that one.
     pub(super) fn finish_where(&self, is_it: impl Fn(&Change) -> bool) -> Option<Result<Outcomes>> {
-        let mut unfinished = self.unfinished.lock().unwrap();
+        let mut unfinished = self.unfinished();
         let at = unfinished.iter().position(|it| is_it(&it.1))?;
         let Unfinished(lane, change) = unfinished.remove(at);
         drop(unfinished);
@@ -199,28 +230,38 @@ impl Client {
 
     /// The numbers of the unfinished changes, so that a rollback can undo them wherever they still are.
     pub(super) fn unfinished_numbers(&self) -> Numbers {
-        self.unfinished.lock().unwrap().iter().map(|it| (it.0.session, it.1.header.number)).collect()
+        self.unfinished().iter().map(|it| (it.0.session, it.1.header.number)).collect()
     }
 
     fn attempt(&self, mut lane: Lent, mut change: Change, deadline: Instant) -> Result<Outcomes> {
         let is_joint = self.options.ranks.is_some() && matches!(change.kind, Kind::Update | Kind::Norm);
         let _alone = is_joint.then(|| self.meeting.lock().unwrap());
-        let known_loss = self.check_whole().err();
-        change.header.attempt += 1;
-        let leaders = if change.is_led { 1 } else { 0 };
-        let mut failure = None;
-        for stage in [0..leaders, leaders..change.frames.len()] {
-            if failure.is_none() && change.results[..stage.start].iter().all(|it| matches!(it, Some(Ok(_)))) {
-                self.shards()
-                    .for_each(|at| change.is_due[at] = stage.contains(&at) && change.results[at].is_none());
-                failure = self.send_due(&mut lane, &mut change, deadline);
+        let known_loss = self.loss();
+        let failure = loop {
+            let failure = self.send_stages(&mut lane, &mut change, deadline);
+            if failure.is_none() || change.epoch == self.epoch() {
+                break failure;
             }
-        }
+            match self.came_before_rollback(&mut lane, &change, deadline) {
+                Ok(true) => {
+                    change.results.iter_mut().for_each(|result| _ = result.get_or_insert(Ok(0)));
+                    break None;
+                }
+                Ok(false) => {
+                    lane.finished = change.header.number;
+                    change.begin(self, &lane)?;
+                }
+                Err(cause) => break Some(cause),
+            }
+        };
 
-        let is_applied = change.results.iter().flatten().any(has_changed);
+        let is_applied = change.is_applied();
+        if is_applied || change.is_in_doubt_anywhere() {
+            change.note(self);
+        }
         if let Some(cause) = failure.as_ref().filter(|_| is_applied || change.is_in_doubt_anywhere()) {
             // After a loss it can never be finished, so other clients must not wait for that.
-            let is_lost = self.check_whole().is_err();
+            let is_lost = self.loss().is_some();
             if is_lost {
                 lane.hang_up();
             }
@@ -245,6 +286,27 @@ impl Client {
             Some(cause) => Err(cause),
             None => Ok(outcomes),
         }
+    }
+
+    /// If not, no shard has had it, or ever will. A norm is always taken again, since its result is gone.
+    fn came_before_rollback(&self, lane: &mut Lane, change: &Change, deadline: Instant) -> Result<bool> {
+        // Shard 0 is rolled back first, and is told of the changes that any shard had.
+        let greeting = lane.greet(self, 0, deadline).map_err(|cause| self.at(0, cause))?;
+        Ok(change.kind != Kind::Norm && (change.is_applied() || greeting.applied == change.header.number))
+    }
+
+    fn send_stages(&self, lane: &mut Lane, change: &mut Change, deadline: Instant) -> Option<Error> {
+        change.header.attempt += 1;
+        let leaders = if change.is_led { 1 } else { 0 };
+        let mut failure = None;
+        for stage in [0..leaders, leaders..change.frames.len()] {
+            if failure.is_none() && change.results[..stage.start].iter().all(|it| matches!(it, Some(Ok(_)))) {
+                self.shards()
+                    .for_each(|at| change.is_due[at] = stage.contains(&at) && change.results[at].is_none());
+                failure = self.send_due(lane, change, deadline);
+            }
+        }
+        failure
     }
 
     /// Gives the first failure that another try might cure.

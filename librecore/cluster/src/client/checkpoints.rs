@@ -16,20 +16,20 @@ use super::Client;
 use super::exchange::Exchange;
 use super::lane::{self, Lane};
 use super::progress::Progress;
-use crate::wire::{self, Ask, Header, Kind, Numbers, Presence, Status, malformed};
+use crate::wire::{self, Ask, Header, Kind, Numbers, Presence, Rollback, Status, malformed};
 
 /// Before another try: after a broken connection, and after one that held up all changes in vain.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(1500));
 
 /// All the shards' locks.
-struct Locked<'a> {
-    client: &'a Client,
+pub struct Locked<'a> {
+    pub client: &'a Client,
     lane: &'a mut Lane,
-    statuses: Vec<Status>,
+    pub statuses: Vec<Status>,
 }
 
 impl Locked<'_> {
-    fn ask<T: serde::de::DeserializeOwned>(
+    pub fn ask<T: serde::de::DeserializeOwned>(
         &mut self,
         shards: std::ops::Range<usize>,
         ask: &Ask,
@@ -37,15 +37,20 @@ impl Locked<'_> {
         self.client.ask(self.lane, shards, ask, false)
     }
 
-    fn all(&mut self, ask: &Ask) -> Result<()> {
+    pub fn all(&mut self, ask: &Ask) -> Result<()> {
         self.ask::<()>(self.client.shards(), ask).map(drop)
     }
 
-    fn catalog(&self) -> Result<&Catalog> {
+    pub fn catalog(&self) -> Result<&Catalog> {
         self.statuses[0].catalog.as_ref().ok_or_else(|| malformed("status"))
     }
 
-    fn follow(&mut self, leader: Catalog) -> Result<()> {
+    /// The statuses are from before the shards followed shard 0, or were held.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.ask(self.client.shards(), &Ask::Status).map(|statuses| self.statuses = statuses)
+    }
+
+    pub fn follow(&mut self, leader: Catalog) -> Result<()> {
         self.ask::<()>(1..self.statuses.len(), &Ask::Follow { leader }).map(drop)
     }
 
@@ -80,20 +85,34 @@ impl Locked<'_> {
         ))
     }
 
-    fn roll_back(&mut self, uid: Option<String>) -> Result<()> {
+    pub fn roll_back(&mut self, to: Option<&Checkpoint>) -> Result<()> {
         let mut undone = self.hold()?.numbers();
         undone.extend(self.client.unfinished_numbers());
+        self.refresh()?;
+        let id = to.map(|it| it.id);
+        let is_there = |it: &Status| {
+            !it.is_changed && !it.has_lost_updates && it.catalog.as_ref().is_some_and(|it| it.head == id)
+        };
+        let record = Rollback {
+            // Every shard has greeted the client in its own epoch, or it would have refused the lock.
+            epoch: self.client.epoch().saturating_add(1),
+            to: id.unwrap_or(0),
+            by: self.client.party.clone(),
+            undid_nothing: self.statuses.iter().all(is_there),
+        };
         self.all(&Ask::PrepareRollBack)?;
         // Shard 0 first, since the others follow its head.
-        let roll_back = Ask::RollBack { uid, undone };
+        let roll_back =
+            Ask::RollBack { uid: to.map(|it| it.uid.clone()), undone, record: Some(record.clone()) };
         self.ask::<()>(0..1, &roll_back)?;
         self.ask::<()>(1..self.statuses.len(), &roll_back)?;
         self.client.unfinished.lock().unwrap().clear();
-        self.accept_incarnations();
+        self.client.note_rollback(&record);
+        self.start_afresh();
         Ok(())
     }
 
-    fn is_torn(&mut self) -> Result<bool> {
+    pub fn is_torn(&mut self) -> Result<bool> {
         let progress = self.hold()?;
         if !progress.is_torn() && progress.on_the_way().any(|it| it.presence == Presence::Away) {
             return Err(Error::Pending("a client has just gone, with a call on only some shards".into()));
@@ -101,16 +120,15 @@ impl Locked<'_> {
         Ok(progress.is_torn())
     }
 
-    fn accept_incarnations(&self) {
-        *self.client.incarnations.lock().unwrap() = self.statuses.iter().map(|it| it.incarnation).collect();
-        *self.client.loss.lock().unwrap() = None;
+    pub fn start_afresh(&self) {
+        self.client.start_afresh(self.statuses.iter().map(|it| it.incarnation).collect());
     }
 }
 
 impl Client {
     /// Runs `body` with every shard's lock and shard 0's list of checkpoints. A broken connection loses its
     /// lock, so then it all begins again, until the shards have failed it for a whole timeout.
-    fn locked<T>(&self, mut body: impl FnMut(&mut Locked) -> Result<T>) -> Result<T> {
+    pub(super) fn locked<T>(&self, mut body: impl FnMut(&mut Locked) -> Result<T>) -> Result<T> {
         let (mut lane, mut deadline) = (self.lane(), None);
         loop {
             let started = Instant::now();
@@ -143,7 +161,8 @@ impl Client {
             let statuses = locked.ask(shards, &Ask::Lock)?;
             locked.statuses.extend(statuses);
         }
-        if self.check_can_checkpoint().is_ok() {
+        // A damaged leader's list may lack checkpoints that its directory will have again, once that is mended.
+        if self.check_can_checkpoint().is_ok() && locked.statuses[0].damage.is_none() {
             locked.follow(locked.catalog()?.clone())?;
         }
         Ok(locked)
@@ -167,53 +186,42 @@ impl Client {
     pub(super) fn take_checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
         self.check_can_checkpoint().and(self.check_whole())?;
         self.check_finished().and_then(|()| self.send_rates())?;
-        let mut cut = None;
+        let (mut cut, changes) = (None, self.changes());
         self.locked(|locked| {
-            let uid = match &cut {
-                Some(uid) => String::clone(uid),
+            let Checkpoint { id, uid, .. } = match &cut {
+                Some(new) => Checkpoint::clone(new),
                 None => {
                     self.check_whole()?;
                     let new = Checkpoint::new(locked.catalog()?.next_id, label.clone());
                     let targets = locked.hold_for_cut()?;
                     locked.all(&Ask::Cut { checkpoint: new.clone(), targets })?;
                     begun(new.clone());
-                    cut.insert(new.uid).clone()
+                    cut.insert(new).clone()
                 }
             };
             locked.all(&Ask::Await { uid: uid.clone() })?;
-            locked.lead(&Ask::Commit { uid })
+            locked.lead(&Ask::Commit { uid }).map(|()| self.note_checkpoint(id, changes))
         })
     }
 
     pub(super) fn roll_back_to(&self, which: &str) -> Result<()> {
         self.check_can_checkpoint()?;
         self.locked(|locked| {
-            let uid = locked.catalog()?.find(which)?.uid.clone();
-            locked.all(&Ask::Verify { uid: uid.clone() })?;
-            locked.roll_back(Some(uid))
+            let checkpoint = locked.catalog()?.find(which)?.clone();
+            locked.all(&Ask::Verify { uid: checkpoint.uid.clone() })?;
+            if locked.statuses[0].damage.is_some() {
+                locked.follow(locked.catalog()?.clone())?;
+            }
+            locked.roll_back(Some(&checkpoint))
         })?;
         self.reload_tables()
-    }
-
-    /// Puts a store that has lost updates, or has half a call, at its head, unless another client just has.
-    pub(super) fn recover(&self) -> Result<()> {
-        self.check_writable()?;
-        self.locked(|locked| {
-            let head =
-                locked.statuses[0].catalog.as_ref().and_then(Catalog::head).map(|head| head.uid.clone());
-            if locked.statuses.iter().any(|it| it.has_lost_updates) || head.is_some() && locked.is_torn()? {
-                return locked.roll_back(head);
-            }
-            locked.accept_incarnations();
-            Ok(())
-        })
     }
 
     /// Finishes the dropping of a table that a client left half done, so that its rows cannot come back.
     pub(super) fn drop_leftover(&self, name: &str) -> Result<()> {
         self.locked(|locked| {
-            locked.hold()?;
-            match locked.ask::<Option<Description>>(0..1, &Ask::Describe { table: name.into() })?[..] {
+            self.check_whole().and_then(|()| locked.hold())?;
+            match locked.ask::<Option<Description>>(0..1, &Ask::describe(name))?[..] {
                 [None] => locked.all(&Ask::DropLeftover { table: name.into() }),
                 _ => Ok(()),
             }
@@ -266,8 +274,11 @@ struct Download<'a> {
 }
 
 impl Exchange for Download<'_> {
-    const NEEDS_ROWS: bool = false;
     const IS_PATIENT: bool = true;
+
+    fn check(&self, _: &Client, _: usize, _: bool) -> Result<()> {
+        Ok(())
+    }
 
     /// Records that came twice would damage the copy.
     fn reconnects(&self) -> bool {

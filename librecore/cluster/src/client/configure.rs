@@ -15,8 +15,7 @@ impl Client {
     pub(super) fn reconfigure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
         let (_alone, deadline, name) = (self.naming.lock().unwrap(), self.deadline(), table.name());
         loop {
-            let shards: Vec<Option<Description>> =
-                self.ask_all(&mut self.lane(), &Ask::Describe { table: name.into() })?;
+            let shards: Vec<Option<Description>> = self.ask_all(&mut self.lane(), &Ask::describe(name))?;
             self.adopt(name, shards[0].as_ref()).and_then(|_| table.check_alive())?;
             shards[0].as_ref().map_or(Ok(()), |it| self.take_rate_unless_own(table, it.schema))?;
             let (old, schema) = (table.schema(), edit(table.schema())?);

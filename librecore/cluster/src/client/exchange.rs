@@ -23,8 +23,6 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_m
 const PING: Duration = Duration::from_millis(200);
 
 pub trait Exchange {
-    /// Whether it must fail once a server is known to have lost updates.
-    const NEEDS_ROWS: bool = true;
     /// Whether one shard's failure leaves the others' replies still wanted.
     const OUTLASTS_FAILURE: bool = false;
     /// Whether any word from a shard puts off the deadline.
@@ -43,9 +41,9 @@ pub trait Exchange {
     /// Takes a frame of the reply.
     fn take(&mut self, shard: usize, request: usize, frame: &[u8]) -> Result<()>;
 
-    /// Whether the shard may have applied it without saying so.
-    fn is_in_doubt(&self, _shard: usize) -> bool {
-        false
+    /// Whether it may be sent to the shard, which is connected, and may not know the session.
+    fn check(&self, client: &Client, _shard: usize, _knows_session: bool) -> Result<()> {
+        client.check_whole()
     }
 
     /// Whether a broken connection is made again.
@@ -133,15 +131,7 @@ impl<E: Exchange> Round<'_, E> {
         }
         let is_new = self.lane.channels[shard].is_none();
         let is_known = !is_new || self.lane.greet(self.client, shard, self.deadline)?.knows_session;
-        if E::NEEDS_ROWS {
-            self.client.check_whole()?;
-        }
-        if !is_known && self.exchange.is_in_doubt(shard) {
-            self.lane.channels[shard] = None;
-            let cause =
-                Error::LostUpdates("the server no longer knows whether it applied a call; roll back".into());
-            return Err(self.client.loss.lock().unwrap().insert(self.client.at(shard, cause)).clone());
-        }
+        self.exchange.check(self.client, shard, is_known)?;
         let (progress, channel) = (&mut self.shards[shard], self.lane.channels[shard].as_mut());
         let channel = channel.expect("it is connected");
         progress.retry = None;
@@ -183,8 +173,10 @@ impl<E: Exchange> Round<'_, E> {
             Kind::More | Kind::Done => self.exchange.take(shard, progress.answered, frame)?,
             Kind::Refused => {
                 let cause = self.client.at(shard, wire::from_json(&frame[Header::BYTES..])?);
-                if let Error::NotFound(_) = cause {
-                    self.client.confirmed.lock().unwrap().clear();
+                match cause {
+                    Error::NotFound(_) => self.client.confirmed.lock().unwrap().clear(),
+                    Error::LostUpdates(_) => _ = self.client.note_loss(cause.clone()),
+                    _ => {}
                 }
                 progress.failure = Some(Failure { cause, is_refusal: true });
             }
@@ -275,7 +267,9 @@ impl Client {
         reconnects: bool,
     ) -> Result<Vec<T>> {
         let replies = self.shards().map(|shard| shards.contains(&shard).then(Vec::new)).collect();
-        let mut asking = Asking { body: wire::to_json(ask), replies, reconnects };
+        lane.is_watching &= !ask.ends_watch();
+        let needs_rows = matches!(ask, Ask::SetRates { .. } | Ask::TableStats { .. } | Ask::List { .. });
+        let mut asking = Asking { body: wire::to_json(ask), replies, reconnects, needs_rows };
         self.exchange(lane, &mut asking)?;
         let parse = |shard: usize| wire::from_json(asking.replies[shard].as_deref().unwrap_or_default());
         shards.map(|shard| parse(shard).map_err(|cause| self.at(shard, cause))).collect()
@@ -295,11 +289,15 @@ struct Asking {
     /// `None` for a shard that is not asked.
     replies: Vec<Option<Vec<u8>>>,
     reconnects: bool,
+    needs_rows: bool,
 }
 
 impl Exchange for Asking {
-    const NEEDS_ROWS: bool = false;
     const IS_PATIENT: bool = true;
+
+    fn check(&self, client: &Client, _: usize, _: bool) -> Result<()> {
+        if self.needs_rows { client.check_whole() } else { Ok(()) }
+    }
 
     fn reconnects(&self) -> bool {
         self.reconnects

@@ -16,6 +16,8 @@ pub struct Lane {
     /// The number of its last change that is over.
     pub finished: u64,
     pub channels: Vec<Option<Channel>>,
+    /// Whether shard 0 will end its connection once a table may have gone.
+    pub is_watching: bool,
     /// Kept between calls, which spares them its page faults.
     pub scratch: Vec<f32>,
 }
@@ -26,6 +28,7 @@ impl Lane {
             session: random(),
             finished: 0,
             channels: client.shards().map(|_| None).collect(),
+            is_watching: false,
             scratch: Vec::new(),
         }
     }
@@ -36,6 +39,7 @@ impl Lane {
         let (channel, greeting) = self.open(client, shard, deadline)?;
         client.recognize(shard, &greeting, head)?;
         self.channels[shard] = Some(channel);
+        self.is_watching &= shard > 0;
         Ok(greeting)
     }
 
@@ -62,6 +66,11 @@ impl Lane {
             _ => return Err(malformed("greeting")),
         };
         Ok((channel, greeting))
+    }
+
+    /// Whether no table has gone since it began to watch. It does not wait.
+    pub fn has_seen_no_drop(&mut self) -> bool {
+        self.is_watching && self.channels[0].as_mut().is_some_and(|channel| channel.check().is_ok())
     }
 
     /// Ends its connections, and so any locks that they hold.

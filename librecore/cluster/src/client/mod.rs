@@ -14,7 +14,9 @@ mod pack;
 mod poll;
 mod progress;
 mod read;
+mod recovery;
 mod routing;
+mod standing;
 mod tables;
 mod write;
 
@@ -33,22 +35,23 @@ use crate::wire::{Ask, Greeting, Seat};
 use change::Unfinished;
 use lane::Lane;
 use routing::Routings;
+use standing::Standing;
 
 /// Any number of threads may use it at once. Each call has a connection to every shard to itself.
 pub struct Client {
     /// All its sessions have it.
     id: u64,
+    /// As `Rollback::by`.
+    party: String,
     engine: Engine,
     endpoint: Arc<Endpoint>,
     options: Options,
     timeout: Duration,
     /// What each server first said. One with another id later is another server.
     greetings: OnceLock<Vec<Greeting>>,
-    incarnations: Mutex<Vec<u64>>,
     /// The highest id that it has seen as a head. Every shard has had a part in that checkpoint.
     head: AtomicU64,
-    /// Set once a server is found to have lost updates, until this client has rolled the store back.
-    loss: Mutex<Option<Error>>,
+    standing: Mutex<Standing>,
     idle: Mutex<Vec<Lane>>,
     polling: Mutex<Option<Lane>>,
     /// The lanes that are in calls.
@@ -61,7 +64,7 @@ pub struct Client {
     routings: Routings,
     /// Each table's learning rate, as the servers last gave or got it outside a step.
     agreed_rates: Mutex<BTreeMap<String, f64>>,
-    /// The tables that the servers have confirmed since they last missed one. Ops look theirs up at every call.
+    /// The tables that shard 0 has confirmed since a lane last began to watch. Ops look theirs up at every call.
     confirmed: Mutex<BTreeSet<String>>,
     is_closed: AtomicBool,
 }
@@ -82,21 +85,25 @@ impl Client {
     pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
         require!(!options.contains_key("insecure"), "insecure is an option of servers");
         let (endpoint, timeout) = options::endpoint(&mut options, &[("token", "RECORE_TOKEN")])?;
-        let options: Options = options::rest(options)?;
+        // Ranks that take their steps apart have no seats, but are one party to a rollback.
+        let is_apart = options.get("ranks").is_some_and(|ranks| ranks["apart"] == true);
+        let (mut options, id): (Options, _) = (options::rest(options)?, random());
+        let party = options.ranks.as_ref().map_or_else(|| format!("{id:016x}"), |seat| seat.group.clone());
+        options.ranks.take_if(|_| is_apart);
         let count = options.servers.len();
         require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} servers, not {count}");
         require!(options.wire != DType::Int8, "wire must be f32, f16 or bf16");
         require!(options.gradient_scale.is_none_or(f32::is_finite), "gradient_scale must be finite");
         let client = Self {
-            id: random(),
+            id,
+            party,
             engine: Engine::new(workers, None, Kernels::chosen()?),
             endpoint,
             options,
             timeout,
             greetings: OnceLock::new(),
-            incarnations: Mutex::default(),
             head: 0.into(),
-            loss: Mutex::default(),
+            standing: Mutex::default(),
             idle: Mutex::default(),
             polling: Mutex::default(),
             busy: 0.into(),
@@ -116,8 +123,12 @@ impl Client {
         let greet = |shard| lane.greet(self, shard, deadline).map_err(|cause| self.at(shard, cause));
         let greetings = self.shards().map(greet).collect::<Result<Vec<_>>>()?;
         self.check_list(&greetings)?;
-        *self.incarnations.lock().unwrap() = greetings.iter().map(|it| it.incarnation).collect();
+        self.start_afresh(greetings.iter().map(|it| it.incarnation).collect());
         let greetings = self.greetings.get_or_init(|| greetings);
+        // The damaged ones first: the remedy for lost updates does not work until they are rolled back.
+        let (damaged, others): (Vec<_>, Vec<_>) =
+            self.shards().partition(|&it| greetings[it].damage.is_some());
+        damaged.into_iter().chain(others).for_each(|shard| self.take_in(shard, &greetings[shard]));
         if greetings.iter().any(|it| it.members.is_empty()) {
             self.join(&mut lane)?;
         }
@@ -126,10 +137,13 @@ impl Client {
             lane.greet(self, shard, deadline).map_err(|cause| self.at(shard, cause))?;
         }
         drop(lane);
-        match greetings.iter().position(|it| it.has_lost_updates) {
-            _ if self.options.recover => self.recover(),
-            None => Ok(()),
-            Some(shard) => Err(self.lost(shard, "stopped without saving, or during a rollback")),
+        if self.options.recover {
+            return self.recover();
+        }
+        match self.check_sound() {
+            // Only a client that has connected can choose the checkpoint to go back to.
+            Err(Error::Damaged(_)) => Ok(()),
+            result => result,
         }
     }
 
@@ -173,14 +187,6 @@ impl Client {
         Ok(())
     }
 
-    fn lost(&self, shard: usize, how: &str) -> Error {
-        let text = format!(
-            "the server {how}, and lost updates; roll the store back to a checkpoint, or connect with `recover` \
-             to go back to the last one, or to no tables if there is none"
-        );
-        self.at(shard, Error::LostUpdates(text))
-    }
-
     fn replaced(&self, shard: usize) -> Error {
         let text = "this is not the server that had the shard, or it has come back empty; start that one with its \
                     directory, or else start all the servers afresh";
@@ -194,20 +200,14 @@ impl Client {
         if greeting.id != first[shard].id {
             return Err(self.replaced(shard));
         }
-        if greeting.latest < head {
+        if greeting.latest < head && greeting.damage.is_none() {
             return Err(Error::LostUpdates(format!(
                 "its directory is an old copy, from before checkpoint {head}; start it with its own, or reshard from \
                  a checkpoint that all the directories have"
             )));
         }
-        if greeting.incarnation != self.incarnations.lock().unwrap()[shard] {
-            *self.loss.lock().unwrap() = Some(self.lost(shard, "has restarted"));
-        }
+        self.take_in(shard, greeting);
         Ok(())
-    }
-
-    fn check_whole(&self) -> Result<()> {
-        self.loss.lock().unwrap().clone().map_or(Ok(()), Err)
     }
 
     fn greetings(&self) -> &[Greeting] {

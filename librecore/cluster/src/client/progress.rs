@@ -30,8 +30,12 @@ impl Progress {
 
     /// What the changes on the way will add to each shard's tally.
     pub fn owed(&self) -> Vec<u64> {
+        self.marks_of(self.on_the_way())
+    }
+
+    fn marks_of<'a>(&self, changes: impl Iterator<Item = &'a LastChange>) -> Vec<u64> {
         let mut owed = vec![0u64; self.tallies.len()];
-        for LastChange { session, number, lagging, .. } in self.on_the_way() {
+        for LastChange { session, number, lagging, .. } in changes {
             lagging.iter().for_each(|&shard| owed[shard] = owed[shard].wrapping_add(mark(*session, *number)));
         }
         owed
@@ -39,8 +43,17 @@ impl Progress {
 
     /// Whether they would differ even after those.
     pub fn is_torn(&self) -> bool {
+        self.differ_after(self.owed())
+    }
+
+    /// Whether they would differ even after every session's last change, abandoned or not.
+    pub fn have_diverged(&self) -> bool {
+        self.differ_after(self.marks_of(self.changes.iter()))
+    }
+
+    fn differ_after(&self, owed: Vec<u64>) -> bool {
         let ends: Vec<u64> =
-            self.tallies.iter().zip(self.owed()).map(|(tally, owed)| tally.wrapping_add(owed)).collect();
+            self.tallies.iter().zip(owed).map(|(tally, owed)| tally.wrapping_add(owed)).collect();
         ends.iter().any(|&end| end != ends[0])
     }
 }

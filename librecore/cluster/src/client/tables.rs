@@ -8,6 +8,7 @@ use recore_engine::{Description, Schema, Table, TableStats};
 use serde_json::{Map, Value, json};
 
 use super::Client;
+use super::lane::Lane;
 use crate::wire::{self, Alter, Ask};
 
 impl Client {
@@ -56,18 +57,27 @@ impl Client {
     }
 
     pub(super) fn find(&self, name: &str) -> Result<Option<Arc<Table>>> {
-        if let Some(table) = self.engine.table(name).filter(|_| self.confirmed.lock().unwrap().contains(name))
-        {
+        if let Some(table) = self.engine.table(name).filter(|_| self.is_confirmed(name)) {
             return Ok(Some(table));
         }
-        let _alone = self.naming.lock().unwrap();
-        let table = self.adopt(name, self.describe_remote(name)?.as_ref())?;
+        let (_alone, mut lane) = (self.naming.lock().unwrap(), self.lane());
+        let ask = Ask::Describe { table: name.into(), watches: true };
+        let described: Option<Description> = self.ask_one(&mut lane, 0, &ask)?;
+        if !std::mem::replace(&mut lane.is_watching, true) {
+            self.confirmed.lock().unwrap().clear();
+        }
+        let table = self.adopt(name, described.as_ref())?;
         self.confirmed.lock().unwrap().extend(table.as_ref().map(|_| name.into()));
         Ok(table)
     }
 
+    fn is_confirmed(&self, name: &str) -> bool {
+        self.idle.lock().unwrap().iter_mut().rev().any(Lane::has_seen_no_drop)
+            && self.confirmed.lock().unwrap().contains(name)
+    }
+
     pub(super) fn describe_remote(&self, name: &str) -> Result<Option<Description>> {
-        self.ask_one(&mut self.lane(), 0, &Ask::Describe { table: name.into() })
+        self.ask_one(&mut self.lane(), 0, &Ask::describe(name))
     }
 
     pub(super) fn create(
@@ -81,11 +91,10 @@ impl Client {
         new.check()?;
         let _alone = self.naming.lock().unwrap();
         // Another client may be half way through making it.
-        let found: Vec<Option<Description>> =
-            self.ask_all(&mut self.lane(), &Ask::Describe { table: name.into() })?;
+        let found: Vec<Option<Description>> = self.ask_all(&mut self.lane(), &Ask::describe(name))?;
         let Schema { settings, inherits, .. } = schema;
         let create = Alter::CreateTable { name: name.into(), width, settings, inherits, exist_ok };
-        if found.iter().all(Option::is_some) && self.unfinished.lock().unwrap().is_empty() {
+        if found.iter().all(Option::is_some) && self.unfinished().is_empty() {
             self.adopt(name, found[0].as_ref())?;
             return self.engine.create_table(name, width, schema, exist_ok);
         }

@@ -7,15 +7,15 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use recore_common::{Error, Future, Result, contain_panic, require, spawn};
-use recore_engine::{Backend, Catalog, Checkpoint, Records};
+use recore_engine::{Backend, Catalog, Checkpoint, Description, Records};
 
 use super::shard::Shard;
-use crate::wire::{Held, Numbers, to_json};
+use crate::wire::{Held, Numbers, Rollback, to_json};
 
 /// How long all changes may be held up for one that has reached only other shards.
 const CATCH_UP: Duration = Duration::from_millis(500);
 
-/// How far one request may advance the ids of checkpoints. They only rise, so a longer leap could use them up.
+/// How far one request may advance the ids of checkpoints, or the epoch. They only rise, so a longer leap could use them up.
 const MAX_ID_LEAP: u64 = 1 << 32;
 
 /// Dropping it ends whatever it had begun.
@@ -118,10 +118,22 @@ impl Steps {
         shard.note_unsaved().map(|()| self.owes_rollback = true)
     }
 
-    pub fn roll_back(&mut self, shard: &Shard, uid: Option<&str>, undone: &Numbers) -> Result<()> {
+    pub fn roll_back(
+        &mut self,
+        shard: &Shard,
+        uid: Option<&str>,
+        undone: &Numbers,
+        record: Rollback,
+    ) -> Result<()> {
         self.check_holding()?;
-        shard.roll_back(uid)?;
+        let epochs = shard.epoch() + 1..=shard.epoch() + MAX_ID_LEAP;
+        require!(
+            epochs.contains(&record.epoch) && record.by.len() <= 255,
+            "the rollback's record is impossible"
+        );
+        // First, so that a greeting which has the new epoch also has the undone changes.
         shard.ledger.undo(undone);
+        shard.roll_back(uid, record)?;
         self.owes_rollback = false;
         Ok(())
     }
@@ -145,10 +157,24 @@ pub fn commit(shard: &Shard, uid: &str) -> Result<Catalog> {
     shard.listed()
 }
 
+pub fn restage(shard: &Shard, from: Option<&str>, new: Checkpoint, tables: Vec<Description>) -> Result<()> {
+    check_leap(&shard.engine().catalog()?, new.id)?;
+    shard.engine().restate(from, new, tables, shard.setting_aside())
+}
+
+pub fn keep(shard: &Shard, uid: &str) -> Result<Catalog> {
+    shard.relist(|catalog| catalog.list_aside(uid))?;
+    shard.listed()
+}
+
+/// A shard that lacks the leader's head keeps its own list, so that it can be rolled back to one that both have.
 pub fn follow(shard: &Shard, leader: &Catalog) -> Result<()> {
     let mut catalog = shard.engine().catalog()?;
     check_leap(&catalog, leader.next_id)?;
     let before = to_json(&catalog);
+    if let Some(head) = leader.head().filter(|head| catalog.all().all(|own| own.uid != head.uid)) {
+        return shard.note_missing_head(head, leader.next_id);
+    }
     catalog.follow(leader)?;
     if to_json(&catalog) == before { Ok(()) } else { shard.relist(|catalog| catalog.follow(leader)) }
 }
@@ -163,6 +189,11 @@ pub fn drop_checkpoint(shard: &Shard, uid: &str) -> Result<Catalog> {
 
 /// So that no shard begins a rollback that another cannot make.
 pub fn verify(shard: &Shard, uid: &str) -> Result<()> {
+    if shard.engine().catalog()?.all().all(|it| it.uid != uid) {
+        return Err(Error::Damaged(
+            "its directory lacks that checkpoint; roll the store back to another".into(),
+        ));
+    }
     let snapshot = shard.engine().snapshot(Some(uid))?;
     let mut all = snapshot.tables().flat_map(|table| Records::ALL.map(|kind| (table, kind)));
     all.try_for_each(|(table, kind)| table.records(kind, |_| Ok(())))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
 use recore_common::{Error, Result, contain_panic, require};
-use recore_engine::{Position, Records, Scanned};
+use recore_engine::{Position, Records, Scanned, random};
 use recore_transfer::endpoint::{Channel, Frame, Transport};
 use serde::Serialize;
 
@@ -17,7 +17,7 @@ use super::staging::Body;
 use super::{Shared, rows};
 use crate::wire::{
     self, Answer, Ask, Greeting, Header, Hello, Kind, Listing, MAX_FRAME_BYTES, Pieces, Traced, VERSION,
-    malformed,
+    epoch_after, malformed,
 };
 
 /// How long a client may be silent while all changes wait for it.
@@ -35,7 +35,11 @@ pub struct Connection<'a> {
     server: &'a Shared,
     channel: Channel,
     hello: Hello,
+    /// The shard's, as the greeting gave it.
+    epoch: u64,
     lock: Option<Lock<'a>>,
+    /// Its number among the watchers.
+    watch: Option<u64>,
     has_said_goodbye: bool,
     traced: Traced,
 }
@@ -60,6 +64,7 @@ impl<'a> Connection<'a> {
         };
         let (shard, notes) = (&server.shard, server.shard.notes());
         let (head, latest) = shard.head_and_latest();
+        let epoch = epoch_after(&notes.rollbacks);
         let greeting = Greeting {
             head,
             latest,
@@ -73,10 +78,22 @@ impl<'a> Connection<'a> {
             has_directory: shard.has_directory,
             is_tiered: shard.engine().is_tiered(),
             max_call_bytes: server.staging.max_call_bytes,
+            rollbacks: notes.rollbacks,
+            applied: shard.ledger.applied(hello.session),
+            damage: shard.damage(),
+            start: shard.start.filter(|_| !shard.ledger.has_moved()),
         };
         shard.writers.arrive(hello.client());
-        let mut connection =
-            Self { server, channel, hello, lock: None, has_said_goodbye: false, traced: Traced::default() };
+        let mut connection = Self {
+            server,
+            channel,
+            hello,
+            epoch,
+            lock: None,
+            watch: None,
+            has_said_goodbye: false,
+            traced: Traced::default(),
+        };
         let checked = connection.check_hello();
         connection.reply(checked.clone().map(|()| wire::to_json(&greeting)))?;
         checked.map(|()| connection)
@@ -165,7 +182,12 @@ impl<'a> Connection<'a> {
         }
     }
 
+    fn check_epoch(&self) -> Result<()> {
+        self.server.shard.check_epoch(self.epoch)
+    }
+
     fn read(&mut self, kind: Kind, frame: &Frame) -> Result<()> {
+        self.check_epoch()?;
         let pieces = Pieces::of(kind, frame).collect::<Result<Vec<_>>>()?;
         let heads: Vec<_> = pieces.iter().map(|piece| piece.head).collect();
         let (bytes, deadline) =
@@ -195,7 +217,7 @@ impl<'a> Connection<'a> {
                 let pieces = frames.flat_map(|frame| Pieces::of(kind, frame).map_while(Result::ok));
                 *keys = rows::describe(&server.shard, span, pieces);
                 let (client, session) = (self.hello.client(), self.hello.session);
-                self.change(Request { client, session, number, attempt, kind, body })
+                self.change(Request { epoch: self.epoch, client, session, number, attempt, kind, body })
             }),
         };
         if self.has_said_goodbye { Ok(()) } else { self.reply(result) }
@@ -210,7 +232,7 @@ impl<'a> Connection<'a> {
 
     fn change(&mut self, request: Request) -> Result<Vec<u8>> {
         let shard = &self.server.shard;
-        self.check_writable().and(shard.check_joined())?;
+        self.check_writable().and(shard.check_joined()).and(self.check_epoch())?;
         if self.lock.is_some() {
             return Err(malformed("order: it would wait for its own lock"));
         }
@@ -219,15 +241,28 @@ impl<'a> Connection<'a> {
         {
             Pieces::of(request.kind, frame).try_for_each(|piece| piece.map(drop))?;
         }
+        let kind = request.kind;
         let seat = self.hello.seat.as_ref().filter(|_| matches!(request.kind, Kind::Update | Kind::Norm));
         // A little less than the client's, so that it hears which ranks were late.
         let patience = self.client_timeout().mul_f64(0.9).min(LONGEST_MEETING);
         let result = shard.ledger.submit(request, seat, patience, |requests| rows::change(shard, requests));
+        if matches!(kind, Kind::Norm | Kind::Alter) || result.is_err() {
+            shard.note_if_saved();
+        }
+        // One that a rollback has undone has no value.
+        if kind == Kind::Norm {
+            self.check_epoch()?;
+        }
         result.map(|number| number.to_le_bytes().into())
     }
 
     fn ask(&mut self, ask: Ask) -> Result<Vec<u8>> {
         let shard = &self.server.shard;
+        // The holder of the lock makes the rollback, and a copy is of a checkpoint, which none changes.
+        if self.lock.is_none() && !matches!(ask, Ask::Goodbye | Ask::Export { .. }) {
+            self.check_epoch()?;
+        }
+        self.watch.take_if(|_| ask.ends_watch()).inspect(|&number| shard.watchers.remove(number));
         match ask {
             Ask::Hello(_) => Err(malformed("order")),
             Ask::Goodbye => {
@@ -240,8 +275,18 @@ impl<'a> Connection<'a> {
                 stats
             })),
             Ask::Status => json(Ok(shard.status())),
-            Ask::Describe { table: name } => {
-                json(Ok(shard.engine().table(&name).map(|table| table.describe())))
+            Ask::Describe { table: name, watches } => {
+                if watches {
+                    shard.watchers.add(*self.watch.get_or_insert_with(random), self.channel.closer());
+                }
+                json(
+                    shard
+                        .check_undamaged()
+                        .map(|()| shard.engine().table(&name).map(|table| table.describe())),
+                )
+            }
+            Ask::Glance { if_just_started } => {
+                json(Ok(shard.check_whole().ok().and_then(|()| shard.ledger.glance(if_just_started))))
             }
             Ask::TableStats { table: name } => {
                 json(shard.check_whole().and_then(|()| shard.table(&name)?.stats()))
@@ -257,7 +302,7 @@ impl<'a> Connection<'a> {
                 snapshot.tables().map(|table| table.description().clone()).collect::<Vec<_>>()
             })),
             Ask::Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
-            Ask::Lock => json(self.take_lock().map(|()| shard.status())),
+            Ask::Lock => json(self.take_lock().and_then(|()| self.check_epoch()).map(|()| shard.status())),
             Ask::Unlock => {
                 self.lock = None;
                 json(Ok(()))
@@ -267,10 +312,18 @@ impl<'a> Connection<'a> {
             Ask::Cut { checkpoint, targets } => self.locked(|steps| steps.cut(shard, checkpoint, &targets)),
             Ask::Await { uid } => self.locked(|steps| steps.await_saved(shard, &uid)),
             Ask::Commit { uid } => self.locked(|_| checkpoints::commit(shard, &uid)),
+            Ask::Restage { from, checkpoint, tables } => {
+                self.locked(|_| checkpoints::restage(shard, from.as_deref(), checkpoint, tables))
+            }
+            Ask::Keep { uid } => self.locked(|_| checkpoints::keep(shard, &uid)),
             Ask::DropCheckpoint { uid } => self.locked(|_| checkpoints::drop_checkpoint(shard, &uid)),
             Ask::PrepareRollBack => self.locked(|steps| steps.prepare_rollback(shard)),
-            Ask::RollBack { uid, undone } => {
-                self.locked(|steps| steps.roll_back(shard, uid.as_deref(), &undone))
+            Ask::RollBack { uid, undone, record } => {
+                let by = self.hello.seat.as_ref().map(|seat| seat.group.clone()).unwrap_or_default();
+                self.locked(|steps| {
+                    let record = record.unwrap_or_else(|| shard.record_of(uid.as_deref(), by));
+                    steps.roll_back(shard, uid.as_deref(), &undone, record)
+                })
             }
             Ask::Accept { gone, tally } => self.locked(|steps| steps.accept(shard, &gone, tally)),
             Ask::DropLeftover { table } => self.locked(|steps| steps.drop_leftover(shard, &table)),
@@ -356,5 +409,6 @@ impl Drop for Connection<'_> {
     fn drop(&mut self) {
         self.server.shard.ledger.leave(self.hello.session, self.has_said_goodbye);
         self.server.shard.writers.leave(self.hello.client());
+        self.watch.inspect(|&number| self.server.shard.watchers.remove(number));
     }
 }

@@ -26,7 +26,7 @@ impl Drop for Admitted {
 
 impl Server {
     /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` puts
-    /// it at its head.
+    /// it at its head, which for a lone shard is the last that it saved.
     pub fn guest(&self, recovers: bool) -> Result<Guest> {
         let (shard, notes) = (&self.shared.shard, self.shared.shard.notes());
         require!(
@@ -37,7 +37,9 @@ impl Server {
         shard.join(vec![notes.id])?;
         if recovers && shard.check_whole().is_err() {
             let _turn = shard.turn.lock().unwrap();
-            shard.roll_back(shard.engine().catalog()?.head().map(|head| head.uid.as_str()))?;
+            shard.check_undamaged()?;
+            let head = shard.engine().catalog()?.head().map(|head| head.uid.clone());
+            shard.roll_back(head.as_deref(), shard.record_of(head.as_deref(), String::new()))?;
         }
         shard.check_whole().map(|()| Guest(self.shared.clone()))
     }

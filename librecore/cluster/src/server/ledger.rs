@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use recore_common::{Error, Result, contain_panic};
 
 use super::staging::Body;
-use crate::wire::{Held, Kind, Numbers, Outcome, Presence, Seat, Standing, is_final, is_tallied, mark};
+use crate::wire::{
+    Held, Kind, Numbers, Outcome, Presence, Seat, Standing, has_changed, is_final, is_tallied, mark,
+};
 
 /// Past this many, the one that has been away longest is forgotten.
 const MAX_SESSIONS: usize = 16 * 1024;
@@ -17,6 +19,8 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// One session's change.
 pub struct Request {
+    /// That of its connection.
+    pub epoch: u64,
     pub client: u64,
     pub session: u64,
     pub number: u64,
@@ -42,6 +46,8 @@ struct State {
     hold: Option<Numbers>,
     running: usize,
     has_stopped: bool,
+    /// Whether any change has begun, or the tally has been set, since the server started.
+    has_moved: bool,
 }
 
 struct Session {
@@ -104,6 +110,13 @@ impl State {
         }
     }
 
+    fn held(&self) -> Held {
+        Held {
+            tally: self.tally,
+            sessions: self.sessions.iter().map(|(&id, it)| (id, it.standing())).collect(),
+        }
+    }
+
     fn lets_in(&self, request: &Request) -> bool {
         self.hold.as_ref().is_none_or(|most| most.get(&request.session) >= Some(&request.number))
     }
@@ -128,7 +141,25 @@ impl Ledger {
     }
 
     pub fn set_tally(&self, tally: u64) {
-        self.lock().tally = tally;
+        let mut state = self.lock();
+        (state.tally, state.has_moved) = (tally, true);
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.lock().has_moved
+    }
+
+    /// As a greeting gives it.
+    pub fn applied(&self, session: u64) -> u64 {
+        let state = self.lock();
+        let last = state.sessions.get(&session).and_then(|it| it.last.as_ref());
+        last.filter(|last| has_changed(&last.result)).map_or(0, |last| last.number)
+    }
+
+    /// As `Ask::Glance` describes.
+    pub fn glance(&self, if_just_started: bool) -> Option<Held> {
+        let state = self.lock();
+        (state.hold.is_none() && !(if_just_started && state.has_moved)).then(|| state.held())
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -231,7 +262,7 @@ impl Ledger {
             Some(result) => result,
             None if state.has_stopped => Err(stopping()),
             None => {
-                state.running += 1;
+                (state.running, state.has_moved) = (state.running + 1, true);
                 drop(state);
                 let result = contain_panic(|| apply(&requests));
                 state = self.lock();
@@ -276,11 +307,7 @@ impl Ledger {
     pub fn hold(&self) -> Held {
         let mut state = self.lock();
         state.hold = Some(Numbers::new());
-        let state = self.wait(state, Duration::MAX, |state| state.running == 0);
-        Held {
-            tally: state.tally,
-            sessions: state.sessions.iter().map(|(&id, it)| (id, it.standing())).collect(),
-        }
+        self.wait(state, Duration::MAX, |state| state.running == 0).held()
     }
 
     pub fn forget(&self, ids: &[u64]) {

@@ -8,6 +8,7 @@ mod observe;
 mod rows;
 mod shard;
 mod staging;
+mod watchers;
 mod writers;
 
 use std::collections::HashMap;
@@ -109,7 +110,7 @@ impl Server {
         self.shared.listener.address()
     }
 
-    /// Fails if it stopped with changes unsaved, and has not been rolled back since.
+    /// Fails if it stopped with changes unsaved, or its last save is damaged, and has not been rolled back since.
     pub fn check_whole(&self) -> Result<()> {
         self.shared.shard.check_whole()
     }

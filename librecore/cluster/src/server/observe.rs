@@ -29,6 +29,7 @@ impl Shard {
         stats.entry("changed").and_modify(|changed| *changed = self.status().is_changed.into());
         stats.insert("store".into(), format!("{:016x}", notes.id).into());
         stats.insert("shard".into(), (!notes.members.is_empty()).then(|| notes.place().index).into());
+        stats.extend(self.damage().map(|text| ("background_error".into(), text.into())));
         Ok(stats)
     }
 }

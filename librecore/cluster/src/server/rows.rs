@@ -141,11 +141,31 @@ fn look_up(shard: &Shard, parts: &[Part], answers: &mut [Answer<&mut [u8]>], is_
 
 /// Applies one session's change, or those of all the ranks of a group as one.
 pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
-    shard.begin_change()?;
-    let kind = requests[0].kind;
-    if kind == Kind::Alter {
-        return alter(shard, requests[0].client, wire::from_json(&requests[0].body.json()?)?);
+    requests.iter().try_for_each(|request| shard.check_epoch(request.epoch))?;
+    match requests[0].kind {
+        Kind::Norm => shard.check_whole().and_then(|()| apply(shard, requests)),
+        Kind::Alter => {
+            let asked = wire::from_json(&requests[0].body.json()?)?;
+            let is_drop = matches!(asked, Alter::DropTable { .. });
+            let is_void = |result: &Result<u64>| is_refusal(result) || is_drop && *result == Ok(0);
+            shard.change(|| alter(shard, requests[0].client, asked), is_void)
+        }
+        _ => {
+            let is_void =
+                |result: &Result<u64>| is_refusal(result) || matches!(result, Err(Error::OutOfMemory(_)));
+            shard.change(|| apply(shard, requests), is_void)
+        }
     }
+}
+
+/// Whether a call that ended so is sure to have changed nothing.
+fn is_refusal(result: &Result<u64>) -> bool {
+    use Error::*;
+    matches!(result, Err(InvalidArgument(_) | NotFound(_) | AlreadyExists(_) | NonFinite(_)))
+}
+
+fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
+    let kind = requests[0].kind;
     let (mut parts, mut named) = (Vec::new(), Vec::new());
     for request in requests {
         let first = parts.len();
@@ -258,7 +278,9 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
         }
         Alter::DropTable { name } => {
             shard.writers.forget(&name);
-            return store.drop_table(&name).map(u64::from);
+            let existed = store.drop_table(&name)?;
+            existed.then(|| shard.watchers.end_all());
+            return Ok(existed.into());
         }
         Alter::Clear { name } => {
             store.clear(&*shard.table(&name)?)?;

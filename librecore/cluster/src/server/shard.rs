@@ -1,6 +1,6 @@
 //! A server's store, and what it must remember in order to know, after a restart, whether it lost anything.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Workers, require};
@@ -10,26 +10,35 @@ use recore_engine::{
 };
 
 use super::ledger::Ledger;
+use super::watchers::Watchers;
 use super::writers::Writers;
 use crate::notes::Notes;
-use crate::wire::Status;
+use crate::wire::{MAX_ROLLBACKS, Rollback, Status, StopSave, epoch_after, lost_updates};
 
 pub struct Shard {
     pub store: Embedded,
     pub ledger: Ledger,
     pub writers: Writers,
+    pub watchers: Watchers,
     pub has_directory: bool,
     /// Held by the one connection that may change the catalog.
     pub turn: Mutex<()>,
     pub has_lost_updates: AtomicBool,
+    /// If those are the rows of a save that cannot be read, why.
+    damage: Mutex<Option<String>>,
+    /// As a greeting gives it.
+    pub start: Option<u64>,
+    epoch: AtomicU64,
     /// Held while the catalog is changed, so that the two agree.
     state: Mutex<State>,
 }
 
 struct State {
     notes: Notes,
-    /// How many changes have begun.
+    /// How many changes have begun, less those that proved to change nothing.
     changes: u64,
+    /// How many of them its files hold.
+    saved_changes: u64,
     /// The uid of the last checkpoint that was cut, and `changes` as it was then.
     cut: Option<(String, u64)>,
     is_closed: bool,
@@ -37,31 +46,52 @@ struct State {
 
 impl Shard {
     pub fn open(mut options: Options) -> Result<Self> {
-        let saved = match options.path.as_ref().map(|path| Snapshot::list(LocalDisk::new(path))) {
+        let catalog = match options.path.as_ref().map(|path| Snapshot::list(LocalDisk::new(path))) {
             None | Some(Err(Error::NotFound(_))) => None,
-            Some(catalog) => Notes::of(&catalog?)?,
+            Some(catalog) => Some(catalog?),
         };
-        let mut notes = saved.unwrap_or_else(Notes::new);
-        let has_lost_updates = notes.has_unsaved_changes;
-        if has_lost_updates {
-            (notes.incarnation, notes.resume) = (random(), None);
+        let mut notes = catalog.as_ref().map_or(Ok(None), Notes::of)?.unwrap_or_else(Notes::new);
+        let is_listed = |uid: &String| catalog.iter().flat_map(Catalog::all).any(|it| it.uid == *uid);
+        // A repair may have taken it out.
+        notes.has_unsaved_changes |= notes.resume.take_if(|uid| !is_listed(uid)).is_some();
+        if notes.has_unsaved_changes {
+            notes.incarnation = random();
             notes.sessions.clear();
+        }
+        if notes.members.is_empty() && catalog.as_ref().is_some_and(|it| it.head.is_some()) {
+            notes.members = vec![notes.id];
         }
         (options.checkpoint, options.as_shard) = (notes.resume.clone().map(Into::into), true);
         // The others keep whatever shard 0 lists.
         options.keep.take_if(|_| notes.place().index > 0);
-        let store = Embedded::open(&options, Arc::new(Workers::new(options.threads())?))?;
-        if notes.members.is_empty() && store.engine().current_checkpoint().is_some() {
-            notes.members = vec![notes.id];
-        }
+        let workers = Arc::new(Workers::new(options.threads())?);
+        let opened = match &notes.head {
+            // A lone shard's directory may have gone on as an embedded store.
+            Some(uid) if notes.members.len() > 1 && notes.resume.is_none() && !is_listed(uid) => {
+                Err(Error::Damaged("its directory lacks the store's head".into()))
+            }
+            _ => Embedded::open(&options, workers.clone()),
+        };
+        let (store, damage) = match opened {
+            Err(Error::Damaged(cause)) => {
+                // A smaller `keep` must not end the checkpoints that it may have to go back to.
+                (options.checkpoint, options.keep, options.loads_nothing) = (None, None, true);
+                (Embedded::open(&options, workers)?, Some(describe_damage(&cause)))
+            }
+            store => (store?, None),
+        };
         let shard = Self {
             store,
             ledger: Ledger::new(notes.sessions.clone(), notes.tally),
             writers: Writers::new(notes.writers.clone()),
+            watchers: Watchers::default(),
             has_directory: options.path.is_some(),
             turn: Mutex::default(),
-            has_lost_updates: has_lost_updates.into(),
-            state: Mutex::new(State { notes, changes: 0, cut: None, is_closed: false }),
+            has_lost_updates: (notes.has_unsaved_changes || damage.is_some()).into(),
+            damage: damage.into(),
+            start: (notes.members.len() > 1).then(random),
+            epoch: epoch_after(&notes.rollbacks).into(),
+            state: Mutex::new(State { notes, changes: 0, saved_changes: 0, cut: None, is_closed: false }),
         };
         shard.edit(|_, _| Ok(())).map(|()| shard)
     }
@@ -75,14 +105,29 @@ impl Shard {
     }
 
     pub fn check_whole(&self) -> Result<()> {
-        if self.has_lost_updates.load(Relaxed) {
-            return Err(Error::LostUpdates(
-                "the server stopped without saving, or during a rollback, and lost updates; roll the store \
-                 back to a checkpoint, or connect with `recover` to go back to the last one, or to no tables if there is none"
-                    .into(),
-            ));
+        match self.has_lost_updates.load(Relaxed) {
+            true => self.check_undamaged().and(Err(lost_updates())),
+            false => Ok(()),
         }
-        Ok(())
+    }
+
+    pub fn damage(&self) -> Option<String> {
+        self.damage.lock().unwrap().clone()
+    }
+
+    pub fn check_undamaged(&self) -> Result<()> {
+        self.damage().map_or(Ok(()), |text| Err(Error::Damaged(text)))
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+
+    /// Ends a connection from before a rollback. Its client hears of that in the next greeting.
+    pub fn check_epoch(&self, epoch: u64) -> Result<()> {
+        (epoch == self.epoch())
+            .then_some(())
+            .ok_or_else(|| Error::Disconnected("the store was rolled back".into()))
     }
 
     /// Without the sessions and writers.
@@ -91,6 +136,8 @@ impl Shard {
         Notes {
             members: notes.members.clone(),
             resume: notes.resume.clone(),
+            head: notes.head.clone(),
+            rollbacks: notes.rollbacks.clone(),
             sessions: [].into(),
             writers: [].into(),
             ..*notes
@@ -118,6 +165,8 @@ impl Shard {
             incarnation: notes.incarnation,
             has_lost_updates: self.has_lost_updates.load(Relaxed),
             is_changed: notes.has_unsaved_changes || notes.resume.is_some(),
+            damage: self.damage(),
+            stop_save: notes.resume.map(|uid| StopSave { uid, tally: notes.tally }),
         }
     }
 
@@ -135,7 +184,12 @@ impl Shard {
         match self.has_directory {
             false => edit(&mut notes, None)?,
             true => self.engine().edit_catalog(|catalog| {
-                edit(&mut notes, Some(catalog)).map(|()| catalog.shard = Some(notes.to_shard()))
+                edit(&mut notes, Some(catalog))?;
+                if self.damage().is_none() {
+                    notes.head = catalog.head().map(|head| head.uid.clone());
+                }
+                catalog.shard = Some(notes.to_shard());
+                Ok(())
             })?,
         }
         self.engine().set_place(notes.place());
@@ -169,6 +223,37 @@ impl Shard {
         self.note_unsaved()
     }
 
+    /// Makes a change that no cut can come in the middle of. One that `is_void` leaves nothing unsaved.
+    pub fn change<T>(
+        &self,
+        apply: impl FnOnce() -> Result<T>,
+        is_void: impl FnOnce(&Result<T>) -> bool,
+    ) -> Result<T> {
+        self.begin_change()?;
+        let result = apply();
+        if is_void(&result) {
+            self.state.lock().unwrap().changes -= 1;
+        }
+        result
+    }
+
+    /// Comes after a call that may have changed nothing. If the files hold every change, a crash now loses none,
+    /// and the tally, which counts such calls too, must outlast it. A failure here only errs on the safe side.
+    pub fn note_if_saved(&self) {
+        let mut state = self.state.lock().unwrap();
+        if state.changes != state.saved_changes || self.has_lost_updates.load(Relaxed) {
+            return;
+        }
+        let tally = self.ledger.tally();
+        if state.notes.has_unsaved_changes || state.notes.tally != tally {
+            _ = self.edit_in(&mut state, |notes, _| {
+                (notes.has_unsaved_changes, notes.tally) = (false, tally);
+                notes.sessions.clear();
+                Ok(())
+            });
+        }
+    }
+
     pub fn note_unsaved(&self) -> Result<()> {
         let mut state = self.state.lock().unwrap();
         state.changes += 1;
@@ -182,58 +267,102 @@ impl Shard {
         })
     }
 
-    /// Writes a checkpoint that is set aside, in place of any other that awaits its commit. The caller holds
-    /// changes until `begun`.
+    /// Writes a checkpoint that is set aside. The caller holds changes until `begun`.
     pub fn stage(&self, checkpoint: Checkpoint, begun: impl FnOnce()) -> Result<()> {
         let mut state = self.state.lock().unwrap();
         state.cut = Some((checkpoint.uid.clone(), state.changes));
-        let resume = state.notes.resume.clone();
         drop(state);
-        self.engine().checkpoint_as(checkpoint, begun, |catalog, new| {
+        self.engine().checkpoint_as(checkpoint, begun, self.setting_aside())
+    }
+
+    /// Puts a checkpoint in place of any other that awaits its commit, and after what was saved at a stop.
+    pub fn setting_aside(&self) -> impl FnOnce(&mut Catalog, Checkpoint) {
+        let resume = self.notes().resume;
+        move |catalog, new| {
             catalog.aside.retain(|it| Some(&it.uid) == resume.as_ref());
             catalog.aside.push(new);
-        })
+        }
     }
 
     /// Changes the list of checkpoints. If the last cut becomes the head, the changes before it are saved.
     pub fn relist(&self, edit: impl FnOnce(&mut Catalog) -> Result<()>) -> Result<()> {
         self.engine().check_can_checkpoint()?;
         let mut state = self.state.lock().unwrap();
-        let (cut, changes, mut is_committed) = (state.cut.clone(), state.changes, false);
+        let (mut cut, changes) = (state.cut.clone(), state.changes);
         self.edit_in(&mut state, |notes, catalog| {
             let catalog = catalog.expect("it has a directory");
+            // It may have been cut before a crash, so only its place tells that it is newer than `resume`.
+            let newest = catalog.aside.last().map(|it| it.uid.clone());
             edit(catalog)?;
-            if let Some((_, at_cut)) = cut.filter(|(uid, _)| catalog.head().is_some_and(|it| it.uid == *uid))
-            {
-                is_committed = true;
+            let head = catalog.head().map(|it| it.uid.clone());
+            cut.take_if(|(uid, _)| head.as_ref() != Some(uid));
+            if cut.is_some() || head.is_some() && head == newest {
                 start_from_head(notes, catalog);
+            }
+            if let Some((_, at_cut)) = cut {
                 (notes.has_unsaved_changes, notes.tally) = (changes != at_cut, self.ledger.tally());
             }
             Ok(())
         })?;
-        state.cut.take_if(|_| is_committed).inspect(|(uid, _)| tracing::info!(uid, "took a checkpoint"));
+        if let Some((uid, at_cut)) = cut {
+            (state.cut, state.saved_changes) = (None, at_cut);
+            tracing::info!(uid, "took a checkpoint");
+        }
         Ok(())
     }
 
+    /// The catalog lacks the store's head. Unless the rows come from a later save, they are not the store's.
+    pub fn note_missing_head(&self, head: &Checkpoint, next_id: u64) -> Result<()> {
+        let mut state = self.state.lock().unwrap();
+        if state.notes.resume.is_none() {
+            let cause = format!("its directory lacks checkpoint {}, the store's head", head.id);
+            self.damage.lock().unwrap().get_or_insert(describe_damage(&cause));
+            self.has_lost_updates.store(true, Relaxed);
+        }
+        self.edit_in(&mut state, |notes, catalog| {
+            catalog.into_iter().for_each(|catalog| catalog.next_id = catalog.next_id.max(next_id));
+            notes.head = Some(head.uid.clone());
+            Ok(())
+        })
+    }
+
+    /// For a rollback that came without one.
+    pub fn record_of(&self, uid: Option<&str>, by: String) -> Rollback {
+        let to = uid.and_then(|uid| Some(self.engine().catalog().ok()?.find(uid).ok()?.id));
+        Rollback { epoch: self.epoch() + 1, to: to.unwrap_or(0), by, undid_nothing: false }
+    }
+
     /// To that checkpoint, or else to no tables. The caller holds changes.
-    pub fn roll_back(&self, uid: Option<&str>) -> Result<()> {
+    pub fn roll_back(&self, uid: Option<&str>, record: Rollback) -> Result<()> {
         match uid {
             Some(uid) => self.store.roll_back(uid)?,
             None => {
+                let Notes { head, resume, .. } = self.notes();
+                require!(
+                    head.or(resume).is_none(),
+                    "the server has saved rows, which that would delete; recover with a client of its own release"
+                );
                 self.engine().tables().iter().try_for_each(|it| self.store.drop_table(it.name()).map(drop))?
             }
         }
-        let mut state = self.state.lock().unwrap();
+        let (mut state, epoch) = (self.state.lock().unwrap(), record.epoch);
         state.cut = None;
         self.edit_in(&mut state, |notes, catalog| {
             // A checkpoint that was cut before must not be committed now.
             catalog.into_iter().for_each(|catalog| catalog.aside.clear());
             (notes.has_unsaved_changes, notes.resume, notes.tally) = (false, None, 0);
+            notes.head = uid.map(Into::into);
+            notes.rollbacks.drain(..notes.rollbacks.len().saturating_sub(MAX_ROLLBACKS - 1));
+            notes.rollbacks.push(record);
             Ok(())
         })?;
         tracing::info!(uid, "rolled back");
+        state.saved_changes = state.changes;
         self.ledger.set_tally(0);
+        self.epoch.store(epoch, Relaxed);
+        *self.damage.lock().unwrap() = None;
         self.has_lost_updates.store(false, Relaxed);
+        self.watchers.end_all();
         Ok(())
     }
 
@@ -275,6 +404,10 @@ impl Shard {
         };
         self.engine().checkpoint_as(new, || {}, place)
     }
+}
+
+fn describe_damage(cause: &str) -> String {
+    format!("the server serves no row until the store is rolled back to a sound checkpoint: {cause}")
 }
 
 fn start_from_head(notes: &mut Notes, catalog: &mut Catalog) {

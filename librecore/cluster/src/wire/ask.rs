@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use recore_engine::{Catalog, Checkpoint, Inherits, Position, Records, Schema, Settings, is_default};
+use recore_engine::{
+    Catalog, Checkpoint, Description, Inherits, Position, Records, Schema, Settings, is_default,
+};
 use serde::{Deserialize, Serialize};
 
-use super::Numbers;
+use super::{Numbers, Rollback};
 
 /// Each can be asked again, or on a new connection, with no harm.
 #[derive(Serialize, Deserialize)]
@@ -23,6 +25,9 @@ pub enum Ask {
     /// Gives the `Description` of that table, if there is one.
     Describe {
         table: String,
+        /// Has the server end the connection once any table is dropped, or the store is rolled back.
+        #[serde(default, skip_serializing_if = "is_default")]
+        watches: bool,
     },
     TableStats {
         table: String,
@@ -41,6 +46,11 @@ pub enum Ask {
     },
     /// Gives a `Status`.
     Status,
+    /// Gives what is `Held`, without stopping changes. It gives nothing while they are stopped, or updates are
+    /// lost, or, `if_just_started`, once the shard has had a change since it started.
+    Glance {
+        if_just_started: bool,
+    },
     /// Gives the descriptions of the tables of the checkpoint with that uid.
     DescribeSaved {
         uid: String,
@@ -83,6 +93,16 @@ pub enum Ask {
     Commit {
         uid: String,
     },
+    /// Sets aside a checkpoint with the rows of the one whose uid is `from`. It has `tables` too, if only empty.
+    Restage {
+        from: Option<String>,
+        checkpoint: Checkpoint,
+        tables: Vec<Description>,
+    },
+    /// As `Commit`, but it ends no other checkpoint, and becomes the head only if there is none.
+    Keep {
+        uid: String,
+    },
     /// Gives the `Catalog`.
     DropCheckpoint {
         uid: String,
@@ -97,8 +117,22 @@ pub enum Ask {
     RollBack {
         uid: Option<String>,
         undone: Numbers,
+        /// Without it, the shard makes one of its own.
+        #[serde(default)]
+        record: Option<Rollback>,
     },
     Compact,
+}
+
+impl Ask {
+    pub fn describe(table: &str) -> Self {
+        Self::Describe { table: table.into(), watches: false }
+    }
+
+    /// What follows these on their connection would fail if it ended.
+    pub fn ends_watch(&self) -> bool {
+        matches!(self, Self::Lock | Self::DescribeSaved { .. })
+    }
 }
 
 /// Changes with no keys.
@@ -173,6 +207,18 @@ pub struct Greeting {
     pub has_directory: bool,
     pub is_tiered: bool,
     pub max_call_bytes: u64,
+    /// The latest, oldest first. The connection ends at the next.
+    #[serde(default)]
+    pub rollbacks: Vec<Rollback>,
+    /// The number of the session's last change, if that was applied or undone; or zero.
+    #[serde(default)]
+    pub applied: u64,
+    /// If the lost updates are those of a save that cannot be read, why.
+    #[serde(default)]
+    pub damage: Option<String>,
+    /// Drawn as one of several shards starts again, and given until its first change.
+    #[serde(default)]
+    pub start: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -182,6 +228,19 @@ pub struct Status {
     pub has_lost_updates: bool,
     /// Whether it may differ from its head.
     pub is_changed: bool,
+    /// As in a `Greeting`.
+    #[serde(default)]
+    pub damage: Option<String>,
+    #[serde(default)]
+    pub stop_save: Option<StopSave>,
+}
+
+/// What a shard saved as it last stopped, if that is newer than the head.
+#[derive(Serialize, Deserialize)]
+pub struct StopSave {
+    pub uid: String,
+    /// Saves with equal tallies are one cut.
+    pub tally: u64,
 }
 
 #[derive(Serialize, Deserialize)]

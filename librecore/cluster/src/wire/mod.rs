@@ -1,6 +1,7 @@
 //! The protocol. Rows travel in flat pieces, and all else as JSON.
 
 mod ask;
+mod epoch;
 mod piece;
 mod session;
 
@@ -9,7 +10,8 @@ use recore_common::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use ask::{Alter, Ask, Greeting, Hello, Listing, Seat, Status};
+pub use ask::{Alter, Ask, Greeting, Hello, Listing, Seat, Status, StopSave};
+pub use epoch::{MAX_ROLLBACKS, Rollback, epoch_after};
 pub use piece::{Answer, Flags, Head, Piece, PieceMut, Pieces, decode_rows};
 pub use recore_transfer::endpoint::MAX_FRAME_BYTES;
 pub use session::{
@@ -118,6 +120,14 @@ impl Header {
 /// It ends the connection.
 pub fn malformed(what: &str) -> Error {
     Error::Disconnected(format!("a message has a malformed {what}"))
+}
+
+pub fn lost_updates() -> Error {
+    Error::LostUpdates(
+        "the server has restarted without saving, or was left in a rollback, and lost updates; connect with \
+         `recover` to go back to what was last saved, or roll the store back to a checkpoint"
+            .into(),
+    )
 }
 
 pub fn to_json(value: &impl Serialize) -> Vec<u8> {
