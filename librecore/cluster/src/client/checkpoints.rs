@@ -102,8 +102,11 @@ impl Locked<'_> {
         };
         self.all(&Ask::PrepareRollBack)?;
         // Shard 0 first, since the others follow its head.
-        let roll_back =
-            Ask::RollBack { uid: to.map(|it| it.uid.clone()), undone, record: Some(record.clone()) };
+        let roll_back = Ask::RollBack {
+            uid: to.map(|it| it.uid.clone()),
+            undone,
+            record: self.client.has_epochs().then(|| record.clone()),
+        };
         self.ask::<()>(0..1, &roll_back)?;
         self.ask::<()>(1..self.statuses.len(), &roll_back)?;
         self.client.unfinished.lock().unwrap().clear();

@@ -21,7 +21,8 @@ pub struct Standing {
     changes: u64,
     /// Why the store is of no use, and the first epoch in which it may be again.
     loss: Option<(Error, u64)>,
-    incarnations: Vec<u64>,
+    /// Each shard's, and an epoch in which it had that.
+    incarnations: Vec<(u64, u64)>,
     /// For each shard, its start that has yet to be compared with another shard, and the last that was.
     unchecked: BTreeMap<usize, u64>,
     checked: BTreeMap<usize, u64>,
@@ -67,28 +68,37 @@ impl Client {
         self.standing().epoch()
     }
 
+    /// One shard that knew none would take a change from before a rollback, which the others would refuse.
+    pub(super) fn has_epochs(&self) -> bool {
+        self.greetings().iter().all(|it| it.rollbacks.is_some())
+    }
+
     pub(super) fn loss(&self) -> Option<Error> {
         self.standing().loss.as_ref().map(|loss| loss.0.clone())
     }
 
     pub(super) fn take_in(&self, shard: usize, greeting: &Greeting) {
         let mut standing = self.standing();
-        if epoch_after(&greeting.rollbacks) > standing.epoch() {
-            standing.rollbacks.clone_from(&greeting.rollbacks);
+        let rollbacks = greeting.rollbacks.as_deref().filter(|_| self.has_epochs()).unwrap_or_default();
+        let epoch = epoch_after(rollbacks);
+        if epoch > standing.epoch() {
+            standing.rollbacks = rollbacks.into();
             if standing.undoing(&self.party).is_none() {
-                standing.stake = standing.stake.map(|stake| Stake { epoch: standing.epoch(), ..stake });
+                standing.stake = standing.stake.map(|stake| Stake { epoch, ..stake });
             }
         }
         match greeting.start.filter(|start| standing.checked.get(&shard) != Some(start)) {
             Some(start) => standing.unchecked.insert(shard, start),
             None => standing.unchecked.remove(&shard),
         };
-        let is_reborn = standing.incarnations.get(shard).is_some_and(|&it| it != greeting.incarnation);
+        let (incarnation, known_in) = standing.incarnations[shard];
         if greeting.has_lost_updates {
             let cause = greeting.damage.clone().map_or_else(lost_updates, Error::Damaged);
             standing.note_loss(self.at(shard, cause), 0);
-        } else if is_reborn && greeting.rollbacks.is_empty() {
-            // Only a server of the first release recovers without a word of it.
+        } else if incarnation == greeting.incarnation || epoch > known_in {
+            standing.incarnations[shard] = (greeting.incarnation, epoch);
+        } else {
+            // It was recovered without epochs, so there is no telling what was undone.
             let text =
                 "the server has restarted, and another client has rolled the store back; connect again";
             standing.loss = Some((self.at(shard, Error::LostUpdates(text.into())), u64::MAX));
@@ -98,7 +108,9 @@ impl Client {
     /// The servers are sound, and are these.
     pub(super) fn start_afresh(&self, incarnations: Vec<u64>) {
         let mut standing = self.standing();
-        (standing.incarnations, standing.loss) = (incarnations, None);
+        let epoch = standing.epoch();
+        standing.incarnations = incarnations.into_iter().map(|it| (it, epoch)).collect();
+        standing.loss = None;
     }
 
     /// For a loss that the shards know of. It lasts for as long as one of them reports it.
@@ -177,7 +189,7 @@ impl Client {
         let (other, mut lane) = (usize::from(shard == 0), Lane::new(self));
         let mut glance =
             |at, if_just_started| match self.ask_one(&mut lane, at, &Ask::Glance { if_just_started }) {
-                // A server of the first release does not know the request.
+                // A server of an earlier release does not know the request.
                 Err(Error::Unavailable(_)) => Ok(None::<Held>),
                 result => result,
             };

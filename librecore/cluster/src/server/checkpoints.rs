@@ -123,14 +123,12 @@ impl Steps {
         shard: &Shard,
         uid: Option<&str>,
         undone: &Numbers,
-        record: Rollback,
+        record: Option<Rollback>,
     ) -> Result<()> {
         self.check_holding()?;
         let epochs = shard.epoch() + 1..=shard.epoch() + MAX_ID_LEAP;
-        require!(
-            epochs.contains(&record.epoch) && record.by.len() <= 255,
-            "the rollback's record is impossible"
-        );
+        let is_possible = |it: &Rollback| epochs.contains(&it.epoch) && it.by.len() <= 255;
+        require!(record.as_ref().is_none_or(is_possible), "the rollback's record is impossible");
         // First, so that a greeting which has the new epoch also has the undone changes.
         shard.ledger.undo(undone);
         shard.roll_back(uid, record)?;

@@ -78,7 +78,7 @@ impl<'a> Connection<'a> {
             has_directory: shard.has_directory,
             is_tiered: shard.engine().is_tiered(),
             max_call_bytes: server.staging.max_call_bytes,
-            rollbacks: notes.rollbacks,
+            rollbacks: Some(notes.rollbacks),
             applied: shard.ledger.applied(hello.session),
             damage: shard.damage(),
             start: shard.start.filter(|_| !shard.ledger.has_moved()),
@@ -319,11 +319,7 @@ impl<'a> Connection<'a> {
             Ask::DropCheckpoint { uid } => self.locked(|_| checkpoints::drop_checkpoint(shard, &uid)),
             Ask::PrepareRollBack => self.locked(|steps| steps.prepare_rollback(shard)),
             Ask::RollBack { uid, undone, record } => {
-                let by = self.hello.seat.as_ref().map(|seat| seat.group.clone()).unwrap_or_default();
-                self.locked(|steps| {
-                    let record = record.unwrap_or_else(|| shard.record_of(uid.as_deref(), by));
-                    steps.roll_back(shard, uid.as_deref(), &undone, record)
-                })
+                self.locked(|steps| steps.roll_back(shard, uid.as_deref(), &undone, record))
             }
             Ask::Accept { gone, tally } => self.locked(|steps| steps.accept(shard, &gone, tally)),
             Ask::DropLeftover { table } => self.locked(|steps| steps.drop_leftover(shard, &table)),

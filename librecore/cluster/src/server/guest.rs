@@ -11,6 +11,7 @@ use recore_transfer::endpoint::Endpoint;
 
 use super::staging::Charge;
 use super::{Server, Shared};
+use crate::wire::Rollback;
 
 /// The whole store of a server that is its only shard.
 pub struct Guest(Arc<Shared>);
@@ -38,8 +39,10 @@ impl Server {
         if recovers && shard.check_whole().is_err() {
             let _turn = shard.turn.lock().unwrap();
             shard.check_undamaged()?;
-            let head = shard.engine().catalog()?.head().map(|head| head.uid.clone());
-            shard.roll_back(head.as_deref(), shard.record_of(head.as_deref(), String::new()))?;
+            let head = shard.engine().catalog()?.head().cloned();
+            let to = head.as_ref().map_or(0, |head| head.id);
+            let record = Rollback { epoch: shard.epoch() + 1, to, by: String::new(), undid_nothing: false };
+            shard.roll_back(head.as_ref().map(|head| head.uid.as_str()), Some(record))?;
         }
         shard.check_whole().map(|()| Guest(self.shared.clone()))
     }

@@ -326,14 +326,8 @@ impl Shard {
         })
     }
 
-    /// For a rollback that came without one.
-    pub fn record_of(&self, uid: Option<&str>, by: String) -> Rollback {
-        let to = uid.and_then(|uid| Some(self.engine().catalog().ok()?.find(uid).ok()?.id));
-        Rollback { epoch: self.epoch() + 1, to: to.unwrap_or(0), by, undid_nothing: false }
-    }
-
     /// To that checkpoint, or else to no tables. The caller holds changes.
-    pub fn roll_back(&self, uid: Option<&str>, record: Rollback) -> Result<()> {
+    pub fn roll_back(&self, uid: Option<&str>, record: Option<Rollback>) -> Result<()> {
         match uid {
             Some(uid) => self.store.roll_back(uid)?,
             None => {
@@ -345,21 +339,21 @@ impl Shard {
                 self.engine().tables().iter().try_for_each(|it| self.store.drop_table(it.name()).map(drop))?
             }
         }
-        let (mut state, epoch) = (self.state.lock().unwrap(), record.epoch);
+        let mut state = self.state.lock().unwrap();
         state.cut = None;
         self.edit_in(&mut state, |notes, catalog| {
             // A checkpoint that was cut before must not be committed now.
             catalog.into_iter().for_each(|catalog| catalog.aside.clear());
             (notes.has_unsaved_changes, notes.resume, notes.tally) = (false, None, 0);
             notes.head = uid.map(Into::into);
-            notes.rollbacks.drain(..notes.rollbacks.len().saturating_sub(MAX_ROLLBACKS - 1));
-            notes.rollbacks.push(record);
+            notes.rollbacks.extend(record);
+            notes.rollbacks.drain(..notes.rollbacks.len().saturating_sub(MAX_ROLLBACKS));
             Ok(())
         })?;
         tracing::info!(uid, "rolled back");
         state.saved_changes = state.changes;
         self.ledger.set_tally(0);
-        self.epoch.store(epoch, Relaxed);
+        self.epoch.store(epoch_after(&state.notes.rollbacks), Relaxed);
         *self.damage.lock().unwrap() = None;
         self.has_lost_updates.store(false, Relaxed);
         self.watchers.end_all();

@@ -117,7 +117,7 @@ pub enum Ask {
     RollBack {
         uid: Option<String>,
         undone: Numbers,
-        /// Without it, the shard makes one of its own.
+        /// Without it, no epoch begins: the client, or one of the shards, knows none.
         #[serde(default)]
         record: Option<Rollback>,
     },
@@ -207,9 +207,9 @@ pub struct Greeting {
     pub has_directory: bool,
     pub is_tiered: bool,
     pub max_call_bytes: u64,
-    /// The latest, oldest first. The connection ends at the next.
+    /// The latest, oldest first. The connection ends at the next. `None` from a server that knows no epochs.
     #[serde(default)]
-    pub rollbacks: Vec<Rollback>,
+    pub rollbacks: Option<Vec<Rollback>>,
     /// The number of the session's last change, if that was applied or undone; or zero.
     #[serde(default)]
     pub applied: u64,
