@@ -264,6 +264,9 @@ impl Client {
             let is_lost = self.loss().is_some();
             if is_lost {
                 lane.hang_up();
+            } else if lane.is_watching && change.results[0].is_some() {
+                // The end of a watch would pass for the client's death.
+                _ = lane.greet(self, 0, self.deadline());
             }
             self.unfinished.lock().unwrap().push(Unfinished(lane.keep(), change));
             let remedy = match is_lost {
