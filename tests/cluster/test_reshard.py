@@ -33,7 +33,7 @@ def test_rows_saved_on_four_shards_open_on_any_number(serve, tmp_path, rows_of):
         paths = directories(tmp_path, shards)
         assert recore.reshard(cluster.paths[::-1], paths, "best") == saved
         with opened(serve, paths) as dealt:
-            assert (dealt.checkpoints(), contents(dealt)) == ([saved], before)
+            assert (dealt.checkpoints(), contents(dealt)) == (store.checkpoints(), before)
             dealt.table("t").update(keys, rows[::-1])
             assert contents(dealt) == contents(store) and dealt.checkpoint().id > saved.id
 

@@ -15,7 +15,7 @@ import multiprocessing, os, signal, sys, threading, time, recore
 path = os.environ["STORE"]
 def write(store):
     table = store.create_table("t", 2)
-    table.write([7], [[1, 2]], wait=False)
+    table.write_async([7], [[1, 2]])
     return table
 def interrupt():
     os.kill(os.getpid(), signal.SIGINT)

@@ -4,10 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use crate::Result;
-use crate::memory::Budget;
+use crate::memory::{Budget, Charge};
 use crate::rows::{Rows, Shape};
 use crate::storage::Files;
 use crate::tier::Traffic;
+
+/// What a table takes however few its rows: its locks, its least indexes, and partly used pages.
+const TABLE_BYTES: u64 = 56 << 10;
+const FREE_TABLES: usize = 16;
 
 pub type Contents = Arc<RwLock<Rows>>;
 
@@ -81,9 +85,17 @@ impl Home {
         Ok(contents)
     }
 
-    /// About how many there are, in a tiered store.
-    pub fn contents_count(&self) -> usize {
-        self.contents.lock().unwrap().len()
+    /// Whether one more table is among those whose fixed costs a budget overlooks.
+    pub fn has_few_tables(&self) -> bool {
+        self.contents.lock().unwrap().len() < FREE_TABLES
+    }
+
+    /// For one more table of a tiered store. Rows always keep a quarter of the budget.
+    pub fn charge_table(&self) -> Charge {
+        let (mut charge, tables) = (Charge::new(self.budget.clone()), self.contents.lock().unwrap().len());
+        let fits = Some(tables as u64 * TABLE_BYTES / 3 * 4) < self.budget.limit();
+        charge.set(if tables >= FREE_TABLES && fits { TABLE_BYTES } else { 0 });
+        charge
     }
 
     /// Only for a tiered store.

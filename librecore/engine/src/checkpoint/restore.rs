@@ -205,8 +205,9 @@ impl Engine {
                 let record = shape.parse(content);
                 Entry { key: record.key, address, heat: Heat::UNUSED, ages: record.ages }
             }));
-            if is_fresh && entries.len() >= COLD_BATCH {
-                contents.write().unwrap().load_cold(&std::mem::take(&mut **entries))?;
+            if is_fresh && (entries.len() >= COLD_BATCH || !self.home.index_on_ssd) {
+                contents.write().unwrap().load_cold(&entries)?;
+                entries.clear();
                 self.home.check_index_fits(all)?;
                 _ = self.make_room();
             }

@@ -66,7 +66,7 @@ impl Engine {
         self.reclaim(Goal::All)?;
         match saved {
             Err(Error::Io(_)) => self.save_or_mend().and_then(|()| self.reclaim(Goal::All).map(drop)),
-            saved => saved,
+            saved => saved.and_then(|()| self.mend()),
         }
     }
 
@@ -75,7 +75,7 @@ impl Engine {
         self.check_can_checkpoint()?;
         let _alone = self.upkeep.lock().unwrap();
         self.check_open()?;
-        self.mend().and(self.reclaim(Goal::All).map(drop))
+        self.reclaim(Goal::All).and_then(|_| self.mend())
     }
 
     /// Makes sure that the store would open as it is now. A shard only mends its files.
@@ -211,7 +211,8 @@ impl Cut {
     }
 
     fn save_awaited(&self, next: &AtomicU64) -> Result<()> {
-        let mut appender = Appender::default();
+        // Going on in the segment of evicted rows spares a small table a second file.
+        let mut appender = std::mem::take(&mut *self.contents.read().unwrap().log.spill.lock().unwrap());
         let strides = std::iter::repeat_with(|| next.fetch_add(STRIDE, Relaxed));
         let strides = strides.take_while(|&start| start < self.slots.into());
         let mut slots =

@@ -33,7 +33,7 @@ impl Engine {
         let with_reserve = |bytes: u64| {
             // Each segment ends with a part of a page.
             let segment = files.segment_bytes(largest);
-            bytes + bytes / segment * PAGE as u64 + files.reserve.shortfall(bytes.min(2 * segment))
+            bytes + bytes / segment * PAGE as u64 + files.reserve.shortfall(bytes, segment + segment / 2)
         };
         let exceeds = |&bytes: &u64| files.is_disk_full() || bytes > files.disk.free_bytes();
         let dirty = |_| self.bytes_to_save(|rows| rows.dirty_slots().count() as u64);
@@ -109,7 +109,7 @@ impl Engine {
         }
         let mut others = read_manifests(history);
         others.retain(|(it, _)| it.uid != head.uid);
-        let kept: u64 = self.sources(&others).iter().map(|it| it.needs()).sum();
+        let kept: u64 = self.sources(&others, true).iter().map(|it| it.needs()).sum();
         let room = history.files.disk.free_bytes().saturating_add(history.files.disk_bytes());
         let wanted =
             kept + self.shortage().unwrap_or(0) + 2 * history.files.reserve.manifest_bytes.load(Relaxed);

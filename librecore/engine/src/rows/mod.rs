@@ -52,6 +52,7 @@ pub struct Rows {
     count: AtomicU64,
     /// The slot at which the search for rows to take out of memory goes on.
     pub hand: AtomicU32,
+    _overhead: Charge,
 }
 
 impl Rows {
@@ -75,6 +76,7 @@ impl Rows {
             cold: Cold::new(salt, shape.ages, home),
             count: AtomicU64::new(0),
             hand: AtomicU32::new(0),
+            _overhead: home.charge_table(),
         })
     }
 

@@ -135,10 +135,13 @@ impl Rows {
     /// The index never shrinks, so one that a large call has stretched is replaced.
     fn rebuild_index(&mut self, rows: u32) -> Result<()> {
         let index = Index::new(self.index.salt())?;
-        for slot in 0..rows {
-            index.lock_or_insert(self.note(slot).key(), |hand| hand.push(slot))?;
-        }
+        index.reserve(rows.into())?;
+        // The old one goes first, since the budget has no room for both.
         self.index = index;
+        for slot in 0..rows {
+            let inserted = self.index.lock_or_insert(self.note(slot).key(), |hand| hand.push(slot));
+            inserted.expect("its room is reserved");
+        }
         self.slots.get_mut().unwrap().note_new_index();
         Ok(())
     }

@@ -62,8 +62,10 @@ impl Appender {
         mut fill: impl FnMut(&T, &mut [u8]),
     ) -> Result<Run> {
         assert!(items.len() <= batch_records(record_bytes));
+        let most = files.segment_bytes(table_bytes) / record_bytes as u64;
         self.open.take_if(|open| {
-            u64::from(open.records + 1) * record_bytes as u64 > files.segment_bytes(table_bytes)
+            u64::from(open.records) >= most
+                || u64::from(open.records) + items.len() as u64 > most + most / 2
                 || open.records + items.len() as u32 > MAX_RECORDS
                 || open.segment.is_doubtful()
         });
@@ -81,7 +83,7 @@ impl Appender {
         let run = *records..*records + items.len() as u32;
         let start = u64::from(run.start) * record_bytes as u64 - tail.len() as u64;
         let end = tail.len() + items.len() * record_bytes;
-        let permit = files.reserve.admit(self.purpose, start + end as u64);
+        let permit = files.reserve.admit(self.purpose, start + end as u64, (end - tail.len()) as u64);
         let permit = permit.map_err(|cause| files.failed("write", &segment.name(), cause))?;
         files.with_buffer(|buffer| {
             buffer[..tail.len()].copy_from_slice(tail);

@@ -68,7 +68,7 @@ pub struct Files {
     /// Whether a sweep might find something to remove.
     pub may_have_garbage: AtomicBool,
     next_number: AtomicU64,
-    least_segment_bytes: OnceLock<u64>,
+    most_segment_bytes: OnceLock<u64>,
     segments: Mutex<Vec<Weak<Segment>>>,
     buffers: Mutex<Vec<Buffer>>,
 }
@@ -85,7 +85,7 @@ impl Files {
             written_bytes: AtomicU64::new(0),
             may_have_garbage: false.into(),
             next_number: AtomicU64::new(1),
-            least_segment_bytes: OnceLock::new(),
+            most_segment_bytes: OnceLock::new(),
             segments: Mutex::default(),
             buffers: Mutex::default(),
         })
@@ -94,9 +94,10 @@ impl Files {
     /// The size at which a table of this many bytes ends a segment: small enough to reclaim a little space
     /// at a time, and large enough to need few files.
     pub fn segment_bytes(&self, table_bytes: u64) -> u64 {
-        let least =
-            self.least_segment_bytes.get_or_init(|| (self.disk.total_bytes() / 64).clamp(32 << 10, 1 << 20));
-        (table_bytes / 32).clamp(*least, 1 << 30)
+        // On a tiny disk, the room to compact one must not be much of it.
+        let most =
+            *self.most_segment_bytes.get_or_init(|| (self.disk.total_bytes() / 128).clamp(32 << 10, 1 << 30));
+        (table_bytes / 32).max(1 << 20).min(most)
     }
 
     /// The most records to append at once, so that a segment ends near that size.

@@ -82,6 +82,7 @@ impl Collector {
         self.pinned = pinned;
 
         let listed = || catalog.all().filter_map(|it| self.summaries.get(&it.manifest));
+        files.reserve.stored_bytes.store(in_use.values().sum(), Relaxed);
         let largest = listed().map(|it| it.largest_segment).chain(in_use.into_values()).max();
         files.reserve.segment_bytes.store(largest.unwrap_or(0), Relaxed);
         files.reserve.manifest_bytes.store(listed().map(|it| it.file_bytes).sum(), Relaxed);

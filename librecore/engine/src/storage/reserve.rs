@@ -15,6 +15,10 @@ const NAME: &str = "reserve";
 /// Room for the metadata of one more checkpoint. The file also grows in steps of this.
 const SLACK_BYTES: u64 = 64 << 10;
 
+/// The rows that a store may save after deletions: this part of what it has stored, up to a limit.
+const ROWS_SHARE: u64 = 16;
+const MAX_ROWS_BYTES: u64 = 64 << 20;
+
 /// What a write is for, the most urgent first.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub enum Use {
@@ -31,6 +35,8 @@ pub struct Reserve {
     pub catalog_bytes: AtomicU64,
     pub manifest_bytes: AtomicU64,
     pub segment_bytes: AtomicU64,
+    /// And of all the segments in use.
+    pub stored_bytes: AtomicU64,
     /// The most that the segments in use add to a manifest.
     pub entry_bytes: AtomicU64,
     /// The disk has refused a write for lack of space, and has taken no rows since.
@@ -83,6 +89,7 @@ impl Reserve {
             catalog_bytes: 0.into(),
             manifest_bytes: 0.into(),
             segment_bytes: 0.into(),
+            stored_bytes: 0.into(),
             entry_bytes: 0.into(),
             is_disk_full: false.into(),
             state: RwLock::default(),
@@ -98,7 +105,7 @@ impl Reserve {
             self.manifest_bytes.load(Relaxed) + entries,
             // With the default `keep`, it takes two saves before there is anything to compact.
             segment + 2 * (entries + SLACK_BYTES),
-            segment,
+            (self.stored_bytes.load(Relaxed) / ROWS_SHARE).min(MAX_ROWS_BYTES),
         ];
         match state.lent_for() {
             Some(purpose) => shares[..purpose as usize].iter().sum(),
@@ -106,9 +113,10 @@ impl Reserve {
         }
     }
 
-    /// How much it has yet to take, once there is a segment of this size.
-    pub fn shortfall(&self, segment_bytes: u64) -> u64 {
-        let growth = 2 * segment_bytes.saturating_sub(self.segment_bytes.load(Relaxed));
+    /// How much it has yet to take, once `bytes` more are written, in segments of up to this size.
+    pub fn shortfall(&self, bytes: u64, segment_bytes: u64) -> u64 {
+        let growth = segment_bytes.min(bytes).saturating_sub(self.segment_bytes.load(Relaxed))
+            + (bytes / ROWS_SHARE).min(MAX_ROWS_BYTES);
         (self.wanted(&State::default()) + growth + SLACK_BYTES)
             .saturating_sub(self.state.read().unwrap().size)
     }
@@ -157,8 +165,9 @@ impl Reserve {
         })
     }
 
-    /// Comes before records are written to a segment, which will then have `segment_bytes`.
-    pub fn admit(&self, purpose: Use, segment_bytes: u64) -> io::Result<Permit<'_>> {
+    /// Comes before `bytes` of records are written to a segment, which will then have `segment_bytes`.
+    pub fn admit(&self, purpose: Use, segment_bytes: u64, bytes: u64) -> io::Result<Permit<'_>> {
+        self.stored_bytes.fetch_add(if purpose == Use::Rows { bytes } else { 0 }, Relaxed);
         self.segment_bytes.fetch_max(segment_bytes, Relaxed);
         let mut state = self.state.read().unwrap();
         if state.lent_for().is_none() && state.size < self.wanted(&state) {

@@ -20,9 +20,12 @@ const ENTRY_BYTES: u64 = 512;
 /// Segments of all stores that keep their file open.
 static KEPT_OPEN: AtomicU64 = AtomicU64::new(0);
 
-/// How many records fit in one buffer, wherever in a page they start.
+/// Callers list a batch's records, which for narrow ones would take more than the buffer.
+const MAX_BATCH: usize = 16 * 1024;
+
+/// How many records to take at once: they fit in one buffer, wherever in a page they start.
 pub fn batch_records(record_bytes: usize) -> usize {
-    (BUFFER_BYTES - 2 * PAGE) / record_bytes
+    ((BUFFER_BYTES - 2 * PAGE) / record_bytes).min(MAX_BATCH)
 }
 
 pub struct Segment {

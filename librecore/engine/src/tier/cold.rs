@@ -27,7 +27,6 @@ const BATCH: usize = 256;
 
 /// What the index of each of a store's first tables may take without being charged.
 const FREE_BYTES: u64 = 64 << 10;
-const FREE_TABLES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Entry {
@@ -131,7 +130,7 @@ fn encode(entry: Entry, era: u64) -> [u64; 4] {
 
 impl Cold {
     pub fn new(salt: u64, ages: usize, home: &Arc<Home>) -> Self {
-        let free_bytes = if home.contents_count() < FREE_TABLES { FREE_BYTES } else { 2 * PAGE as u64 };
+        let free_bytes = if home.has_few_tables() { FREE_BYTES } else { 2 * PAGE as u64 };
         Self::with_free_bytes(salt, ages, home, free_bytes)
     }
 

@@ -45,8 +45,9 @@ fn is_far_behind(rows: &Rows) -> bool {
 }
 
 fn small_segments(rows: &Rows) -> usize {
-    let table_bytes = rows.table_bytes();
-    rows.log.layouts().now.parts().filter(|part| Appender::is_small(part, table_bytes)).count()
+    let (table_bytes, spill) = (rows.table_bytes(), rows.log.spill.lock().unwrap());
+    let is_small = |part: &&Part| Appender::is_small(part, table_bytes) && !spill.is_writing(&part.segment);
+    rows.log.layouts().now.parts().filter(is_small).count()
 }
 
 /// The segments to empty, in order: none while the waste is at most half of the live records.

@@ -13,6 +13,8 @@ use crate::{Engine, Error, Result};
 /// A round frees this share of the rows' memory beyond what it must, up to a limit that bounds its pause.
 const SLACK_SHARE: u64 = 64;
 const MAX_SLACK_BYTES: u64 = 16 << 20;
+/// Each table writes its own victims, so with many tables a round takes more.
+const SLACK_BYTES_A_TABLE: u64 = 4 << 10;
 
 /// Victims are chosen from this many times as many rows.
 const CHOICE: f64 = 64.0;
@@ -96,7 +98,8 @@ impl Home {
             if self.traffic.end_era(rows_in_memory) {
                 all.iter().for_each(|rows| rows.read().unwrap().halve_heat());
             }
-            let slack = (resident / SLACK_SHARE).min(MAX_SLACK_BYTES);
+            let for_tables = (all.len() as u64 * SLACK_BYTES_A_TABLE).min(resident / 4);
+            let slack = (resident / SLACK_SHARE).max(for_tables).min(MAX_SLACK_BYTES);
             evict(&all, (self.budget.excess() + slack).saturating_sub(vacant), resident)?;
         }
         self.check_index_fits(&all)

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use crate::Result;
 use crate::memory::Charge;
 use crate::rows::{Mark, Rows, State};
-use crate::storage::{Address, Appender, Layout, Run};
+use crate::storage::{Address, Appender, Layout, Part, Run};
 
 /// Past this many bytes of copies, or this share of the budget, a call that copies rows also writes them.
 const COPY_BYTES: u64 = 256 << 20;
@@ -50,6 +50,13 @@ impl Log {
     pub fn kill(&self, addresses: &[Address]) {
         let now = &mut self.layouts().now;
         addresses.iter().for_each(|&address| now.kill(address));
+    }
+
+    /// The layout, without the segments that are still growing.
+    pub fn ended(&self) -> Layout {
+        let appenders = [&self.spill, &self.moved].map(|appender| appender.lock().unwrap());
+        let is_ended = |part: &&Part| !appenders.iter().any(|appender| appender.is_writing(&part.segment));
+        self.layouts().now.parts().filter(is_ended).cloned().collect()
     }
 
     /// Leaves every segment ready to be sealed.

@@ -24,7 +24,7 @@ const READER_POLL: Duration = Duration::from_millis(20);
 /// Which segments to empty.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Goal {
-    /// All that have a dead record, or can be merged.
+    /// All that have a dead record, or are small.
     All,
     /// As many as it takes to have this many bytes free.
     Free(u64),
@@ -39,7 +39,8 @@ pub struct Source {
     table: String,
     part: Part,
     contents: Option<Contents>,
-    /// It is small, and so is another of its table.
+    is_small: bool,
+    /// So is another of its table.
     can_merge: bool,
 }
 
@@ -47,7 +48,7 @@ impl Source {
     fn is_due(&self, goal: Goal) -> bool {
         let dead = self.part.dead.len();
         match goal {
-            Goal::All => dead > 0 || self.can_merge,
+            Goal::All => dead > 0 || self.is_small,
             Goal::Free(_) => dead > 0,
             Goal::Waste(share) => dead * share >= self.part.records.into(),
             Goal::Merge => self.can_merge,
@@ -67,16 +68,17 @@ pub fn read_manifests(history: &History) -> Vec<(Checkpoint, Manifest)> {
 }
 
 impl Engine {
-    /// All the segments of rows, by table. None is still growing.
-    pub(crate) fn sources(&self, saved: &[(Checkpoint, Manifest)]) -> Vec<Source> {
+    /// The segments of rows, by table. Those that are still growing are left out, unless it `ends` them.
+    pub(crate) fn sources(&self, saved: &[(Checkpoint, Manifest)], ends: bool) -> Vec<Source> {
         let mut tables = BTreeMap::<(String, usize), (Option<Contents>, Layout, Vec<&Layout>)>::new();
         for table in self.tables() {
             let Ok(contents) = table.contents() else { continue };
             let mut rows = contents.write().unwrap();
-            rows.log.end_segments();
+            if ends {
+                rows.log.end_segments();
+            }
             rows.log.layouts().now.prune();
-            let (key, now) =
-                ((table.name().into(), rows.shape.record_bytes()), rows.log.layouts().now.clone());
+            let (key, now) = ((table.name().into(), rows.shape.record_bytes()), rows.log.ended());
             tables.insert(key, (Some(contents.clone()), now, Vec::new()));
         }
         for table in saved.iter().flat_map(|(_, manifest)| &manifest.tables) {
@@ -93,6 +95,7 @@ impl Engine {
                 table: table.clone(),
                 part: part.clone(),
                 contents: contents.clone(),
+                is_small: is_small(part),
                 can_merge: small > 1 && is_small(part),
             }));
         }
@@ -103,7 +106,7 @@ impl Engine {
     pub(crate) fn reclaim(&self, goal: Goal) -> Result<bool> {
         let history = self.history()?;
         let saved = read_manifests(history);
-        let mut sources = self.sources(&saved);
+        let mut sources = self.sources(&saved, goal != Goal::Merge);
         let pinned = history.sweep();
         let doubted = history.files.doubted.lock().unwrap().clone();
         let can_go = |segment| !pinned.is_unreadable(segment) && !doubted.contains(&segment);

@@ -11,6 +11,7 @@ use recore_common::{Error, Result, cgroup};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use super::descriptor::fits;
 use super::region::{self, Use};
@@ -37,6 +38,10 @@ impl Mapping {
         // The kernel would take any size, and kill a process once too much of it was touched.
         if len as u64 > most_bytes() {
             return Err(refused("the machine, or this process's cgroup, has less memory".into()));
+        }
+        // Past it, the kernel would end the process with SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| file_len(len) as u64 > limit) {
+            return Err(refused("`ulimit -f` is lower".into()));
         }
         let make = || {
             let file = memfd_create("recore", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
