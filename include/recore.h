@@ -161,7 +161,7 @@ void recore_text_free(char *text);
 // With a path:
 //   "read_only"  false; one writer and any number of readers may have a directory open
 //   "create"     true: a writer makes the store if there is none
-//   "checkpoint" the id or name to open at, in place of the head; a writer's next checkpoint follows it
+//   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 //   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 //   "index"      "memory", or "ssd" if the keys alone would pass the budget
 //   "follow"     seconds between a reader's looks for a new head; 1, or 0 for none
@@ -176,7 +176,7 @@ recore_status recore_store_open(const char *options, struct recore_store **store
 //   "token"           the servers' read-write or read-only token; RECORE_TOKEN
 //   "tls"             {"ca"}: a PEM file; "certificate" and "key" for mutual TLS; "name" in place of the hosts
 //   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
-//   "recover"         false; if a server has lost updates, roll back to the head in place of failing
+//   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing
 //   "ranks"           {"group", "rank", "size"}: updates, steps and norms wait for all of that group's ranks,
 //                     and act on all their gradients as one
 //   "gradient_scale"  1: what this client's gradients are multiplied by
@@ -189,8 +189,8 @@ recore_status recore_store_connect(const char *options,
 
 // Gives a new handle to the store that is open in this process under `name`, whoever opened it.
 // If none has yet been named "default", that one is opened now: in memory, unless RECORE_STORE holds
-// a directory, servers' addresses or a JSON object of options. It stays open until the process exits,
-// when one with a directory takes a checkpoint. "recstore" is the store of RecStore's operators.
+// a directory, servers' addresses or a JSON object of options. It stays open until the process exits.
+// "recstore" is the store of RecStore's operators.
 recore_status recore_store_find(const char *name, struct recore_store **store);
 
 // Waits for the asynchronous calls and checkpoints so far. Returns the first error among them that no wait or
@@ -204,7 +204,12 @@ recore_status recore_store_close(const struct recore_store *store);
 // As recore_store_close, but the changes since the last checkpoint are lost.
 recore_status recore_store_abandon(const struct recore_store *store);
 
-// Frees the handle. Freeing the last one of a store and its tables abandons it, unless it was closed.
+// Does what a normal exit does, for a process that will end by _exit or a signal: it finishes the asynchronous
+// calls, checkpoints any changes to stores with a path, closes the servers, and ends any trace. Failures also go
+// to stderr.
+recore_status recore_prepare_exit(void);
+
+// Frees the handle. Freeing the last one of a store and its tables closes it, and any failure goes to stderr.
 void recore_store_free(struct recore_store *store);
 
 // Gives a JSON object, to be freed with recore_text_free: "name", "threads", "kernels", "memory",
@@ -538,7 +543,7 @@ recore_status recore_store_compact(const struct recore_store *store);
 //   "token"            lets a client read and write; RECORE_TOKEN
 //   "read_token"       lets it only read; RECORE_READ_TOKEN
 //   "tls"              {"certificate", "key"}: PEM files; with "ca", clients need a certificate that it signed
-//   "insecure"         false; lets it listen beyond loopback with no token or client certificate
+//   "insecure"         false; lets other hosts and users connect with no token or client certificate
 //   "transport", "rdma"   as for recore_endpoint_new
 //   "timeout"          30: the seconds that a client may stall within a call
 //   "max_call"         "1GiB": the most bytes that one write or step may bring
@@ -556,13 +561,13 @@ recore_status recore_server_close(const struct recore_server *server);
 // As recore_server_close, but it saves nothing.
 recore_status recore_server_abandon(const struct recore_server *server);
 
-// Frees the handle. A server that is still running stops, and saves nothing.
+// Frees the handle. A server that is still running is closed, and any failure goes to stderr.
 void recore_server_free(struct recore_server *server);
 
 // Makes a new store with another number of shards. `options` is a JSON object: "from" lists all of a store's
 // directories, which stay as they are, and "to" the new ones, in order. One is a store for recore_store_open.
-// "checkpoint" is a name, uid or id. Without it, the new store has what the servers saved as they
-// stopped, or else the head. `json`, for recore_text_free, is its one checkpoint.
+// It keeps every checkpoint. "checkpoint" is the name, uid or id of its head. Without it, that is what the
+// servers saved as they stopped, or else the old head. `json`, for recore_text_free, is the new head.
 recore_status recore_reshard(const char *options, char **json);
 
 // Has every thread that waits for a server call `is_interrupted` about 20 times a second. If that returns true,
@@ -625,7 +630,7 @@ recore_status recore_copier_scatter(const struct recore_copier *copier,
 // Makes an endpoint. `options` is a JSON object, which may have:
 //   "transport" "shm", "rdma" or "tcp"; or "auto", for the first of those that works with each peer
 //   "token"     a secret that both sides must have
-//   "insecure"  false; whether it may listen beyond loopback without a token
+//   "insecure"  false; whether other hosts and users may connect without a token
 //   "timeout"   30: the seconds that connecting, or one transfer, may take before its connection ends
 //   "rdma"      an object of RDMA's settings
 recore_status recore_endpoint_new(const char *options, struct recore_endpoint **endpoint);

@@ -105,6 +105,7 @@ def test_the_default_is_what_the_servers_saved_or_else_the_head(serve, tmp_path,
     assert done.returncode == 0, done.stderr
     with recore.open(tmp_path / "new") as store:
         assert counted(store.table("t")) == wanted
+        assert [it.name for it in store.checkpoints()] == [None, None if end == "stop" else "stopped-2"]
     assert files(cluster.paths) == before
 
 

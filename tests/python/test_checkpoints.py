@@ -476,7 +476,8 @@ def test_the_checkpoints_rolled_back_from_go_first(tmp_path):
 
 def test_a_rollback_deletes_nothing_that_keep_has_room_for(opened, tmp_path):
     with opened(tmp_path, keep=5) as store:
-        store.rollback([store.checkpoint() for _ in range(4)][0])
+        first, *_ = [store.checkpoint() for _ in range(4)]
+        store.rollback(first)
         kept = [[it.id for it in (store.checkpoint(), *store.checkpoints())[1:]] for _ in range(3)]
         assert kept == [[1, 2, 3, 4, 5], [1, 3, 4, 5, 6], [1, 4, 5, 6, 7]]
 

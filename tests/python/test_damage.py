@@ -15,7 +15,9 @@ KEYS = np.arange(1000, 1300)
 
 
 def command(*arguments, status=0):
-    done = subprocess.run([Path(sys.executable).with_name("recore"), *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [Path(sys.executable).with_name("recore"), *arguments], capture_output=True, text=True
+    )
     assert done.returncode == status, done
     return done.stdout + done.stderr
 
@@ -54,7 +56,11 @@ def write(table, keys, version):
 def versions(path, checkpoint=None):
     with recore.open(path, read_only=True, checkpoint=checkpoint) as store:
         batches = list(store.table("t").scan())
-    return {int(key): int((row[0] - key) * 4) for keys, rows in batches for key, row in zip(keys, rows, strict=True)}
+    return {
+        int(key): int((row[0] - key) * 4)
+        for keys, rows in batches
+        for key, row in zip(keys, rows, strict=True)
+    }
 
 
 FIRST = dict.fromkeys(KEYS.tolist(), 1)
@@ -78,7 +84,10 @@ def test_one_flipped_bit_in_a_record_loses_nothing(path, offset):
     change(file, start + offset, 0x10)
     with pytest.raises(recore.DamagedError, match="recore repair"):
         recore.open(path)
-    assert [(it["checkpoint"], it["corrected"]) for it in repair(path)["tables"]] == [(1, [1200]), (2, [1200])]
+    assert [(it["checkpoint"], it["corrected"]) for it in repair(path)["tables"]] == [
+        (1, [1200]),
+        (2, [1200]),
+    ]
     new = path.with_name("new")
     assert (versions(new), versions(new, "first")) == (HEAD, FIRST)
     assert recore.open(new, read_only=True).checkpoints()[0].metadata == {"step": 1}

@@ -26,6 +26,9 @@ def in_child(work):
     child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     child.join()
+def serve():
+    server = recore.serve(path=path)
+    return server, write(recore.connect(server.address))
 def keep_open():
     global table
     table = write(recore.open(path))
@@ -42,10 +45,10 @@ SAVES = {
     "Ctrl-C with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); interrupt()",
     "an exception with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); 1 / 0",
     "a child of multiprocessing": "in_child(keep_open)",
-    "a server": "server = recore.serve(path=path); write(recore.connect(server.address))",
-    "a server and its client, both held": "hold([it := recore.serve(path=path), write(recore.connect(it.address))])",
-    "a server at Ctrl-C": "hold([it := recore.serve(path=path), write(recore.connect(it.address))]); interrupt()",
-    "a server's last reference": "it = recore.serve(path=path); write(recore.connect(it.address)); del it; os._exit(0)",
+    "a server": "server, table = serve()",
+    "a server that outlives Python": "hold(serve())",
+    "a server at Ctrl-C": "hold(serve()); interrupt()",
+    "a server's last reference": "server, table = serve(); del table, server; os._exit(0)",
 }
 
 SAVES_NOTHING = {
@@ -76,7 +79,9 @@ def test_a_store_that_was_only_looked_at_takes_no_checkpoint(python, tmp_path):
 
 
 def test_a_directory_that_was_deleted_is_not_missed(python, tmp_path):
-    done = python(PRELUDE + SAVES["the end"] + "\nimport shutil; shutil.rmtree(path)", STORE=str(tmp_path / "s"))
+    done = python(
+        PRELUDE + SAVES["the end"] + "\nimport shutil; shutil.rmtree(path)", STORE=str(tmp_path / "s")
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 

@@ -29,7 +29,10 @@ def test_on_a_small_disk(tmp_path, call):
     mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=32m none "$0" && exec "$@"', tmp_path]
     code = f"from small_disk import *; disk = Path(sys.argv[1]); {call}"
     done = subprocess.run(
-        [*mount, sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parent, capture_output=True, text=True
+        [*mount, sys.executable, "-c", code, tmp_path],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
 

@@ -283,6 +283,22 @@ def run(started, tmp_path):
     return shutil.copytree(started, tmp_path / "run", symlinks=True)
 
 
+def ending(rank, path, fails):
+    global unclosed
+    unclosed = rt.distributed.open(path)
+    steps = unclosed.create_table("t", 1, exist_ok=True).steps
+    torch.distributed.barrier()
+    unclosed.table("t").update([rank], [[1]])
+    torch.distributed.barrier()
+    recore._exit._finish(ZeroDivisionError() if fails else None, is_abrupt=True)
+    return steps
+
+
+def test_ranks_that_never_close_save_their_shards_unless_they_fail(ranks, tmp_path):
+    for fails, size, steps in [(False, 2, 0), (True, 2, 1), (False, 2, 1), (False, 3, 2)]:
+        assert ranks(ending, tmp_path, fails, size=size) == [steps] * size
+
+
 def sets(run):
     return sorted(int(path.name.split("-")[1]) for path in run.glob("tables/shards-*"))
 

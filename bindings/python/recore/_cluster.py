@@ -60,7 +60,7 @@ def connect(
         token: The servers' read-write or read-only token; `RECORE_TOKEN` unless given.
         name: For `find`; a fresh one unless given.
         wire: What the rows that are read are rounded to on their way. With either, gradients go as bf16.
-        recover: If a server has lost updates, roll the store back to its head, and raise no error.
+        recover: If a server has lost updates, put the store at what was last saved, and raise no error.
         ranks: Makes `update`, `step` and `gradient_norm` wait for all ranks, and act on their gradients.
         gradient_scale: What this client's gradients are multiplied by.
         tls: PEM files: "ca" signed the servers' certificates; "certificate" and "key" are for mutual TLS.

@@ -182,8 +182,8 @@ class Store:
     def drop_checkpoint(self, checkpoint: Which) -> None:
         """Deletes a checkpoint.
 
-        The head, which the store opens at, goes only if the disk has no room for the next checkpoint beside it.
-        That is then taken at once.
+        The head, which the store opens at, goes only if the disk has no room for the next checkpoint beside
+        it. That is then taken at once.
         """
         self._native.drop_checkpoint(which(checkpoint))
 

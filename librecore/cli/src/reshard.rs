@@ -30,7 +30,7 @@ impl Reshard {
         );
         if self.checkpoint.is_none() && self.from.iter().any(|path| recore_cluster::has_unsaved_changes(path))
         {
-            warn("a server is running, or was killed: its changes since the last checkpoint are left out");
+            warn("a server is running, or was killed: the changes that it has not saved are left out");
         }
         let spinner = spinner("resharding");
         let checkpoint = recore_cluster::reshard(&self.from, &self.to, self.checkpoint.as_deref())?;

@@ -56,13 +56,6 @@ pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findin
         }
         None => {}
     }
-    if let Some(mut notes) = Notes::of(&repair.catalog)? {
-        let has_save = notes.resume.as_ref().is_none_or(|uid| repair.catalog.all().any(|it| it.uid == *uid));
-        if !has_save || notes.resume.is_none() && repair.catalog.head != old_head {
-            (notes.has_unsaved_changes, notes.resume, notes.incarnation) = (true, None, random());
-        }
-        repair.catalog.shard = Some(notes.to_shard());
-    }
     let (head, catalog_is_lost) = (repair.catalog.head, repair.is_catalog_lost);
     let (corrected_files, lost_checkpoints) = (repair.corrected_files(), repair.lost_checkpoints.clone());
     let tables = repair.copy_to(LocalDisk::new(dest), options.restores_missing)?;
@@ -105,17 +98,17 @@ fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
     );
     let (checkpoints, aside): (Vec<_>, Vec<_>) =
         own.checkpoints.iter().cloned().partition(|it| is_listed(&it.uid));
+    let save = aside.last().filter(|it| Some(it.id) > theirs.head);
+    let tally = save.and_then(|it| it.label.metadata.as_ref()?.get().parse().ok());
     // Nothing says whether it was killed, so it must be recovered before it serves.
-    let resume = aside
-        .last()
-        .filter(|it| Some(it.id) > theirs.head && other.resume.is_some())
-        .map(|it| it.uid.clone());
     let notes = Notes {
         id: other.members[index],
         members: other.members.clone(),
         has_unsaved_changes: true,
-        tally: other.tally,
-        resume,
+        tally: tally.unwrap_or_else(random),
+        resume: save.map(|it| it.uid.clone()),
+        head: theirs.head().map(|it| it.uid.clone()),
+        rollbacks: other.rollbacks.clone(),
         ..Notes::new()
     };
     let head = checkpoints.iter().map(|it| it.id).rfind(|&id| Some(id) <= theirs.head);

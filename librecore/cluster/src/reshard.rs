@@ -28,14 +28,21 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
         targets.len()
     );
     let sources = in_order(sources)?;
-    let (head, at_head) = choose(&sources, which)?;
     let mut catalog = sources[0].catalog.clone();
-    let mut kept = BTreeMap::from([(head.id, (head.clone(), at_head))]);
-    for other in catalog.checkpoints.iter().filter(|it| it.id != head.id) {
+    let (head, stopped) = choose(&sources, which)?;
+    let (mut kept, has_stopped) = (BTreeMap::new(), stopped.is_some());
+    if let Some(stopped) = stopped {
+        let open = |source: &Source| {
+            let uid = source.notes.resume.as_ref().or(catalog.head().map(|it| &it.uid));
+            Snapshot::open(LocalDisk::new(source.path), uid.map(String::as_str))
+        };
+        kept.insert(stopped.id, (stopped, sources.iter().map(open).collect::<Result<_>>()?));
+    }
+    for other in &catalog.checkpoints {
         let open = |source: &Source| Snapshot::open(LocalDisk::new(source.path), Some(&other.uid));
         match sources.iter().map(open).collect() {
             // A running server has just dropped it, or a directory is from before it.
-            Err(Error::NotFound(_)) => {}
+            Err(Error::NotFound(_)) if other.id != head.id => {}
             snapshots => _ = kept.insert(other.id, (other.clone(), snapshots?)),
         }
     }
@@ -53,7 +60,7 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
         Assembly::deal(&mut assemblies, &Vec::from_iter(snapshots.iter().map(|shards| &shards[source])))?;
     }
 
-    (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id.max(head.id + 1));
+    (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id + u64::from(has_stopped));
     (catalog.checkpoints, catalog.aside) = (checkpoints, Vec::new());
     let mut all: Vec<Notes> = targets.iter().map(|_| Notes::new()).collect();
     let members: Vec<u64> = all.iter().map(|notes| notes.id).collect();
@@ -101,24 +108,28 @@ fn in_order(paths: &[PathBuf]) -> Result<Vec<Source<'_>>> {
     Ok(sources)
 }
 
-fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Vec<Snapshot>)> {
+/// The new head, and the checkpoint to make of what the servers saved as they stopped, if any did.
+fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Option<Checkpoint>)> {
     let leader = &sources[0].catalog;
-    let listed = which.map_or(Ok(leader.head()), |which| leader.find(which).map(Some))?;
+    let listed = which.map_or(Ok(leader.head()), |which| leader.find(which).map(Some))?.cloned();
+    let none = || Error::NotFound(format!("{} has no checkpoint yet", sources[0].path.display()));
+    if sources.iter().all(|it| it.notes.resume.is_none()) {
+        return Ok((listed.ok_or_else(none)?, None));
+    }
     let are_saved = sources.iter().all(|it| !it.notes.has_unsaved_changes);
-    let resumes = which.is_none() && are_saved && sources.iter().any(|it| it.notes.resume.is_some());
-    if resumes && sources.iter().any(|it| it.notes.tally != sources[0].notes.tally) {
+    let is_known = |it: &Source| it.notes.resume.is_some() || !it.notes.has_unsaved_changes;
+    let are_one_cut = sources.iter().all(|it| is_known(it) && it.notes.tally == sources[0].notes.tally);
+    if which.is_none() && !are_one_cut && (are_saved || listed.is_none()) {
         return Err(Error::Incomplete(
-            "the servers stopped with a call on only some of them; name a checkpoint, or start them and take one".into(),
+            "the servers did not all save after the same calls; name a checkpoint, or start them, recover and take one"
+                .into(),
         ));
     }
-    let open = |source: &Source| {
-        let uid = source.notes.resume.as_ref().filter(|_| resumes).or(listed.map(|it| &it.uid));
-        let none = || Error::NotFound(format!("{} has no checkpoint yet", source.path.display()));
-        Snapshot::open(LocalDisk::new(source.path), Some(uid.ok_or_else(none)?))
-    };
-    let snapshots = sources.iter().map(open).collect::<Result<_>>()?;
-    let unchanged = listed.filter(|_| !resumes).cloned();
-    Ok((unchanged.unwrap_or_else(|| Checkpoint::new(leader.next_id, Label::default())), snapshots))
+    // As recovery names them.
+    let name = (!are_one_cut).then(|| format!("stopped-{}", leader.next_id));
+    let stopped = Checkpoint::new(leader.next_id, Label { name, metadata: None });
+    let head = listed.filter(|_| which.is_some() || !are_one_cut).unwrap_or_else(|| stopped.clone());
+    Ok((head, Some(stopped)))
 }
 
 /// The whole tables' descriptions, from each shard's. Shard 0 says which tables there are.

@@ -153,7 +153,9 @@ class Layout:
         (self._path / "next").replace(self._path / "current")
         _sync(self._path)
         if self._source is not None:  # Renamed first, so that half a set is never taken for a whole one.
-            shutil.rmtree((self._path / self._source).rename(self._path / "shards-deleted"), ignore_errors=True)
+            shutil.rmtree(
+                (self._path / self._source).rename(self._path / "shards-deleted"), ignore_errors=True
+            )
 
 
 def _checkpoints(shard: Path) -> list[recore.Checkpoint]:

@@ -185,6 +185,7 @@ impl<E: Exchange> Round<'_, E> {
         progress.answered += usize::from(matches!(kind, Kind::Done | Kind::Refused));
         if progress.answered == self.exchange.requests(shard) {
             progress.span = None;
+            channel.release();
         }
         if E::IS_PATIENT {
             self.deadline = self.client.deadline();

@@ -371,10 +371,13 @@ impl Shard {
             let notes = Notes { sessions, writers, tally: self.ledger.tally(), ..state.notes.clone() };
             match notes.has_unsaved_changes {
                 true => self.save_for_restart(notes)?,
-                false => self.edit_in(&mut state, |old, _| {
-                    *old = notes;
-                    Ok(())
-                })?,
+                false => {
+                    self.engine().save_changes()?;
+                    self.edit_in(&mut state, |old, _| {
+                        *old = notes;
+                        Ok(())
+                    })?
+                }
             }
         }
         tracing::info!(saves, "stopping");
@@ -383,7 +386,9 @@ impl Shard {
 
     /// A store with one shard needs no other's agreement, so this is a checkpoint like any other.
     fn save_for_restart(&self, mut notes: Notes) -> Result<()> {
-        let new = Checkpoint::new(self.engine().catalog()?.next_id, Label::default());
+        // The manifest then has the tally too, for a repair that finds no catalog.
+        let tally = (notes.members.len() > 1).then(|| notes.tally.to_string());
+        let new = Checkpoint::new(self.engine().catalog()?.next_id, Label::new(None, tally.as_deref())?);
         let place = |catalog: &mut Catalog, new: Checkpoint| {
             start_from_head(&mut notes, catalog);
             if notes.members.len() > 1 {

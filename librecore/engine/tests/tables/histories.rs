@@ -256,7 +256,7 @@ impl History<'_> {
     fn damage(&mut self) {
         let (files, has_segment) = (self.disk.files(), self.has_damaged_segment());
         let is_fit =
-            |name: &String| !self.damaged.contains(name) && !(has_segment && name.ends_with("segment"));
+            |name: &String| !(self.damaged.contains(name) || has_segment && name.ends_with("segment"));
         let fit =
             files.iter().filter(|(name, bytes)| !bytes.is_empty() && *name != "foreign" && is_fit(name));
         let mut fit = Vec::from_iter(fit.map(|(name, it)| (name.clone(), it.len())));

@@ -45,7 +45,7 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut StoreHa
 ///   "token"           the servers' read-write or read-only token; RECORE_TOKEN
 ///   "tls"             {"ca"}: a PEM file; "certificate" and "key" for mutual TLS; "name" in place of the hosts
 ///   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
-///   "recover"         false; if a server has lost updates, roll back to the head in place of failing
+///   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing
 ///   "ranks"           {"group", "rank", "size"}: updates, steps and norms wait for all of that group's ranks,
 ///                     and act on all their gradients as one
 ///   "gradient_scale"  1: what this client's gradients are multiplied by
