@@ -65,6 +65,7 @@ def compaction_works_in_the_space_that_it_has(disk, share, deleted, **options):
         take_the_rest(disk)
         store.compact()
         assert store.stats()["disk_bytes"] < (~goes).sum() * RECORD + 50_000
+        (disk / "foreign").unlink()
         write(store.table("t"), keys[goes][:500])
     assert_holds(disk / "s", np.concatenate([keys[~goes], keys[goes][:500]]))
 

@@ -54,10 +54,10 @@ print(mebibytes("VmHWM") - start, mebibytes("VmRSS") - start)
 def test_a_thousand_tables_keep_to_the_budget_and_to_few_files(tmp_path, python):
     code = """
 store = recore.open(path, memory="64MiB")
-tables = [store.create_table(str(number), 16) for number in range(1000)]
+tables = [store.create_table(str(number), 128) for number in range(1000)]
 for turn in range(6):
     for table in tables:
-        table.write(np.arange(turn * 400, (turn + 1) * 400), np.ones((400, 16), np.float32))
+        table.write(np.arange(turn * 50, (turn + 1) * 50), np.ones((50, 128), np.float32))
     if turn % 2:
         store.checkpoint()
 store.flush()
@@ -65,5 +65,5 @@ print(mebibytes("VmHWM") - start, len(os.listdir(path)))
 """
     done = python(PRELUDE + code, STORE=str(tmp_path))
     peak, files = map(int, (done.stdout or done.stderr).split())
-    assert peak < 64 + BUFFERS + 16 and files < 3000
-    assert len(recore.open(tmp_path, read_only=True).table("999")) == 2400
+    assert peak < 64 + BUFFERS and files < 3000
+    assert len(recore.open(tmp_path, read_only=True).table("999")) == 300
