@@ -1,5 +1,6 @@
 // Writes one row to ./store, and ends in the way that its argument names, without closing anything.
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -11,10 +12,10 @@
 namespace {
 
 const char* const options = R"({"path": "store"})";
+const float row[] = {1, 2};
 
 void write(const recore::Store& store) {
   const std::uint64_t keys[] = {7};
-  const float row[] = {1, 2};
   store.create_table("t", 2).write(keys, row);
 }
 
@@ -28,7 +29,6 @@ struct WritesLast {
 
 int in_c(bool frees) {
   const std::uint64_t key = 7;
-  const float row[] = {1, 2};
   recore_store* store = nullptr;
   recore_table* table = nullptr;
   if (recore_store_open(options, &store) || recore_store_create_table(store, "t", 2, "{}", false, &table) ||
@@ -48,6 +48,11 @@ int in_c(bool frees) {
 int main(int, char** arguments) {
   const std::string end = arguments[1];
   if (end == "leak" || end == "free") return in_c(end == "free");
+  if (end == "atexit") {
+    std::atexit([] { in_c(false); });
+    recore::Store::open();
+    return 0;
+  }
   if (end == "static") {
     last.store = recore::Store::open(options);
     return 0;
@@ -60,6 +65,11 @@ int main(int, char** arguments) {
     const auto store = recore::Store::open(options);
     write(store);
     if (end == "exit") std::exit(0);
+    if (end == "handler") {
+      std::signal(SIGSEGV, [](int) { std::exit(0); });
+      const auto* unreadable = mmap(nullptr, 8, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      recore_table_write(store.table("t").handle(), static_cast<const std::uint64_t*>(unreadable), 1, row, 2);
+    }
     if (end == "abort") std::raise(SIGKILL);
     if (end == "prepare_exit") {
       recore::prepare_exit();

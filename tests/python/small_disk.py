@@ -105,7 +105,7 @@ def the_head_makes_way_when_asked(disk):
         with pytest.raises(recore.InvalidArgumentError, match="take another first"):
             store.drop_checkpoint(head)
         write(store.table("t"), keys, version=1)
-        with pytest.raises(recore.DiskError, match=r"drop the old ones, and if that is not enough, the head"):
+        with pytest.raises(recore.DiskError, match="drop the head"):
             store.checkpoint()
         assert_holds(disk / "s", keys)
         with recore.open(disk / "s", read_only=True), pytest.raises(recore.DiskError, match="readers"):

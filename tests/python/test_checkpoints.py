@@ -194,7 +194,16 @@ def four_checkpoints(path):
             store.checkpoint()
 
 
-@pytest.mark.parametrize("look", [recore.Store.flush, recore.Store.compact, lambda it: it.drop_checkpoint(2)])
+@pytest.mark.parametrize(
+    "look",
+    [
+        recore.Store.flush,
+        recore.Store.compact,
+        lambda it: it.drop_checkpoint(2),
+        lambda it: it.table("t").delete([99]),
+        lambda it: setattr(it.table("t"), "lr", 0.5),
+    ],
+)
 @pytest.mark.parametrize("save", [False, True])
 def test_opening_at_an_old_checkpoint_leaves_the_head(tmp_path, look, save):
     four_checkpoints(tmp_path)

@@ -104,6 +104,21 @@ def test_lost_rows_and_older_ones_are_listed(path):
     assert "1 row taken from an older checkpoint: 1050 (checkpoint 1)" in told and "1 row lost: 1200" in told
 
 
+def test_a_key_that_damage_has_made_a_deleted_one_is_not_believed(path):
+    file, start = record_of(path, 1050)
+    change(file, start, *int(1050 ^ KEYS[-1]).to_bytes(2, "little"))
+    [head] = repair(path)["tables"]
+    assert (head["older"], head["unknown"], head["missing"]) == ({}, 1, [1050, *KEYS[-10:]])
+
+
+def test_no_row_is_taken_from_a_checkpoint_that_the_store_went_back_from(path):
+    with recore.open(path, checkpoint="first", keep=5) as store:
+        write(store.table("t"), [1050], 3)
+    file, start = record_of(path, 1050)
+    change(file, start + 20, 0xFF, 0xFF)
+    assert repair(path)["tables"][0]["older"] == {"1050": 1}
+
+
 @pytest.mark.parametrize("harm", ["removed", "zeroed", "emptied"])
 def test_rows_whose_keys_are_gone_are_not_guessed(path, harm):
     file = record_of(path, 1000)[0]
@@ -140,10 +155,16 @@ def test_a_lost_catalog_loses_nothing(path, harm):
 def test_a_lost_head_is_not_passed_off_as_current(path, has_catalog):
     max(path.glob("*.manifest")).write_bytes(b"")
     has_catalog or (path / "catalog").unlink()
-    assert "ALL its rows are from before" in command("repair", path, "--to", path.with_name("new"))
+    assert "ALL its rows" in command("repair", path, "--to", path.with_name("new"))
     assert versions(path.with_name("new")) == FIRST
     min(path.glob("*.manifest")).write_bytes(b"")
     assert "no manifest" in command("repair", path, "--to", path.with_name("none"), status=1)
+
+
+def test_bytes_after_a_manifest_cost_nothing(path):
+    with max(path.glob("*.manifest")).open("ab") as file:
+        file.write(bytes(100))
+    assert repair(path)["head"] == 2 and versions(path.with_name("new")) == HEAD
 
 
 def test_repair_overwrites_no_store(path):
@@ -154,7 +175,7 @@ def test_repair_overwrites_no_store(path):
 
 
 @pytest.mark.parametrize("then", ["checkpoint", "compact", "close"])
-@pytest.mark.parametrize("meet", ["copy", "rollback"])
+@pytest.mark.parametrize("meet", ["copy", "rollback", "verify", "copy, and roll back to the head"])
 def test_a_writer_saves_anew_a_row_whose_record_it_has_found_damaged(path, tmp_path, meet, then):
     with recore.open(path) as store:
         if meet == "rollback":
@@ -164,8 +185,13 @@ def test_a_writer_saves_anew_a_row_whose_record_it_has_found_damaged(path, tmp_p
             write(store.table("t"), [1105], 1)
         file, start = record_of(path, 1200)
         change(file, start + 20, 0xFF)
-        with pytest.raises(recore.DamagedError):
-            store.copy_checkpoint(tmp_path / "copy") if meet == "copy" else store.rollback("first")
+        if meet == "verify":
+            command("verify", path, status=1)
+        else:
+            with pytest.raises(recore.DamagedError):
+                store.rollback("first") if meet == "rollback" else store.copy_checkpoint(tmp_path / "copy")
+        if "head" in meet:
+            store.rollback(store.current_checkpoint())
         getattr(store, then)()
         assert then == "close" or versions(path) == HEAD
     assert versions(path) == HEAD

@@ -41,6 +41,10 @@ SAVES = {
     "sys.exit(0) in a with block": "with recore.open(path) as store: write(store); sys.exit(0)",
     "sys.exit() in a with block": "with recore.open(path) as store: write(store); sys.exit()",
     "an exception that was caught": "hold(write(recore.open(path)))\ntry: 1 / 0\nexcept Exception: pass",
+    "an error that an extension printed": (
+        "table = write(recore.open(path)); import ctypes; ctypes.pythonapi.PyRun_SimpleString(b'1 / 0')"
+    ),
+    "a generator that is left": "def f():\n    with recore.open(path) as it: yield write(it)\nnext(f())",
     "Ctrl-C": "hold(write(recore.open(path))); interrupt()",
     "Ctrl-C with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); interrupt()",
     "an exception with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); 1 / 0",
@@ -69,7 +73,8 @@ def saved_rows(path):
 def test_python(python, tmp_path, end):
     done = python(PRELUDE + (SAVES | SAVES_NOTHING)[end], STORE=str(tmp_path))
     assert saved_rows(tmp_path) == ([[[1, 2]]] if end in SAVES else []), done.stderr
-    assert "recore:" not in done.stderr and (done.returncode == -signal.SIGINT) == ("Ctrl-C" in end)
+    assert ("recore:" in done.stderr) == (end in SAVES_NOTHING and end.startswith(("an exc", "sys.exit")))
+    assert (done.returncode == -signal.SIGINT) == ("Ctrl-C" in end)
 
 
 def test_a_store_that_was_only_looked_at_takes_no_checkpoint(python, tmp_path):
@@ -93,8 +98,25 @@ def program(tmp_path_factory):
     return built
 
 
+def test_an_exit_from_a_signal_handler_during_a_call_does_not_hang(program, tmp_path):
+    done = subprocess.run([program, "handler"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 and "nothing was saved" in done.stderr
+
+
 @pytest.mark.parametrize(
-    "end", ["leak", "free", "destructor", "exit", "static", "prepare_exit", "server", "server_exit", "abort"]
+    "end",
+    [
+        "leak",
+        "free",
+        "destructor",
+        "exit",
+        "static",
+        "atexit",
+        "prepare_exit",
+        "server",
+        "server_exit",
+        "abort",
+    ],
 )
 def test_c_and_cpp(program, tmp_path, end):
     done = subprocess.run([program, end], cwd=tmp_path, capture_output=True, text=True)

@@ -48,7 +48,16 @@ store.create_table("t", 64).write(range(5000), np.ones((5000, 64)))
 with pytest.raises(recore.DiskError, match="File too large"):
     store.checkpoint()
 resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
-print(store.checkpoint().id)
+store.checkpoint()
+embedded = recore.open({str(tmp_path / "embedded")!r})
+table, head = embedded.create_table("t", 64), embedded.checkpoint()
+table.write(range(5000), np.ones((5000, 64)))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))
+with pytest.raises(recore.DiskError, match="ulimit -f"):
+    embedded.checkpoint()
+with pytest.raises(recore.InvalidArgumentError, match="take another first"):
+    embedded.drop_checkpoint(head)
+embedded.close(save=False)
 """
     done = python(code)
     assert (done.returncode, done.stderr) == (0, "")

@@ -20,7 +20,9 @@ _watched_child: int | None = None
 
 
 def is_success(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+    if isinstance(error, SystemExit):
+        return error.code in (None, 0)
+    return error is None or isinstance(error, GeneratorExit)
 
 
 def abandon_on_failure(owner: T, abandon: Callable[[T], None]) -> None:
@@ -49,10 +51,17 @@ def _finish(error: BaseException | None, is_abrupt: bool) -> None:
             _native.prepare_exit()
 
 
+def _fatal_error() -> BaseException | None:
+    """Prompts, notebooks, pytest and extensions also set `sys.last_value`, for errors that end nothing."""
+    traceback = getattr(sys, "last_traceback", None)
+    is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    if traceback is None or traceback.tb_frame.f_back is not None or is_interactive:
+        return None
+    return sys.last_value if traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy") else None
+
+
 @atexit.register
 def _at_exit() -> None:
-    # Prompts, notebooks and pytest also set it, for errors that end nothing.
-    is_script = not (hasattr(sys, "ps1") or sys.flags.interactive or "pytest" in sys.modules)
-    error = getattr(sys, "last_value", None) if is_script else None
+    error = _fatal_error()
     # After Ctrl-C, Python ends by the signal.
     _finish(error, is_abrupt=isinstance(error, KeyboardInterrupt))

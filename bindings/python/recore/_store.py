@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, NoReturn, overload
 
 from . import _arguments as arguments
 from . import _exit, _native
 from ._call import Future
 from ._checkpoint import Checkpoint, Which, label, which
-from ._errors import InvalidArgumentError, NoStoreError, NotFoundError
+from ._errors import Error, InvalidArgumentError, NoStoreError, NotFoundError
 from ._profiler import run_as
 from ._settings import Init, Optimizer, encode_settings, to_json
 from ._table import Table
@@ -51,7 +53,7 @@ class Store:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close(save=_exit.is_success(error))
+        self.close() if _exit.is_success(error) else _abandon(self)
 
     def create_table(
         self,
@@ -204,6 +206,14 @@ class Store:
         self._native.close() if save else self._native.abandon()
 
 
+def _abandon(store: Store) -> None:
+    with suppress(Error):  # It may be closed already.
+        if store.path and not store.servers and store.stats()["changed"]:
+            lost = f"the changes to {store.path} since its last checkpoint"
+            print(f"recore: after an exception, {lost} were not saved", file=sys.stderr)
+    store.close(save=False)
+
+
 def open(
     path: str | os.PathLike[str] | None = None,
     threads: int | None = None,
@@ -251,7 +261,7 @@ def open(
     if path is not None:
         for fallback in store.stats()["fallbacks"]:
             warnings.warn(fallback, RuntimeWarning, stacklevel=2)
-        _exit.abandon_on_failure(store, lambda it: it.close(save=False))
+        _exit.abandon_on_failure(store, _abandon)
     return store
 
 

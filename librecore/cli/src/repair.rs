@@ -52,20 +52,37 @@ impl Repair {
     }
 
     fn describe(&self, findings: &Findings) -> Vec<String> {
-        let Findings { head, old_head, catalog_is_lost, corrected_files, lost_checkpoints, tables } =
-            findings;
+        let Findings {
+            head,
+            old_head,
+            catalog_is_lost,
+            corrected_files,
+            lost_checkpoints,
+            lost_manifests,
+            head_is_partial,
+            tables,
+        } = findings;
         let mut lines = Vec::new();
         if *catalog_is_lost {
             lines.push("The catalog is lost, and was made anew from the manifests.".into());
         }
         lines.extend(corrected_files.iter().map(|name| format!("One flipped bit in {name} was corrected.")));
         lines.extend(lost_checkpoints.iter().map(|id| format!("Checkpoint {id} is lost with its manifest.")));
+        lines.extend(lost_manifests.iter().map(|name| format!("{name} is lost, and with it a checkpoint.")));
+        if *head_is_partial {
+            lines.push(
+                "The head is partial: it lacks the rows that had changed when the disk was full.".into(),
+            );
+        }
         lines.extend(tables.iter().flat_map(describe_table));
         if lines.is_empty() {
             lines.push("No row was damaged.".into());
         }
         let dest = self.to.display();
         lines.push(match head {
+            Some(id) if old_head.is_none() => {
+                format!("Made {dest}. It opens at checkpoint {id}, but ALL its rows may be from before a lost head.")
+            }
             Some(id) if head != old_head => {
                 format!("Made {dest}. It opens at checkpoint {id}, so ALL its rows are from before the lost head.")
             }

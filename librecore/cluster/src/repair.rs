@@ -27,7 +27,7 @@ pub struct RepairOptions<'a> {
 pub struct Findings {
     /// The id of the checkpoint that the new store opens at.
     pub head: Option<u64>,
-    /// And that of the damaged one's head.
+    /// And that of the damaged one's head, if that is known.
     pub old_head: Option<u64>,
     /// Whether the catalog was made from the manifests.
     pub catalog_is_lost: bool,
@@ -35,6 +35,10 @@ pub struct Findings {
     pub corrected_files: Vec<String>,
     /// The ids of those whose manifests are lost.
     pub lost_checkpoints: Vec<u64>,
+    /// With no catalog: the damaged manifests, whose checkpoints' ids are unknown.
+    pub lost_manifests: Vec<String>,
+    /// Whether the head stood in for one that was dropped on a full disk, and so lacks the rows that had changed.
+    pub head_is_partial: bool,
     /// Those that had damage.
     pub tables: Vec<Repaired>,
 }
@@ -43,7 +47,7 @@ pub struct Findings {
 pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findings> {
     check_not_of_shards(path)?;
     let mut repair = Repair::open(LocalDisk::new(path))?;
-    let mut old_head = repair.old_head();
+    let mut old_head = repair.old_head().filter(|_| repair.lost_manifests.is_empty());
     match options.sibling.filter(|_| repair.is_catalog_lost) {
         Some(sibling) => old_head = join(&mut repair, sibling)?,
         None if repair.is_catalog_lost => {
@@ -58,8 +62,19 @@ pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findin
     }
     let (head, catalog_is_lost) = (repair.catalog.head, repair.is_catalog_lost);
     let (corrected_files, lost_checkpoints) = (repair.corrected_files(), repair.lost_checkpoints.clone());
+    let lost_manifests = repair.lost_manifests.clone();
+    let head_is_partial = repair.catalog.head().is_some_and(|it| it.is_partial);
     let tables = repair.copy_to(LocalDisk::new(dest), options.restores_missing)?;
-    Ok(Findings { head, old_head, catalog_is_lost, corrected_files, lost_checkpoints, tables })
+    Ok(Findings {
+        head,
+        old_head,
+        catalog_is_lost,
+        corrected_files,
+        lost_checkpoints,
+        lost_manifests,
+        head_is_partial,
+        tables,
+    })
 }
 
 /// The lowest and the highest partition among the first keys, and how many those are.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use recore_common::{Error, Result, require};
 use recore_engine::{
-    Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Snapshot,
+    Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Records, Snapshot,
     check_not_of_shards,
 };
 
@@ -57,7 +57,8 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
         tables.iter_mut().flatten().for_each(|table| table.dropped = Dropped::default());
     }
     for source in 0..sources.len() {
-        Assembly::deal(&mut assemblies, &Vec::from_iter(snapshots.iter().map(|shards| &shards[source])))?;
+        let own = Vec::from_iter(snapshots.iter().map(|shards| &shards[source]));
+        Assembly::deal(&mut assemblies, &own).map_err(|cause| name_damaged(cause, &own))?;
     }
 
     (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id + u64::from(has_stopped));
@@ -77,6 +78,21 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
 pub fn has_unsaved_changes(path: &Path) -> bool {
     let notes = Snapshot::list(LocalDisk::new(path)).and_then(|catalog| Notes::of(&catalog));
     notes.is_ok_and(|notes| notes.is_some_and(|it| it.has_unsaved_changes))
+}
+
+fn name_damaged(cause: Error, snapshots: &[&Snapshot]) -> Error {
+    let is_damaged = |it: &&&Snapshot| {
+        it.tables().any(|table| Records::ALL.iter().any(|&kind| table.records(kind, |_| Ok(())).is_err()))
+    };
+    match cause {
+        Error::Damaged(_) => {
+            let ids = Vec::from_iter(snapshots.iter().filter(is_damaged).map(|it| it.checkpoint().id));
+            cause.within(&format!(
+                "checkpoints {ids:?} cannot be carried over, unless they are dropped or repaired"
+            ))
+        }
+        cause => cause,
+    }
 }
 
 /// Refuses anything but all the shards of one store.

@@ -79,13 +79,16 @@ impl Engine {
 
     /// Deletes the keys' rows and state, and returns how many there were. New rows reuse their space.
     pub fn delete(&self, table: &Table, keys: &[u64]) -> Result<u64> {
-        let (_pass, _turn) = (self.enter_to_change()?, table.lifetime());
+        let (_pass, _turn) = (self.enter_to_remove()?, table.lifetime());
         let (contents, mut deleted) = (table.contents()?, 0);
         let result = keys.chunks(DELETED_AT_ONCE).try_for_each(|keys| {
             delete(&contents, keys, |_, _| true, &mut deleted)?;
             contents.read().unwrap().save_copies_if_many();
             Ok(())
         });
+        if deleted > 0 {
+            self.home.set_changed(true);
+        }
         result.map(|()| deleted).map_err(|cause: Error| if deleted > 0 { cause.part_way() } else { cause })
     }
 

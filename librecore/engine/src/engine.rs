@@ -112,13 +112,16 @@ impl Engine {
 
     /// As `enter`, for a call that changes what a checkpoint would hold.
     pub(crate) fn enter_to_change(&self) -> Result<RwLockReadGuard<'_, ()>> {
+        self.enter_to_remove().inspect(|_| self.home.set_changed(true))
+    }
+
+    /// For a call that may find nothing to remove. It notes any change itself, before it leaves.
+    pub(crate) fn enter_to_remove(&self) -> Result<RwLockReadGuard<'_, ()>> {
         self.check_writable()?;
         self.let_compaction_catch_up();
         self.free_space_if_stuck();
         let pass = self.enter();
-        self.check_open()?;
-        self.home.set_changed(true);
-        Ok(pass)
+        self.check_open().map(|()| pass)
     }
 
     /// Makes an empty table. With `exist_ok`, returns the one of that name if it has these settings, or was
@@ -191,8 +194,8 @@ impl Engine {
 
     /// Deletes a table, and says whether there was one. Later calls on it fail.
     pub fn drop_table(&self, name: &str) -> Result<bool> {
-        let _pass = self.enter_to_change()?;
-        let table = self.tables.write().unwrap().remove(name);
+        let _pass = self.enter_to_remove()?;
+        let table = self.tables.write().unwrap().remove(name).inspect(|_| self.home.set_changed(true));
         Ok(table.map(|table| table.destroy()).is_some())
     }
 }

@@ -1,21 +1,45 @@
 //! What a normal exit does, and the freeing of a last handle: they save what no one has closed.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use recore_common::{Error, Result, contain_panic, spawn, trace};
 
 use crate::registry;
 
+thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
+
+/// Runs one of the library's entry points, which must not unwind.
+pub fn as_call<R>(body: impl FnOnce() -> R) -> R {
+    IS_IN_CALL.with(|is_in_call| {
+        let was = is_in_call.replace(true);
+        let result = body();
+        is_in_call.set(was);
+        result
+    })
+}
+
 /// Comes before anything is opened.
 pub fn watch() {
     static ONCE: Once = Once::new();
-    extern "C" fn at_exit() {
-        _ = prepare();
-    }
     registry::Generation::watched();
     ONCE.call_once(|| registry::at_exit(at_exit));
+}
+
+extern "C" fn at_exit() {
+    static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    // The call holds locks that a save would wait for, and may have changed only some of its rows.
+    if !IS_IN_CALL.get() {
+        _ = prepare();
+    } else if !HAS_GIVEN_UP.swap(true, Relaxed) && registry::has_written_paths() {
+        _ = writeln!(
+            io::stderr(),
+            "recore: a signal handler called exit during a call, so nothing was saved"
+        );
+    }
 }
 
 /// As `recore_prepare_exit` describes. Stores stay open, since handlers that run later may still use them.

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
 
 use recore_engine::{Error, Result, Workers};
 
@@ -103,6 +103,14 @@ pub fn stores() -> Vec<Arc<Store>> {
     own(lock().stores.values())
 }
 
+/// Whether an exit may have anything to save. It does not wait, since this thread may hold the lock.
+pub fn has_written_paths() -> bool {
+    REGISTRY.try_lock().map_or(true, |registry| {
+        own(registry.stores.values()).iter().any(|store| store.path().is_some())
+            || own(registry.servers.iter()).iter().any(|server| server.path.is_some())
+    })
+}
+
 pub fn add_server(server: &Arc<Hosted>) {
     let servers = &mut lock().servers;
     servers.retain(|(_, server)| server.strong_count() > 0);
@@ -118,7 +126,17 @@ pub fn default_slot() -> Arc<default::Slot> {
     lock().defaults.entry(Generation::current()).or_default().clone()
 }
 
+/// Runs the handler among the program's own, and again after them all, since those may change rows.
 pub fn at_exit(handler: extern "C" fn()) {
+    static HANDLER: OnceLock<extern "C" fn()> = OnceLock::new();
+    extern "C" fn run_last() {
+        HANDLER.get().into_iter().for_each(|handler| handler());
+    }
+    // SAFETY: the section holds pointers to functions of this type, which the loader calls once, at exit.
+    #[unsafe(link_section = ".fini_array")]
+    #[used]
+    static RUN_LAST: extern "C" fn() = run_last;
+    _ = HANDLER.set(handler);
     // SAFETY: the handler is a safe function of this library, which is linked so that it is never unloaded.
     unsafe { libc::atexit(handler) };
 }

@@ -119,14 +119,15 @@ impl Engine {
         loaded.map_or(Ok(()), |loaded| engine.switch_to(loaded, || Ok(())))?;
 
         let history = engine.history()?;
+        // First, since it may give the room to change the catalog.
+        history.sweep();
         if !read_only && (!existed || keep.is_some_and(|keep| keep != catalog.keep)) {
-            history.change(|catalog| {
+            engine.edit_catalog(|catalog| {
                 catalog.keep = keep.unwrap_or(catalog.keep);
                 catalog.trim(None);
                 Ok(())
             })?;
         }
-        history.sweep();
         if !read_only && !history.files.corrected.lock().unwrap().is_empty() {
             // It opens as it is, so a failure can wait for the next change.
             _ = history.mend_catalog();

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use serde::Serialize;
@@ -44,15 +45,18 @@ pub struct Repair {
     pub is_catalog_lost: bool,
     /// The ids of the checkpoints whose manifests are lost.
     pub lost_checkpoints: Vec<u64>,
+    /// With no catalog: the damaged manifests, any of which may have been the head's.
+    pub lost_manifests: Vec<String>,
 }
 
 impl Repair {
     /// Fails if no checkpoint can be read.
     pub fn open(disk: Arc<dyn Disk>) -> Result<Self> {
-        let (history, is_catalog_lost) = match History::open_to_read(disk.clone()) {
+        let ((history, lost_manifests), is_catalog_lost) = match History::open_to_read(disk.clone()) {
             Err(Error::Damaged(_)) => (History::open_without_catalog(disk)?, true),
-            opened => (opened?, false),
+            opened => ((opened?, Vec::new()), false),
         };
+        history.files.is_salvaging.store(true, Relaxed);
         let (mut catalog, mut snapshots, mut lost_checkpoints) = (history.catalog(), vec![], vec![]);
         for checkpoint in catalog.all() {
             match history.load_listed(checkpoint) {
@@ -75,7 +79,7 @@ impl Repair {
         }
         let ids = || catalog.checkpoints.iter().map(|it| it.id);
         catalog.head = ids().rfind(|&id| Some(id) <= catalog.head).or(ids().next_back());
-        Ok(Self { history, snapshots, catalog, is_catalog_lost, lost_checkpoints })
+        Ok(Self { history, snapshots, catalog, is_catalog_lost, lost_checkpoints, lost_manifests })
     }
 
     /// The head as the store had it, which may be among the lost.
@@ -136,6 +140,7 @@ impl Repair {
         }
         Assembly::deal(&mut copy, &Vec::from_iter(&self.snapshots))?;
         let [copy] = copy;
+        self.catalog.checkpoints.iter_mut().for_each(|it| it.is_partial = false);
         copy.commit_as(self.catalog)?;
         let is_news = |it: &Repaired| {
             *it != Repaired { checkpoint: it.checkpoint, table: it.table.clone(), ..Repaired::default() }

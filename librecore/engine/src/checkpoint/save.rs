@@ -11,7 +11,9 @@ use recore_common::trace::{Layer, Span};
 use crate::home::Contents;
 use crate::lifetime::Counters;
 use crate::rows::{Mark, Rows};
-use crate::storage::{Appender, COUNTER_BYTES, Files, Layout, Manifest, Part, SavedTable, batch_records};
+use crate::storage::{
+    Appender, COUNTER_BYTES, Files, Layout, Loaded, Manifest, Part, SavedTable, batch_records,
+};
 use crate::threads::on_nice_threads;
 use crate::tier::Goal;
 use crate::{Catalog, Checkpoint, Description, Engine, Error, Label, Result, Table};
@@ -88,10 +90,25 @@ impl Engine {
     /// The caller holds the upkeep.
     pub(super) fn save_or_mend(&self) -> Result<()> {
         self.mend()?;
-        if self.home.is_changed() && !self.is_shard {
+        if self.home.is_changed() && !self.is_shard && !self.is_only_looking() {
             self.save(Checkpoint::new(self.history()?.take_id(), Label::default()), || {})?;
         }
         Ok(())
+    }
+
+    /// Whether it was opened behind its head, and still has just that checkpoint's rows. Then only an explicit
+    /// checkpoint may move the head.
+    fn is_only_looking(&self) -> bool {
+        let (Ok(history), Some(current)) = (self.history(), self.current_checkpoint()) else { return false };
+        let has_rows = |(table, saved): (&Arc<Table>, &SavedTable)| {
+            let is_same = table.name() == saved.description.name && table.steps() == saved.description.steps;
+            is_same && table.contents().is_ok_and(|it| it.read().unwrap().are_exactly(&saved.rows))
+        };
+        let (tables, is_behind) = (self.tables(), history.catalog().head != Some(current.id));
+        is_behind
+            && history.load(Some(&current.uid)).ok().flatten().is_some_and(|Loaded { manifest, .. }| {
+                tables.len() == manifest.tables.len() && tables.iter().zip(&manifest.tables).all(has_rows)
+            })
     }
 
     /// If the store is equal to a checkpoint that has been damaged, writes that anew, under the same id.
@@ -100,6 +117,7 @@ impl Engine {
         if self.home.is_changed() {
             return Ok(());
         }
+        history.files.take_reports();
         history.mend_catalog()?;
         let listed = history.catalog().all().find(|it| Some(&it.uid) == current.as_ref()).cloned();
         let Some(checkpoint) = listed.filter(|it| history.is_damaged(it)) else { return Ok(()) };
@@ -114,6 +132,7 @@ impl Engine {
     }
 
     fn rewrite_damaged(&self) -> Result<()> {
+        self.home.files().take_reports();
         let is_due = |part: &Part| part.segment.needs_rewriting(part.records);
         self.tables().iter().try_for_each(|table| self.rewrite_where(table, is_due))
     }
@@ -121,10 +140,7 @@ impl Engine {
     /// The caller holds the upkeep.
     pub(super) fn save(&self, checkpoint: Checkpoint, begun: impl FnOnce()) -> Result<Checkpoint> {
         let base = self.current_checkpoint().map(|it| it.id);
-        self.save_as(checkpoint, begun, |catalog, new| match base == catalog.head {
-            true => catalog.put(new),
-            false => catalog.branch(new, base),
-        })
+        self.save_as(checkpoint, begun, |catalog, new| catalog.branch(new, base))
     }
 
     fn save_as(
@@ -134,15 +150,12 @@ impl Engine {
         place: impl FnOnce(&mut Catalog, Checkpoint),
     ) -> Result<Checkpoint> {
         let _span = Span::always(Layer::Ssd, "checkpoint");
-        let loan = self.make_space_to_save();
+        let _loan = self.make_space_to_save();
         let result = self.rewrite_damaged().and_then(|()| {
             let cuts = self.gate.write().map(|_between_calls| self.cut()).unwrap()?;
             begun();
             self.write_cuts(cuts, checkpoint, place)
         });
-        if loan.map(drop).is_some() {
-            self.home.files().reserve.fill();
-        }
         result.map_err(|cause| self.explain_shortage(cause))
     }
 

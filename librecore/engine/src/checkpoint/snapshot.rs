@@ -114,6 +114,11 @@ impl Snapshot {
             ))
         };
         let mut errors: Vec<_> = self.files.corrected.lock().unwrap().iter().map(flipped).collect();
+        if let Checkpoint { id, is_partial: true, .. } = self.checkpoint() {
+            errors.push(Error::Damaged(format!(
+                "checkpoint {id} is partial: it lacks the rows that had changed"
+            )));
+        }
         for part in self.loaded.manifest.parts() {
             let (all, is_new) = (part.all(), is_new(part.segment.number));
             let mut error = is_new.then(|| part.segment.check_size(part.records).err()).flatten();
@@ -123,7 +128,7 @@ impl Snapshot {
                     error = all.read(batch, |_| Ok(())).err();
                 }
             }
-            errors.extend(error);
+            errors.extend(error.inspect(|_| self.files.report(&part.segment)));
         }
         errors
     }

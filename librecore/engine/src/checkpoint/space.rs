@@ -51,17 +51,27 @@ impl Engine {
         let head = self.history().and_then(|history| history.load(None)).ok()??.manifest;
         let saved: u64 = head.tables.iter().map(|table| table.rows.live_bytes()).sum();
         let now: u64 = self.table_contents().iter().map(|it| it.read().unwrap().table_bytes()).sum();
-        (now <= saved).then(|| self.home.files().reserve.lend(Use::Rows))
+        (now <= saved).then(|| self.home.files().reserve.lend(Use::Rows, needed))
     }
 
     /// Says what holds the space, if a checkpoint has failed for lack of it.
     pub(super) fn explain_shortage(&self, cause: Error) -> Error {
-        let has_checkpoints = self.history().is_ok_and(|history| history.catalog().head.is_some());
-        let head = if self.is_shard { "" } else { ", and if that is not enough, the head" };
+        let Ok(catalog) = self.catalog() else { return cause };
+        let advice = match (catalog.checkpoints.len(), self.is_shard) {
+            _ if catalog.head().is_some_and(|head| head.is_partial) => {
+                return cause.within(
+                    "the head is dropped, so the changed rows are only in memory until a checkpoint succeeds",
+                );
+            }
+            (0, _) => return cause,
+            (1, true) => "a server needs room for the changed rows beside its head",
+            (1, false) => "drop the head, and a new one takes its place, though not atomically",
+            (_, true) => "drop the old ones",
+            (_, false) => "drop the old ones, and if that is not enough, the head, which is not atomic",
+        };
         match cause {
-            Error::Io(text) if self.home.files().is_disk_full() && has_checkpoints => Error::Io(format!(
-                "{text}. Checkpoints keep the space of rows that have changed or been deleted since: drop the \
-                 old ones{head}"
+            Error::Io(text) if self.home.files().is_disk_full() => Error::Io(format!(
+                "{text}. Checkpoints keep the space of rows that have changed or been deleted since: {advice}"
             )),
             cause => cause,
         }
@@ -110,13 +120,13 @@ impl Engine {
         let mut others = read_manifests(history);
         others.retain(|(it, _)| it.uid != head.uid);
         let kept: u64 = self.sources(&others, true).iter().map(|it| it.needs()).sum();
-        let room = history.files.disk.free_bytes().saturating_add(history.files.disk_bytes());
         let wanted =
             kept + self.shortage().unwrap_or(0) + 2 * history.files.reserve.manifest_bytes.load(Relaxed);
-        if wanted > room {
-            let lacking = wanted - room;
+        // Under a quota, only taking the space proves that it is there.
+        let more = wanted.saturating_sub(history.files.disk_bytes());
+        if more > 0 && history.files.disk.scratch().and_then(|file| file.allocate(0..more)).is_err() {
             return refusal(format!(
-                "the next would still lack {lacking} bytes; delete rows or other checkpoints"
+                "the next would still need {more} more bytes; delete rows or other checkpoints"
             ));
         }
         Ok(())
@@ -127,6 +137,12 @@ impl Rows {
     fn dirty_slots(&self) -> impl Iterator<Item = u32> {
         (0..self.slot_count())
             .filter(|&slot| !matches!(self.note(slot).mark().state(), State::Vacant | State::Clean))
+    }
+
+    pub(super) fn are_exactly(&self, saved: &Layout) -> bool {
+        let (count, now) = (saved.live_count(), self.log.layouts().now.clone());
+        [self.len(), now.live_count(), Layout::union([&now, saved]).live_count()] == [count; 3]
+            && self.dirty_slots().next().is_none()
     }
 
     /// Lets go of the old records of the rows that have changed. No checkpoint is under way.

@@ -59,7 +59,7 @@ pub struct Checkpoint {
     /// It stands in for a head that was dropped on a full disk, and lacks the rows that had changed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_partial: bool,
-    /// The store was rolled back to before it, and has been saved since.
+    /// The store has gone on from an earlier one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_undone: bool,
     pub(crate) manifest: u32,
@@ -159,17 +159,17 @@ impl Catalog {
 
     /// Makes it the head, as the successor of the one that is.
     pub fn put(&mut self, new: Checkpoint) {
-        for old in &mut self.checkpoints {
-            old.is_undone = Some(old.id) > self.head || old.is_undone && Some(old.id) != self.head;
-        }
-        self.insert(new);
-        self.trim(None);
+        self.branch(new, self.head);
     }
 
-    /// Makes it the head, as the successor of `base`, which a store was opened at. That undoes no other.
+    /// Makes it the head, as the successor of `base`. A head that this displaces stays until the next.
     pub(crate) fn branch(&mut self, new: Checkpoint, base: Option<u64>) {
+        for old in self.checkpoints.iter_mut().filter(|old| Some(old.id) >= base) {
+            old.is_undone = Some(old.id) > base;
+        }
+        let displaced = self.head.filter(|_| self.head != base);
         self.insert(new);
-        self.trim(base);
+        self.trim(displaced);
     }
 
     /// Makes it the head, in place of any with its id, and of a partial one.
@@ -189,12 +189,12 @@ impl Catalog {
         }
     }
 
-    /// Keeps the named ones, the head, `base`, and the newest `keep`, among which the undone come last.
-    pub(crate) fn trim(&mut self, base: Option<u64>) {
+    /// Keeps the named ones, the head, `also`, and the newest `keep`, among which the undone come last.
+    pub(crate) fn trim(&mut self, also: Option<u64>) {
         let mut newest: Vec<_> = self.checkpoints.iter().rev().collect();
         newest.sort_by_key(|checkpoint| checkpoint.is_undone);
         let newest = newest.into_iter().take(self.keep as usize).map(|checkpoint| checkpoint.id);
-        let kept: HashSet<u64> = newest.chain(self.head).chain(base).collect();
+        let kept: HashSet<u64> = newest.chain(self.head).chain(also).collect();
         self.checkpoints
             .retain(|checkpoint| kept.contains(&checkpoint.id) || checkpoint.label.name.is_some());
     }

@@ -1,6 +1,7 @@
 //! What catalogs and manifests are wrapped in: a mark, a version, JSON, attached bytes and a checksum.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -45,7 +46,7 @@ pub fn write(
         [&MARK[..], &FORMAT_VERSION.to_le_bytes(), &[0; 4], lengths.as_flattened(), &json, attached].concat();
     let checksum = crc32c::crc32c(&bytes);
     bytes[CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
-    files.reserve.retry(purpose, || files.write_synced(name, &bytes))?;
+    files.reserve.retry(purpose, bytes.len() as u64, || files.write_synced(name, &bytes))?;
     Ok(Stamp { checksum, file_bytes: bytes.len() as u64 })
 }
 
@@ -90,9 +91,14 @@ impl Header {
 pub fn read<T: DeserializeOwned>(files: &Files, name: &str) -> Result<Opened<T>> {
     let failed = |cause| files.failed("read", name, cause);
     let file = files.disk.open(name, Access::Read { direct: false }).map_err(failed)?;
-    let (mut first, size) = ([0; HEADER_BYTES], file.size().map_err(failed)?);
+    let (mut first, mut size) = ([0; HEADER_BYTES], file.size().map_err(failed)?);
     if file.read_at(&mut first, 0).map_err(failed)? < HEADER_BYTES || size < HEADER_BYTES as u64 {
         return Err(files.damaged(name, "is cut short"));
+    }
+    let stated = u64::try_from(Header::parse(&first).file_bytes).unwrap_or(u64::MAX);
+    // One flipped bit in a length leaves a difference that is a power of two.
+    if files.is_salvaging.load(Relaxed) && stated < size && !(size - stated).is_power_of_two() {
+        size = stated;
     }
     Header::parse(&first).check(files, name, size, 1)?;
     let mut bytes = with_room(size as usize)?;

@@ -11,13 +11,16 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::reads::Reads;
-use super::{Access, Disk, Reserve, Segment, batch_records};
+use super::{Access, Disk, Lock, Reserve, Segment, batch_records};
 use crate::memory::Buffer;
 use crate::{Error, Result};
 
 /// The bytes of one sequential read or write.
 pub const BUFFER_BYTES: usize = 2 << 20;
 const KEPT_BUFFERS: usize = 4;
+
+pub(super) const LOCK: &str = "lock";
+const REPORT: &str = ".damaged";
 
 /// A file named by a number, which no other file of the store has had or will have in a checkpoint.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,10 +63,12 @@ pub struct Files {
     pub reserve: Reserve,
     /// Whether this process has the writer's lock.
     pub is_writer: AtomicBool,
+    /// Whether bytes after the end of a catalog or a manifest are ignored.
+    pub is_salvaging: AtomicBool,
     /// The files that were read with a flipped bit, which their checksums have corrected.
     pub corrected: Mutex<BTreeSet<String>>,
-    /// The segments that the disk has failed on.
-    pub doubted: Mutex<BTreeSet<u32>>,
+    /// The numbers and salts of the segments that the disk has failed on.
+    pub(super) doubted: Mutex<BTreeSet<(u32, u32)>>,
     pub written_bytes: AtomicU64,
     /// Whether a sweep might find something to remove.
     pub may_have_garbage: AtomicBool,
@@ -79,6 +84,7 @@ impl Files {
             reserve: Reserve::new(disk.clone()),
             disk,
             is_writer: false.into(),
+            is_salvaging: false.into(),
             corrected: Mutex::default(),
             doubted: Mutex::default(),
             reads: Reads::default(),
@@ -153,6 +159,23 @@ impl Files {
         Ok(self.names()?.iter().filter_map(|name| Numbered::parse(name)).collect())
     }
 
+    /// Tells a writer in another process, if there is one, that a segment is damaged.
+    pub fn report(&self, segment: &Segment) {
+        if matches!(self.disk.lock(LOCK, Lock::Shared), Ok(None)) {
+            _ = self.disk.open(&(segment.name() + REPORT), Access::Create);
+        }
+    }
+
+    /// For the writer: doubts the segments that have been reported.
+    pub fn take_reports(&self) {
+        for name in self.names().unwrap_or_default() {
+            if let Some(Numbered::Segment(number)) = name.strip_suffix(REPORT).and_then(Numbered::parse) {
+                self.tracked().iter().filter(|it| it.number == number).for_each(|it| it.doubt());
+                _ = self.disk.remove(&name);
+            }
+        }
+    }
+
     /// Whether the last write of rows, or a later one, found no space.
     pub fn is_disk_full(&self) -> bool {
         self.reserve.is_disk_full.load(Relaxed)
@@ -199,6 +222,10 @@ impl Files {
         let path = self.disk.path().join(name);
         match cause.kind() {
             ErrorKind::NotFound if verb == "read" => self.damaged(name, "is missing"),
+            ErrorKind::FileTooLarge => Error::Io(format!(
+                "cannot {verb} {}: {cause}; raise `ulimit -f` and try again",
+                path.display()
+            )),
             _ if is_full(&cause) => {
                 self.reserve.is_disk_full.store(true, Relaxed);
                 Error::Io(format!("cannot {verb} {}: {cause}; free some space and try again", path.display()))

@@ -3,18 +3,19 @@
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use super::files::Numbered;
+use super::files::{LOCK, Numbered};
 use super::garbage::{Collector, Pinned};
-use super::{Access, Catalog, Checkpoint, Disk, Files, Label, Lease, Lock, Manifest, Part, Use, envelope};
+use super::{Access, Catalog, Checkpoint, Disk, Files, Lease, Lock, Manifest, Part, Use, envelope};
 use crate::{Error, Result, require};
 
 const CATALOG: &str = "catalog";
 const NEXT_CATALOG: &str = "catalog.new";
-const LOCK: &str = "lock";
 
 /// How often a reader starts again because the writer replaced the checkpoint that it was opening.
 const ATTEMPTS: u32 = 20;
+const LOCK_TRIES: u32 = 1000;
 
 /// A checkpoint whose files no writer will remove while the lease lasts.
 pub struct Loaded {
@@ -46,13 +47,14 @@ impl History {
         Ok(Self { files, catalog: catalog.into(), writer: Mutex::new(None) })
     }
 
-    /// To read, with the catalog that the manifests give: the newest is the head.
-    pub fn open_without_catalog(disk: Arc<dyn Disk>) -> Result<Self> {
+    /// To read, with the catalog that the manifests give: the newest is the head. Also names those that are damaged.
+    pub fn open_without_catalog(disk: Arc<dyn Disk>) -> Result<(Self, Vec<String>)> {
         let (files, mut catalog) = (Files::new(disk), Catalog::new());
+        files.is_salvaging.store(true, Relaxed);
         let (mut found, mut unreadable) = (Vec::new(), Vec::new());
         for file in files.numbered()?.into_iter().filter(|it| matches!(it, Numbered::Manifest(_))) {
             match Manifest::identify(&files, file.number()) {
-                Err(Error::Damaged(_)) => unreadable.push(file.number()),
+                Err(Error::Damaged(_)) => unreadable.push(file.name()),
                 identified => found.push(identified?),
             }
         }
@@ -60,13 +62,8 @@ impl History {
         catalog.store = found.last().map_or(catalog.store, |(store, _)| store.clone());
         found.retain(|(store, _)| *store == catalog.store);
         found.into_iter().for_each(|(_, checkpoint)| catalog.insert(checkpoint));
-        // Its id is lost, but a repair must not pass off the one before as the head.
-        let newest = catalog.all().map(|it| it.manifest).max();
-        if let Some(manifest) = unreadable.into_iter().max().filter(|&it| Some(it) > newest) {
-            catalog.insert(Checkpoint { manifest, ..Checkpoint::new(catalog.next_id, Label::default()) });
-        }
         catalog.keep = catalog.keep.max(catalog.checkpoints.len() as u32);
-        Ok(Self { files, catalog: catalog.into(), writer: Mutex::new(None) })
+        Ok((Self { files, catalog: catalog.into(), writer: Mutex::new(None) }, unreadable))
     }
 
     /// A store that is not there has an empty catalog, which is written only by the first `change`.
@@ -148,7 +145,13 @@ impl History {
     /// One that the catalog listed, unless a writer has removed it since.
     pub fn load_listed(&self, checkpoint: &Checkpoint) -> Result<Loaded> {
         let name = Numbered::Manifest(checkpoint.manifest).name();
-        let lease = self.files.disk.lock(&name, Lock::Shared);
+        let mut lease = self.files.disk.lock(&name, Lock::Shared);
+        // A writer locks it for a moment, to see whether it has readers.
+        for _ in 0..LOCK_TRIES {
+            let Ok(None) = lease else { break };
+            std::thread::sleep(Duration::from_millis(1));
+            lease = self.files.disk.lock(&name, Lock::Shared);
+        }
         let lease = lease.and_then(|lease| lease.ok_or(ErrorKind::WouldBlock.into()));
         let lease = lease.map_err(|cause| self.files.failed("read", &name, cause))?;
         Ok(Loaded {
@@ -166,9 +169,7 @@ impl History {
 
     /// Whether it is known, or can be seen without reading a record, that the checkpoint will not open.
     pub fn is_damaged(&self, checkpoint: &Checkpoint) -> bool {
-        let doubted = self.files.doubted.lock().unwrap().clone();
-        let is_bad =
-            |it: &Part| doubted.contains(&it.segment.number) || it.segment.needs_rewriting(it.records);
+        let is_bad = |it: &Part| it.segment.needs_rewriting(it.records);
         Manifest::read(&self.files, checkpoint).map_or(true, |manifest| manifest.parts().any(is_bad))
     }
 

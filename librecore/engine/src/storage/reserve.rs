@@ -1,13 +1,13 @@
 //! Disk space that is set aside, so that whatever frees space still works on a full disk.
 //!
-//! It is a file with a share for each use. Other writes leave it whole. Lending it shortens the file, down to
-//! the shares of the more urgent uses.
+//! It is a file with a share for each use. Other writes leave it whole. A loan shortens the file, though never
+//! into the shares of more urgent uses, and by no more than it needs, since other programs can take that space too.
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use super::{Access, Disk};
+use super::{Access, Disk, File};
 use crate::memory::PAGE;
 
 const NAME: &str = "reserve";
@@ -27,6 +27,8 @@ pub enum Use {
     Compaction,
     #[default]
     Rows,
+    /// It has no share.
+    Index,
 }
 
 pub struct Reserve {
@@ -47,8 +49,9 @@ pub struct Reserve {
 
 #[derive(Default)]
 struct State {
-    /// By use.
+    /// How many there are, by use, and the bytes that they have released.
     loans: [u32; 4],
+    lent_bytes: u64,
     size: u64,
 }
 
@@ -65,6 +68,7 @@ pub struct Loan<'a>(&'a Reserve, Use);
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         self.0.state.write().unwrap().loans[self.1 as usize] -= 1;
+        self.0.fill();
     }
 }
 
@@ -96,40 +100,47 @@ impl Reserve {
         }
     }
 
-    fn wanted(&self, state: &State) -> u64 {
-        let segment = self.segment_bytes.load(Relaxed) + 2 * PAGE as u64;
+    /// By use.
+    fn shares(&self) -> [u64; 4] {
         let entries = self.entry_bytes.load(Relaxed);
-        let shares = [
+        [
             self.catalog_bytes.load(Relaxed) + 2 * PAGE as u64,
             // Compaction writes them all anew.
             self.manifest_bytes.load(Relaxed) + entries,
             // With the default `keep`, it takes two saves before there is anything to compact.
-            segment + 2 * (entries + SLACK_BYTES),
+            self.segment_bytes.load(Relaxed) + 2 * (entries + SLACK_BYTES),
             (self.stored_bytes.load(Relaxed) / ROWS_SHARE).min(MAX_ROWS_BYTES),
-        ];
-        match state.lent_for() {
-            Some(purpose) => shares[..purpose as usize].iter().sum(),
-            None => shares.iter().sum::<u64>().next_multiple_of(SLACK_BYTES),
-        }
+        ]
+    }
+
+    fn wanted(&self) -> u64 {
+        self.shares().iter().sum::<u64>().next_multiple_of(SLACK_BYTES)
     }
 
     /// How much it has yet to take, once `bytes` more are written, in segments of up to this size.
     pub fn shortfall(&self, bytes: u64, segment_bytes: u64) -> u64 {
         let growth = segment_bytes.min(bytes).saturating_sub(self.segment_bytes.load(Relaxed))
             + (bytes / ROWS_SHARE).min(MAX_ROWS_BYTES);
-        (self.wanted(&State::default()) + growth + SLACK_BYTES)
-            .saturating_sub(self.state.read().unwrap().size)
+        (self.wanted() + growth + SLACK_BYTES).saturating_sub(self.state.read().unwrap().size)
     }
 
-    /// Makes the file as long as it should be, or as long as the disk allows.
+    /// Makes the file as long as it should be, or as the disk allows, unless some of it is lent.
     pub fn fill(&self) {
-        _ = self.resize(&mut self.state.write().unwrap());
+        let mut state = self.state.write().unwrap();
+        if state.lent_for().is_none() {
+            state.lent_bytes = 0;
+            _ = self.resize(&mut state);
+        }
+    }
+
+    fn open(&self) -> io::Result<Arc<dyn File>> {
+        self.disk
+            .open(NAME, Access::Amend { direct: false })
+            .or_else(|_| self.disk.open(NAME, Access::Create))
     }
 
     fn resize(&self, state: &mut State) -> io::Result<()> {
-        let wanted = self.wanted(state);
-        let file = self.disk.open(NAME, Access::Amend { direct: false });
-        let file = file.or_else(|_| self.disk.open(NAME, Access::Create))?;
+        let (wanted, file) = (self.wanted(), self.open()?);
         let mut size = file.size()?;
         if size > wanted {
             return file.truncate(wanted).map(|()| state.size = wanted);
@@ -150,19 +161,28 @@ impl Reserve {
         Ok(())
     }
 
-    pub fn lend(&self, purpose: Use) -> Loan<'_> {
+    /// Releases that many bytes, or as many as the purpose may have.
+    pub fn lend(&self, purpose: Use, bytes: u64) -> Loan<'_> {
         let mut state = self.state.write().unwrap();
         state.loans[purpose as usize] += 1;
-        _ = self.resize(&mut state);
+        let mut shorten = || {
+            let (file, kept) = (self.open()?, self.shares()[..purpose as usize].iter().sum::<u64>());
+            let size = file.size()?;
+            let left = size.saturating_sub(bytes.saturating_add(2 * PAGE as u64)).max(kept).min(size);
+            file.truncate(left)
+                .map(|()| (state.lent_bytes, state.size) = (state.lent_bytes + size - left, left))
+        };
+        _ = shorten();
         Loan(self, purpose)
     }
 
-    /// If `write` fails, tries it again with the space for that purpose.
-    pub fn retry<R, E>(&self, purpose: Use, write: impl Fn() -> Result<R, E>) -> Result<R, E> {
-        write().or_else(|_| {
-            let _loan = self.lend(purpose);
+    /// If writing that many bytes fails, tries again with a loan, and then with the largest.
+    pub fn retry<R, E>(&self, purpose: Use, bytes: u64, write: impl Fn() -> Result<R, E>) -> Result<R, E> {
+        let with_loan = |bytes| {
+            let _loan = self.lend(purpose, bytes);
             write()
-        })
+        };
+        write().or_else(|_| with_loan(bytes)).or_else(|_| with_loan(u64::MAX))
     }
 
     /// Comes before `bytes` of records are written to a segment, which will then have `segment_bytes`.
@@ -170,12 +190,13 @@ impl Reserve {
         self.stored_bytes.fetch_add(if purpose == Use::Rows { bytes } else { 0 }, Relaxed);
         self.segment_bytes.fetch_max(segment_bytes, Relaxed);
         let mut state = self.state.read().unwrap();
-        if state.lent_for().is_none() && state.size < self.wanted(&state) {
+        if state.lent_for().is_none() && state.size < self.wanted() {
             drop(state);
             self.fill();
             state = self.state.read().unwrap();
         }
-        if state.lent_for().is_some_and(|lent_for| lent_for < purpose) {
+        let is_lent = state.lent_for().is_some_and(|lent_for| lent_for < purpose);
+        if is_lent && self.disk.free_bytes() < state.lent_bytes + bytes {
             return Err(ErrorKind::StorageFull.into());
         }
         Ok(Permit { reserve: self, state })

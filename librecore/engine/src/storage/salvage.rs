@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::checksum::{Flip, find_flip};
+use super::checksum::{Flip, find_flip, leading_change};
 use super::{Address, CHECKSUM_BYTES, Selection};
 use crate::memory::PAGE;
 use crate::{Error, Result};
@@ -36,11 +36,13 @@ pub fn key_of(content: &[u8]) -> u64 {
     bytemuck::pod_read_unaligned(&content[..KEY_BYTES])
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Verdict {
     Sound,
     Corrected,
     Lost,
+    /// Lost, and a change to the low bytes of its key would explain that. It may now have a neighbour's key.
+    KeyLost,
 }
 
 impl Selection {
@@ -66,7 +68,8 @@ impl Selection {
                 let mut near = verdicts[at.saturating_sub(1)..].iter().take_while(|it| it.0 <= record + 1);
                 let salvaged = match verdict {
                     Verdict::Sound => Salvaged::Sound(content),
-                    _ if !near.any(|it| it.1 == Verdict::Lost && it.0 + 1 >= record) => {
+                    Verdict::KeyLost => Salvaged::Lost(None),
+                    _ if !near.any(|it| it.1 >= Verdict::Lost && it.0 + 1 >= record) => {
                         Salvaged::Corrected(content)
                     }
                     // Those two are what erased sectors hold.
@@ -114,6 +117,7 @@ impl Selection {
                 content[byte] ^= mask;
                 Verdict::Corrected
             }
+            None if leading_change(content.len(), syndrome) >> 24 == 0 => Verdict::KeyLost,
             _ => Verdict::Lost,
         }
     }

@@ -43,7 +43,8 @@ pub struct Segment {
 
 impl Segment {
     fn new(files: &Arc<Files>, number: u32, salt: u32, record_bytes: usize, is_sealed: bool) -> Arc<Self> {
-        let (is_sealed, is_doubtful, reader) = (is_sealed.into(), false.into(), OnceLock::new());
+        let is_doubtful = files.doubted.lock().unwrap().contains(&(number, salt)).into();
+        let (is_sealed, reader) = (is_sealed.into(), OnceLock::new());
         let (own, records) = (files.clone(), 0.into());
         files.reserve.entry_bytes.fetch_add(ENTRY_BYTES, Relaxed);
         files.track(Self { files: own, number, salt, record_bytes, records, is_sealed, is_doubtful, reader })
@@ -91,7 +92,7 @@ impl Segment {
     /// A snapshot has a `Segment` of its own for a table's file, and what it finds holds for the table too.
     pub fn doubt(&self) {
         if !self.is_doubtful() {
-            self.files.doubted.lock().unwrap().insert(self.number);
+            self.files.doubted.lock().unwrap().insert((self.number, self.salt));
             for same in
                 self.files.tracked().iter().filter(|it| (it.number, it.salt) == (self.number, self.salt))
             {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::memory::{Charge, MappedVec, PAGE};
-use crate::storage::{File, Files, Request};
+use crate::storage::{File, Files, Request, Use};
 use crate::{Error, Result};
 
 /// The first word is the page's checksum; the rest are its owner's.
@@ -30,6 +30,8 @@ struct Scratch {
     files: Arc<Files>,
     file: Option<Arc<dyn File>>,
     len: u32,
+    /// The pages that the file has.
+    written: u32,
     held: BTreeMap<u32, Box<Page>>,
     /// How many of those the disk has refused.
     refused: usize,
@@ -41,8 +43,14 @@ fn checksum(page: &Page, number: u32) -> u64 {
 
 impl Pages {
     pub fn new(on_disk: Option<Arc<Files>>, free_bytes: u64, charge: Charge) -> Self {
-        let scratch =
-            on_disk.map(|files| Scratch { files, file: None, len: 0, held: BTreeMap::new(), refused: 0 });
+        let scratch = on_disk.map(|files| Scratch {
+            files,
+            file: None,
+            len: 0,
+            written: 0,
+            held: BTreeMap::new(),
+            refused: 0,
+        });
         Self { in_memory: MappedVec::new(), scratch, free_bytes, charge }
     }
 
@@ -169,7 +177,10 @@ impl Scratch {
             };
             let (number, page) = (*first.key(), first.get_mut());
             page[0] = checksum(page, number);
+            let admit = || self.files.reserve.admit(Use::Index, 0, PAGE as u64);
+            let _permit = (number >= self.written).then(admit).transpose().map_err(failed)?;
             file.write_at(bytemuck::cast_slice(&page[..]), offset(number)).map_err(failed)?;
+            self.written = self.written.max(number + 1);
             first.remove();
         }
         Ok(())

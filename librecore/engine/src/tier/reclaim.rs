@@ -13,7 +13,7 @@ use super::compact::{ROUND_BYTES, take_moved};
 use crate::home::Contents;
 use crate::memory::PAGE;
 use crate::storage::{
-    Address, Appender, History, Layout, Manifest, Part, Pinned, Records, SharedAppender, Use,
+    Address, Appender, History, Layout, Manifest, Part, Pinned, Records, Segment, SharedAppender, Use,
 };
 use crate::{Checkpoint, Engine, Error, Result};
 
@@ -57,7 +57,7 @@ impl Source {
 
     /// The most that its copy takes.
     pub fn needs(&self) -> u64 {
-        self.part.live_bytes() + PAGE as u64
+        self.part.live_bytes() + 3 * PAGE as u64
     }
 }
 
@@ -108,17 +108,24 @@ impl Engine {
         let saved = read_manifests(history);
         let mut sources = self.sources(&saved, goal != Goal::Merge);
         let pinned = history.sweep();
-        let doubted = history.files.doubted.lock().unwrap().clone();
-        let can_go = |segment| !pinned.is_unreadable(segment) && !doubted.contains(&segment);
-        sources.retain(|it| it.is_due(goal) && can_go(it.part.segment.number));
+        let can_go = |it: &Segment| !pinned.is_unreadable(it.number) && !it.is_doubtful();
+        sources.retain(|it| it.is_due(goal) && can_go(&it.part.segment));
         if goal != Goal::Merge {
             // Each makes room for the next.
             sources.sort_by_key(Source::needs);
         }
         let patience =
             if matches!(goal, Goal::All | Goal::Free(_)) { READER_PATIENCE } else { Duration::ZERO };
-        let result =
-            Pass { engine: self, history, saved, sources: sources.into(), pinned, patience }.run(goal);
+        let result = Pass {
+            engine: self,
+            history,
+            saved,
+            sources: sources.into(),
+            pinned,
+            patience,
+            do_readers_follow: false,
+        }
+        .run(goal);
         history.sweep();
         result
     }
@@ -131,6 +138,8 @@ struct Pass<'a> {
     sources: VecDeque<Source>,
     pinned: Pinned,
     patience: Duration,
+    /// Readers have let go of what a piece left them.
+    do_readers_follow: bool,
 }
 
 impl Pass<'_> {
@@ -150,22 +159,29 @@ impl Pass<'_> {
             let Some(first) = self.sources.front().map(Source::needs) else { break };
             let _span = Span::always(Layer::Ssd, "compact");
             let borrows = files.is_disk_full() || first > self.free_bytes() / 2;
-            let loan = borrows.then(|| files.reserve.lend(Use::Compaction));
+            let borrowed = files.reserve.segment_bytes.load(Relaxed).min(most).max(first);
+            let (loan, left) =
+                (borrows.then(|| files.reserve.lend(Use::Compaction, borrowed)), self.sources.len());
             if first > self.free_bytes() {
                 return Err(Error::Io(format!(
                     "cannot compact {}: that takes {first} free bytes; drop a checkpoint, or free some space",
                     files.disk.path().display()
                 )));
             }
-            let borrowed = files.reserve.segment_bytes.load(Relaxed).min(self.free_bytes());
-            let result =
-                self.move_piece(if borrows { most.min(borrowed) } else { most.min(self.free_bytes() / 2) });
+            let result = self.move_piece(if borrows {
+                borrowed.min(self.free_bytes())
+            } else {
+                most.min(self.free_bytes() / 2)
+            });
             drop(loan);
             self.pinned = self.history.sweep();
             match result {
                 Ok(()) => files.reserve.is_disk_full.store(false, Relaxed),
                 // A quota has refused what seemed to be free, so the next piece borrows.
-                Err(_) if files.is_disk_full() && !borrows => {}
+                Err(_)
+                    if files.is_disk_full()
+                        && !self.sources.is_empty()
+                        && (!borrows || self.sources.len() < left) => {}
                 Err(cause) => return Err(cause),
             }
             has_moved = true;
@@ -174,7 +190,7 @@ impl Pass<'_> {
     }
 
     /// Moving what a reader holds takes space and frees none. Unless there is plenty, that is left out, and
-    /// while a reader may be about to hold more, a piece is one segment.
+    /// until readers are seen to let go, a piece is one segment.
     fn piece_limit(&mut self) -> u64 {
         let all: u64 = self.sources.iter().map(Source::needs).sum();
         if all + self.engine.resident_bytes() <= self.free_bytes() / 2 {
@@ -183,15 +199,21 @@ impl Pass<'_> {
         let deadline = Instant::now() + self.patience;
         let holds_any =
             |pass: &Self| pass.sources.iter().any(|it| pass.pinned.contains(it.part.segment.number));
+        let had_to_wait = holds_any(self);
         while holds_any(self) && Instant::now() < deadline {
             std::thread::sleep(READER_POLL);
             self.pinned = self.history.sweep();
         }
-        if holds_any(self) {
-            self.patience = Duration::ZERO;
+        match holds_any(self) {
+            true => self.patience = Duration::ZERO,
+            false => self.do_readers_follow |= had_to_wait,
         }
         self.sources.retain(|it| !self.pinned.contains(it.part.segment.number));
-        if self.saved.iter().any(|(checkpoint, _)| self.history.is_leased(checkpoint)) { 0 } else { u64::MAX }
+        if !self.do_readers_follow && self.saved.iter().any(|(it, _)| self.history.is_leased(it)) {
+            0
+        } else {
+            u64::MAX
+        }
     }
 
     /// Empties the first source, and those after it that fit in `room`. What was moved before a failure counts.

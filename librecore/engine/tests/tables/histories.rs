@@ -45,13 +45,13 @@ impl Model {
         let (base, head) = (self.base, self.head);
         for (&old, it) in &mut self.kept {
             it.name.take_if(|old| Some(&*old) == name.as_ref());
-            if base == head && Some(old) >= head {
-                it.is_undone = Some(old) > head;
+            if Some(old) >= base {
+                it.is_undone = Some(old) > base;
             }
         }
         self.kept.insert(id, Kept { name, state: self.now.clone(), is_undone: false });
         (self.head, self.base) = (Some(id), Some(id));
-        self.trim(base.filter(|_| base != head));
+        self.trim(head.filter(|_| base != head));
     }
 
     fn go_to(&mut self, id: Option<u64>) {
@@ -103,6 +103,7 @@ type Tally = BTreeMap<&'static str, u64>;
 
 struct History<'a> {
     seed: u64,
+    is_alone: bool,
     draws: u64,
     disk: FakeDisk,
     capacity: u64,
@@ -137,6 +138,14 @@ impl History<'_> {
 
     fn count(&mut self, what: &'static str) {
         *self.tally.entry(what).or_default() += 1;
+    }
+
+    /// For a history that fails, which is then run alone.
+    fn show(&self, what: impl std::fmt::Display) {
+        if self.is_alone {
+            let sizes = Vec::from_iter(self.disk.files().into_iter().map(|(name, it)| (name, it.len())));
+            println!("{what}, with {} bytes free: {sizes:?}", self.disk.free_bytes());
+        }
     }
 
     fn engine(&self) -> &Engine {
@@ -190,12 +199,13 @@ impl History<'_> {
         result
     }
 
-    fn drop_checkpoint(&mut self, id: u64) -> Result<()> {
+    /// Says whether it went.
+    fn drop_checkpoint(&mut self, id: u64) -> Result<bool> {
         let result = self.engine().drop_checkpoint(&id.to_string());
         if Some(id) != self.model.head {
             result.unwrap();
             self.model.kept.remove(&id);
-            return Ok(());
+            return Ok(true);
         }
         if result.is_ok() {
             // The next is saved beside it if that fits after all, and else in its place, which leaves the others.
@@ -209,7 +219,10 @@ impl History<'_> {
             }
             self.count("dropped heads");
         }
-        result.or_else(|cause| if matches!(cause, Error::InvalidArgument(_)) { Ok(()) } else { Err(cause) })
+        match result {
+            Err(Error::InvalidArgument(_)) => Ok(false),
+            result => result.map(|()| true),
+        }
     }
 
     fn tier(&mut self) -> (Option<u64>, bool) {
@@ -278,7 +291,9 @@ impl History<'_> {
 
     fn step(&mut self) -> Result<()> {
         let table = self.pick(Vec::from_iter(self.model.now.keys().cloned()));
-        match (self.draw(40), table, self.pick_checkpoint()) {
+        let call = self.draw(40);
+        self.show(format_args!("call {call}"));
+        match (call, table, self.pick_checkpoint()) {
             (0..=11, ..) => self.write()?,
             (12..=15, Some(table), _) => {
                 let ids = self.some_keys();
@@ -301,7 +316,7 @@ impl History<'_> {
                 self.model.head = Some(id);
                 self.model.go_to(Some(id));
             }
-            (28, _, Some(id)) if self.reader.is_none() => self.drop_checkpoint(id)?,
+            (28, _, Some(id)) if self.reader.is_none() => _ = self.drop_checkpoint(id)?,
             (29..=31, ..) => self.reopen()?,
             (32, ..) => self.follow()?,
             (33, ..) => self.disk.fill_with("foreign"),
@@ -340,13 +355,14 @@ impl History<'_> {
         self.count("full disks");
         let mut tries = 0..30;
         while is_full(self.checkpoint(None))? {
-            assert!(tries.next().is_some(), "there is no way forward");
+            self.show("no space");
+            assert!(tries.next().is_some(), "there is no way forward: {:?}", self.checkpoint(None));
             let old =
                 Vec::from_iter(self.model.kept.keys().copied().filter(|&id| Some(id) != self.model.head));
             let rows: usize = self.model.now.values().map(BTreeMap::len).sum();
             if let Some(id) = self.pick(old) {
                 self.drop_checkpoint(id)?;
-            } else if self.model.head.is_none_or(|id| is_full(self.drop_checkpoint(id)) != Ok(false)) {
+            } else if self.model.head.is_none_or(|id| self.drop_checkpoint(id) != Ok(true)) {
                 assert!(rows > 0, "an empty store cannot be saved");
                 for (name, rows) in self.model.now.clone() {
                     self.delete(
@@ -359,9 +375,10 @@ impl History<'_> {
             }
             self.check_list();
         }
+        self.show("saved");
         // What no checkpoint needs then comes back.
-        self.compact().inspect_err(|cause| assert!(!matches!(cause, Error::Io(_)), "{cause}"))?;
         if !self.has_damaged_segment() {
+            self.compact().unwrap();
             let record_bytes = |name: &str| 12 + 4 * TABLES.iter().find(|it| it.0 == name).unwrap().1;
             let tables = self.model.kept.values().flat_map(|it| &it.state);
             let needed: usize = tables.map(|(name, rows)| rows.len() * record_bytes(name)).sum();
@@ -392,7 +409,7 @@ impl History<'_> {
 
     fn repair(&mut self) {
         (self.engine, self.reader) = (None, None);
-        let (before, dest) = (self.disk.files(), FakeDisk::default());
+        let (before, dest) = (self.disk.files(), FakeDisk::default().with_capacity(4 * self.capacity));
         let found = Repair::open(self.disk.shared()).unwrap().copy_to(dest.shared(), false).unwrap();
         assert!(self.disk.files() == before);
         let (expected, none) = (self.model.kept.clone(), Repaired::default());
@@ -446,11 +463,13 @@ fn histories_on_a_small_disk_whose_bits_flip() {
     let seeds = std::env::var("RECORE_HISTORIES").unwrap_or("0..100".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let mut tally = Tally::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    for seed in seeds.clone() {
         println!("seed {seed}");
         let capacity = (700 + scramble(seed, 7) % 3500) << 10;
         History {
             seed,
+            is_alone: seeds.clone().count() == 1,
             draws: 0,
             disk: FakeDisk::default().with_capacity(capacity),
             capacity,
@@ -465,6 +484,6 @@ fn histories_on_a_small_disk_whose_bits_flip() {
     }
     println!("{tally:?}");
     for reached in ["full disks", "dropped heads", "heals", "corrected", "older", "lost"] {
-        assert!(tally.contains_key(reached), "no history had any {reached}");
+        assert!(tally.contains_key(reached) || seeds.clone().count() < 100, "no history had any {reached}");
     }
 }

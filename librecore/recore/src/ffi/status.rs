@@ -95,7 +95,7 @@ pub fn c_string(text: &str) -> CString {
 }
 
 pub fn guard(body: impl FnOnce() -> Result<()>) -> Status {
-    let Err(error) = contain_panic(body) else { return Status::RECORE_OK };
+    let Err(error) = crate::exit::as_call(|| contain_panic(body)) else { return Status::RECORE_OK };
     _ = LAST_ERROR.try_with(|last| last.replace(c_string(&error.to_string())));
     Status::from(&error)
 }
