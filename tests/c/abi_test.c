@@ -554,7 +554,8 @@ static void test_servers(void) {
   recore_table_free(table);
   recore_store_free(store);
 
-  // Freeing the second server saves nothing.
+  // Abandoning the second server saves nothing.
+  OK(recore_server_abandon(servers[1]));
   OK(recore_server_close(servers[0]));
   OK(recore_server_close(servers[0]));
   for (int n = 0; n < 2; n++) recore_server_free(servers[n]);

@@ -238,12 +238,16 @@ void checkpoints_are_taken_followed_and_copied() {
   CHECK(saved_in("store") == 3);
 }
 
-void only_close_saves_changes() {
+void closing_or_destroying_saves_changes() {
   Store::open(R"({"path": "closed"})").create_table("t", 1).write(Keys{1}, Floats{1});
+  CHECK(saved_in("closed") == 1);
   const Store store = Store::open(R"({"path": "closed"})");
-  store.create_table("t", 1).write(Keys{1}, Floats{2});
-  store.close();
+  store.table("t").write(Keys{1}, Floats{2});
+  recore::prepare_exit();
   CHECK(saved_in("closed") == 2);
+  store.table("t").write(Keys{1}, Floats{3});
+  store.close();
+  CHECK(saved_in("closed") == 3);
 }
 
 void text_with_a_nul_is_refused() {
@@ -298,7 +302,7 @@ int main() {
   futures_wait_and_report();
   a_scan_gives_every_row();
   checkpoints_are_taken_followed_and_copied();
-  only_close_saves_changes();
+  closing_or_destroying_saves_changes();
   text_with_a_nul_is_refused();
   misuse_throws();
   std::puts(std::string(recore::version()).c_str());

@@ -126,6 +126,8 @@ def test_verify_names_each_damaged_file_once():
     assert f"{third.name} is missing" in run("verify s", status=1).stdout
     assert "3 (head)" in run("inspect s").stdout
     flip(Path("s/catalog"))
+    assert "catalog has a flipped bit" in run("verify s", status=1).stdout
+    Path("s/catalog").write_bytes(b"")
     assert "catalog" in refusal("verify s")
 
 

@@ -104,7 +104,8 @@ def test_a_fixture_of_shards_is_served_and_dealt_whole(tmp_path, fixture):
         assert record_shards(store)["opened"] == wanted["opened"]
     recore.reshard(sources, three := [tmp_path / name for name in "abc"], "early")
     with served(three) as store:
-        assert record(store) == {"1": wanted["1"]}
+        assert store.current_checkpoint().name == "early"
+        assert record(store).items() >= {it: wanted[it] for it in wanted if it.isdigit()}.items()
     with served(sources) as store:
         assert record_shards(store) == wanted
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._errors import LostUpdatesError
 from ._store import Store
 from ._table import Table
 
@@ -39,3 +41,8 @@ def go_to(store: Store, uid: str) -> None:
     # A server that was restarted may hold more than its head, with nothing changed since.
     if not is_at(store, uid) or store.stats()["read_only"] != bool(store.servers):
         store.rollback(uid)
+    elif store.servers:
+        # Another worker may have rolled it back. This one is loading the same save, and need not be told.
+        for name in store.tables()[:1]:
+            with suppress(LostUpdatesError):
+                store.table(name).contains([0])

@@ -51,7 +51,8 @@ impl Engine {
         let head = self.history().and_then(|history| history.load(None)).ok()??.manifest;
         let saved: u64 = head.tables.iter().map(|table| table.rows.live_bytes()).sum();
         let now: u64 = self.table_contents().iter().map(|it| it.read().unwrap().table_bytes()).sum();
-        (now <= saved).then(|| self.home.files().reserve.lend(Use::Rows, needed))
+        // Its whole share, since shards on the same disk may take some to fill their own reserves.
+        (now <= saved).then(|| self.home.files().reserve.lend(Use::Rows, u64::MAX))
     }
 
     /// Says what holds the space, if a checkpoint has failed for lack of it.

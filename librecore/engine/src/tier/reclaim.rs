@@ -149,6 +149,7 @@ impl Pass<'_> {
 
     fn run(mut self, goal: Goal) -> Result<bool> {
         let (files, mut has_moved) = (&self.history.files, false);
+        let mut least_loan = 0;
         let is_over = |pass: &Self, has_moved| match goal {
             Goal::All => false,
             Goal::Free(bytes) => bytes <= pass.free_bytes(),
@@ -160,8 +161,10 @@ impl Pass<'_> {
             let _span = Span::always(Layer::Ssd, "compact");
             let borrows = files.is_disk_full() || first > self.free_bytes() / 2;
             let borrowed = files.reserve.segment_bytes.load(Relaxed).min(most).max(first);
-            let (loan, left) =
-                (borrows.then(|| files.reserve.lend(Use::Compaction, borrowed)), self.sources.len());
+            let (loan, left) = (
+                borrows.then(|| files.reserve.lend(Use::Compaction, borrowed.max(least_loan))),
+                self.sources.len(),
+            );
             if first > self.free_bytes() {
                 return Err(Error::Io(format!(
                     "cannot compact {}: that takes {first} free bytes; drop a checkpoint, or free some space",
@@ -182,6 +185,10 @@ impl Pass<'_> {
                     if files.is_disk_full()
                         && !self.sources.is_empty()
                         && (!borrows || self.sources.len() < left) => {}
+                // Something else has taken the loan.
+                Err(_) if files.is_disk_full() && !self.sources.is_empty() && least_loan == 0 => {
+                    least_loan = u64::MAX
+                }
                 Err(cause) => return Err(cause),
             }
             has_moved = true;
