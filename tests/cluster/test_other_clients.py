@@ -179,3 +179,16 @@ def test_a_table_that_another_client_took_away_is_not_found(serve, transport, ho
         other.drop_table("t") if how == "drop" else other.rollback(1)
     with pytest.raises(recore.NotFoundError):
         store.table("t")
+
+
+def test_workers_that_each_save_and_load_the_same_rows_undo_nothing_of_each_other(serve):
+    cluster = serve(2, saves=True)
+    tables = [counter(cluster.connect()) for _ in range(2)]
+    for table in tables:
+        count(table)
+    saves = [table.store.checkpoint() for table in tables]
+    for table in tables:
+        count(table)
+    for table, save in reversed([*zip(tables, saves, strict=True)]):
+        table.store.rollback(save)
+    assert [counted(table) for table in tables] == [2, 2]

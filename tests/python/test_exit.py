@@ -45,6 +45,11 @@ SAVES = {
         "table = write(recore.open(path)); import ctypes; ctypes.pythonapi.PyRun_SimpleString(b'1 / 0')"
     ),
     "a generator that is left": "def f():\n    with recore.open(path) as it: yield write(it)\nnext(f())",
+    "a write as Python shuts down": (
+        "import numpy as np\nclass Last:\n    def __del__(it): it.table.write(*it.row)\n"
+        "it = Last(); it.table = recore.open(path).create_table('t', 2)\n"
+        "it.row = np.array([7]), np.array([[1, 2]], np.float32)"
+    ),
     "Ctrl-C": "hold(write(recore.open(path))); interrupt()",
     "Ctrl-C with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); interrupt()",
     "an exception with the default store": "os.environ['RECORE_STORE'] = path; write(recore.find()); 1 / 0",

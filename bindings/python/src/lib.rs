@@ -58,6 +58,8 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // SAFETY: the version is static text.
     module.add("VERSION", unsafe { CStr::from_ptr(sys::recore_version()) }.to_string_lossy())?;
+    // NumPy's C interface is found at its first use, which could not import it once Python is shutting down.
+    numpy::dtype::<f32>(module.py());
     server::let_ctrl_c_end_waits(module.py())?;
     module.add_function(wrap_pyfunction!(store::list_checkpoints, module)?)?;
     module.add_function(wrap_pyfunction!(store::prepare_exit, module)?)?;

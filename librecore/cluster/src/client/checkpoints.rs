@@ -50,6 +50,16 @@ impl Locked<'_> {
         self.ask(self.client.shards(), &Ask::Status).map(|statuses| self.statuses = statuses)
     }
 
+    /// The head's first id, if no shard has changed since. Changes are held. A job's workers each save the same
+    /// rows, and one's rollback to its own save must not count as undoing another's.
+    fn unchanged_head(&mut self) -> Result<Option<u64>> {
+        let is_unchanged = |locked: &Self| locked.statuses.iter().all(|it| !it.is_changed);
+        if is_unchanged(self) {
+            self.refresh()?;
+        }
+        Ok(self.catalog()?.head().filter(|_| is_unchanged(self)).map(Checkpoint::first_id))
+    }
+
     pub fn follow(&mut self, leader: Catalog) -> Result<()> {
         self.ask::<()>(1..self.statuses.len(), &Ask::Follow { leader }).map(drop)
     }
@@ -96,7 +106,7 @@ impl Locked<'_> {
         let record = Rollback {
             // Every shard has greeted the client in its own epoch, or it would have refused the lock.
             epoch: self.client.epoch().saturating_add(1),
-            to: id.unwrap_or(0),
+            to: to.map_or(0, Checkpoint::first_id),
             by: self.client.party.clone(),
             undid_nothing: self.statuses.iter().all(is_there),
         };
@@ -191,19 +201,22 @@ impl Client {
         self.check_finished().and_then(|()| self.send_rates())?;
         let (mut cut, changes) = (None, self.changes());
         self.locked(|locked| {
-            let Checkpoint { id, uid, .. } = match &cut {
+            let new = match &cut {
                 Some(new) => Checkpoint::clone(new),
                 None => {
                     self.check_whole()?;
-                    let new = Checkpoint::new(locked.catalog()?.next_id, label.clone());
+                    let mut new = Checkpoint::new(locked.catalog()?.next_id, label.clone());
                     let targets = locked.hold_for_cut()?;
+                    new.same_as = locked.unchanged_head()?;
                     locked.all(&Ask::Cut { checkpoint: new.clone(), targets })?;
                     begun(new.clone());
                     cut.insert(new).clone()
                 }
             };
-            locked.all(&Ask::Await { uid: uid.clone() })?;
-            locked.lead(&Ask::Commit { uid }).map(|()| self.note_checkpoint(id, changes))
+            locked.all(&Ask::Await { uid: new.uid.clone() })?;
+            locked.lead(&Ask::Commit { uid: new.uid.clone() })?;
+            self.note_checkpoint(new.first_id(), changes);
+            Ok(())
         })
     }
 

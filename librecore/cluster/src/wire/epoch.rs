@@ -9,7 +9,7 @@ pub const MAX_ROLLBACKS: usize = 32;
 pub struct Rollback {
     /// The one that it began.
     pub epoch: u64,
-    /// The id of the checkpoint, or zero for no tables.
+    /// The first id of the checkpoint, or zero for no tables.
     pub to: u64,
     /// The group of the client that made it, or else that client's number in hexadecimal.
     pub by: String,

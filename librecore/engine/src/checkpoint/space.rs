@@ -25,8 +25,9 @@ impl Engine {
         self.bytes_to_save(|rows| rows.index.len())
     }
 
-    /// What a checkpoint would take, with the growth of the reserve, if the disk seems to have no room for that.
-    fn shortage(&self) -> Option<u64> {
+    /// What a checkpoint would take, with the growth of the reserve, if the disk seems to have no room for that
+    /// and the margin.
+    fn shortage(&self, margin: u64) -> Option<u64> {
         let files = self.home.files();
         let largest =
             self.table_contents().iter().map(|it| it.read().unwrap().table_bytes()).max().unwrap_or(0);
@@ -35,7 +36,7 @@ impl Engine {
             let segment = files.segment_bytes(largest);
             bytes + bytes / segment * PAGE as u64 + files.reserve.shortfall(bytes, segment + segment / 2)
         };
-        let exceeds = |&bytes: &u64| files.is_disk_full() || bytes > files.disk.free_bytes();
+        let exceeds = |&bytes: &u64| files.is_disk_full() || bytes + margin > files.disk.free_bytes();
         let dirty = |_| self.bytes_to_save(|rows| rows.dirty_slots().count() as u64);
         Some(with_reserve(self.resident_bytes())).filter(exceeds).map(dirty).map(with_reserve).filter(exceeds)
     }
@@ -43,11 +44,15 @@ impl Engine {
     /// If space is short, frees what it can, and borrows from the reserve. A store that has grown gets no
     /// loan, since it would never pay it back. The caller holds the upkeep.
     pub(super) fn make_space_to_save(&self) -> Option<Loan<'_>> {
-        let needed = self.shortage()?;
-        self.table_contents().iter().for_each(|it| it.write().unwrap().kill_outdated());
-        // The save meets any failure itself.
-        _ = self.reclaim(Goal::Free(needed));
-        self.shortage()?;
+        // What seems free may be the loans of other shards on the same disk.
+        let margin = 4 * self.home.files().reserve.wanted();
+        let needed = self.shortage(margin)?;
+        if needed > self.home.files().disk.free_bytes() || self.home.files().is_disk_full() {
+            self.table_contents().iter().for_each(|it| it.write().unwrap().kill_outdated());
+            // The save meets any failure itself.
+            _ = self.reclaim(Goal::Free(needed));
+            self.shortage(margin)?;
+        }
         let head = self.history().and_then(|history| history.load(None)).ok()??.manifest;
         let saved: u64 = head.tables.iter().map(|table| table.rows.live_bytes()).sum();
         let now: u64 = self.table_contents().iter().map(|it| it.read().unwrap().table_bytes()).sum();
@@ -83,7 +88,7 @@ impl Engine {
     pub(super) fn replace_head(&self, head: &Checkpoint) -> Result<()> {
         let history = self.history()?;
         require!(
-            !self.is_shard && self.home.is_changed() && self.shortage().is_some(),
+            !self.is_shard && self.home.is_changed() && self.shortage(0).is_some(),
             "checkpoint {} is the one that the store opens at; take another first",
             head.id
         );
@@ -122,7 +127,7 @@ impl Engine {
         others.retain(|(it, _)| it.uid != head.uid);
         let kept: u64 = self.sources(&others, true).iter().map(|it| it.needs()).sum();
         let wanted =
-            kept + self.shortage().unwrap_or(0) + 2 * history.files.reserve.manifest_bytes.load(Relaxed);
+            kept + self.shortage(0).unwrap_or(0) + 2 * history.files.reserve.manifest_bytes.load(Relaxed);
         // Under a quota, only taking the space proves that it is there.
         let more = wanted.saturating_sub(history.files.disk_bytes());
         if more > 0 && history.files.disk.scratch().and_then(|file| file.allocate(0..more)).is_err() {

@@ -62,11 +62,19 @@ pub struct Checkpoint {
     /// The store has gone on from an earlier one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_undone: bool,
+    /// On servers: the id of an earlier one, if nothing has changed since that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub same_as: Option<u64>,
     pub(crate) manifest: u32,
     pub(crate) checksum: u32,
 }
 
 impl Checkpoint {
+    /// The id of the first that is known to hold the same.
+    pub fn first_id(&self) -> u64 {
+        self.same_as.unwrap_or(self.id)
+    }
+
     /// One that is taken now.
     pub fn new(id: u64, label: Label) -> Self {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
@@ -77,6 +85,7 @@ impl Checkpoint {
             label,
             is_partial: false,
             is_undone: false,
+            same_as: None,
             manifest: 0,
             checksum: 0,
         }

@@ -113,7 +113,7 @@ impl Reserve {
         ]
     }
 
-    fn wanted(&self) -> u64 {
+    pub fn wanted(&self) -> u64 {
         self.shares().iter().sum::<u64>().next_multiple_of(SLACK_BYTES)
     }
 
