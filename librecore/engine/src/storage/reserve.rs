@@ -12,7 +12,7 @@ use crate::memory::PAGE;
 
 const NAME: &str = "reserve";
 
-/// Room for the metadata of one more checkpoint. The file also grows in steps of this.
+/// Room for the metadata of one more checkpoint.
 const SLACK_BYTES: u64 = 64 << 10;
 
 /// The rows that a store may save after deletions: this part of what it has stored, up to a limit.
@@ -114,7 +114,9 @@ impl Reserve {
     }
 
     pub fn wanted(&self) -> u64 {
-        self.shares().iter().sum::<u64>().next_multiple_of(SLACK_BYTES)
+        // In steps, since growing it holds up every writer.
+        let bytes = self.shares().iter().sum::<u64>();
+        bytes.next_multiple_of(SLACK_BYTES.max(bytes.next_power_of_two() / 16))
     }
 
     /// How much it has yet to take, once `bytes` more are written, in segments of up to this size.
