@@ -215,6 +215,12 @@ def test_opening_at_an_old_checkpoint_leaves_the_head(tmp_path, look, save):
         assert {it.id for it in store.checkpoints()} >= {1, 3, 4, 5}
 
 
+def test_a_smaller_keep_spares_the_checkpoint_that_is_opened(tmp_path):
+    four_checkpoints(tmp_path)
+    with recore.open(tmp_path, checkpoint=1, keep=1) as store:
+        assert [it.id for it in store.checkpoints()] == [1, 4]
+
+
 def test_training_on_from_an_old_checkpoint_deletes_no_later_one(tmp_path):
     four_checkpoints(tmp_path)
     with recore.open(tmp_path, checkpoint=1) as store:

@@ -124,7 +124,7 @@ impl Engine {
         if !read_only && (!existed || keep.is_some_and(|keep| keep != catalog.keep)) {
             engine.edit_catalog(|catalog| {
                 catalog.keep = keep.unwrap_or(catalog.keep);
-                catalog.trim(None);
+                catalog.trim(engine.current_checkpoint().map(|it| it.id));
                 Ok(())
             })?;
         }

@@ -251,7 +251,7 @@ impl History<'_> {
         self.model.go_to(at.or(self.model.head));
         if let Some(keep) = keep.filter(|&keep| keep as usize != self.model.keep) {
             self.model.keep = keep as usize;
-            self.model.trim(None);
+            self.model.trim(self.model.base);
         }
         Ok(())
     }
