@@ -141,7 +141,7 @@ fn a_cut_link_ends_transfers_when_the_retries_or_the_time_run_out() {
 #[ignore = "needs Soft-RoCE: `make test-rdma` runs it"]
 fn auto_takes_rdma_only_if_it_carries_data() {
     let auto = |ack_timeout: u8| {
-        let options = |device| json!({"rdma": {"device": device, "ack_timeout": ack_timeout}});
+        let options = |device| json!({"token": "a token for two users", "rdma": {"device": device, "ack_timeout": ack_timeout}});
         let server = endpoint(options("rxe0")).unwrap();
         let listener = server.listen(":0").unwrap();
         // Two users share no memory.
