@@ -90,7 +90,7 @@ impl Home {
         self.contents.lock().unwrap().len() < FREE_TABLES
     }
 
-    /// For one more table of a tiered store. Rows always keep a quarter of the budget.
+    /// For one more table of a tiered store. Such charges take three quarters of the budget at most.
     pub fn charge_table(&self) -> Charge {
         let (mut charge, tables) = (Charge::new(self.budget.clone()), self.contents.lock().unwrap().len());
         let fits = Some(tables as u64 * TABLE_BYTES / 3 * 4) < self.budget.limit();

@@ -223,7 +223,7 @@ impl Cold {
         let (places, era) = (self.places, self.home.traffic.era());
         let mut order: Vec<usize> = (0..keys.len()).collect();
         if self.pages.is_on_disk() {
-            order.sort_by_cached_key(|&at| places.hash(keys[at]).position());
+            order.sort_by_cached_key(|&at| (self.page_of(keys[at]), places.hash(keys[at]).position()));
         }
         for batch in order.chunks(BATCH) {
             self.pages.reserve(2 * BATCH as u32)?;

@@ -167,21 +167,26 @@ impl Pages {
 }
 
 impl Scratch {
-    /// In order, so that the pages which need no new space come first.
+    /// In order, so that the pages which need no new space come first. Neighbours among those go in one write.
     fn flush(&mut self) -> Result<()> {
         let failed = |cause| -> Error { self.files.failed("write", NAME, cause) };
-        while let Some(mut first) = self.held.first_entry() {
+        let mut bytes = Vec::new();
+        while let Some(&first) = self.held.keys().next() {
             let file = match &mut self.file {
                 Some(file) => file,
                 none => none.insert(self.files.disk.scratch().map_err(failed)?),
             };
-            let (number, page) = (*first.key(), first.get_mut());
-            page[0] = checksum(page, number);
+            let run = self.held.iter_mut().zip(first..self.written.max(first + 1));
+            bytes.clear();
+            for ((_, page), number) in run.take_while(|((held, _), number)| *held == number) {
+                page[0] = checksum(page, number);
+                bytes.extend_from_slice(bytemuck::cast_slice(&page[..]));
+            }
             let admit = || self.files.reserve.admit(Use::Index, 0, PAGE as u64);
-            let _permit = (number >= self.written).then(admit).transpose().map_err(failed)?;
-            file.write_at(bytemuck::cast_slice(&page[..]), offset(number)).map_err(failed)?;
-            self.written = self.written.max(number + 1);
-            first.remove();
+            let _permit = (first >= self.written).then(admit).transpose().map_err(failed)?;
+            file.write_at(&bytes, offset(first)).map_err(failed)?;
+            self.written = self.written.max(first + 1);
+            (0..bytes.len() / PAGE).for_each(|_| _ = self.held.pop_first());
         }
         Ok(())
     }
