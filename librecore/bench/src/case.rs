@@ -1,6 +1,6 @@
 //! One measurement, before and after it is taken.
 
-use recore_common::{Error, Result, contain_panic};
+use recore_common::{Error, Result, Status, contain_panic};
 
 use crate::Unit;
 
@@ -44,7 +44,7 @@ pub struct Row {
 impl Row {
     /// Whether it went wrong, which absent hardware does not.
     pub fn has_failed(&self) -> bool {
-        !matches!(self.figures, Ok(_) | Err(Error::Unavailable(_)))
+        !matches!(self.figures, Ok(_) | Err(Error { status: Status::Unavailable, .. }))
     }
 
     pub(crate) fn figure(&self, column: &str) -> Option<f64> {

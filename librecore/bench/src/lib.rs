@@ -13,12 +13,12 @@ mod store;
 mod system;
 mod timing;
 
-use recore_common::{Result, require};
-
 pub use case::Row;
 pub use pattern::Pattern;
 pub use plan::Plan;
 pub use results::{Results, Unit};
+
+use recore_common::{Result, require};
 
 use case::Case;
 use store::Store;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use recore_cluster::JsonObject;
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 
 use crate::Pattern;
 
@@ -37,7 +37,7 @@ impl Plan {
     }
 
     pub(crate) fn check_going(&self) -> Result<()> {
-        if self.stop.load(Relaxed) { Err(Error::Interrupted("interrupted".into())) } else { Ok(()) }
+        if self.stop.load(Relaxed) { Err(error!(Interrupted, "interrupted")) } else { Ok(()) }
     }
 
     /// Tells whether one of `parts` equal parts of a case's time, from now, is over.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -98,7 +98,7 @@ impl Results {
     pub(crate) fn parse(text: &str) -> Result<Vec<Self>> {
         let all: Result<Vec<Self>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
         let all = all.map_err(|cause| {
-            Error::InvalidArgument(format!("it must hold what `recore bench --json` prints: {cause}"))
+            error!(InvalidArgument, "it must hold what `recore bench --json` prints: {cause}")
         })?;
         require!(!all.is_empty(), "it is empty; fill it with `recore bench --json`");
         for Self { format, metrics, .. } in &all {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use recore_common::{Error, Result, cgroup};
+use recore_common::{Result, cgroup, error};
 use recore_engine::Buffer;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -42,9 +42,8 @@ pub fn nodes() -> BTreeMap<usize, Vec<usize>> {
 pub fn pin(cpu: usize) -> Result<()> {
     let mut only = CpuSet::new();
     only.set(cpu);
-    sched_setaffinity(None, &only).map_err(|cause| {
-        Error::Unavailable(format!("the system refuses to keep a thread on CPU {cpu}: {cause}"))
-    })
+    sched_setaffinity(None, &only)
+        .map_err(|cause| error!(Unavailable, "the system refuses to keep a thread on CPU {cpu}: {cause}"))
 }
 
 /// A size that these CPUs' caches hold little of: by STREAM's rule, four times those of the last level.
@@ -70,11 +69,12 @@ pub fn spare_bytes() -> u64 {
 pub fn check_room(bytes: u64, flags: &str) -> Result<()> {
     match spare_bytes() {
         spare if bytes <= spare => Ok(()),
-        spare => Err(Error::OutOfMemory(format!(
+        spare => Err(error!(
+            OutOfMemory,
             "it needs {} MiB of memory, and {} MiB are free; lower {flags}",
             bytes >> 20,
             spare >> 20
-        ))),
+        )),
     }
 }
 

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, error};
 
 /// How long each of many calls took, to three digits.
 pub struct Latencies {
@@ -58,8 +58,7 @@ pub fn together<T: Send, R: Send>(
             thread::Builder::new().spawn_scoped(scope, || gate.wait().clone().and_then(|()| work(task)))
         };
         let threads: Result<Vec<_>, _> = tasks.into_iter().map(start).collect();
-        let threads =
-            threads.map_err(|cause| Error::OutOfMemory(format!("the system refused a thread: {cause}")));
+        let threads = threads.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"));
         gate.get_or_init(|| threads.as_ref().map(drop).map_err(Error::clone));
         threads?
             .into_iter()

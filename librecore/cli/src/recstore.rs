@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 
-use recore_engine::{Error, MAX_WIDTH, Result};
+use recore_common::{Error, Result, error};
+use recore_engine::MAX_WIDTH;
 use recore_recstore::RowFile;
 
 use crate::source::Source;
@@ -51,12 +52,12 @@ pub fn respell(arguments: Vec<OsString>) -> Vec<OsString> {
 }
 
 fn invalid(cause: anyhow::Error) -> Error {
-    Error::InvalidArgument(format!("{cause:#}"))
+    error!(InvalidArgument, "{cause:#}")
 }
 
 pub fn open_rows(path: &Path) -> Result<Box<dyn RowFile>> {
     let source = Source::open(path, None, None).map_err(invalid)?;
-    recore_engine::require!(
+    recore_common::require!(
         (1..=MAX_WIDTH).contains(&source.width),
         "{} has rows of width {}",
         path.display(),

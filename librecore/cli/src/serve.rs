@@ -1,16 +1,15 @@
 //! `recore serve`.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser};
 use recore_cluster::{JsonObject, Server};
-use recore_common::trace;
-use recore_engine::{Error, Optimizer};
+use recore_common::{Error, Status, trace};
+use recore_engine::Optimizer;
 use recore_recstore::{Config, DEFAULT_OPTIMIZER, Gateway, find_config, finish_reports, start_reports};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
@@ -231,7 +230,7 @@ impl Options {
 
     fn gateway(&self, server: &Server, address: &str, recovers: bool) -> Result<Gateway> {
         let guest = match server.guest(recovers) {
-            Err(Error::LostUpdates(_)) => bail!(
+            Err(Error { status: Status::LostUpdates, .. }) => bail!(
                 "the server for {address} was killed, and lost updates; give --recover to go on from what it last saved"
             ),
             guest => guest?,

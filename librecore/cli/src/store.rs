@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
-use recore_engine::{
-    Catalog, Directory, Engine, Kernels, LocalDisk, Result, Snapshot, Workers, check_not_of_shards,
-};
+use recore_common::{Result, Workers};
+use recore_engine::{Catalog, Directory, Engine, Kernels, LocalDisk, Snapshot, check_not_of_shards};
 
 /// A store to read. It may have a writer.
 #[derive(Args)]

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use recore_engine::{Checkpoint, Error, LocalDisk, Snapshot};
+use recore_common::Error;
+use recore_engine::{Checkpoint, LocalDisk, Snapshot};
 
 use crate::store::Reading;
 use crate::terminal::{count, progress, say};

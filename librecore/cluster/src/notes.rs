@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 use recore_engine::{Catalog, Place, Shard, random};
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +58,7 @@ impl Notes {
     pub fn of(catalog: &Catalog) -> Result<Option<Self>> {
         let parse = |shard: &Shard| {
             let notes = Self::deserialize(&shard.notes).ok().filter(|notes| notes.place() == shard.place);
-            notes.ok_or_else(|| Error::Damaged("the catalog's notes on its shard are malformed".into()))
+            notes.ok_or_else(|| error!(Damaged, "the catalog's notes on its shard are malformed"))
         };
         catalog.shard.as_ref().map(parse).transpose()
     }

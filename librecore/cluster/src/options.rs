@@ -4,7 +4,7 @@ use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 use recore_transfer::endpoint::Endpoint;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -17,14 +17,13 @@ const DEFAULT_TIMEOUT: f64 = 30.0;
 /// Takes one out. Null is the same as none.
 pub fn take<T: DeserializeOwned>(options: &mut JsonObject, name: &str) -> Result<Option<T>> {
     serde_json::from_value(options.remove(name).unwrap_or_default())
-        .map_err(|cause| Error::InvalidArgument(format!("bad {name}: {cause}")))
+        .map_err(|cause| error!(InvalidArgument, "bad {name}: {cause}"))
 }
 
 /// All that are left.
 pub fn rest<T: DeserializeOwned>(mut options: JsonObject) -> Result<T> {
     options.retain(|_, value| !value.is_null());
-    serde_json::from_value(options.into())
-        .map_err(|cause| Error::InvalidArgument(format!("bad options: {cause}")))
+    serde_json::from_value(options.into()).map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))
 }
 
 /// Takes out the endpoint's options. `tokens` are those that it may have, each with its environment variable.

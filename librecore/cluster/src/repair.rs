@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, bail, error, require};
 use recore_engine::{
     Catalog, LocalDisk, PARTITIONS, Repair, Repaired, Snapshot, check_not_of_shards, random, shard_of,
 };
@@ -93,7 +93,7 @@ fn partitions(repair: &Repair) -> Result<Option<(usize, usize, u32)>> {
 fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
     let theirs = Snapshot::list(LocalDisk::new(sibling))?;
     let other = Notes::of(&theirs)?.filter(|notes| notes.members.len() > 1);
-    let not_a_shard = || Error::InvalidArgument(format!("{} is no shard of a store", sibling.display()));
+    let not_a_shard = || error!(InvalidArgument, "{} is no shard of a store", sibling.display());
     let other = other.ok_or_else(not_a_shard)?;
     let (count, own) = (other.members.len(), &repair.catalog);
     let places = partitions(repair)?.map(|(first, last, _)| [first, last].map(|it| it * count / PARTITIONS));
@@ -102,7 +102,7 @@ fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
         None if count == 2 => 1 - other.place().index,
         _ => {
             let why = format!("its keys are not those of any one shard beside {}", sibling.display());
-            return Err(Error::InvalidArgument(format!("the directory has no place in that store: {why}")));
+            bail!(InvalidArgument, "the directory has no place in that store: {why}");
         }
     };
     let is_listed = |uid: &str| theirs.checkpoints.iter().any(|it| it.uid == uid);

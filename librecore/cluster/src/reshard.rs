@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{
     Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Records, Snapshot,
     check_not_of_shards,
@@ -42,7 +42,7 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
         let open = |source: &Source| Snapshot::open(LocalDisk::new(source.path), Some(&other.uid));
         match sources.iter().map(open).collect() {
             // A running server has just dropped it, or a directory is from before it.
-            Err(Error::NotFound(_)) if other.id != head.id => {}
+            Err(Error { status: Status::NotFound, .. }) if other.id != head.id => {}
             snapshots => _ = kept.insert(other.id, (other.clone(), snapshots?)),
         }
     }
@@ -85,7 +85,7 @@ fn name_damaged(cause: Error, snapshots: &[&Snapshot]) -> Error {
         it.tables().any(|table| Records::ALL.iter().any(|&kind| table.records(kind, |_| Ok(())).is_err()))
     };
     match cause {
-        Error::Damaged(_) => {
+        Error { status: Status::Damaged, .. } => {
             let ids = Vec::from_iter(snapshots.iter().filter(is_damaged).map(|it| it.checkpoint().id));
             cause.within(&format!(
                 "checkpoints {ids:?} cannot be carried over, unless they are dropped or repaired"
@@ -128,7 +128,7 @@ fn in_order(paths: &[PathBuf]) -> Result<Vec<Source<'_>>> {
 fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Option<Checkpoint>)> {
     let leader = &sources[0].catalog;
     let listed = which.map_or(Ok(leader.head()), |which| leader.find(which).map(Some))?.cloned();
-    let none = || Error::NotFound(format!("{} has no checkpoint yet", sources[0].path.display()));
+    let none = || error!(NotFound, "{} has no checkpoint yet", sources[0].path.display());
     if sources.iter().all(|it| it.notes.resume.is_none()) {
         return Ok((listed.ok_or_else(none)?, None));
     }
@@ -136,10 +136,10 @@ fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Option
     let is_known = |it: &Source| it.notes.resume.is_some() || !it.notes.has_unsaved_changes;
     let are_one_cut = sources.iter().all(|it| is_known(it) && it.notes.tally == sources[0].notes.tally);
     if which.is_none() && !are_one_cut && (are_saved || listed.is_none()) {
-        return Err(Error::Incomplete(
+        bail!(
+            Incomplete,
             "the servers did not all save after the same calls; name a checkpoint, or start them, recover and take one"
-                .into(),
-        ));
+        );
     }
     // As recovery names them.
     let name = (!are_one_cut).then(|| format!("stopped-{}", leader.next_id));

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use crate::{Error, Result, interrupt};
+use crate::{Result, error, interrupt};
 
 /// Completed once, by whoever does the work.
 #[derive(Default)]
@@ -26,10 +26,10 @@ impl Future {
         self.finished.notify_all();
     }
 
-    /// Returns the work's result, or `Error::Pending` if it is still running after `timeout`.
+    /// Returns the work's result, or `Status::Pending` if it is still running after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         let result =
-            self.finish_within(timeout).ok_or_else(|| Error::Pending("the call is still running".into()))?;
+            self.finish_within(timeout).ok_or_else(|| error!(Pending, "the call is still running"))?;
         self.reported.store(true, Relaxed);
         result
     }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Result, bail};
 
 /// The longest that such a wait goes without a `check`.
 pub const INTERVAL: Duration = Duration::from_millis(50);
@@ -23,10 +23,10 @@ pub fn after_fork() {
     INSISTING.store(0, Relaxed);
 }
 
-/// Fails with `Error::Interrupted` if the program wants this thread's wait to end.
+/// Fails with `Status::Interrupted` if the program wants this thread's wait to end.
 pub fn check() -> Result<()> {
     if INSISTING.load(Relaxed) > 0 || IS_INTERRUPTED.get().is_some_and(|is_interrupted| is_interrupted()) {
-        return Err(Error::Interrupted("the wait was interrupted".into()));
+        bail!(Interrupted, "the wait was interrupted");
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ mod future;
 pub mod interrupt;
 mod queue;
 mod sink;
+mod status;
 pub mod trace;
 pub mod workers;
 
@@ -16,6 +17,7 @@ pub use error::{Error, Result};
 pub use future::Future;
 pub use queue::Queue;
 pub use sink::Sink;
+pub use status::Status;
 pub use workers::Workers;
 
 /// Those that this process may use.
@@ -32,7 +34,7 @@ pub fn proc_field(path: &str, name: &str) -> Option<String> {
 /// Starts a named thread.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let thread = thread::Builder::new().name(name.into()).spawn(work);
-    thread.map_err(|cause| Error::OutOfMemory(format!("the system refused a thread: {cause}")))
+    thread.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))
 }
 
 /// Turns a panic into an error, since none may cross into C or end a thread that others wait for.
@@ -40,9 +42,6 @@ pub fn contain_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::Internal(format!(
-            "a bug in recore, please report it: {}",
-            text.unwrap_or("unknown panic")
-        )))
+        Err(error!(Internal, "a bug in recore, please report it: {}", text.unwrap_or("unknown panic")))
     })
 }

@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, MutexGuard};
 
+use recore_common::{Error, Result, Status, require};
+
 use crate::gradients::{Batch, admit};
 use crate::table::by_table;
 use crate::update::Step;
-use crate::{Engine, Error, Gradients, MAX_KEYS, Result, Table, require, with_room};
+use crate::{Engine, Gradients, MAX_KEYS, Table, with_room};
 
 /// Copies of the batches as they came, bags unexpanded. The step merges them all at once.
 #[derive(Default)]
@@ -114,7 +116,7 @@ impl Engine {
     ) -> Result<()> {
         let mut locked = lock(tables)?;
         let result = take(steps(&locked));
-        if result.is_ok() && !keeps || matches!(result, Err(Error::Incomplete(_))) {
+        if result.is_ok() && !keeps || matches!(result, Err(Error { status: Status::Incomplete, .. })) {
             locked.iter_mut().for_each(|(_, gathered)| gathered.empty());
         }
         result

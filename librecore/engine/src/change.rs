@@ -5,13 +5,14 @@ use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Error, Result, require};
 
 use crate::groups::Groups;
 use crate::home::share;
 use crate::lifetime::Lifetime;
 use crate::rows::{Room, Rows, delete};
 use crate::tier::{Fetched, Purpose, read_all};
-use crate::{Engine, Error, Result, Table, require};
+use crate::{Engine, Table};
 
 /// The most keys that one deletion takes while it has a table to itself.
 const DELETED_AT_ONCE: usize = 16 * 1024;

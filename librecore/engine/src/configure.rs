@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Error, Result, Status};
+
 use crate::block::BLOCK;
 use crate::home::Contents;
 use crate::kernels::convert::Rounding;
@@ -11,7 +13,7 @@ use crate::rows::{Ages, Record, Rows};
 use crate::storage::batch_records;
 use crate::tier::{Fetched, Purpose, read_all};
 use crate::write::check_fits;
-use crate::{Description, Engine, Error, Optimizer, Result, Schema, Table};
+use crate::{Description, Engine, Optimizer, Schema, Table};
 
 impl Engine {
     /// Gives the table the schema that `edit` makes of its own, between two calls.
@@ -64,7 +66,11 @@ impl Engine {
                 conversion.copy(keys, &from.read().unwrap(), &to.read().unwrap())?;
                 // The budget need not hold both indexes, since the old one is about to go.
                 self.make_room().or_else(|cause| {
-                    if matches!(cause, Error::OutOfMemory(_)) { Ok(()) } else { Err(cause) }
+                    if matches!(cause, Error { status: Status::OutOfMemory, .. }) {
+                        Ok(())
+                    } else {
+                        Err(cause)
+                    }
                 })?;
                 self.home.is_stuck.store(false, Relaxed);
             }

@@ -1,5 +1,6 @@
 //! A table without its rows.
 
+use recore_common::{Result, bail, require};
 use serde::{Deserialize, Serialize};
 
 use crate::init::Filler;
@@ -7,7 +8,7 @@ use crate::lifetime::Dropped;
 use crate::optimizer::check_rate;
 use crate::rows::Shape;
 use crate::schema::is_default;
-use crate::{Error, MAX_WIDTH, Result, Schema, require};
+use crate::{MAX_WIDTH, Schema};
 
 const MAX_NAME_BYTES: usize = 255;
 
@@ -78,7 +79,7 @@ impl Description {
         other.check()?;
         if (&self.name, self.width, self.schema.settings) != (&other.name, other.width, other.schema.settings)
         {
-            return Err(Error::Damaged(format!("the shards disagree about table {:?}", self.name)));
+            bail!(Damaged, "the shards disagree about table {:?}", self.name);
         }
         self.steps = self.steps.max(other.steps);
         self.skipped_steps = self.skipped_steps.max(other.skipped_steps);

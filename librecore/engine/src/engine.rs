@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, Weak};
 
+use recore_common::{Result, Workers, bail};
+
 use crate::checkpoint::Current;
 use crate::home::Home;
 use crate::storage::History;
 use crate::tier::Standing;
-use crate::{Description, Error, Kernels, Place, Result, Schema, Settings, Table, Workers};
+use crate::{Description, Kernels, Place, Schema, Settings, Table};
 
 /// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
 ///
@@ -97,7 +99,7 @@ impl Engine {
     /// Fails if the store was opened to read.
     pub fn check_writable(&self) -> Result<()> {
         if self.home.is_read_only {
-            return Err(Error::ReadOnly("the store was opened read-only, so it cannot be changed".into()));
+            bail!(ReadOnly, "the store was opened read-only, so it cannot be changed");
         }
         Ok(())
     }
@@ -105,7 +107,7 @@ impl Engine {
     /// Fails once the store is closing.
     pub fn check_open(&self) -> Result<()> {
         if self.is_closing.load(Relaxed) {
-            return Err(Error::Closed("the store is closed".into()));
+            bail!(Closed, "the store is closed");
         }
         Ok(())
     }
@@ -149,9 +151,7 @@ impl Engine {
             }
         };
         if !exist_ok {
-            return Err(Error::AlreadyExists(format!(
-                "table {name:?} already exists; pass exist_ok to use it"
-            )));
+            bail!(AlreadyExists, "table {name:?} already exists; pass exist_ok to use it");
         }
         let (has, mut asked) = (table.schema(), new.schema);
         if table.width() == width && has.answers(&asked) {
@@ -174,10 +174,7 @@ impl Engine {
         let different: Vec<_> =
             different.map(|(field, value)| format!("{field} {value}, not {}", asked[field])).collect();
         if !different.is_empty() {
-            return Err(Error::AlreadyExists(format!(
-                "table {name:?} already exists with {}",
-                different.join("; ")
-            )));
+            bail!(AlreadyExists, "table {name:?} already exists with {}", different.join("; "));
         }
         Ok(table)
     }

@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use recore_common::{Result, error};
+
 use crate::kernels::math::largest_bits;
 use crate::optimizer::check_rate;
-use crate::{Error, Kernels, Keys, Matrix, NonFinite, Result, Table};
+use crate::{Kernels, Keys, Matrix, NonFinite, Table};
 
 const ONE: u32 = 1f32.to_bits();
 
@@ -100,10 +102,11 @@ pub fn admit(table: &Table, finite: bool) -> Result<bool> {
         _ if finite => Ok(true),
         NonFinite::Allow => Ok(true),
         NonFinite::Skip => Ok(false),
-        NonFinite::Refuse => Err(Error::NonFinite(format!(
+        NonFinite::Refuse => Err(error!(
+            NonFinite,
             "a gradient or weight for table {:?} is NaN or infinite, or sums to infinity, so nothing was changed; \
              a table made with nonfinite=\"skip\" leaves out such steps",
             table.name()
-        ))),
+        )),
     }
 }

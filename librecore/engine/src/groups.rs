@@ -6,11 +6,12 @@
 use std::ops::Range;
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Result, require};
 
 use crate::index::Hash;
 use crate::memory::with_room;
 use crate::workers::cost;
-use crate::{Engine, Keys, MAX_KEYS, Result, Table, require};
+use crate::{Engine, Keys, MAX_KEYS, Table};
 
 /// The keys that one thread deals at a time.
 const PIECE_KEYS: usize = 16 * 1024;

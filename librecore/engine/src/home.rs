@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
-use crate::Result;
+use recore_common::Result;
+
 use crate::memory::{Budget, Charge};
 use crate::rows::{Rows, Shape};
 use crate::storage::Files;

@@ -5,10 +5,10 @@
 
 use std::f32::consts::{LN_2, PI};
 
+use recore_common::{Result, require};
 use serde::{Deserialize, Serialize};
 
 use crate::index::mix;
-use crate::{Result, require};
 
 /// What a key reads as before it has a row. A seed that is left out comes from the table's name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use recore_common::{Result, require};
+
 use crate::memory::with_room;
-use crate::{Result, require};
 
 /// The most keys, and the most bags, that one table takes in one call or step.
 pub const MAX_KEYS: usize = i32::MAX as usize;

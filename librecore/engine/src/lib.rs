@@ -61,7 +61,6 @@ pub use matrix::{Matrix, MatrixMut};
 pub use memory::{Buffer, with_room};
 pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 pub use piece::Outputs;
-pub use recore_common::{Error, Result, Workers, require};
 pub use scan::{Position, Scan, Scanned};
 pub use schema::{Inherits, Offer, OptimizerStep, Schema, is_default};
 pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Result, require};
 
 use crate::block::{BLOCK, find_block};
 use crate::home::share;
@@ -13,7 +14,7 @@ use crate::piece::{Outputs, Piece};
 use crate::rows::Rows;
 use crate::tier::{Fetched, Purpose, read_all};
 use crate::workers::cost;
-use crate::{Engine, Keys, MatrixMut, Result, Table, require};
+use crate::{Engine, Keys, MatrixMut, Table};
 
 /// The most output rows in one task of a call on several tables, and about the most keys in any.
 const PIECE_ROWS: usize = 256;

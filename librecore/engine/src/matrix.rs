@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use recore_common::{Result, require};
+
 use crate::memory::with_room;
-use crate::{Result, require};
 
 /// Checks that `len` floats are `rows` rows of `width`, `stride` apart, and returns the stride.
 fn checked_stride(what: &str, len: usize, stride: Option<usize>, rows: usize, width: usize) -> Result<usize> {

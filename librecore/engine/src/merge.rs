@@ -1,6 +1,7 @@
 //! Brings together the gradients of equal keys, without copying them.
 
-use crate::Result;
+use recore_common::Result;
+
 use crate::gradients::Batch;
 use crate::groups::Groups;
 use crate::kernels::math::{add_scaled, map_columns, set_scaled};

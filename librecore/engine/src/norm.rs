@@ -2,8 +2,10 @@
 
 use std::ops::Add;
 
+use recore_common::{Result, require};
+
 use crate::update::Plan;
-use crate::{Engine, Result, Step, require};
+use crate::{Engine, Step};
 
 impl Engine {
     /// NaN if a gradient is not finite. Its last bits depend on the order of the groups.

@@ -1,10 +1,11 @@
 //! How a step moves a row. Only rows that a step names move or decay.
 
+use recore_common::{Result, error, require};
 use serde::{Deserialize, Serialize};
 
+use crate::is_default;
 use crate::keras::Keras;
 use crate::rule::{Formula, Rms, Rule};
-use crate::{Error, Result, is_default, require};
 
 /// Declares an optimizer's settings together with their defaults, which are PyTorch's where it has one.
 /// Those after a semicolon are written only when they are used. With `keras`, the arithmetic is [`Keras`]'s.
@@ -146,7 +147,7 @@ impl Optimizer {
             }
             _ => return Ok(()),
         };
-        Err(Error::InvalidArgument(format!("there is no {unused} when keras is {}", self.is_keras())))
+        Err(error!(InvalidArgument, "there is no {unused} when keras is {}", self.is_keras()))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use recore_common::{Result, bail, require};
 use serde::{Deserialize, Serialize};
 
 use crate::index::Hash;
 use crate::rows::Rows;
 use crate::tier::Purpose;
-use crate::{Engine, Error, Keys, Lookup, MatrixMut, Missing, Result, Table, require};
+use crate::{Engine, Keys, Lookup, MatrixMut, Missing, Table};
 
 /// Where a scan goes on from. The default is the beginning.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -107,9 +108,7 @@ impl Scanned for Engine {
         let order = Some(table.salt as u16);
         if from.order.is_some() && from.order != order {
             let name = table.name();
-            return Err(Error::Unavailable(format!(
-                "table {name:?} was reopened during the scan; start again"
-            )));
+            bail!(Unavailable, "table {name:?} was reopened during the scan; start again");
         }
         let (_pass, contents) = (self.enter(), table.contents()?);
         let end = contents.read().unwrap().keys_from(from.at, keys)?;

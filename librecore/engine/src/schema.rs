@@ -1,9 +1,10 @@
 //! A table's settings, with what decides how they change.
 
+use recore_common::{Error, Result, error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{DType, Error, Init, Optimizer, Result, Settings, require};
+use crate::{DType, Init, Optimizer, Settings};
 
 /// What a table was not given, and so takes from the framework that uses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -179,5 +180,5 @@ impl Schema {
 }
 
 fn malformed(cause: serde_json::Error) -> Error {
-    Error::InvalidArgument(format!("bad settings: {cause}"))
+    error!(InvalidArgument, "bad settings: {cause}")
 }

@@ -1,8 +1,9 @@
 //! How a table holds, trains and drops its rows.
 
+use recore_common::{Result, require};
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Init, Optimizer, Result, require};
+use crate::{DType, Init, Optimizer};
 
 /// The widest row.
 pub const MAX_WIDTH: usize = 65_536;

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use recore_common::{Result, bail, error};
 use serde::{Deserialize, Serialize};
 
 use crate::index::mix;
 use crate::storage::{Layout, Manifest, SavedTable};
-use crate::{Catalog, Checkpoint, Description, Dropped, Engine, Error, LocalDisk, Result, Snapshot};
+use crate::{Catalog, Checkpoint, Description, Dropped, Engine, LocalDisk, Snapshot};
 
 /// Keys fall into this many partitions, by a hash that never changes. Shards get whole partitions.
 pub const PARTITIONS: usize = 1024;
@@ -57,11 +58,12 @@ pub fn check_not_of_shards(path: &Path) -> Result<()> {
     let itself = (!path.join("catalog").exists()).then(|| path.into());
     match itself.into_iter().chain([path.join("current")]).find(is_set) {
         None => Ok(()),
-        Some(set) => Err(Error::InvalidArgument(format!(
+        Some(set) => Err(error!(
+            InvalidArgument,
             "the rows of {} are in shards, {}/*; to open them as one store, join them with `recore reshard`",
             path.display(),
             set.display()
-        ))),
+        )),
     }
 }
 
@@ -69,10 +71,11 @@ impl Catalog {
     /// Fails if the store has only some of the keys. Errors call it `path`.
     pub fn check_whole(&self, path: impl std::fmt::Display) -> Result<()> {
         match self.shard.as_ref().map(|shard| shard.place) {
-            Some(Place { index, count: count @ 2.. }) => Err(Error::InvalidArgument(format!(
+            Some(Place { index, count: count @ 2.. }) => Err(error!(
+                InvalidArgument,
                 "{path} is only shard {index} of {count}; serve it with the others, or join them with \
                  `recore reshard`"
-            ))),
+            )),
             _ => Ok(()),
         }
     }
@@ -95,10 +98,7 @@ impl Catalog {
             Some(Checkpoint { manifest: found.manifest, checksum: found.checksum, ..theirs.clone() })
         };
         if let Some(head) = leader.head().filter(|head| own(head).is_none()) {
-            return Err(Error::Damaged(format!(
-                "its directory lacks checkpoint {}, the store's head",
-                head.id
-            )));
+            bail!(Damaged, "its directory lacks checkpoint {}, the store's head", head.id);
         }
         self.checkpoints = leader.checkpoints.iter().filter_map(own).collect();
         self.aside.retain(|it| self.checkpoints.iter().all(|listed| listed.uid != it.uid));

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use recore_common::trace::Part;
+use recore_common::{Result, error, require};
 use serde::{Deserialize, Serialize};
 
 use crate::accumulate::Gathered;
@@ -13,7 +14,7 @@ use crate::lifetime::{Dropped, Lifetime};
 use crate::optimizer::check_rate;
 use crate::rows::Shape;
 use crate::storage::random;
-use crate::{DType, Description, Error, OptimizerStep, Result, Schema, Settings, require};
+use crate::{DType, Description, OptimizerStep, Schema, Settings};
 
 /// Rows of one width under 64-bit keys. Any number of threads may use it at once.
 ///
@@ -351,7 +352,7 @@ impl Table {
 
     pub(crate) fn destroy_as(&self, fate: &str) {
         let mut gathered = self.gathered.lock().unwrap();
-        self.set_contents(Err(Error::NotFound(format!("table {:?} {fate}", self.name))));
+        self.set_contents(Err(error!(NotFound, "table {:?} {fate}", self.name)));
         *gathered = Gathered::default();
         self.lifetime().iter_mut().for_each(|lifetime| lifetime.clear());
     }

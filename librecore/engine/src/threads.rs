@@ -3,9 +3,8 @@
 use std::panic::resume_unwind;
 use std::thread;
 
+use recore_common::Result;
 use rustix::process::nice;
-
-use crate::Result;
 
 /// Beside a busy thread, one this much nicer gets about a tenth of the core.
 const NICENESS: i32 = 10;

@@ -5,10 +5,12 @@
 
 use std::ops::Range;
 
+use recore_common::Result;
+
 use crate::gradients::Batch;
 use crate::kernels::store::Store;
 use crate::workers::cost;
-use crate::{Engine, Kernels, Result};
+use crate::{Engine, Kernels};
 
 /// A tile is at least about this large, in both ways.
 const TILE_FLOATS: usize = 32 * 1024;

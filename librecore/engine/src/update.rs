@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Error, Result};
+
 use crate::block::{BLOCK, BURST};
 use crate::change::Kind;
 use crate::gradients::{Batch, admit};
@@ -14,7 +16,7 @@ use crate::merge::Merged;
 use crate::rows::Room;
 use crate::rule::Rule;
 use crate::table::by_table;
-use crate::{Engine, Error, Gradients, Result, Table};
+use crate::{Engine, Gradients, Table};
 
 /// All that one table gets in a step.
 #[derive(Clone)]

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use recore_common::{Result, require};
+
 use crate::block::{BLOCK, BURST};
 use crate::change::Kind;
 use crate::groups::Groups;
@@ -10,7 +12,7 @@ use crate::kernels::math::largest_bits;
 use crate::kernels::prefetch::prefetch_floats;
 use crate::rows::Room;
 use crate::table::by_table;
-use crate::{Engine, Keys, Matrix, Result, Table, require};
+use crate::{Engine, Keys, Matrix, Table};
 
 /// One table's part of a write.
 #[allow(missing_docs)]

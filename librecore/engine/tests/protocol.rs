@@ -22,9 +22,9 @@ mod sync {
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use index::{Activity, Hash, Index};
-use recore_common::{Error, Result};
 use sync::{AtomicU64, Mutex};
+
+use index::{Activity, Hash, Index};
 
 const SALT: u64 = 1;
 /// A segment of one bucket grows at its second key, and one of two splits at its fourth.

@@ -1,6 +1,7 @@
 //! One call on any number of a store's tables.
 
-use recore_engine::{Backend, Gradients, Lookup, Result, Write};
+use recore_common::Result;
+use recore_engine::{Backend, Gradients, Lookup, Write};
 
 /// It borrows its inputs for `'i` and its outputs for `'o`.
 pub enum Call<'i, 'o> {

@@ -5,8 +5,8 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use recore_common::trace::{Layer, Span};
-use recore_common::{Future, interrupt};
-use recore_engine::{Backend, Checkpoint, Error, Label, LocalDisk, Result, Snapshot, require};
+use recore_common::{Future, Result, error, interrupt, require};
+use recore_engine::{Backend, Checkpoint, Label, LocalDisk, Snapshot};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -53,7 +53,7 @@ pub fn parse_label(json: &str) -> Result<Label> {
     }
     require!(json.trim_start().starts_with('{'), "label must be a JSON object");
     let given: Given =
-        serde_json::from_str(json).map_err(|cause| Error::InvalidArgument(format!("bad label: {cause}")))?;
+        serde_json::from_str(json).map_err(|cause| error!(InvalidArgument, "bad label: {cause}"))?;
     Label::new(given.name.as_deref(), given.metadata.as_deref().map(RawValue::get))
 }
 

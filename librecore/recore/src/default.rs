@@ -4,7 +4,7 @@ use std::env::{self, VarError};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use recore_engine::{Error, Result, require};
+use recore_common::{Error, Result, Status, error, require};
 use serde_json::{Map, Value};
 
 use crate::store::Store;
@@ -24,7 +24,7 @@ pub struct Slot {
 /// The open store of that name. If that is the default one, it is opened as the environment says.
 pub fn find(name: &str) -> Result<Arc<Store>> {
     match registry::find(name) {
-        Err(Error::NotFound(_)) if name == NAME => open(),
+        Err(Error { status: Status::NotFound, .. }) if name == NAME => open(),
         // A forked child has its own.
         _ if name == recstore::NAME => recstore::shared().map(|shared| shared.store),
         found => found,
@@ -36,14 +36,15 @@ fn open() -> Result<Arc<Store>> {
     let mut owned = slot.owned.lock().unwrap();
     if slot.is_spent.load(Relaxed) {
         // Another thread may just have opened it.
-        return registry::find(NAME).map_err(|_| {
-            Error::Closed("the store named \"default\" was closed, or nothing kept it open".into())
-        });
+        return registry::find(NAME)
+            .map_err(|_| error!(Closed, "the store named \"default\" was closed, or nothing kept it open"));
     }
     let store = options()
         .and_then(|it| if it.contains_key("servers") { Store::connect(it) } else { Store::open(it) });
     let store = store.map_err(|cause| match cause {
-        Error::InvalidArgument(cause) => Error::InvalidArgument(format!("RECORE_STORE: {cause}")),
+        Error { status: Status::InvalidArgument, message: cause } => {
+            error!(InvalidArgument, "RECORE_STORE: {cause}")
+        }
         other => other,
     })?;
     Ok(owned.insert(store).clone())
@@ -51,7 +52,7 @@ fn open() -> Result<Arc<Store>> {
 
 /// The variable holds a directory, servers' addresses with commas between them, or all the options as a JSON object.
 fn options() -> Result<Map<String, Value>> {
-    let invalid = |cause: serde_json::Error| Error::InvalidArgument(cause.to_string());
+    let invalid = |cause: serde_json::Error| error!(InvalidArgument, "{cause}");
     let text = env::var("RECORE_STORE");
     require!(!matches!(text, Err(VarError::NotUnicode(_))), "it is not UTF-8");
     let mut options: Map<String, Value> = match text.unwrap_or_default() {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
-use recore_common::{Error, Result, contain_panic, spawn, trace};
+use recore_common::{Error, Result, Status, contain_panic, error, spawn, trace};
 
 use crate::registry;
 
@@ -60,10 +60,10 @@ pub fn save(path: Option<String>, save: impl FnOnce() -> Result<()> + Send + 'st
     let own = outcome.clone();
     let result = spawn("recore-exit", move || _ = own.set(contain_panic(save))).and_then(|thread| {
         _ = thread.join();
-        outcome.get().cloned().unwrap_or(Err(Error::Internal("the save did not end".into())))
+        outcome.get().cloned().unwrap_or(Err(error!(Internal, "the save did not end")))
     });
     match (&result, path.filter(|path| Path::new(path).exists())) {
-        (Err(Error::Closed(_)), _) | (_, None) => Ok(()),
+        (Err(Error { status: Status::Closed, .. }), _) | (_, None) => Ok(()),
         (Err(cause), Some(path)) => {
             _ = writeln!(io::stderr(), "recore: {path} was never closed, and could not be saved: {cause}");
             result

@@ -1,6 +1,7 @@
 //! What a framework's layer and optimizer give a table that has no settings of its own.
 
-use recore_engine::{Adam, Backend, Error, Offer, Optimizer, OptimizerStep, Result, Table, require};
+use recore_common::{Result, bail, require};
+use recore_engine::{Adam, Backend, Offer, Optimizer, OptimizerStep, Table};
 
 /// Says whether the table inherits its optimizer. It is called at every step, so it asks no server unless the
 /// offer would change something.
@@ -32,7 +33,7 @@ fn judge(store: &dyn Backend, table: &Table, step: OptimizerStep, offer: &mut Of
     offer.again = last.is_some();
     let Some(rule) = &mut offer.optimizer else {
         let cause = format!("table {name:?} has no rule of its own, and its optimizer has none for it");
-        return Err(Error::InvalidArgument(cause));
+        bail!(InvalidArgument, "{cause}");
     };
     if !rule.has_state() {
         return Ok(());

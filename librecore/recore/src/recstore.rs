@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use recore_engine::{Error, Options, Result, Settings};
+use recore_common::{Error, Result, Status};
+use recore_engine::{Options, Settings};
 use recore_recstore::{Client, DEFAULT_OPTIMIZER};
 
 use crate::store::{Store, Table};
@@ -54,11 +55,15 @@ pub fn table(width: usize) -> Result<Table> {
     }
     let store = default::find(default::NAME)?;
     match store.table(TABLE) {
-        Err(Error::NotFound(_)) => match store.create_table(TABLE, width, settings.into(), false) {
-            // Another thread has just made it, or else this says that it is missing.
-            Err(Error::AlreadyExists(_) | Error::ReadOnly(_)) => store.table(TABLE),
-            made => made,
-        },
+        Err(Error { status: Status::NotFound, .. }) => {
+            match store.create_table(TABLE, width, settings.into(), false) {
+                // Another thread has just made it, or else this says that it is missing.
+                Err(Error { status: Status::AlreadyExists, .. } | Error { status: Status::ReadOnly, .. }) => {
+                    store.table(TABLE)
+                }
+                made => made,
+            }
+        }
         found => found,
     }
 }

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
 
-use recore_engine::{Error, Result, Workers};
+use recore_common::{Result, Workers, bail, error};
 
 use crate::default;
 use crate::server::Hosted;
@@ -48,10 +48,10 @@ impl Generation {
         if self == Self::current() {
             return Ok(());
         }
-        Err(Error::Forked(
+        Err(error!(
+            Forked,
             "this handle was made before a fork, and only the parent process can use it; \
              make the call in the parent, or open a new one in the child"
-                .into(),
         ))
     }
 }
@@ -64,7 +64,7 @@ pub fn fresh_name() -> String {
 fn check_free_in(stores: &mut BTreeMap<String, (Generation, Weak<Store>)>, name: &str) -> Result<()> {
     stores.retain(|_, (_, store)| store.strong_count() > 0);
     if stores.get(name).is_some_and(|(born, _)| born.check().is_ok()) {
-        return Err(Error::AlreadyExists(format!("a store named {name:?} is already open")));
+        bail!(AlreadyExists, "a store named {name:?} is already open");
     }
     Ok(())
 }
@@ -91,7 +91,7 @@ pub fn remove(name: &str) {
 pub fn find(name: &str) -> Result<Arc<Store>> {
     let entry = lock().stores.get(name).cloned();
     let store = entry.map(|(born, store)| born.check().map(|()| store.upgrade())).transpose()?.flatten();
-    store.ok_or_else(|| Error::NotFound(format!("no store named {name:?} is open in this process")))
+    store.ok_or_else(|| error!(NotFound, "no store named {name:?} is open in this process"))
 }
 
 /// Those of this process, and none of a parent's.

@@ -5,10 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use recore_cluster::{Client, JsonObject};
 use recore_common::trace::{self, Layer, Span, Watch};
-use recore_common::{Future, Queue, interrupt};
-use recore_engine::{
-    self as engine, Backend, Description, Embedded, Error, Offer, Options, Result, Schema, require,
-};
+use recore_common::{Error, Future, Queue, Result, bail, error, interrupt, require};
+use recore_engine::{self as engine, Backend, Description, Embedded, Offer, Options, Schema};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -38,7 +36,7 @@ impl Store {
     pub fn open(mut options: JsonObject) -> Result<Arc<Self>> {
         let name = take_name(&mut options)?;
         let options: Options = serde_json::from_value(options.into())
-            .map_err(|cause| Error::InvalidArgument(format!("bad options: {cause}")))?;
+            .map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))?;
         Self::new(name, Arc::new(Embedded::open(&options, registry::workers(options.threads())?)?), false)
     }
 
@@ -80,7 +78,7 @@ impl Store {
 
     pub(crate) fn check_open(&self) -> Result<()> {
         if self.closed.load(Relaxed) {
-            return Err(Error::Closed(format!("store {:?} is closed", self.name)));
+            bail!(Closed, "store {:?} is closed", self.name);
         }
         Ok(())
     }
@@ -186,7 +184,7 @@ impl Store {
     }
 
     fn no_table(&self, name: &str) -> Error {
-        Error::NotFound(format!("store {:?} has no table named {name:?}", self.name))
+        error!(NotFound, "store {:?} has no table named {name:?}", self.name)
     }
 
     pub fn stats(&self) -> Result<JsonObject> {
@@ -211,7 +209,7 @@ fn take_name(options: &mut JsonObject) -> Result<String> {
     let name = match options.remove("name").unwrap_or_default() {
         Value::Null => registry::fresh_name(),
         Value::String(name) => name,
-        other => return Err(Error::InvalidArgument(format!("a store's name must be text; got {other}"))),
+        other => bail!(InvalidArgument, "a store's name must be text; got {other}"),
     };
     require!(!name.is_empty() && !name.contains('\0'), "a store's name must not be empty or hold NUL");
     require!(

@@ -25,6 +25,7 @@ fn generated_header() -> &'static str {
     static HEADER: LazyLock<String> = LazyLock::new(|| {
         let config = cbindgen::Config::from_file(Path::new(CRATE).join("cbindgen.toml")).unwrap();
         let mut builder = cbindgen::Builder::new().with_config(config);
+        builder = builder.with_src(Path::new(CRATE).join("../common/src/status.rs"));
         for file in [
             "status.rs",
             "store.rs",
@@ -49,7 +50,7 @@ fn generated_header() -> &'static str {
         }
         let mut header = Vec::new();
         builder.generate().unwrap().write(&mut header);
-        String::from_utf8(header).unwrap()
+        String::from_utf8(header).unwrap().replace("RECORE_STATUS_", "RECORE_")
     });
     &HEADER
 }

@@ -5,7 +5,7 @@ use std::io;
 use bytes::{Buf, Bytes};
 use prost::Message;
 use recore_cluster::Charge;
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
@@ -68,12 +68,12 @@ fn verdict(code: i32, error_text: String) -> Verdict {
 impl From<Error> for Verdict {
     fn from(cause: Error) -> Self {
         let code = match cause {
-            Error::InvalidArgument(_) | Error::NonFinite(_) => EINVAL,
-            Error::OutOfMemory(_) | Error::Unavailable(_) => ELIMIT,
-            Error::Denied(_) => ERPCAUTH,
-            Error::ReadOnly(_) => EPERM,
-            Error::Disconnected(_) | Error::Closed(_) => ELOGOFF,
-            Error::NewerFormat(_) => ENOMETHOD,
+            Error { status: Status::InvalidArgument, .. } | Error { status: Status::NonFinite, .. } => EINVAL,
+            Error { status: Status::OutOfMemory, .. } | Error { status: Status::Unavailable, .. } => ELIMIT,
+            Error { status: Status::Denied, .. } => ERPCAUTH,
+            Error { status: Status::ReadOnly, .. } => EPERM,
+            Error { status: Status::Disconnected, .. } | Error { status: Status::Closed, .. } => ELOGOFF,
+            Error { status: Status::NewerFormat, .. } => ENOMETHOD,
             _ => EINTERNAL,
         };
         verdict(code, cause.to_string())

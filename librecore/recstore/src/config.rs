@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 use serde_json::Value;
 
 use crate::file::{self, Section};
@@ -55,11 +55,11 @@ impl Config {
         server.word(&["ps_type"], &["GRPC", "BRPC"])?;
         let threads = server.get(&["num_threads"])?.filter(|&threads| threads > 0);
         let threads =
-            threads.ok_or_else(|| Error::InvalidArgument("it needs num_threads, of at least 1".into()))?;
+            threads.ok_or_else(|| error!(InvalidArgument, "it needs num_threads, of at least 1"))?;
 
         let medium = store.word(&["value_type", "value_medium"], &["DRAM", "SSD", "HYBRID"])?;
-        let medium = medium
-            .ok_or_else(|| Error::InvalidArgument("it needs value_type: DRAM, SSD or HYBRID".into()))?;
+        let medium =
+            medium.ok_or_else(|| error!(InvalidArgument, "it needs value_type: DRAM, SSD or HYBRID"))?;
         let index = store.word(&["index_type", "index_medium"], &["DRAM", "SSD"])?;
         let (path, dram) =
             (store.get::<String>(&["path", "DATA_DIR"])?, store.get::<u64>(&["shmcapacity", "DRAM_SIZE"])?);

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 use recore_engine::PARTITIONS;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -21,8 +21,7 @@ pub fn find() -> Result<Option<PathBuf>> {
     if let Some(path) = env::var_os("RECSTORE_CONFIG").filter(|path| !path.is_empty()) {
         return Ok(Some(path.into()));
     }
-    let here =
-        env::current_dir().map_err(|cause| Error::Io(format!("cannot look for {FILE_NAME}: {cause}")))?;
+    let here = env::current_dir().map_err(|cause| error!(Disk, "cannot look for {FILE_NAME}: {cause}"))?;
     // A link that leads nowhere must be an error, not a reason to keep the rows elsewhere.
     Ok(here.ancestors().map(|it| it.join(FILE_NAME)).find(|path| path.symlink_metadata().is_ok()))
 }
@@ -31,7 +30,7 @@ pub fn find() -> Result<Option<PathBuf>> {
 pub fn read<T>(path: &Path, interpret: impl FnOnce(&Value) -> Result<T>) -> Result<T> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    let config = read.map_err(|cause| Error::Io(cause.to_string())).and_then(|_| interpret(&parse(&bytes)?));
+    let config = read.map_err(|cause| error!(Disk, "{cause}")).and_then(|_| interpret(&parse(&bytes)?));
     config.map_err(|cause| cause.within(&format!("cannot use {}", path.display())))
 }
 
@@ -39,7 +38,7 @@ fn parse(bytes: &[u8]) -> Result<Value> {
     require!(bytes.len() as u64 <= MAX_BYTES, "it has over {MAX_BYTES} bytes");
     require!(!bytes.contains(&0), "it is not UTF-8; save it so");
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-        .map_err(|cause| Error::InvalidArgument(format!("it is not JSON: {cause}")))
+        .map_err(|cause| error!(InvalidArgument, "it is not JSON: {cause}"))
 }
 
 pub fn address(host: &str, port: u16) -> String {
@@ -62,7 +61,7 @@ pub struct Section<'a>(pub &'a Map<String, Value>);
 impl<'a> Section<'a> {
     pub fn of(parent: Option<&'a Value>, name: &str) -> Result<Self> {
         let fields = parent.and_then(Value::as_object);
-        fields.map(Self).ok_or_else(|| Error::InvalidArgument(format!("it needs an object named {name}")))
+        fields.map(Self).ok_or_else(|| error!(InvalidArgument, "it needs an object named {name}"))
     }
 
     /// The field under its name or an alias. If it is there twice, the values must be the same.
@@ -83,7 +82,7 @@ impl<'a> Section<'a> {
             Some(
                 T::deserialize(value)
                     .map(&normalize)
-                    .map_err(|cause| Error::InvalidArgument(format!("bad {name}: {cause}"))),
+                    .map_err(|cause| error!(InvalidArgument, "bad {name}: {cause}")),
             )
         };
         let mut values = names.iter().filter_map(parse).collect::<Result<Vec<T>>>()?;
@@ -120,9 +119,8 @@ impl<'a> Section<'a> {
         let count = self.get(&["num_shards"])?.unwrap_or(1);
         require!((1..=PARTITIONS).contains(&count), "num_shards must be from 1 to {PARTITIONS}, not {count}");
         let servers = self.0.get("servers").map(Vec::<Server>::deserialize).transpose();
-        let mut servers = servers
-            .map_err(|cause| Error::InvalidArgument(format!("bad servers: {cause}")))?
-            .unwrap_or_default();
+        let mut servers =
+            servers.map_err(|cause| error!(InvalidArgument, "bad servers: {cause}"))?.unwrap_or_default();
         servers.sort_by_key(|server| server.shard);
         if count == 1 {
             servers.push(Server { host: DEFAULT_HOST.into(), port: DEFAULT_PORT, shard: None });

@@ -2,14 +2,13 @@
 //!
 //! Each connection has a thread, so a call that waits for a disk or a checkpoint holds up no other client.
 
-use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use recore_cluster::{Admitted, Guest};
-use recore_common::{Error, Result, spawn};
+use recore_common::{Result, error, spawn};
 use recore_engine::Optimizer;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
 use tokio::time::timeout;
@@ -51,7 +50,7 @@ impl Caller {
         let (server, mut standing) = (&self.service.server, self.standing.lock().unwrap());
         let is_read_only = server.endpoint().is_read_only(token)?;
         if let Standing::Stranger { .. } = *standing {
-            let full = || Error::Unavailable("the server takes no more connections".into());
+            let full = || error!(Unavailable, "the server takes no more connections");
             *standing = Standing::Admitted { _place: server.take_place().ok_or_else(full)? };
         }
         Ok(is_read_only)

@@ -132,14 +132,15 @@ async fn receive(mut body: Incoming, charge: &mut Charge) -> Result<Bytes, Statu
 }
 
 fn status(cause: Error) -> Status {
-    let make = match cause {
-        Error::InvalidArgument(_) | Error::NonFinite(_) => Status::invalid_argument,
-        Error::OutOfMemory(_) => Status::resource_exhausted,
-        Error::Denied(_) => Status::unauthenticated,
-        Error::ReadOnly(_) => Status::permission_denied,
-        Error::Disconnected(_) | Error::Closed(_) | Error::Unavailable(_) => Status::unavailable,
-        Error::LostUpdates(_) | Error::Damaged(_) | Error::Incomplete(_) => Status::data_loss,
-        Error::NewerFormat(_) => Status::unimplemented,
+    use recore_common::Status::*;
+    let make = match cause.status {
+        InvalidArgument | NonFinite => Status::invalid_argument,
+        OutOfMemory => Status::resource_exhausted,
+        Denied => Status::unauthenticated,
+        ReadOnly => Status::permission_denied,
+        Disconnected | Closed | Unavailable => Status::unavailable,
+        LostUpdates | Damaged | Incomplete => Status::data_loss,
+        NewerFormat => Status::unimplemented,
         _ => Status::internal,
     };
     make(cause.to_string())

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use hyper::Uri;
 use recore_common::trace::microseconds;
-use recore_common::{Error, Result, Sink, require};
+use recore_common::{Error, Result, Sink, error, require};
 use serde_json::json;
 
 use crate::file;
@@ -81,8 +81,7 @@ fn sinks(config: Option<&Path>) -> Result<Vec<Sink<String>>> {
     if matches!(local.as_deref(), Some("jsonl" | "both")) {
         let path = path.as_deref().unwrap_or(DEFAULT_PATH.as_ref());
         let file = OpenOptions::new().create(true).append(true).open(path);
-        let file =
-            file.map_err(|cause| Error::Io(format!("cannot add reports to {}: {cause}", path.display())))?;
+        let file = file.map_err(|cause| error!(Disk, "cannot add reports to {}: {cause}", path.display()))?;
         sinks.push(lines("", file)?);
     }
     if local.as_deref() != Some("jsonl") && (mode.is_some() || local.is_some() || path.is_some()) {
@@ -103,7 +102,7 @@ fn sinks(config: Option<&Path>) -> Result<Vec<Sink<String>>> {
 fn lines(prefix: &'static str, mut out: impl Write + Send + 'static) -> Result<Sink<String>> {
     Sink::start("recore-report", WAITING_EVENTS, move |events: Vec<String>| {
         let text: String = events.iter().flat_map(|event| [prefix, event, "\n"]).collect();
-        out.write_all(text.as_bytes()).map_err(|cause| Error::Io(cause.to_string()))
+        out.write_all(text.as_bytes()).map_err(|cause| error!(Disk, "{cause}"))
     })
 }
 
@@ -112,7 +111,7 @@ fn url(config: Option<&Path>) -> Result<Uri> {
     let given = path.map(|path| file::read(&path, |file| Ok(file["report_API"].as_str().map(String::from))));
     let text = given.transpose()?.flatten().unwrap_or(DEFAULT_URL.into());
     let url = text.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http") && url.host().is_some());
-    url.ok_or_else(|| Error::InvalidArgument(format!("report_API must be an http:// URL, not {text:?}")))
+    url.ok_or_else(|| error!(InvalidArgument, "report_API must be an http:// URL, not {text:?}"))
 }
 
 fn post(url: &Uri, event: &str) -> io::Result<()> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use prost::Message;
 use recore_cluster::{Charge, Guest};
-use recore_common::{Error, Result, contain_panic, require};
+use recore_common::{Error, Result, Status, bail, contain_panic, error, require};
 use recore_engine::Backend;
 use serde::Deserialize;
 use serde_json::Value;
@@ -85,13 +85,15 @@ pub struct Service {
 }
 
 fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
-    M::decode(message).map_err(|cause| Error::InvalidArgument(format!("the request is malformed: {cause}")))
+    M::decode(message).map_err(|cause| error!(InvalidArgument, "the request is malformed: {cause}"))
 }
 
 /// RecStore's clients expect bad input to show only in this flag.
 fn is_done(result: Result<()>) -> Result<bool> {
     match result {
-        Err(Error::InvalidArgument(_) | Error::NonFinite(_)) => Ok(false),
+        Err(Error { status: Status::InvalidArgument, .. } | Error { status: Status::NonFinite, .. }) => {
+            Ok(false)
+        }
         result => result.map(|()| true),
     }
 }
@@ -107,7 +109,7 @@ impl Request {
 }
 
 fn read_only() -> Error {
-    Error::ReadOnly("the token allows only reading".into())
+    error!(ReadOnly, "the token allows only reading")
 }
 
 impl Service {
@@ -177,7 +179,7 @@ impl Service {
 
     fn answer(&self, ask: &str, is_read_only: bool) -> Result<String> {
         let ask: Ask = serde_json::from_str(ask)
-            .map_err(|cause| Error::InvalidArgument(format!("the ask is malformed: {cause}")))?;
+            .map_err(|cause| error!(InvalidArgument, "the ask is malformed: {cause}"))?;
         let mut answer = Value::Null;
         let respond = |store: &dyn Backend| self.space.answer(store, ask).map(|it| answer = it);
         match ask {
@@ -203,7 +205,7 @@ impl Service {
         if update.encoded_len() != request.message.len() {
             let cause =
                 "the update has fields of a later RecStore, perhaps a learning rate, which would be lost";
-            return Err(Error::NewerFormat(cause.into()));
+            bail!(NewerFormat, "{cause}");
         }
         let (table_name, bytes) = (
             update.table_name.unwrap_or_default(),
@@ -245,7 +247,7 @@ impl Service {
         let CommandRequest { command, arg1, arg2 } = decode(request.message.clone())?;
         let count =
             if let [only] = &arg1[..] { only[..].try_into().ok().map(i64::from_le_bytes) } else { None };
-        let refuse = |why: &str| Err(Error::InvalidArgument(why.into()));
+        let refuse = |why: &str| Err(error!(InvalidArgument, "{why}"));
         match (command, count) {
             (CLEAR | RELOAD, _) if request.is_read_only => Err(read_only()),
             (CLEAR, _) => self.server.change(|store| self.space.clear(store)).map(|()| Vec::new()),
@@ -269,7 +271,7 @@ impl Service {
                 .ok()
                 .filter(|path| path.starts_with(&directory) && path.is_file())
         });
-        inside.ok_or_else(|| Error::InvalidArgument(format!("{name:?} is no file in the server's directory")))
+        inside.ok_or_else(|| error!(InvalidArgument, "{name:?} is no file in the server's directory"))
     }
 
     /// Replaces all rows with the files'. Their headers are checked before any goes.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use recore_common::{Error, Result, Workers};
+use recore_common::{Error, Result, Status, Workers};
 use recore_transfer::copy::{self, Block, Engine, Options, Span, Stream, Work};
 
 const MIB: usize = 1 << 20;
@@ -128,7 +128,7 @@ fn batches_of_any_size_run_in_order_and_dropping_the_engine_finishes_them() {
 
 fn refusal<T>(result: Result<T>) -> String {
     match result {
-        Err(Error::InvalidArgument(message)) => message,
+        Err(Error { status: Status::InvalidArgument, message }) => message,
         _ => panic!("it was not refused as invalid"),
     }
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::gpu::export_dmabuf;
 
 const PAGE: usize = 4096;
@@ -43,7 +43,7 @@ fn the_offset_is_that_of_the_range_in_its_file() {
             (0, on_host.as_ptr() as usize, 8),
         ] {
             let refusal = export_dmabuf(&format!("{vendor}:{ordinal}"), address, len);
-            assert!(matches!(refusal, Err(Error::InvalidArgument(_))), "{refusal:?}");
+            assert!(matches!(refusal, Err(Error { status: Status::InvalidArgument, .. })), "{refusal:?}");
         }
     }
 }

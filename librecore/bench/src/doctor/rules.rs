@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 
 use crate::Pattern;
 
@@ -19,10 +19,11 @@ impl Rule {
         let lines = (1..).zip(text.lines().map(|line| line.split('#').next().unwrap_or(line).trim()));
         let parse = |(line, text)| {
             Self::parse_one(line, text).ok_or_else(|| {
-                Error::InvalidArgument(format!(
+                error!(
+                    InvalidArgument,
                     "line {line} must be a pattern and a percentage, as in \"memory/*/triad 10%\"; got {:?}",
                     text.chars().take(80).collect::<String>()
-                ))
+                )
             })
         };
         let rules = lines.filter(|(_, text)| !text.is_empty()).map(parse).collect::<Result<Vec<_>>>()?;

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{Access, Buffer, Disk, File, LocalDisk, Reads, Request, mix, random};
 use rustix::fs::{FallocateFlags, fallocate, statfs, statvfs};
 use rustix::io::Errno;
@@ -66,10 +66,9 @@ pub fn cases(plan: &Plan) -> Result<Vec<Case<'_>>> {
 
 impl Target {
     fn open(plan: &Plan) -> Result<Self> {
-        let path =
-            plan.disk.as_ref().ok_or_else(|| Error::Unavailable("name a directory with --disk".into()))?;
+        let path = plan.disk.as_ref().ok_or_else(|| error!(Unavailable, "name a directory with --disk"))?;
         if statfs(path).is_ok_and(|found| found.f_type as u32 == TMPFS_MAGIC) {
-            return Err(Error::Unavailable(format!("{} is in memory, not on a disk", path.display())));
+            bail!(Unavailable, "{} is in memory, not on a disk", path.display());
         }
         if path.is_dir() { Self::create(plan, path) } else { Self::existing(path) }
     }
@@ -120,9 +119,8 @@ impl Target {
     }
 
     fn writes(&self, _: &Plan, _: usize) -> Result<(usize, Duration)> {
-        let time = self
-            .written_in
-            .ok_or_else(|| Error::Unavailable("a file that --disk names is only read".into()))?;
+        let time =
+            self.written_in.ok_or_else(|| error!(Unavailable, "a file that --disk names is only read"))?;
         Ok((self.blocks, time))
     }
 
@@ -136,10 +134,7 @@ impl Target {
 
     fn random_reads(&self, plan: &Plan, len: usize) -> Result<(usize, Duration)> {
         if len < self.file.alignment() {
-            return Err(Error::Unavailable(format!(
-                "direct reads here are of at least {} bytes",
-                self.file.alignment()
-            )));
+            bail!(Unavailable, "direct reads here are of at least {} bytes", self.file.alignment());
         }
         let (reads, seed, places) = (Reads::default(), random(), (self.blocks * BLOCK / len) as u64);
         reads.probe();
@@ -154,12 +149,12 @@ impl Target {
         };
         // One endless run keeps the queue full, and only an error ends it.
         let done = |_, read: io::Result<&[u8]>| {
-            read.map_err(|cause| Error::Io(format!("a read failed: {cause}")))?;
+            read.map_err(|cause| error!(Disk, "a read failed: {cause}"))?;
             (count, ended) = (count + 1, Instant::now());
-            if is_over() { Err(Error::Pending("the time is up".into())) } else { Ok(()) }
+            if is_over() { Err(error!(Pending, "the time is up")) } else { Ok(()) }
         };
         match reads.run(isize::MAX as usize, len, request, || (), done) {
-            Ok(()) | Err(Error::Pending(_)) => Ok((count, ended - begun)),
+            Ok(()) | Err(Error { status: Status::Pending, .. }) => Ok((count, ended - begun)),
             Err(cause) => Err(cause),
         }
     }
@@ -178,7 +173,7 @@ fn in_order(
         let blocks =
             std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&block| !is_past_end(block));
         let count: io::Result<usize> = blocks.map(|block| work(block, bytes).map(|()| 1)).sum();
-        count.map_err(|cause| Error::Io(format!("the disk failed: {cause}")))
+        count.map_err(|cause| error!(Disk, "the disk failed: {cause}"))
     })?;
     Ok((counts.iter().sum(), begun.elapsed()))
 }
@@ -187,10 +182,10 @@ fn in_order(
 fn direct(path: &Path, opened: io::Result<Arc<dyn File>>) -> Result<Arc<dyn File>> {
     match opened.map_err(|cause| failed(path, cause))? {
         file if file.alignment() > 1 => Ok(file),
-        _ => Err(Error::Unavailable(format!("the file system of {} has no direct I/O", path.display()))),
+        _ => Err(error!(Unavailable, "the file system of {} has no direct I/O", path.display())),
     }
 }
 
 fn failed(path: &Path, cause: io::Error) -> Error {
-    Error::Io(format!("cannot use {}: {cause}", path.display()))
+    error!(Disk, "cannot use {}: {cause}", path.display())
 }

@@ -1,6 +1,6 @@
 //! Memory's bandwidth and latency, by NUMA node. A page lies on the node of the CPU that first touches it.
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 
 use super::{latency, stream};
 use crate::case::{Case, Column};
@@ -44,9 +44,8 @@ pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
 }
 
 fn measure(plan: &Plan, seats: &[Seat]) -> Result<Vec<f64>> {
-    let first = *seats
-        .first()
-        .ok_or_else(|| Error::Unavailable("the node has no CPU that this process may use".into()))?;
+    let first =
+        *seats.first().ok_or_else(|| error!(Unavailable, "the node has no CPU that this process may use"))?;
     let cpus: Vec<_> = seats.iter().map(|seat| seat.cpu).collect();
     let bytes = plan.size.unwrap_or_else(|| system::beyond_caches(&cpus));
     system::check_room(3 * bytes as u64, "--size")?;

@@ -84,7 +84,8 @@ impl<'a> Calls<'a> {
 
 #[test]
 fn each_workload_does_its_work_on_the_table() {
-    use recore_engine::{Embedded, Workers};
+    use recore_common::Workers;
+    use recore_engine::Embedded;
 
     let store = Embedded::open(&<_>::default(), Arc::new(Workers::new(1).unwrap())).unwrap();
     for (name, workload) in super::workload::WORKLOADS {

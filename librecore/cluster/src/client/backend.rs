@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, bail, error};
 use recore_engine::{
     Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Position, Scanned, Schema,
     Table, TableStats, Write, Writer,
@@ -45,9 +45,7 @@ impl Backend for Client {
 
     fn check_writable(&self) -> Result<()> {
         if self.is_read_only() {
-            return Err(Error::ReadOnly(
-                "the token allows only reading, so the store cannot be changed".into(),
-            ));
+            bail!(ReadOnly, "the token allows only reading, so the store cannot be changed");
         }
         Ok(())
     }
@@ -199,9 +197,7 @@ impl Backend for Client {
     }
 
     fn refresh(&self) -> Result<bool> {
-        Err(Error::InvalidArgument(
-            "a store on servers is always up to date, so it has nothing to refresh".into(),
-        ))
+        Err(error!(InvalidArgument, "a store on servers is always up to date, so it has nothing to refresh"))
     }
 
     fn drop_checkpoint(&self, which: &str) -> Result<()> {

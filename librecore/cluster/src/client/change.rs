@@ -6,7 +6,7 @@
 use std::sync::MutexGuard;
 use std::time::Instant;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::Backend;
 use recore_transfer::endpoint::{Channel, Frame};
 
@@ -121,11 +121,11 @@ impl Exchange for Change {
         let is_forgotten = self.is_sent[shard] && !knows_session;
         if self.epoch != client.epoch() {
             is_forgotten.then(|| self.note(client));
-            return Err(Error::Unavailable("the store was rolled back during the call".into()));
+            bail!(Unavailable, "the store was rolled back during the call");
         }
         if is_forgotten {
             let text = "the server no longer knows whether it applied a call; roll back";
-            return Err(client.note_hidden_loss(client.at(shard, Error::LostUpdates(text.into()))));
+            return Err(client.note_hidden_loss(client.at(shard, error!(LostUpdates, "{text}"))));
         }
         client.check_sound()
     }
@@ -211,7 +211,7 @@ impl Client {
         if self.unfinished().iter().all(|it| may_pass(&it.1)) {
             return Ok(());
         }
-        Err(Error::Unavailable("an earlier call is unfinished; first flush the store".into()))
+        Err(error!(Unavailable, "an earlier call is unfinished; first flush the store"))
     }
 
     pub(super) fn finish_all(&self) -> Result<()> {
@@ -277,15 +277,18 @@ impl Client {
             };
             let incomplete = format!("{cause}. The call may have reached only some shards{remedy}");
             // Once the loss is known, a try sends nothing.
-            return Err(known_loss.unwrap_or(Error::Incomplete(incomplete)));
+            return Err(known_loss.unwrap_or(error!(Incomplete, "{incomplete}")));
         }
         lane.finished = change.header.number;
         let outcomes: Outcomes = change.results.into_iter().flatten().collect();
         let refusals = outcomes.iter().filter_map(|it| it.as_ref().err());
-        match failure.or_else(|| refusals.clone().find(|it| !matches!(it, Error::NotFound(_))).cloned()) {
-            Some(cause) if is_applied => Err(Error::Incomplete(format!(
+        match failure.or_else(|| {
+            refusals.clone().find(|it| !matches!(it, Error { status: Status::NotFound, .. })).cloned()
+        }) {
+            Some(cause) if is_applied => Err(error!(
+                Incomplete,
                 "{cause}. The call has changed only some rows, and cannot be finished; roll the store back"
-            ))),
+            )),
             Some(cause) => Err(cause),
             None => Ok(outcomes),
         }

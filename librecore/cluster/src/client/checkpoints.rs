@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, interrupt, require};
+use recore_common::{Error, Result, Status, bail, error, interrupt, require};
 use recore_engine::{Assembly, Backend, Catalog, Checkpoint, Description, Disk, Label, Records};
 use recore_transfer::endpoint::Channel;
 
@@ -16,7 +16,7 @@ use super::Client;
 use super::exchange::Exchange;
 use super::lane::{self, Lane};
 use super::progress::Progress;
-use crate::wire::{self, Ask, Header, Kind, Numbers, Presence, Rollback, Status, malformed};
+use crate::wire::{self, Ask, Header, Kind, Numbers, Presence, Rollback, ShardStatus, malformed};
 
 /// Before another try: after a broken connection, and after one that held up all changes in vain.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(1500));
@@ -25,7 +25,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_
 pub struct Locked<'a> {
     pub client: &'a Client,
     lane: &'a mut Lane,
-    pub statuses: Vec<Status>,
+    pub statuses: Vec<ShardStatus>,
 }
 
 impl Locked<'_> {
@@ -88,10 +88,10 @@ impl Locked<'_> {
                 &Ask::Accept { gone: progress.abandoned(), tally: owed.wrapping_neg() },
             )?;
         }
-        Err(Error::Incomplete(
+        Err(error!(
+            Incomplete,
             "a client or a server died, and left a call on only some shards, so no checkpoint was taken; roll the \
              store back to undo that, or checkpoint again to keep the rows as they are"
-                .into(),
         ))
     }
 
@@ -100,7 +100,7 @@ impl Locked<'_> {
         undone.extend(self.client.unfinished_numbers());
         self.refresh()?;
         let id = to.map(|it| it.id);
-        let is_there = |it: &Status| {
+        let is_there = |it: &ShardStatus| {
             !it.is_changed && !it.has_lost_updates && it.catalog.as_ref().is_some_and(|it| it.head == id)
         };
         let record = Rollback {
@@ -128,7 +128,7 @@ impl Locked<'_> {
     pub fn is_torn(&mut self) -> Result<bool> {
         let progress = self.hold()?;
         if !progress.is_torn() && progress.on_the_way().any(|it| it.presence == Presence::Away) {
-            return Err(Error::Pending("a client has just gone, with a call on only some shards".into()));
+            bail!(Pending, "a client has just gone, with a call on only some shards");
         }
         Ok(progress.is_torn())
     }
@@ -154,8 +154,10 @@ impl Client {
             lane.hang_up();
             let deadline = *deadline.get_or_insert(started + self.timeout);
             let (resume, cause) = match cause {
-                Error::Disconnected(_) => (Instant::now() + PAUSES.0, cause),
-                Error::Pending(text) => (Instant::now() + PAUSES.1, Error::Unavailable(text)),
+                Error { status: Status::Disconnected, .. } => (Instant::now() + PAUSES.0, cause),
+                Error { status: Status::Pending, message: text } => {
+                    (Instant::now() + PAUSES.1, error!(Unavailable, "{text}"))
+                }
                 _ => return Err(cause),
             };
             if resume >= deadline {
@@ -193,7 +195,9 @@ impl Client {
 
     pub(super) fn catalog(&self) -> Result<Catalog> {
         self.check_directories()?;
-        self.ask_one::<Status>(&mut self.lane(), 0, &Ask::Status)?.catalog.ok_or_else(|| malformed("status"))
+        self.ask_one::<ShardStatus>(&mut self.lane(), 0, &Ask::Status)?
+            .catalog
+            .ok_or_else(|| malformed("status"))
     }
 
     pub(super) fn take_checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
@@ -252,7 +256,7 @@ impl Client {
 
     pub(super) fn compact_shards(&self) -> Result<()> {
         self.check_can_checkpoint()?;
-        if self.ask_all::<Status>(&mut self.lane(), &Ask::Status)?.iter().any(|it| it.is_changed) {
+        if self.ask_all::<ShardStatus>(&mut self.lane(), &Ask::Status)?.iter().any(|it| it.is_changed) {
             self.take_checkpoint(Label::default(), &mut drop)?;
         }
         self.locked(|locked| locked.all(&Ask::Compact))
@@ -261,9 +265,8 @@ impl Client {
     /// The rows come here, so no server is ever given a path.
     pub(super) fn download(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
         let catalog = self.catalog()?;
-        let head = || {
-            catalog.head().cloned().ok_or_else(|| Error::NotFound("the store has no checkpoint yet".into()))
-        };
+        let head =
+            || catalog.head().cloned().ok_or_else(|| error!(NotFound, "the store has no checkpoint yet"));
         let checkpoint = which.map_or_else(head, |which| catalog.find(which).cloned())?;
         let (mut lane, mut assembly, uid) = (self.lane(), Assembly::new(disk)?, &checkpoint.uid);
         for table in

@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_engine::{Description, Schema, Table};
 
 use super::Client;
@@ -24,7 +24,7 @@ impl Client {
             }
             Description::new(name, table.width(), schema).check()?;
             match self.alter(&Alter::Configure { name: name.into(), schema }) {
-                Err(Error::AlreadyExists(_)) if Instant::now() < deadline => {}
+                Err(Error { status: Status::AlreadyExists, .. }) if Instant::now() < deadline => {}
                 Ok(_) if schema != old => return self.take_schema(table, schema),
                 result => return result.map(drop),
             }
@@ -57,15 +57,17 @@ impl Client {
         loop {
             let before = revisions();
             match send(&mut results) {
-                Err(Error::NotFound(_)) if !was_in_vain && Instant::now() < deadline => {}
-                Err(cause @ Error::NotFound(_)) if results.iter().any(Option::is_some) => {
+                Err(Error { status: Status::NotFound, .. }) if !was_in_vain && Instant::now() < deadline => {}
+                Err(cause @ Error { status: Status::NotFound, .. })
+                    if results.iter().any(Option::is_some) =>
+                {
                     return Err(cause.part_way());
                 }
                 result => return result.map(|()| results.into_iter().flatten().collect()),
             }
             tables.iter().try_for_each(|table| self.reconfigure(table, &Ok)).map_err(
                 |cause| match cause {
-                    Error::NotFound(_) => cause,
+                    Error { status: Status::NotFound, .. } => cause,
                     _ if results.iter().any(Option::is_some) => cause.part_way(),
                     _ => cause,
                 },

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::{Context, Layer, Span};
-use recore_common::{Error, Result, interrupt};
+use recore_common::{Error, Result, Status, error, interrupt};
 use recore_transfer::endpoint::{Channel, WINDOW};
 use serde::de::DeserializeOwned;
 
@@ -101,7 +101,9 @@ impl<E: Exchange> Round<'_, E> {
                 _ = self.receive(shard).map_err(|cause| self.fault(shard, cause));
             }
             let mut failures = self.shards.iter().filter_map(|it| it.failure.as_ref());
-            if failures.any(|it| !E::OUTLASTS_FAILURE || matches!(it.cause, Error::Interrupted(_))) {
+            if failures.any(|it| {
+                !E::OUTLASTS_FAILURE || matches!(it.cause, Error { status: Status::Interrupted, .. })
+            }) {
                 return;
             }
             let now = Instant::now();
@@ -163,8 +165,8 @@ impl<E: Exchange> Round<'_, E> {
         let turn = since.map_or(TURN, |since| (since.elapsed() / 8).min(TURN));
         let channel = self.lane.channels[shard].as_mut().expect("it was sent a request");
         let frame = match channel.receive(self.deadline.min(Instant::now() + turn)) {
-            Err(Error::Pending(_)) if turn < TURN => return Ok(()),
-            Err(Error::Pending(_)) => return interrupt::check(),
+            Err(Error { status: Status::Pending, .. }) if turn < TURN => return Ok(()),
+            Err(Error { status: Status::Pending, .. }) => return interrupt::check(),
             frame => frame?,
         };
         let (progress, kind) = (&mut self.shards[shard], Header::parse(frame)?.0);
@@ -174,8 +176,8 @@ impl<E: Exchange> Round<'_, E> {
             Kind::Refused => {
                 let cause = self.client.at(shard, wire::from_json(&frame[Header::BYTES..])?);
                 match cause {
-                    Error::NotFound(_) => self.client.confirmed.lock().unwrap().clear(),
-                    Error::LostUpdates(_) => _ = self.client.note_loss(cause.clone()),
+                    Error { status: Status::NotFound, .. } => self.client.confirmed.lock().unwrap().clear(),
+                    Error { status: Status::LostUpdates, .. } => _ = self.client.note_loss(cause.clone()),
                     _ => {}
                 }
                 progress.failure = Some(Failure { cause, is_refusal: true });
@@ -195,7 +197,7 @@ impl<E: Exchange> Round<'_, E> {
 
     fn fault(&mut self, shard: usize, cause: Error) {
         let progress = &mut self.shards[shard];
-        if let Error::Disconnected(_) | Error::Deadline(_) = cause {
+        if let Error { status: Status::Disconnected, .. } | Error { status: Status::Deadline, .. } = cause {
             let pause = PAUSES.1.min(PAUSES.0 * (1 << progress.faults.min(16)));
             (progress.sent, progress.faults) = (progress.answered, progress.faults + 1);
             progress.retry = Some((cause, Instant::now() + pause));
@@ -212,9 +214,13 @@ impl<E: Exchange> Round<'_, E> {
         if self.is_open(shard) {
             let late = self.client.lateness();
             let cause = match self.shards[shard].retry.take() {
-                Some((cause @ Error::Disconnected(_), _)) if !self.exchange.reconnects() => cause,
-                Some((cause @ Error::Disconnected(_), _)) => cause.within(&late),
-                _ => Error::Deadline(late),
+                Some((cause @ Error { status: Status::Disconnected, .. }, _))
+                    if !self.exchange.reconnects() =>
+                {
+                    cause
+                }
+                Some((cause @ Error { status: Status::Disconnected, .. }, _)) => cause.within(&late),
+                _ => error!(Deadline, "{late}"),
             };
             self.shards[shard].failure =
                 Some(Failure { cause: self.client.at(shard, cause), is_refusal: false });

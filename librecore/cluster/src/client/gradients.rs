@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status, bail};
 use recore_engine::{
     DType, Format, Gradients, Rounding, Step, Table, add_scaled, admit, set_scaled, with_room,
 };
@@ -149,7 +149,7 @@ impl Client {
             })
         };
         let result = self.with_current_settings(&borrowed(tables), send);
-        if let Err(Error::Incomplete(_)) = result {
+        if let Err(Error { status: Status::Incomplete, .. }) = result {
             self.engine.discard(tables)?;
         }
         result.map(drop)
@@ -158,9 +158,7 @@ impl Client {
     /// Of all the ranks' gradients together.
     pub(super) fn joint_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
         if order.is_nan() || order <= 0.0 {
-            return Err(Error::InvalidArgument(format!(
-                "a norm's order must be positive, or infinity; got {order}"
-            )));
+            bail!(InvalidArgument, "a norm's order must be positive, or infinity; got {order}");
         }
         let norms = self.with_current_settings(&borrowed(tables), |results| {
             let change =

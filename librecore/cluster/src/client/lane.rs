@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_engine::random;
 use recore_transfer::endpoint::Channel;
 
@@ -57,7 +57,7 @@ impl Lane {
         // A server that has no room says so and hangs up, perhaps before this.
         let sent = send(&mut channel, Kind::Ask, &wire::to_json(&Ask::Hello(hello)), deadline);
         let reply = channel.receive(deadline).map_err(|cause| match sent.err().unwrap_or(cause) {
-            Error::Pending(_) => Error::Deadline(client.lateness()),
+            Error { status: Status::Pending, .. } => Error::new(Status::Deadline, client.lateness()),
             cause => cause,
         })?;
         let greeting: Greeting = match Header::parse(reply)?.0 {

@@ -25,7 +25,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, Workers, require};
+use recore_common::{Error, Result, Status, Workers, bail, error, require};
 use recore_engine::{DType, Engine, Kernels, PARTITIONS, random};
 use recore_transfer::endpoint::Endpoint;
 use serde::Deserialize;
@@ -142,16 +142,14 @@ impl Client {
         }
         match self.check_sound() {
             // Only a client that has connected can choose the checkpoint to go back to.
-            Err(Error::Damaged(_)) => Ok(()),
+            Err(Error { status: Status::Damaged, .. }) => Ok(()),
             result => result,
         }
     }
 
     fn join(&self, lane: &mut Lane) -> Result<()> {
         if self.is_read_only() {
-            return Err(Error::Unavailable(
-                "these servers are no store yet; a client that may write must connect first".into(),
-            ));
+            bail!(Unavailable, "these servers are no store yet; a client that may write must connect first");
         }
         let members: Vec<u64> = self.greetings().iter().map(|it| it.id).collect();
         // Clients that race with two orders begin at the same server, so only one gets further.
@@ -190,7 +188,7 @@ impl Client {
     fn replaced(&self, shard: usize) -> Error {
         let text = "this is not the server that had the shard, or it has come back empty; start that one with its \
                     directory, or else start all the servers afresh";
-        self.at(shard, Error::LostUpdates(text.into()))
+        self.at(shard, error!(LostUpdates, "{text}"))
     }
 
     /// `head` is the highest that was known before the server was asked.
@@ -201,10 +199,11 @@ impl Client {
             return Err(self.replaced(shard));
         }
         if greeting.latest < head && greeting.damage.is_none() {
-            return Err(Error::LostUpdates(format!(
+            bail!(
+                LostUpdates,
                 "its directory is an old copy, from before checkpoint {head}; start it with its own, or reshard from \
                  a checkpoint that all the directories have"
-            )));
+            );
         }
         self.take_in(shard, greeting);
         Ok(())

@@ -4,12 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status, error};
 use recore_engine::{Backend, Catalog, Checkpoint, Description, Label};
 
 use super::Client;
 use super::checkpoints::Locked;
-use crate::wire::{Ask, Status};
+use crate::wire::{Ask, ShardStatus};
 
 impl Client {
     /// It does nothing to a store that is sound, as one is that another client has just recovered. Where it would
@@ -18,13 +18,13 @@ impl Client {
         self.check_writable()?;
         let is_suspect = self.check_sound().is_err();
         match self.loss() {
-            Some(Error::Damaged(_)) => Ok(()),
+            Some(Error { status: Status::Damaged, .. }) => Ok(()),
             _ => match self.locked(|locked| locked.recover(is_suspect)) {
-                Err(Error::Damaged(cause)) => {
+                Err(Error { status: Status::Damaged, message: cause }) => {
                     self.start_afresh(self.greetings().iter().map(|it| it.incarnation).collect());
                     let text =
                         format!("{cause}. `recover` passes over no save: mend it, or roll the store back");
-                    self.note_hidden_loss(Error::Damaged(text));
+                    self.note_hidden_loss(error!(Damaged, "{text}"));
                     Ok(())
                 }
                 result => result,
@@ -39,7 +39,7 @@ impl Locked<'_> {
         if let Some((shard, text)) =
             self.statuses.iter().enumerate().find_map(|(at, it)| Some((at, it.damage.clone()?)))
         {
-            return Err(self.client.at(shard, Error::Damaged(text)));
+            return Err(self.client.at(shard, error!(Damaged, "{text}")));
         }
         let head = self.statuses[0].catalog.as_ref().and_then(Catalog::head).cloned();
         let has_stop_save = self.statuses.iter().any(|it| it.stop_save.is_some());
@@ -53,9 +53,9 @@ impl Locked<'_> {
             return self.roll_back(head.as_ref());
         }
 
-        let tally = |status: &Status| status.stop_save.as_ref().map(|save| save.tally);
+        let tally = |status: &ShardStatus| status.stop_save.as_ref().map(|save| save.tally);
         let are_one_cut = self.statuses.iter().all(|it| tally(it) == tally(&self.statuses[0]));
-        let latest = |it: &Status| {
+        let latest = |it: &ShardStatus| {
             it.stop_save.as_ref().map(|it| &it.uid).or(head.as_ref().map(|it| &it.uid)).cloned()
         };
         let saves: Vec<Option<String>> = self.statuses.iter().map(latest).collect();
@@ -74,11 +74,12 @@ impl Locked<'_> {
         if are_one_cut || older.is_some() {
             return Ok(());
         }
-        Err(Error::LostUpdates(format!(
+        Err(error!(
+            LostUpdates,
             "the store had no checkpoint, and its servers did not all save at one stop, so each now holds what it \
              last saved, if anything, as checkpoint \"stopped-{id}\"; connect again to go on from those rows, or to \
              drop the tables"
-        )))
+        ))
     }
 
     /// Lists a checkpoint whose part on each shard is that save, or no rows. Every part has all the tables.

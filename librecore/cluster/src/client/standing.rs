@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::MutexGuard;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status, error};
 
 use super::Client;
 use super::lane::Lane;
@@ -93,7 +93,7 @@ impl Client {
         };
         let (incarnation, known_in) = standing.incarnations[shard];
         if greeting.has_lost_updates {
-            let cause = greeting.damage.clone().map_or_else(lost_updates, Error::Damaged);
+            let cause = greeting.damage.clone().map_or_else(lost_updates, |text| error!(Damaged, "{text}"));
             standing.note_loss(self.at(shard, cause), 0);
         } else if incarnation == greeting.incarnation || epoch > known_in {
             standing.incarnations[shard] = (greeting.incarnation, epoch);
@@ -101,7 +101,7 @@ impl Client {
             // It was recovered without epochs, so there is no telling what was undone.
             let text =
                 "the server has restarted, and another client has rolled the store back; connect again";
-            standing.loss = Some((self.at(shard, Error::LostUpdates(text.into())), u64::MAX));
+            standing.loss = Some((self.at(shard, error!(LostUpdates, "{text}")), u64::MAX));
         }
     }
 
@@ -172,11 +172,12 @@ impl Client {
     pub(super) fn check_not_undone(&self) -> Result<()> {
         let Some(to) = self.standing().undoing(&self.party).map(|it| it.to) else { return Ok(()) };
         let place = if to == 0 { "no tables".into() } else { format!("checkpoint {to}") };
-        Err(Error::LostUpdates(format!(
+        Err(error!(
+            LostUpdates,
             "another client has rolled the store back to {place}, which undid this client's changes since then. \
              This call changed nothing, and any gathered gradients are dropped. Put the rest of the model back \
              to match, or call again to go on from the rows as they are"
-        )))
+        ))
     }
 
     pub(super) fn check_whole(&self) -> Result<()> {
@@ -190,7 +191,7 @@ impl Client {
         let mut glance =
             |at, if_just_started| match self.ask_one(&mut lane, at, &Ask::Glance { if_just_started }) {
                 // A server of an earlier release does not know the request.
-                Err(Error::Unavailable(_)) => Ok(None::<Held>),
+                Err(Error { status: Status::Unavailable, .. }) => Ok(None::<Held>),
                 result => result,
             };
         let both = glance(other, false).and_then(|theirs| Ok(theirs.zip(glance(shard, true)?)));
@@ -204,7 +205,7 @@ impl Client {
              directory, or lost a call; start it with its own, or connect with `recover` to go back to what \
              was last saved"
         );
-        Err(self.note_loss(self.at(shard, Error::LostUpdates(text))))
+        Err(self.note_loss(self.at(shard, error!(LostUpdates, "{text}"))))
     }
 
     /// Ends a loss that another client has mended.
@@ -213,7 +214,7 @@ impl Client {
         for shard in self.shards() {
             match lane.greet(self, shard, deadline) {
                 Ok(greeting) if !greeting.has_lost_updates => {}
-                Err(cause @ Error::Interrupted(_)) => return Err(cause),
+                Err(cause @ Error { status: Status::Interrupted, .. }) => return Err(cause),
                 _ => return Ok(()),
             }
         }
@@ -230,7 +231,7 @@ impl Client {
             self.look_again()?;
         }
         let result = body();
-        if matches!(result, Err(Error::LostUpdates(_)))
+        if matches!(result, Err(Error { status: Status::LostUpdates, .. }))
             && self.loss().is_none()
             && let Err(notice) = self.check_not_undone()
         {

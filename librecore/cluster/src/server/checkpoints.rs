@@ -6,7 +6,7 @@ use std::sync::{Arc, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use recore_common::{Error, Future, Result, contain_panic, require, spawn};
+use recore_common::{Future, Result, bail, contain_panic, error, require, spawn};
 use recore_engine::{Backend, Catalog, Checkpoint, Description, Records};
 
 use super::shard::Shard;
@@ -57,7 +57,7 @@ impl Steps {
     }
 
     fn check_holding(&self) -> Result<()> {
-        self.is_holding.then_some(()).ok_or_else(|| Error::Disconnected("changes are not being held".into()))
+        self.is_holding.then_some(()).ok_or_else(|| error!(Disconnected, "changes are not being held"))
     }
 
     fn release(&mut self, shard: &Shard) {
@@ -71,9 +71,10 @@ impl Steps {
         check_leap(&shard.engine().catalog()?, checkpoint.id)?;
         if !shard.ledger.catch_up(targets, CATCH_UP) {
             self.release(shard);
-            return Err(Error::Pending(
-                "a client's call has reached only some shards, and no checkpoint may hold half of it".into(),
-            ));
+            bail!(
+                Pending,
+                "a client's call has reached only some shards, and no checkpoint may hold half of it"
+            );
         }
         let ((begun, instant), future) = (channel(), Arc::<Future>::default());
         let (saved, outcome) = (shard.clone(), future.clone());
@@ -95,9 +96,7 @@ impl Steps {
         self.finish_saving()?;
         let is_there = shard.engine().catalog()?.all().any(|it| it.uid == uid);
         is_there.then_some(()).ok_or_else(|| {
-            Error::Unavailable(
-                "the checkpoint failed here, or a later one took its place; take another".into(),
-            )
+            error!(Unavailable, "the checkpoint failed here, or a later one took its place; take another")
         })
     }
 
@@ -188,9 +187,7 @@ pub fn drop_checkpoint(shard: &Shard, uid: &str) -> Result<Catalog> {
 /// So that no shard begins a rollback that another cannot make.
 pub fn verify(shard: &Shard, uid: &str) -> Result<()> {
     if shard.engine().catalog()?.all().all(|it| it.uid != uid) {
-        return Err(Error::Damaged(
-            "its directory lacks that checkpoint; roll the store back to another".into(),
-        ));
+        bail!(Damaged, "its directory lacks that checkpoint; roll the store back to another");
     }
     let snapshot = shard.engine().snapshot(Some(uid))?;
     let mut all = snapshot.tables().flat_map(|table| Records::ALL.map(|kind| (table, kind)));

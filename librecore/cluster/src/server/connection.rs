@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
-use recore_common::{Error, Result, contain_panic, require};
+use recore_common::{Error, Result, Status, bail, contain_panic, error, require};
 use recore_engine::{Position, Records, Scanned, random};
 use recore_transfer::endpoint::{Channel, Frame, Transport};
 use serde::Serialize;
@@ -50,7 +50,7 @@ fn send(channel: &mut Channel, kind: Kind, body: &[u8], timeout: Duration) -> Re
 
 /// Tells a client, in answer to its hello, that there is no room. It waits for nothing.
 pub fn turn_away(mut channel: Channel, most: usize) {
-    let cause = Error::Unavailable(format!("the server has {most} connections, and takes no more"));
+    let cause = error!(Unavailable, "the server has {most} connections, and takes no more");
     _ = send(&mut channel, Kind::Refused, &wire::to_json(&cause), Duration::ZERO);
 }
 
@@ -101,7 +101,7 @@ impl<'a> Connection<'a> {
 
     fn check_hello(&self) -> Result<()> {
         if !self.hello.versions.contains(&VERSION) {
-            return Err(Error::Unavailable(format!("the server has only version {VERSION} of the protocol")));
+            bail!(Unavailable, "the server has only version {VERSION} of the protocol");
         }
         let is_possible =
             |it: &wire::Seat| it.rank < it.size && it.size <= MAX_RANKS && it.group.len() <= 255;
@@ -177,7 +177,7 @@ impl<'a> Connection<'a> {
     fn reply(&mut self, result: Result<Vec<u8>>) -> Result<()> {
         match result {
             Ok(body) => self.send(Kind::Done, &body),
-            Err(cause @ Error::Disconnected(_)) => Err(cause),
+            Err(cause @ Error { status: Status::Disconnected, .. }) => Err(cause),
             Err(cause) => self.send(Kind::Refused, &wire::to_json(&cause)),
         }
     }
@@ -225,7 +225,7 @@ impl<'a> Connection<'a> {
 
     fn check_writable(&self) -> Result<()> {
         if self.channel.is_read_only() {
-            return Err(Error::ReadOnly("the token allows only reading".into()));
+            bail!(ReadOnly, "the token allows only reading");
         }
         Ok(())
     }
@@ -346,7 +346,7 @@ impl<'a> Connection<'a> {
         table.records(kind, |records| {
             let sent =
                 records.chunks(at_once).try_for_each(|records| self.send(Kind::More, &records.concat()));
-            sent.map_err(|cause| Error::Disconnected(cause.to_string()))
+            sent.map_err(|cause| error!(Disconnected, "{cause}"))
         })
     }
 
@@ -365,7 +365,7 @@ impl<'a> Connection<'a> {
                     thread::sleep(LOCK_POLL)
                 }
                 Err(TryLockError::WouldBlock) => {
-                    self.send(Kind::Working, &[]).map_err(|cause| Error::Disconnected(cause.to_string()))?;
+                    self.send(Kind::Working, &[]).map_err(|cause| error!(Disconnected, "{cause}"))?;
                     last_beat = Instant::now();
                 }
             }
@@ -379,17 +379,17 @@ impl<'a> Connection<'a> {
         work: impl FnOnce(&mut Steps) -> Result<T> + Send,
     ) -> Result<Vec<u8>> {
         let (heartbeat, timeout) = (self.heartbeat(), self.server.timeout);
-        let lock = self.lock.as_mut().ok_or_else(|| Error::Disconnected("the lock has gone".into()))?;
+        let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock has gone"))?;
         let (steps, (done, outcome)) = (&mut lock.steps, channel());
         thread::scope(|scope| {
             let work = move || _ = done.send(contain_panic(|| work(steps)));
             let started = thread::Builder::new().name("recore-work".into()).spawn_scoped(scope, work);
-            started.map_err(|cause| Error::OutOfMemory(format!("the system refused a thread: {cause}")))?;
+            started.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
             loop {
                 match outcome.recv_timeout(heartbeat) {
                     Ok(result) => return json(result),
                     Err(RecvTimeoutError::Timeout) => send(&mut self.channel, Kind::Working, &[], timeout)
-                        .map_err(|cause| Error::Disconnected(cause.to_string()))?,
+                        .map_err(|cause| error!(Disconnected, "{cause}"))?,
                     Err(RecvTimeoutError::Disconnected) => unreachable!("the work sends its result"),
                 }
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, contain_panic};
+use recore_common::{Error, Result, Status, contain_panic, error};
 
 use super::staging::Body;
 use crate::wire::{
@@ -94,7 +94,7 @@ impl State {
     fn recall(&self, session: u64, number: u64, attempt: u32) -> Option<Result<u64>> {
         let last = self.sessions.get(&session)?.last.as_ref()?;
         if last.number > number {
-            return Some(Err(Error::Disconnected("the session has moved on".into())));
+            return Some(Err(error!(Disconnected, "the session has moved on")));
         }
         let stands = last.number == number && (is_final(&last.result) || attempt <= last.attempt);
         stands.then(|| last.result.clone())
@@ -123,7 +123,7 @@ impl State {
 }
 
 fn stopping() -> Error {
-    Error::Disconnected("the server is stopping".into())
+    error!(Disconnected, "the server is stopping")
 }
 
 impl Ledger {
@@ -186,7 +186,7 @@ impl Ledger {
         }
         let session = sessions.entry(id).or_insert_with(|| Session::new(None));
         session.connections += 1;
-        session.skip_to(finished, Err(Error::InvalidArgument("that change is over".into())));
+        session.skip_to(finished, Err(error!(InvalidArgument, "that change is over")));
         is_known
     }
 
@@ -233,13 +233,12 @@ impl Ledger {
             !is_seated(state) || state.has_stopped || state.recall(session, number, attempt).is_some()
         };
         let mut state = self.wait(state, patience, is_over);
-        let mut failure = Error::Disconnected("another connection has taken this rank".into());
+        let mut failure = error!(Disconnected, "another connection has taken this rank");
         if is_seated(&state) {
             let mut meeting = state.meetings.remove(&group).unwrap_or_default();
             let absent: Vec<u32> =
                 (0..seat.size).filter(|rank| !meeting.contains_key(rank)).take(8).collect();
-            let late =
-                Error::Deadline(format!("ranks {absent:?} did not make this call in time; every rank must"));
+            let late = error!(Deadline, "ranks {absent:?} did not make this call in time; every rank must");
             failure = if state.has_stopped { stopping() } else { late };
             meeting.remove(&seat.rank);
             state.meetings.extend((!meeting.is_empty()).then_some((group, meeting)));
@@ -275,7 +274,7 @@ impl Ledger {
         };
         state.for_sessions(&requests, |session, &Request { number, attempt, .. }| {
             session.is_claimed = false;
-            if !matches!(result, Err(Error::Disconnected(_))) {
+            if !matches!(result, Err(Error { status: Status::Disconnected, .. })) {
                 session.last = Some(Outcome { number, attempt, result: result.clone() });
             }
         });

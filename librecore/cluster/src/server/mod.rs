@@ -19,19 +19,20 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use recore_common::trace::Watch;
-use recore_common::{Error, Result, contain_panic, require, spawn};
+use recore_common::{Error, Result, Status, contain_panic, require, spawn};
 use recore_engine::parse_bytes;
 use recore_transfer::endpoint::{Channel, Closer, Endpoint, Listener};
 use serde_json::Value;
 
 use crate::options::{self, JsonObject};
 use connection::Connection;
-pub use guest::{Admitted, Guest};
 use observe::Observer;
-pub use observe::Served;
 use shard::Shard;
-pub use staging::Charge;
 use staging::Staging;
+
+pub use guest::{Admitted, Guest};
+pub use observe::Served;
+pub use staging::Charge;
 
 const DEFAULT_MAX_CONNECTIONS: usize = 4096;
 const DEFAULT_MAX_CALL_BYTES: u64 = 1 << 30;
@@ -141,7 +142,7 @@ impl Shared {
         for number in 0.. {
             match self.listener.accept(Duration::MAX) {
                 Ok(channel) => self.serve(number, channel),
-                Err(Error::Closed(_)) => return,
+                Err(Error { status: Status::Closed, .. }) => return,
                 Err(_) => {}
             }
         }

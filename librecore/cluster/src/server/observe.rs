@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::{Context, Layer, Span};
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_engine::Backend;
 use recore_transfer::endpoint::Endpoint;
 
@@ -58,7 +58,12 @@ impl Shared {
             observer(Served { operation, keys, time: began.elapsed(), failure })
         });
         match failure {
-            Some(cause @ (Error::Io(_) | Error::Damaged(_) | Error::Internal(_) | Error::Incomplete(_))) => {
+            Some(
+                cause @ (Error { status: Status::Disk, .. }
+                | Error { status: Status::Damaged, .. }
+                | Error { status: Status::Internal, .. }
+                | Error { status: Status::Incomplete, .. }),
+            ) => {
                 tracing::error!(operation, cause = cause.to_string(), "a request failed")
             }
             Some(cause) => tracing::debug!(operation, cause = cause.to_string(), "refused a request"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
 use recore_common::trace::{self, Span};
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{
     Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, NonFinite, Pooling,
     Rounding, Scanned, Schema, Table, Write, admit,
@@ -16,9 +16,7 @@ use super::shard::Shard;
 use crate::wire::{self, Alter, Answer, Flags, Kind, Piece, Pieces, decode_rows};
 
 fn replaced(table: &str) -> Error {
-    Error::NotFound(format!(
-        "table {table:?} has other settings now, or was dropped, and another has its name"
-    ))
+    error!(NotFound, "table {table:?} has other settings now, or was dropped, and another has its name")
 }
 
 /// A piece, with its table.
@@ -151,8 +149,9 @@ pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
             shard.change(|| alter(shard, requests[0].client, asked), is_void)
         }
         _ => {
-            let is_void =
-                |result: &Result<u64>| is_refusal(result) || matches!(result, Err(Error::OutOfMemory(_)));
+            let is_void = |result: &Result<u64>| {
+                is_refusal(result) || matches!(result, Err(Error { status: Status::OutOfMemory, .. }))
+            };
             shard.change(|| apply(shard, requests), is_void)
         }
     }
@@ -160,8 +159,8 @@ pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
 
 /// Whether a call that ended so is sure to have changed nothing.
 fn is_refusal(result: &Result<u64>) -> bool {
-    use Error::*;
-    matches!(result, Err(InvalidArgument(_) | NotFound(_) | AlreadyExists(_) | NonFinite(_)))
+    use Status::*;
+    matches!(result, Err(Error { status: InvalidArgument | NotFound | AlreadyExists | NonFinite, .. }))
 }
 
 fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
@@ -178,10 +177,12 @@ fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
         named.push((request.kind, tables));
     }
     if let Some(rank) = named.iter().position(|call| *call != named[0]) {
-        return Err(Error::InvalidArgument(format!(
+        bail!(
+            InvalidArgument,
             "the ranks must make the same calls, but rank 0 made {:?} and rank {rank} {:?}",
-            named[0], named[rank]
-        )));
+            named[0],
+            named[rank]
+        );
     }
     // A group's step counts as its first rank's.
     if kind != Kind::Norm {
@@ -262,7 +263,7 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
             schema.inherits = inherits;
             let create = |exist_ok| store.create_table(&name, width, schema, exist_ok);
             match create(exist_ok || follows) {
-                Err(Error::AlreadyExists(_)) if follows => {
+                Err(Error { status: Status::AlreadyExists, .. }) if follows => {
                     store.drop_table(&name).and_then(|_| create(false))
                 }
                 result => result,
@@ -272,7 +273,9 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
             let edit = |own| later_of(&name, own, schema, follows);
             match shard.table(&name).and_then(|table| store.configure(&table, &edit)) {
                 // The others will not hear of this, so it must not count as applied.
-                Err(Error::NotFound(why)) if !follows => Err(Error::AlreadyExists(why)),
+                Err(Error { status: Status::NotFound, message: why }) if !follows => {
+                    Err(error!(AlreadyExists, "{why}"))
+                }
                 result => result,
             }?
         }
@@ -299,6 +302,6 @@ fn later_of(name: &str, own: Schema, new: Schema, follows: bool) -> Result<Schem
         Some(1) => Ok(new),
         Some(2..) if follows => Ok(new),
         _ if follows || version(new) == version(own) => Ok(own),
-        _ => Err(Error::AlreadyExists(format!("another client keeps configuring table {name:?}"))),
+        _ => Err(error!(AlreadyExists, "another client keeps configuring table {name:?}")),
     }
 }

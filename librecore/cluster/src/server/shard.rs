@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Error, Result, Workers, require};
+use recore_common::{Error, Result, Status, Workers, error, require};
 use recore_engine::{
     Backend, Catalog, Checkpoint, Embedded, Engine, Label, LocalDisk, Options, PARTITIONS, Snapshot, Table,
     random,
@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::watchers::Watchers;
 use super::writers::Writers;
 use crate::notes::Notes;
-use crate::wire::{MAX_ROLLBACKS, Rollback, Status, StopSave, epoch_after, lost_updates};
+use crate::wire::{MAX_ROLLBACKS, Rollback, ShardStatus, StopSave, epoch_after, lost_updates};
 
 pub struct Shard {
     pub store: Embedded,
@@ -47,7 +47,7 @@ struct State {
 impl Shard {
     pub fn open(mut options: Options) -> Result<Self> {
         let catalog = match options.path.as_ref().map(|path| Snapshot::list(LocalDisk::new(path))) {
-            None | Some(Err(Error::NotFound(_))) => None,
+            None | Some(Err(Error { status: Status::NotFound, .. })) => None,
             Some(catalog) => Some(catalog?),
         };
         let mut notes = catalog.as_ref().map_or(Ok(None), Notes::of)?.unwrap_or_else(Notes::new);
@@ -68,12 +68,12 @@ impl Shard {
         let opened = match &notes.head {
             // A lone shard's directory may have gone on as an embedded store.
             Some(uid) if notes.members.len() > 1 && notes.resume.is_none() && !is_listed(uid) => {
-                Err(Error::Damaged("its directory lacks the store's head".into()))
+                Err(error!(Damaged, "its directory lacks the store's head"))
             }
             _ => Embedded::open(&options, workers.clone()),
         };
         let (store, damage) = match opened {
-            Err(Error::Damaged(cause)) => {
+            Err(Error { status: Status::Damaged, message: cause }) => {
                 // A smaller `keep` must not end the checkpoints that it may have to go back to.
                 (options.checkpoint, options.keep, options.loads_nothing) = (None, None, true);
                 (Embedded::open(&options, workers)?, Some(describe_damage(&cause)))
@@ -101,7 +101,7 @@ impl Shard {
     }
 
     pub fn table(&self, name: &str) -> Result<Arc<Table>> {
-        self.engine().table(name).ok_or_else(|| Error::NotFound(format!("table {name:?} was dropped")))
+        self.engine().table(name).ok_or_else(|| error!(NotFound, "table {name:?} was dropped"))
     }
 
     pub fn check_whole(&self) -> Result<()> {
@@ -116,7 +116,7 @@ impl Shard {
     }
 
     pub fn check_undamaged(&self) -> Result<()> {
-        self.damage().map_or(Ok(()), |text| Err(Error::Damaged(text)))
+        self.damage().map_or(Ok(()), |text| Err(error!(Damaged, "{text}")))
     }
 
     pub fn epoch(&self) -> u64 {
@@ -125,9 +125,7 @@ impl Shard {
 
     /// Ends a connection from before a rollback. Its client hears of that in the next greeting.
     pub fn check_epoch(&self, epoch: u64) -> Result<()> {
-        (epoch == self.epoch())
-            .then_some(())
-            .ok_or_else(|| Error::Disconnected("the store was rolled back".into()))
+        (epoch == self.epoch()).then_some(()).ok_or_else(|| error!(Disconnected, "the store was rolled back"))
     }
 
     /// Without the sessions and writers.
@@ -158,9 +156,9 @@ impl Shard {
         (catalog.head.unwrap_or(0), staged.fold(catalog.next_id.saturating_sub(1), u64::max))
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> ShardStatus {
         let notes = self.notes();
-        Status {
+        ShardStatus {
             catalog: self.listed().ok(),
             incarnation: notes.incarnation,
             has_lost_updates: self.has_lost_updates.load(Relaxed),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, bail};
 use recore_transfer::endpoint::Frame;
 
 use crate::wire::{Header, MAX_FRAME_BYTES, MAX_JSON_BYTES, malformed};
@@ -48,12 +48,10 @@ impl Charge {
         let more = self.shared_bytes() - before;
         let others = if more > 0 { self.staging.charged.fetch_add(more, Relaxed) } else { 0 };
         if self.bytes > most.saturating_add(LEAST_BYTES as u64) {
-            return Err(Error::OutOfMemory(format!(
-                "a call may bring at most {most} bytes; send smaller batches"
-            )));
+            bail!(OutOfMemory, "a call may bring at most {most} bytes; send smaller batches");
         }
         if others > most.saturating_mul(LARGEST_CALLS) {
-            return Err(Error::OutOfMemory("too many large calls are arriving at once; try again".into()));
+            bail!(OutOfMemory, "too many large calls are arriving at once; try again");
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ pub enum Ask {
     SetRates {
         rates: BTreeMap<String, f64>,
     },
-    /// Gives a `Status`.
+    /// Gives a `ShardStatus`.
     Status,
     /// Gives what is `Held`, without stopping changes. It gives nothing while they are stopped, or updates are
     /// lost, or, `if_just_started`, once the shard has had a change since it started.
@@ -62,7 +62,7 @@ pub enum Ask {
         kind: Records,
     },
 
-    /// Waits for the connection's turn at the requests below. Gives a `Status`.
+    /// Waits for the connection's turn at the requests below. Gives a `ShardStatus`.
     Lock,
     Unlock,
     /// Takes shard 0's list of checkpoints.
@@ -222,7 +222,7 @@ pub struct Greeting {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Status {
+pub struct ShardStatus {
     pub catalog: Option<Catalog>,
     pub incarnation: u64,
     pub has_lost_updates: bool,

@@ -6,11 +6,11 @@ mod piece;
 mod session;
 
 use bytemuck::{Pod, Zeroable};
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use ask::{Alter, Ask, Greeting, Hello, Listing, Seat, Status, StopSave};
+pub use ask::{Alter, Ask, Greeting, Hello, Listing, Seat, ShardStatus, StopSave};
 pub use epoch::{MAX_ROLLBACKS, Rollback, epoch_after};
 pub use piece::{Answer, Flags, Head, Piece, PieceMut, Pieces, decode_rows};
 pub use recore_transfer::endpoint::MAX_FRAME_BYTES;
@@ -119,14 +119,14 @@ impl Header {
 
 /// It ends the connection.
 pub fn malformed(what: &str) -> Error {
-    Error::Disconnected(format!("a message has a malformed {what}"))
+    error!(Disconnected, "a message has a malformed {what}")
 }
 
 pub fn lost_updates() -> Error {
-    Error::LostUpdates(
+    error!(
+        LostUpdates,
         "the server has restarted without saving, or was left in a rollback, and lost updates; connect with \
          `recover` to go back to what was last saved, or roll the store back to a checkpoint"
-            .into(),
     )
 }
 
@@ -137,10 +137,11 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
 /// JSON that is well formed, but not understood, may be a later release's. Another try would not help.
 pub fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|cause| match cause.is_data() {
-        true => Error::Unavailable(format!(
+        true => error!(
+            Unavailable,
             "a message is not of this release's protocol: {cause:.200}",
             cause = cause.to_string()
-        )),
+        ),
         false => malformed("body"),
     })
 }

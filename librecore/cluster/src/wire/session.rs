@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_engine::mix;
 use serde::{Deserialize, Serialize};
 
@@ -70,11 +70,11 @@ pub fn last_changes(shards: &[Held]) -> Vec<LastChange> {
 
 /// A table that is being dropped may be found on only some shards, which does no harm.
 pub fn is_tallied(result: &Result<u64>) -> bool {
-    has_changed(result) || matches!(result, Err(Error::NotFound(_)))
+    has_changed(result) || matches!(result, Err(Error { status: Status::NotFound, .. }))
 }
 
 pub fn has_changed(result: &Result<u64>) -> bool {
-    matches!(result, Ok(_) | Err(Error::Incomplete(_)))
+    matches!(result, Ok(_) | Err(Error { status: Status::Incomplete, .. }))
 }
 
 /// What became of a session's last change. A success has a number: a count, or the bits of a norm.
@@ -87,15 +87,7 @@ pub struct Outcome {
 
 /// Whether a change that ended so is over. After a want of memory or disk, it may be tried again.
 pub fn is_final<T>(result: &Result<T>) -> bool {
-    use Error::*;
-    matches!(
-        result,
-        Ok(_)
-            | Err(InvalidArgument(_)
-                | NotFound(_)
-                | AlreadyExists(_)
-                | NonFinite(_)
-                | Incomplete(_)
-                | Internal(_))
-    )
+    use Status::*;
+    let finals = [InvalidArgument, NotFound, AlreadyExists, NonFinite, Incomplete, Internal];
+    result.as_ref().err().is_none_or(|cause| finals.contains(&cause.status))
 }

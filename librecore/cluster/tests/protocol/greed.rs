@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_cluster::Server;
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::endpoint::MAX_FRAME_BYTES;
 use serde_json::json;
 
@@ -30,7 +30,7 @@ fn a_client_that_takes_no_replies_is_made_to_wait() {
 
             let mut send = || greedy.0.send_from(&read, Instant::now() + Duration::from_millis(200));
             let stop = (0..1000).find_map(|_| send().err());
-            assert!(matches!(stop, Some(Error::Deadline(_))), "{stop:?}");
+            assert!(matches!(stop, Some(Error { status: Status::Deadline, .. })), "{stop:?}");
             bystander.check();
             server.close(false).unwrap();
         });
@@ -51,7 +51,7 @@ fn a_request_without_end_is_not_kept() {
             (0..count).for_each(|_| greedy.0.send_from(&more, never()).unwrap());
             bystander.check();
             let result = greedy.call(&frame(WRITE, 1, &[]));
-            assert!(matches!(result, Err(Error::OutOfMemory(_))), "{result:?}");
+            assert!(matches!(result, Err(Error { status: Status::OutOfMemory, .. })), "{result:?}");
             assert!(greedy.ask(json!("status")).is_ok());
         });
     }
@@ -65,7 +65,7 @@ fn a_reader_may_not_begin_a_long_request_nor_a_writer_prolong_one() {
         for (token, kinds) in [(READ_TOKEN, &[MORE][..]), (TOKEN, &[MORE, WORKING])] {
             let mut greedy = Raw::greet(&endpoint("tcp", token), &server, 1);
             kinds.iter().for_each(|&kind| _ = greedy.call(&frame(kind, 0, &[])).unwrap());
-            assert!(matches!(greedy.reply(), Err(Error::Disconnected(_))));
+            assert!(matches!(greedy.reply(), Err(Error { status: Status::Disconnected, .. })));
         }
         bystander.check();
     });
@@ -89,7 +89,7 @@ fn a_client_that_stalls_in_a_hello_or_a_request_is_dropped() {
         thread::scope(|scope| {
             scope.spawn(|| bystander.check());
             for mut raw in stalled.into_iter().chain([leader]) {
-                assert!(matches!(raw.reply(), Err(Error::Disconnected(_))));
+                assert!(matches!(raw.reply(), Err(Error { status: Status::Disconnected, .. })));
             }
         });
     });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use recore_cluster::{Client, JsonObject, Server};
-use recore_common::{Error, Result, Workers};
+use recore_common::{Error, Result, Status, Workers};
 use recore_engine::{Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Settings, Table, Write, mix};
 use recore_transfer::endpoint::{Channel, Endpoint};
 use serde_json::{Value, json};
@@ -102,15 +102,16 @@ impl Raw {
             false => Ok(Vec::new()),
         });
         let shown = || frame[..frame.len().min(600)].escape_ascii();
-        assert!(!matches!(result, Err(Error::Internal(_))), "{result:?} for {}", shown());
+        assert!(!matches!(result, Err(Error { status: Status::Internal, .. })), "{result:?} for {}", shown());
         result
     }
 
     pub fn reply(&mut self) -> Result<Vec<u8>> {
         loop {
             let frame = self.0.receive(never());
-            let frame =
-                frame.inspect_err(|cause| assert!(matches!(cause, Error::Disconnected(_)), "{cause:?}"))?;
+            let frame = frame.inspect_err(|cause| {
+                assert!(matches!(cause, Error { status: Status::Disconnected, .. }), "{cause:?}")
+            })?;
             match frames::kind_of(frame) {
                 Some(DONE) => return Ok(frame[HEADER_BYTES..].into()),
                 Some(REFUSED) => return Err(serde_json::from_slice(&frame[HEADER_BYTES..]).unwrap()),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use recore_cluster::{Client, Server};
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_engine::{
     Backend, Bags, Gradients, Keys, Label, LocalDisk, Lookup, Matrix, MatrixMut, Missing, Pooling, Scan,
     Table, Write,
@@ -100,7 +100,7 @@ fn call(rng: &mut Rng, client: &Client, table: Arc<Table>) -> Result<()> {
 fn visit(rng: &mut Rng, tally: &mut Tally, spoilers: &[Spoiler], countdown: &AtomicI32) {
     let mut note = |result: Result<()>| match result {
         Ok(()) => tally.done += 1,
-        Err(Error::Internal(text)) => panic!("{text}"),
+        Err(Error { status: Status::Internal, message: text }) => panic!("{text}"),
         Err(_) => tally.failed += 1,
     };
     let addresses: Vec<_> = spoilers.iter().map(|it| it.listener.address()).collect();

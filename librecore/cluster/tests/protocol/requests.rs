@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use recore_cluster::Server;
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_engine::{Backend, Checkpoint, Label};
 use recore_transfer::endpoint::Endpoint;
 use serde_json::{Value, json};
@@ -169,7 +169,7 @@ fn visit(
     for frame in frames {
         match raw.call(&if rng.u8(..4) == 0 { mutate(rng, frame) } else { frame }) {
             Ok(_) => tally.done += 1,
-            Err(Error::Disconnected(_)) => return tally.failed += 1,
+            Err(Error { status: Status::Disconnected, .. }) => return tally.failed += 1,
             Err(_) => tally.failed += 1,
         }
     }
@@ -191,7 +191,11 @@ fn the_requests_are_understood_until_they_are_spoiled() {
             script.catalog = raw.ask(json!("status")).unwrap()["catalog"].take();
             for frame in if turn % 8 == 0 { script.locked(rng) } else { script.plain(rng) } {
                 let result = raw.call(&frame);
-                let is_strange = matches!(result, Err(Error::Disconnected(_) | Error::Unavailable(_)));
+                let is_strange = matches!(
+                    result,
+                    Err(Error { status: Status::Disconnected, .. }
+                        | Error { status: Status::Unavailable, .. })
+                );
                 assert!(!is_strange, "{result:?} for {}", frame.escape_ascii());
             }
         }
@@ -276,7 +280,10 @@ fn a_frame_that_is_cut_short_ends_its_connection_and_changes_nothing() {
             // A header alone is a request with no pieces.
             for end in (1..whole.len()).filter(|&end| end != HEADER_BYTES) {
                 let result = Raw::greet(&writer, &server, 1).call(&whole[..end]);
-                assert!(matches!(result, Err(Error::Disconnected(_))), "{result:?} at {end}");
+                assert!(
+                    matches!(result, Err(Error { status: Status::Disconnected, .. })),
+                    "{result:?} at {end}"
+                );
             }
         }
         bystander.check();

@@ -14,7 +14,7 @@ use super::file::TraceFile;
 use super::gauges::{self, Gauge};
 use super::span::Record;
 use super::{Id, microseconds, random, sampling};
-use crate::{Error, Result, Sink, require};
+use crate::{Error, Result, Sink, Status, bail, error, require};
 
 const DEFAULT_RATE: f64 = 500.0;
 const WAITING_CALLS: usize = 8192;
@@ -123,8 +123,7 @@ pub fn start_from_environment() -> Result<()> {
 
 /// It takes the place of RECORE_TRACE's.
 pub fn start(options: Options) -> Result<()> {
-    let process =
-        process().ok_or_else(|| Error::Forked("a process this many forks deep cannot trace".into()))?;
+    let process = process().ok_or_else(|| error!(Forked, "a process this many forks deep cannot trace"))?;
     let mut starter = process.switching.lock().unwrap();
     if *starter == Starter::Environment {
         process.stop()?;
@@ -147,7 +146,7 @@ impl Process {
         };
         _ = watcher.finish();
         writer.finish().map_err(|cause| match cause {
-            Error::Pending(_) => Error::Io("the trace's file takes no more bytes".into()),
+            Error { status: Status::Pending, .. } => error!(Disk, "the trace's file takes no more bytes"),
             other => other,
         })
     }
@@ -156,10 +155,10 @@ impl Process {
         let rate = rate.unwrap_or(DEFAULT_RATE);
         require!(rate > 0.0, "a trace's rate is a positive number of calls a second");
         if self.recording.read().unwrap().is_some() {
-            return Err(Error::AlreadyExists("this process is already recording a trace".into()));
+            bail!(AlreadyExists, "this process is already recording a trace");
         }
         let name = path.display().to_string();
-        let failed = move |cause: io::Error| Error::Io(format!("cannot write a trace to {name}: {cause}"));
+        let failed = move |cause: io::Error| error!(Disk, "cannot write a trace to {name}: {cause}");
         let (file, mut written) = (TraceFile::open(&path).map_err(&failed)?, 0);
         PROCESS_ID.store(random() ^ u64::from(std::process::id()), Relaxed);
         file.add(&encode(vec![Entry::Lines(vec![stamped(gauges::process())])])).map_err(&failed)?;

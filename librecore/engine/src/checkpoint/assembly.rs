@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use recore_common::{Error, Result, Status, error};
+
 use crate::storage::{
     Address, CHECKSUM_BYTES, History, Layout, Manifest, Records, SavedTable, SharedAppender, Use, key_of,
 };
-use crate::{Catalog, Checkpoint, Description, Disk, Error, Result, Shard, Snapshot, shard_of};
+use crate::{Catalog, Checkpoint, Description, Disk, Shard, Snapshot, shard_of};
 
 /// A table's name, a kind of its records, and their size. Checkpoints that agree on these can share records.
 type Stream = (String, Records, usize);
@@ -34,10 +36,11 @@ impl Assembly {
         tables.iter().flatten().try_for_each(Description::check)?;
         let by_name = |all: Vec<Description>| all.into_iter().map(|it| (it.name.clone(), it)).collect();
         let tables = tables.into_iter().map(by_name).collect();
-        let taken = Error::AlreadyExists(format!("{} already holds a store", disk.path().display()));
+        let taken = error!(AlreadyExists, "{} already holds a store", disk.path().display());
         match History::open_to_write(disk, true) {
             Ok((history, false)) => Ok(Self { history, tables, streams: BTreeMap::new() }),
-            Ok((_, true)) | Err(Error::Locked(_) | Error::Damaged(_)) => Err(taken),
+            Ok((_, true))
+            | Err(Error { status: Status::Locked, .. } | Error { status: Status::Damaged, .. }) => Err(taken),
             Err(cause) => Err(cause),
         }
     }

@@ -10,15 +10,16 @@ mod space;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Result, Workers, error, require};
 use serde::Serialize;
+
+use crate::home::Home;
+use crate::storage::{History, Lease};
+use crate::{Catalog, Checkpoint, Disk, Engine, IoStats, Kernels};
 
 pub use assembly::Assembly;
 pub use repair::{Repair, Repaired};
 pub use snapshot::{Saved, SavedRows, Snapshot};
-
-use crate::home::Home;
-use crate::storage::{History, Lease};
-use crate::{Catalog, Checkpoint, Disk, Engine, Error, IoStats, Kernels, Result, Workers, require};
 
 /// The most compaction that closing waits for.
 const CLOSING_ROUNDS: usize = 64;
@@ -140,9 +141,7 @@ impl Engine {
 
     pub(crate) fn history(&self) -> Result<&History> {
         self.history.as_ref().ok_or_else(|| {
-            Error::InvalidArgument(
-                "the store is in memory only; open it with a path to have checkpoints".into(),
-            )
+            error!(InvalidArgument, "the store is in memory only; open it with a path to have checkpoints")
         })
     }
 

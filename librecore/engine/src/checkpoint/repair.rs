@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
+use recore_common::{Error, Result, Status, bail};
 use serde::Serialize;
 
 use crate::storage::{Address, History, Layout, Records, Salvaged, SavedTable, key_of};
-use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Error, Result, Snapshot};
+use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Snapshot};
 
 /// What a repair did to one table of one checkpoint. Keys are signed, as scans give them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -53,17 +54,17 @@ impl Repair {
     /// Fails if no checkpoint can be read.
     pub fn open(disk: Arc<dyn Disk>) -> Result<Self> {
         let ((history, lost_manifests), is_catalog_lost) = match History::open_to_read(disk.clone()) {
-            Err(Error::Damaged(_)) => (History::open_without_catalog(disk)?, true),
+            Err(Error { status: Status::Damaged, .. }) => (History::open_without_catalog(disk)?, true),
             opened => ((opened?, Vec::new()), false),
         };
         history.files.is_salvaging.store(true, Relaxed);
         let (mut catalog, mut snapshots, mut lost_checkpoints) = (history.catalog(), vec![], vec![]);
         for checkpoint in catalog.all() {
             match history.load_listed(checkpoint) {
-                Err(Error::Damaged(_)) if history.has_moved_on(checkpoint) => {
+                Err(Error { status: Status::Damaged, .. }) if history.has_moved_on(checkpoint) => {
                     return Self::open(history.files.disk.clone());
                 }
-                Err(Error::Damaged(_)) => lost_checkpoints.push(checkpoint.id),
+                Err(Error { status: Status::Damaged, .. }) => lost_checkpoints.push(checkpoint.id),
                 loaded => snapshots.push(Snapshot::new(&history, loaded?).salvaging()),
             }
         }
@@ -71,11 +72,12 @@ impl Repair {
             list.retain(|it| snapshots.iter().any(|snapshot| snapshot.checkpoint().uid == it.uid));
         }
         if snapshots.is_empty() && (is_catalog_lost || !lost_checkpoints.is_empty()) {
-            return Err(Error::Damaged(format!(
+            bail!(
+                Damaged,
                 "no manifest of {} can be read, and without one nothing tells rows from deleted or outdated \
                  records; restore a copy",
                 history.files.disk.path().display()
-            )));
+            );
         }
         let ids = || catalog.checkpoints.iter().map(|it| it.id);
         catalog.head = ids().rfind(|&id| Some(id) <= catalog.head).or(ids().next_back());

@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use recore_common::{Error, Result};
+
 use super::Current;
 use crate::accumulate::Gathered;
 use crate::home::Contents;
@@ -16,7 +18,7 @@ use crate::rows::{Rows, State};
 use crate::storage::{Address, Layout, Loaded, Part, SavedTable, Selection};
 use crate::threads::on_threads;
 use crate::tier::{Entry, Heat};
-use crate::{Description, Engine, Error, Result, Table};
+use crate::{Description, Engine, Table};
 
 /// Threads beyond the store's own, which wait for the disk while those work.
 const WAITING_THREADS: usize = 2;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Error, Result, Status};
 
 use crate::home::Contents;
 use crate::lifetime::Counters;
@@ -16,7 +17,7 @@ use crate::storage::{
 };
 use crate::threads::on_nice_threads;
 use crate::tier::Goal;
-use crate::{Catalog, Checkpoint, Description, Engine, Error, Label, Result, Table};
+use crate::{Catalog, Checkpoint, Description, Engine, Label, Table};
 
 /// The slots that a thread takes at a time.
 const STRIDE: u64 = 64 * 1024;
@@ -67,7 +68,9 @@ impl Engine {
         let saved = self.save_or_mend();
         self.reclaim(Goal::All)?;
         match saved {
-            Err(Error::Io(_)) => self.save_or_mend().and_then(|()| self.reclaim(Goal::All).map(drop)),
+            Err(Error { status: Status::Disk, .. }) => {
+                self.save_or_mend().and_then(|()| self.reclaim(Goal::All).map(drop))
+            }
             saved => saved.and_then(|()| self.mend()),
         }
     }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use recore_common::{Error, Result, error};
+
 use crate::storage::{Address, Files, History, Loaded, Manifest, SavedTable, Selection};
-use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Error, Records, Result};
+use crate::{Assembly, Catalog, Checkpoint, Description, Disk, Records};
 
 /// A checkpoint that is open to be read. Its files stay for as long as this does.
 pub struct Snapshot {
@@ -40,8 +42,7 @@ impl Snapshot {
     }
 
     pub(super) fn load(history: &History, which: Option<&str>) -> Result<Self> {
-        let none =
-            || Error::NotFound(format!("{} has no checkpoint yet", history.files.disk.path().display()));
+        let none = || error!(NotFound, "{} has no checkpoint yet", history.files.disk.path().display());
         Ok(Self::new(history, history.load(which)?.ok_or_else(none)?))
     }
 
@@ -108,16 +109,11 @@ impl Snapshot {
     pub fn verify(&self, mut is_new: impl FnMut(u32) -> bool, mut progress: impl FnMut(u64)) -> Vec<Error> {
         let flipped = |name: &String| {
             let path = self.files.disk.path().join(name);
-            Error::Damaged(format!(
-                "{} has a flipped bit, which costs nothing; a writer mends it",
-                path.display()
-            ))
+            error!(Damaged, "{} has a flipped bit, which costs nothing; a writer mends it", path.display())
         };
         let mut errors: Vec<_> = self.files.corrected.lock().unwrap().iter().map(flipped).collect();
         if let Checkpoint { id, is_partial: true, .. } = self.checkpoint() {
-            errors.push(Error::Damaged(format!(
-                "checkpoint {id} is partial: it lacks the rows that had changed"
-            )));
+            errors.push(error!(Damaged, "checkpoint {id} is partial: it lacks the rows that had changed"));
         }
         for part in self.loaded.manifest.parts() {
             let (all, is_new) = (part.all(), is_new(part.segment.number));

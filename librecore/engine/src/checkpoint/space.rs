@@ -2,12 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Error, Result, Status, error, require};
+
 use crate::home::Contents;
 use crate::memory::PAGE;
 use crate::rows::{Mark, Rows, State};
 use crate::storage::{Address, Layout, Loan, Manifest, SavedTable, Use};
 use crate::tier::{Goal, read_manifests};
-use crate::{Checkpoint, Engine, Error, Label, Result, require};
+use crate::{Checkpoint, Engine, Label};
 
 impl Engine {
     pub(crate) fn table_contents(&self) -> Vec<Contents> {
@@ -76,9 +78,10 @@ impl Engine {
             (_, false) => "drop the old ones, and if that is not enough, the head, which is not atomic",
         };
         match cause {
-            Error::Io(text) if self.home.files().is_disk_full() => Error::Io(format!(
+            Error { status: Status::Disk, message: text } if self.home.files().is_disk_full() => error!(
+                Disk,
                 "{text}. Checkpoints keep the space of rows that have changed or been deleted since: {advice}"
-            )),
+            ),
             cause => cause,
         }
     }
@@ -94,7 +97,7 @@ impl Engine {
         );
         let new = || Checkpoint::new(history.take_id(), Label::default());
         match self.save(new(), || {}) {
-            Err(Error::Io(_)) if history.files.is_disk_full() => {}
+            Err(Error { status: Status::Disk, .. }) if history.files.is_disk_full() => {}
             saved => return saved.and_then(|_| self.unlist(&head.uid)),
         }
         self.check_fits_without(head)?;
@@ -119,7 +122,7 @@ impl Engine {
 
     fn check_fits_without(&self, head: &Checkpoint) -> Result<()> {
         let history = self.history()?;
-        let refusal = |why: String| Err(Error::Io(format!("checkpoint {} was not dropped: {why}", head.id)));
+        let refusal = |why: String| Err(error!(Disk, "checkpoint {} was not dropped: {why}", head.id));
         if history.sweep().has_readers() || history.catalog().all().any(|it| history.is_leased(it)) {
             return refusal("readers would keep its space; close them first".into());
         }

@@ -5,11 +5,12 @@
 
 use std::array;
 
+use recore_common::{Result, bail};
+
 use super::bucket::{Bucket, ENTRIES, Locked};
 use super::{Hash, Index, SEGMENT_BUCKETS, STRIPE_BITS, STRIPES, Stripe, entry_for, places};
 use crate::memory::{Arena, AtomicSpan, LINE, Span};
 use crate::sync::Mutex;
-use crate::{Error, Result};
 
 /// What a stripe's writers know of its segments.
 pub struct Ledger {
@@ -109,7 +110,7 @@ impl Index {
     fn double_directory(&self, ledger: &mut Ledger, hash: Hash) -> Result<()> {
         let old = self.directory(hash).load().get();
         if STRIPE_BITS + old.len().ilog2() == u32::BITS {
-            return Err(Error::OutOfMemory("too many keys share one hash; copy them to a new table".into()));
+            bail!(OutOfMemory, "too many keys share one hash; copy them to a new table");
         }
         let new = allocate(&self.arena, old.len() * 2, |entry| AtomicSpan::new(old[entry / 2].load()))?;
         self.directory(hash).store(new);

@@ -18,14 +18,15 @@ mod hash;
 
 use std::ptr;
 
-pub use activity::{Activity, Quiet, Writing};
-pub use bucket::{Bucket, Held, Sighting};
-pub use hash::{Hash, mix};
+use recore_common::Result;
 
-use crate::Result;
 use crate::memory::{Arena, AtomicSpan};
 use crate::sync::Mutex;
 use growth::Ledger;
+
+pub use activity::{Activity, Quiet, Writing};
+pub use bucket::{Bucket, Held, Sighting};
+pub use hash::{Hash, mix};
 
 // Tiny under test, so that a few keys make segments split.
 const STRIPE_BITS: u32 = if cfg!(test) { 1 } else { 6 };

@@ -11,7 +11,8 @@ pub mod prefetch;
 mod probe;
 pub mod store;
 
-use crate::{Error, Result};
+use recore_common::{Result, error};
+
 use convert::{DType, Format};
 
 /// A set of vector kernels that this processor can run.
@@ -67,10 +68,7 @@ impl Kernels {
     pub fn named(name: &str) -> Result<Self> {
         Self::available().into_iter().find(|set| set.name() == name).ok_or_else(|| {
             let names: Vec<_> = Self::available().into_iter().map(Self::name).collect();
-            Error::InvalidArgument(format!(
-                "this processor has no {name:?} kernels; it runs {}",
-                names.join(", ")
-            ))
+            error!(InvalidArgument, "this processor has no {name:?} kernels; it runs {}", names.join(", "))
         })
     }
 

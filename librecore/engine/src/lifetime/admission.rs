@@ -6,12 +6,13 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use recore_common::Result;
 
+use crate::Settings;
 use crate::home::Home;
 use crate::memory::Charge;
 use crate::shard::{PARTITIONS, partition};
 use crate::storage::Layout;
-use crate::{Result, Settings};
 
 /// In a stored count: the key is in the old generation.
 const OLD: u32 = 1 << 31;

@@ -6,7 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::Result;
+use recore_common::Result;
+
 use crate::home::Contents;
 use crate::rows::{Sighted, delete};
 

@@ -7,17 +7,18 @@ mod admission;
 mod line;
 
 use foldhash::HashMap;
+use recore_common::Result;
 use serde::{Deserialize, Serialize};
-
-pub use admission::{Admission, Counters};
 
 use crate::block::{BLOCK, find_block};
 use crate::groups::Groups;
 use crate::home::{Contents, Home};
 use crate::rows::{Ages, Rows};
 use crate::tier::Fetched;
-use crate::{Evict, Place, Result, Settings};
+use crate::{Evict, Place, Settings};
 use line::Line;
+
+pub use admission::{Admission, Counters};
 
 /// A rank's low bits are the number of the last call that changed the row. With LFU, the rest count its uses.
 const CALL_BITS: u32 = 40;

@@ -4,9 +4,10 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use recore_common::{Result, bail};
+
 use super::{Column, LINE};
 use crate::sync::AtomicPtr;
-use crate::{Error, Result};
 
 const MAX_LINES: u64 = 1 << 32;
 
@@ -50,7 +51,7 @@ impl Arena {
             start = self.lines.chunk_end(start);
         }
         if start + count > MAX_LINES {
-            return Err(Error::OutOfMemory("the table's index has reached its limit of 256 GiB".into()));
+            bail!(OutOfMemory, "the table's index has reached its limit of 256 GiB");
         }
         self.lines.grow_to(start + count)?;
         *used = start + count;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::{Error, Result};
+use recore_common::{Result, error};
 
 pub struct Budget {
     limit: Option<u64>,
@@ -52,10 +52,11 @@ impl Charge {
         };
         let grow = |used: u64| used.checked_add(more).filter(|&total| total <= limit);
         self.budget.used.fetch_update(Relaxed, Relaxed, grow).map_err(|used| {
-            Error::OutOfMemory(format!(
+            error!(
+                OutOfMemory,
                 "the new rows need {more} bytes, but {used} of the store's budget of {limit} are taken; \
                  raise `memory`, give the store a `path` to keep cold rows in, or delete rows"
-            ))
+            )
         })?;
         self.bytes = bytes;
         Ok(())

@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use recore_common::Result;
+
 use super::Column;
-use crate::Result;
 
 /// Types for which zero bytes are a value, and that change only through `&self`.
 pub trait Atomic {}

@@ -4,8 +4,9 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
+use recore_common::Result;
+
 use super::mapping::{HUGE_PAGE, Mapping, Pages};
-use crate::Result;
 
 /// Up to 2^32 cells of one size, zero at first.
 ///

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
-use crate::{Error, Result};
+use recore_common::{Result, bail};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
@@ -40,9 +40,10 @@ impl Mapping {
             unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
         if base == libc::MAP_FAILED {
             let cause = io::Error::last_os_error();
-            return Err(Error::OutOfMemory(format!(
+            bail!(
+                OutOfMemory,
                 "the system refused {bytes} more bytes ({cause}); check `ulimit -v` and vm.overcommit_memory"
-            )));
+            );
         }
         // SAFETY: the range is ours, and neither advice changes its contents, so either may fail.
         unsafe {

@@ -21,7 +21,7 @@ pub const LINE: usize = 64;
 pub const PAGE: usize = 4096;
 
 /// As `Vec::with_capacity`, for sizes that a caller controls: a refusal is an error, not an abort.
-pub fn with_room<T>(items: usize) -> crate::Result<Vec<T>> {
+pub fn with_room<T>(items: usize) -> recore_common::Result<Vec<T>> {
     let mut empty = Vec::new();
     empty.try_reserve_exact(items)?;
     Ok(empty)

@@ -4,9 +4,9 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use recore_common::Result;
 
 use super::{Column, LINE};
-use crate::Result;
 
 pub struct MappedVec<T> {
     column: Column,

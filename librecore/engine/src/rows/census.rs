@@ -1,8 +1,9 @@
 //! Going over all of a table's rows, without their values.
 #![deny(unsafe_code)]
 
+use recore_common::Result;
+
 use super::{Ages, Rows, State};
-use crate::Result;
 use crate::storage::Address;
 
 impl Rows {

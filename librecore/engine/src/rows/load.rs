@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::Result;
+
 use super::{Mark, Rows, State};
-use crate::Result;
 use crate::block::AHEAD;
 use crate::index::STRIPES;
 use crate::kernels::prefetch::prefetch;

@@ -19,18 +19,19 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
-pub use census::Sighted;
-pub use notes::{Mark, Note, State};
-pub use removal::delete;
-pub use shape::{Ages, Record, Shape};
-pub use writer::Room;
+use recore_common::Result;
 
-use crate::Result;
 use crate::home::Home;
 use crate::index::{Activity, Held, Index};
 use crate::memory::{Cells, Charge, Column};
 use crate::tier::{Cold, Log};
 use slots::Slots;
+
+pub use census::Sighted;
+pub use notes::{Mark, Note, State};
+pub use removal::delete;
+pub use shape::{Ages, Record, Shape};
+pub use writer::Room;
 
 pub struct Rows {
     pub index: Index,

@@ -4,8 +4,9 @@
 use std::sync::RwLock;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::Result;
+
 use super::{Ages, Mark, Rows};
-use crate::Result;
 use crate::block::{BLOCK, find_block};
 use crate::index::Index;
 use crate::kernels::prefetch::prefetch;

@@ -1,8 +1,9 @@
 //! Which of a table's slots are free, and how many are promised to calls under way.
 
+use recore_common::{Result, bail};
+
 use crate::index::STRIPES;
 use crate::memory::Charge;
-use crate::{Error, Result};
 
 /// The most rows that a table holds in memory.
 const MAX_ROWS: u64 = u32::MAX as u64;
@@ -55,7 +56,7 @@ impl Slots {
         let needed = self.touched_after(self.promised);
         let capacity = needed + STRIPES as u64 * Self::hand_size(2 * needed);
         if capacity > MAX_ROWS {
-            return Err(Error::OutOfMemory(format!("a table holds at most {MAX_ROWS} rows in memory")));
+            bail!(OutOfMemory, "a table holds at most {MAX_ROWS} rows in memory");
         }
         Ok(capacity)
     }

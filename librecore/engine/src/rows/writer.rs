@@ -3,8 +3,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use recore_common::Result;
+
 use super::{Ages, Mark, Record, Row, Rows, State};
-use crate::Result;
 use crate::block::{BURST, sight_block};
 use crate::index::{Sighting, Writing};
 use crate::kernels::convert::Format;
@@ -142,7 +143,7 @@ impl<'a> Writer<'a> {
 
     /// A cold row that was located but not read counts as new: the caller overwrites it.
     fn insert(&mut self, key: u64) -> Result<Row<'a>> {
-        let mut row = self.lock_or_insert(key).map_err(crate::Error::part_way)?;
+        let mut row = self.lock_or_insert(key).map_err(recore_common::Error::part_way)?;
         if row.is_new {
             let (dirty, cold) = (self.rows.dirty, self.room.cold);
             match cold.entry(key) {

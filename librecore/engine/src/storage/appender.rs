@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::Result;
+
 use super::files::is_full;
 use super::layout::MAX_RECORDS;
 use super::{Access, Address, CHECKSUM_BYTES, Files, Part, Segment, Use, batch_records};
-use crate::Result;
 use crate::memory::PAGE;
 
 /// Records that were appended together.

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use recore_common::{Result, error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::files::random;
-use crate::{Error, PARTITIONS, Result, Shard, is_default, require};
+use crate::{PARTITIONS, Shard, is_default};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
@@ -39,7 +40,7 @@ impl Label {
                 "metadata takes at most {MAX_METADATA_BYTES} bytes; got {bytes}"
             );
             serde_json::from_str(text)
-                .map_err(|cause| Error::InvalidArgument(format!("metadata is not JSON: {cause}")))
+                .map_err(|cause| error!(InvalidArgument, "metadata is not JSON: {cause}"))
         };
         Ok(Self { name: name.map(Into::into), metadata: metadata.map(parse).transpose()?.flatten() })
     }
@@ -162,7 +163,7 @@ impl Catalog {
                 None => it.id.to_string(),
             };
             let kept: Vec<_> = self.checkpoints.iter().map(describe).collect();
-            Error::NotFound(format!("there is no checkpoint {which:?}; the store has [{}]", kept.join(", ")))
+            error!(NotFound, "there is no checkpoint {which:?}; the store has [{}]", kept.join(", "))
         })
     }
 

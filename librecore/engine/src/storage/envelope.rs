@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::checksum::{Flip, find_flip};
 use super::{Access, Files, Use};
 use crate::memory::with_room;
-use crate::{Error, Result};
 
 /// The version of the stored format that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 2;
@@ -74,10 +74,11 @@ impl Header {
         }
         let is_its_size = file_bytes.abs_diff(size.into()).count_ones() <= flips;
         if version > FORMAT_VERSION && (flips == 0 || !is_its_size) {
-            return Err(Error::NewerFormat(format!(
+            bail!(
+                NewerFormat,
                 "{} has format version {version}, but this release reads only up to {FORMAT_VERSION}; upgrade recore",
                 files.disk.path().join(name).display()
-            )));
+            );
         }
         if !is_its_size {
             let fault = format!("is cut short or damaged: it has {size} bytes, not {file_bytes}");

@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::SystemTime;
 
+use recore_common::{Error, Result, error};
 use serde::Serialize;
 
 use super::reads::Reads;
 use super::{Access, Disk, Lock, Reserve, Segment, batch_records};
 use crate::memory::Buffer;
-use crate::{Error, Result};
 
 /// The bytes of one sequential read or write.
 pub const BUFFER_BYTES: usize = 2 << 20;
@@ -121,10 +121,11 @@ impl Files {
 
     pub fn take_number(&self) -> Result<u32> {
         u32::try_from(self.next_number.fetch_add(1, Relaxed)).map_err(|_| {
-            Error::Io(format!(
+            error!(
+                Disk,
                 "{} has used all its file numbers; copy its checkpoint out",
                 self.disk.path().display()
-            ))
+            )
         })
     }
 
@@ -214,7 +215,7 @@ impl Files {
 
     pub fn damaged(&self, name: &str, fault: impl Display) -> Error {
         let path = self.disk.path().join(name);
-        Error::Damaged(format!("{} {fault}; `recore repair` recovers all that is sound", path.display()))
+        error!(Damaged, "{} {fault}; `recore repair` recovers all that is sound", path.display())
     }
 
     /// `verb` is what could not be done to the file, or with an empty name, to the directory.
@@ -222,15 +223,14 @@ impl Files {
         let path = self.disk.path().join(name);
         match cause.kind() {
             ErrorKind::NotFound if verb == "read" => self.damaged(name, "is missing"),
-            ErrorKind::FileTooLarge => Error::Io(format!(
-                "cannot {verb} {}: {cause}; raise `ulimit -f` and try again",
-                path.display()
-            )),
+            ErrorKind::FileTooLarge => {
+                error!(Disk, "cannot {verb} {}: {cause}; raise `ulimit -f` and try again", path.display())
+            }
             _ if is_full(&cause) => {
                 self.reserve.is_disk_full.store(true, Relaxed);
-                Error::Io(format!("cannot {verb} {}: {cause}; free some space and try again", path.display()))
+                error!(Disk, "cannot {verb} {}: {cause}; free some space and try again", path.display())
             }
-            _ => Error::Io(format!("cannot {verb} {}: {cause}", path.display())),
+            _ => error!(Disk, "cannot {verb} {}: {cause}", path.display()),
         }
     }
 

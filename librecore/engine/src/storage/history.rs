@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use recore_common::{Error, Result, Status, bail, error, require};
+
 use super::files::{LOCK, Numbered};
 use super::garbage::{Collector, Pinned};
 use super::{Access, Catalog, Checkpoint, Disk, Files, Lease, Lock, Manifest, Part, Use, envelope};
-use crate::{Error, Result, require};
 
 const CATALOG: &str = "catalog";
 const NEXT_CATALOG: &str = "catalog.new";
@@ -54,7 +55,7 @@ impl History {
         let (mut found, mut unreadable) = (Vec::new(), Vec::new());
         for file in files.numbered()?.into_iter().filter(|it| matches!(it, Numbered::Manifest(_))) {
             match Manifest::identify(&files, file.number()) {
-                Err(Error::Damaged(_)) => unreadable.push(file.name()),
+                Err(Error { status: Status::Damaged, .. }) => unreadable.push(file.name()),
                 identified => found.push(identified?),
             }
         }
@@ -123,15 +124,18 @@ impl History {
             let checkpoint = which.map_or(Ok(catalog.head()), |which| find(which).map(Some))?;
             let Some(checkpoint) = checkpoint.cloned() else { break };
             if checkpoint.is_partial && which.is_none() {
-                return Err(Error::Damaged(format!(
+                bail!(
+                    Damaged,
                     "the head of {} was dropped on a full disk, and the next checkpoint was not finished; \
                      checkpoint {} has the rows that had not changed, and opens if you name it",
                     self.files.disk.path().display(),
                     checkpoint.id
-                )));
+                );
             }
             let cause = match self.load_listed(&checkpoint) {
-                Err(cause @ (Error::Damaged(_) | Error::Io(_))) => cause,
+                Err(cause @ (Error { status: Status::Damaged, .. } | Error { status: Status::Disk, .. })) => {
+                    cause
+                }
                 loaded => return loaded.map(Some),
             };
             if attempt == ATTEMPTS || !self.has_moved_on(&checkpoint) {
@@ -204,7 +208,7 @@ impl History {
     /// Replaces the catalog, atomically.
     pub fn change<R>(&self, edit: impl FnOnce(&mut Catalog) -> Result<R>) -> Result<R> {
         let (files, mut writer) = (&self.files, self.writer.lock().unwrap());
-        let writer = writer.as_mut().ok_or_else(|| Error::Closed("the store is closed".into()))?;
+        let writer = writer.as_mut().ok_or_else(|| error!(Closed, "the store is closed"))?;
         let mut catalog = self.catalog();
         let result = edit(&mut catalog)?;
         catalog.next_file = files.next_number();
@@ -247,7 +251,7 @@ impl History {
 }
 
 fn no_store(files: &Files) -> Error {
-    Error::NotFound(format!("there is no store at {}", files.disk.path().display()))
+    error!(NotFound, "there is no store at {}", files.disk.path().display())
 }
 
 fn lock(files: &Files, name: &str) -> Result<Lease> {
@@ -255,10 +259,11 @@ fn lock(files: &Files, name: &str) -> Result<Lease> {
         Ok(Some(lease)) => Ok(lease),
         Err(cause) if cause.kind() != ErrorKind::NotFound => Err(files.failed("lock", name, cause)),
         // A file that goes as it is being locked was replaced by a writer.
-        _ => Err(Error::Locked(format!(
+        _ => Err(error!(
+            Locked,
             "another writer has {} open; close that store or stop its server, or only read this one",
             files.disk.path().display()
-        ))),
+        )),
     }
 }
 

@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use recore_common::{Result, error};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 use super::files::Numbered;
 use super::layout::MAX_RECORDS;
 use super::{Access, CHECKSUM_BYTES, Checkpoint, Files, Layout, Part, Segment, Use, envelope};
+use crate::Description;
 use crate::memory::PAGE;
-use crate::{Description, Error, Result};
 
 /// An admission counter's record: a key, a word of count and generation, and the checksum.
 pub const COUNTER_BYTES: usize = 8 + 4 + CHECKSUM_BYTES;
@@ -209,8 +210,7 @@ impl Parser<'_> {
             .and_then(|bytes| RoaringBitmap::deserialize_from(bytes).ok());
         let dead =
             bitmap.filter(|dead| is_possible && dead.max() < Some(records) && dead.len() < records.into());
-        let mut dead =
-            dead.ok_or_else(|| Error::Damaged(format!("its entry for segment {file} is impossible")))?;
+        let mut dead = dead.ok_or_else(|| error!(Damaged, "its entry for segment {file} is impossible"))?;
         dead.remove_run_compression();
         let segment = Segment::sealed(self.files, file, salt, record_bytes, records);
         Ok(Part { segment, records, dead_at_checkpoint: Some(dead.len()), dead })

@@ -5,11 +5,12 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use recore_common::{Result, bail};
+
 use super::File;
 use super::ring::Ring;
 use crate::memory::{Buffer, PAGE};
 use crate::threads::beside;
-use crate::{Error, Result};
 
 const KEPT_RINGS: usize = 8;
 
@@ -135,7 +136,7 @@ impl Reads {
             let has_other_work = meanwhile.is_some();
             if let Err(cause) = batch.submit(!has_other_work) {
                 self.refuse(&cause);
-                return Err(Error::Io(format!("io_uring failed ({cause}); try the call again")));
+                bail!(Disk, "io_uring failed ({cause}); try the call again");
             }
             meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
             batch.reap(&mut done)?;

@@ -7,9 +7,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use io_uring::{IoUring, Probe, opcode, types};
+use recore_common::Result;
 
 use super::Request;
-use crate::Result;
 use crate::memory::Buffer;
 
 const DEPTH: usize = 128;

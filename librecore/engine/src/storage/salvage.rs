@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use recore_common::{Error, Result, Status};
+
 use super::checksum::{Flip, find_flip, leading_change};
 use super::{Address, CHECKSUM_BYTES, Selection};
 use crate::memory::PAGE;
-use crate::{Error, Result};
 
 const KEY_BYTES: usize = 8;
 
@@ -85,7 +86,7 @@ impl Selection {
     fn read_pages(&self, buffer: &mut [u8], start: u64) -> Result<()> {
         let file = match self.segment.open() {
             Ok(file) => file,
-            Err(Error::Damaged(_)) => {
+            Err(Error { status: Status::Damaged, .. }) => {
                 buffer.fill(0);
                 return Ok(());
             }

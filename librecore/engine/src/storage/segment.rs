@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use recore_common::{Error, Result, Status};
 use roaring::RoaringBitmap;
 use rustix::process::{Resource, getrlimit};
 
 use super::files::{BUFFER_BYTES, Numbered, random};
 use super::{Access, Address, File, Files, Request};
 use crate::memory::PAGE;
-use crate::{Error, Result};
 
 pub const CHECKSUM_BYTES: usize = 4;
 
@@ -156,7 +156,7 @@ impl Segment {
         let is_wrong = |size: u64| {
             size < self.offset(records) || size > self.offset(records) && self.is_sealed.load(Relaxed)
         };
-        if self.size().map_or_else(|cause| matches!(cause, Error::Damaged(_)), is_wrong) {
+        if self.size().map_or_else(|cause| matches!(cause, Error { status: Status::Damaged, .. }), is_wrong) {
             self.doubt();
         }
         self.is_doubtful()

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use recore_common::Result;
 use roaring::RoaringBitmap;
 
 use super::{Appender, Files, Part, Run, Segment, Use};
-use crate::Result;
 
 /// Writes new segments for a number of layouts, each of which has some of the records.
 pub struct SharedAppender {

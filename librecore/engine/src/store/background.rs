@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use recore_common::{contain_panic, spawn};
+use recore_common::{Result, contain_panic, spawn};
 
-use crate::{Engine, Result, Table};
+use crate::{Engine, Table};
 
 /// How often a writer looks for waste: while there is none, and between rounds, which lets a checkpoint in.
 const IDLE: Duration = Duration::from_millis(200);

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use recore_common::{Result, Workers};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::background::Background;
 use super::{Backend, Options};
 use crate::{
-    Checkpoint, Description, DirectoryStats, Disk, Engine, Gradients, Label, Lookup, Position, Result,
-    Scanned, Schema, Table, TableStats, Workers, Write,
+    Checkpoint, Description, DirectoryStats, Disk, Engine, Gradients, Label, Lookup, Position, Scanned,
+    Schema, Table, TableStats, Write,
 };
 
 /// An engine, with the threads that look after it.

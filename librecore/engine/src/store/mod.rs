@@ -6,16 +6,17 @@ mod options;
 
 use std::sync::Arc;
 
+use recore_common::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::{
+    Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Scanned, Schema, Table, TableStats,
+    Write,
+};
+
 pub use embedded::Embedded;
 pub use options::{Options, parse_bytes};
-
-use crate::{
-    Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Result, Scanned, Schema, Table,
-    TableStats, Write,
-};
 
 /// A client that has changed a table on one shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]

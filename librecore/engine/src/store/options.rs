@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use recore_common::{Result, Workers, error, require};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Directory, Engine, Error, Kernels, LocalDisk, Result, Workers, check_not_of_shards, require};
+use crate::{Directory, Engine, Kernels, LocalDisk, check_not_of_shards};
 
 /// As `recore_store_open` describes them.
 #[derive(Default, Deserialize)]
@@ -103,8 +104,9 @@ impl Options {
 pub fn parse_bytes(what: &str, size: &Value) -> Result<u64> {
     let bytes = size.as_u64().or_else(|| parse_size::parse_size(size.as_str()?.trim()).ok());
     bytes.filter(|&bytes| bytes > 0).ok_or_else(|| {
-        Error::InvalidArgument(format!(
+        error!(
+            InvalidArgument,
             "{what} must be a positive whole number of bytes, or a size like \"8GiB\"; got {size}"
-        ))
+        )
     })
 }

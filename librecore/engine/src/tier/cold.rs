@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 
+use recore_common::Result;
+
 use super::Heat;
 use super::pages::{Page, Pages};
-use crate::Result;
 use crate::home::Home;
 use crate::index::Hash;
 use crate::kernels::prefetch::prefetch;

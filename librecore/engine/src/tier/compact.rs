@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{RwLock, TryLockError};
 use std::time::Duration;
 
+use recore_common::Result;
 use recore_common::trace::{Layer, Span};
 
 use super::{Entry, Goal};
 use crate::home::Contents;
 use crate::rows::{Mark, Rows};
 use crate::storage::{Address, Appender, History, Part, Run, Segment, key_of};
-use crate::{Engine, Result, Table};
+use crate::{Engine, Table};
 
 /// About the most that one round moves of a table. A checkpoint waits for the round that is under way.
 pub const ROUND_BYTES: u64 = 32 << 20;

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Result, error};
 
 use super::{Entry, Heat};
+use crate::Engine;
 use crate::home::{Contents, Home};
 use crate::rows::{Rows, State};
-use crate::{Engine, Error, Result};
 
 /// A round frees this share of the rows' memory beyond what it must, up to a limit that bounds its pause.
 const SLACK_SHARE: u64 = 64;
@@ -125,9 +126,10 @@ impl Home {
             }
             (false, true) => ("the directory of the index has", ""),
         };
-        Err(Error::OutOfMemory(format!(
+        Err(error!(
+            OutOfMemory,
             "{what} outgrown the store's budget of {limit} bytes; open it with more `memory`{advice}"
-        )))
+        ))
     }
 }
 

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
-
+use recore_common::Result;
 use recore_common::trace::{Layer, Span};
 
 use super::{Entry, Heat};
-use crate::Result;
 use crate::block::{AHEAD, BLOCK, find_block};
 use crate::kernels::prefetch::prefetch;
 use crate::memory::with_room;

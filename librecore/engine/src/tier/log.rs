@@ -4,7 +4,8 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use crate::Result;
+use recore_common::Result;
+
 use crate::memory::Charge;
 use crate::rows::{Mark, Rows, State};
 use crate::storage::{Address, Appender, Layout, Part, Run};

@@ -5,9 +5,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use recore_common::{Error, Result};
+
 use crate::memory::{Charge, MappedVec, PAGE};
 use crate::storage::{File, Files, Request, Use};
-use crate::{Error, Result};
 
 /// The first word is the page's checksum; the rest are its owner's.
 pub type Page = [u64; PAGE / 8];

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::{Layer, Span};
+use recore_common::{Error, Result, Status, bail};
 
 use super::compact::{ROUND_BYTES, take_moved};
 use crate::home::Contents;
@@ -15,7 +16,7 @@ use crate::memory::PAGE;
 use crate::storage::{
     Address, Appender, History, Layout, Manifest, Part, Pinned, Records, Segment, SharedAppender, Use,
 };
-use crate::{Checkpoint, Engine, Error, Result};
+use crate::{Checkpoint, Engine};
 
 /// How long readers that follow get to let go of the old segments, when their space is needed.
 const READER_PATIENCE: Duration = Duration::from_secs(3);
@@ -166,10 +167,11 @@ impl Pass<'_> {
                 self.sources.len(),
             );
             if first > self.free_bytes() {
-                return Err(Error::Io(format!(
+                bail!(
+                    Disk,
                     "cannot compact {}: that takes {first} free bytes; drop a checkpoint, or free some space",
                     files.disk.path().display()
-                )));
+                );
             }
             let result = self.move_piece(if borrows {
                 borrowed.min(self.free_bytes())
@@ -272,7 +274,7 @@ impl Pass<'_> {
             let size = self.history.files.batch_records(record_bytes, table_bytes);
             // The outer error is the read's.
             match live.read(batch, |records| Ok(records.chunks(size).try_for_each(&mut carry))) {
-                Err(Error::Damaged(_)) => {
+                Err(Error { status: Status::Damaged, .. }) => {
                     live.segment.doubt();
                     break;
                 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use recore_common::{Error, Result, Status, Workers};
 use recore_engine::*;
 use serde_json::{Value, json};
 
@@ -69,8 +70,7 @@ fn assert_caught(files: &Files, name: &str, bytes: Option<Vec<u8>>, rows: &Conte
     let mut files = files.clone();
     files.remove(name);
     files.extend(bytes.map(|bytes| (name.into(), bytes)));
-    let names_it =
-        |cause: &Error| matches!(cause, Error::Damaged(it) | Error::NewerFormat(it) if it.contains(name));
+    let names_it = |cause: &Error| matches!(cause, Error { status: Status::Damaged, message: it } | Error { status: Status::NewerFormat, message: it } if it.contains(name));
     assert!(verify(files.clone()).iter().any(names_it), "verify passed a damaged {name}");
     for memory in [None, Some(1)] {
         match read(files.clone(), memory) {
@@ -119,7 +119,7 @@ fn a_newer_format_is_refused_by_name() {
     catalog[12..16].fill(0);
     let checksum = crc32c::crc32c(catalog);
     catalog[12..16].copy_from_slice(&checksum.to_le_bytes());
-    let Err(Error::NewerFormat(message)) = read(files, None) else { panic!("it opened") };
+    let Err(Error { status: Status::NewerFormat, message }) = read(files, None) else { panic!("it opened") };
     assert!(message.contains("format version 3"), "{message}");
 }
 
@@ -213,7 +213,7 @@ fn fuzzed_catalogs_and_manifests_never_panic() {
         _ = repair.and_then(|it| it.copy_to(FakeDisk::default().shared(), true));
         match read(files, (seed % 2 == 0).then_some(1)) {
             Ok(_) => opened += 1,
-            Err(Error::Damaged(_) | Error::Io(_)) => refused += 1,
+            Err(Error { status: Status::Damaged, .. } | Error { status: Status::Disk, .. }) => refused += 1,
             Err(cause) => panic!("seed {seed}: {cause:?}"),
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use recore_common::Workers;
 use recore_engine::*;
 
 use crate::{Fixture, keys, noise, scramble};

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use recore_common::{Error, Result, Status};
 use recore_engine::*;
 
 use crate::fake_disk::FakeDisk;
@@ -59,7 +60,9 @@ fn again<T>(refusals: &mut u64, mut call: impl FnMut() -> Result<T>) -> T {
     loop {
         match call() {
             Ok(value) => return value,
-            Err(Error::Io(message)) if message.contains("fake") && *refusals < 20 => *refusals += 1,
+            Err(Error { status: Status::Disk, message }) if message.contains("fake") && *refusals < 20 => {
+                *refusals += 1
+            }
             Err(cause) => panic!("{cause:?}"),
         }
     }
@@ -97,7 +100,7 @@ impl Life {
             let meanwhile = |_| train(&self.store, &mut self.map, &mut self.refusals);
             match self.store.engine.checkpoint(Label::default(), meanwhile) {
                 Ok(_) => return *self.allowed.lock().unwrap() = vec![at_instant],
-                Err(cause) => assert!(matches!(cause, Error::Io(_)), "{cause:?}"),
+                Err(cause) => assert!(matches!(cause, Error { status: Status::Disk, .. }), "{cause:?}"),
             }
             self.refusals += 1;
         }

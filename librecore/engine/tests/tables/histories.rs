@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use recore_common::{Error, Result, Status, Workers};
 use recore_engine::*;
 
 use crate::fake_disk::FakeDisk;
@@ -220,7 +221,7 @@ impl History<'_> {
             self.count("dropped heads");
         }
         match result {
-            Err(Error::InvalidArgument(_)) => Ok(false),
+            Err(Error { status: Status::InvalidArgument, .. }) => Ok(false),
             result => result.map(|()| true),
         }
     }
@@ -245,7 +246,7 @@ impl History<'_> {
         let checkpoint = at.map(|id| id.to_string());
         let directory = Directory { checkpoint, keep, index_on_ssd, ..Directory::new(self.disk.shared()) };
         self.engine = Some(match open(memory, directory) {
-            Err(Error::Io(cause)) => panic!("it does not open: {cause}"),
+            Err(Error { status: Status::Disk, message: cause }) => panic!("it does not open: {cause}"),
             opened => opened?,
         });
         self.model.go_to(at.or(self.model.head));
@@ -310,7 +311,9 @@ impl History<'_> {
             (25 | 26, ..) => _ = self.engine().compact_a_little()?,
             (27, _, Some(id)) => {
                 match self.engine().roll_back(&id.to_string()) {
-                    Err(Error::Io(cause)) => panic!("it does not roll back: {cause}"),
+                    Err(Error { status: Status::Disk, message: cause }) => {
+                        panic!("it does not roll back: {cause}")
+                    }
                     result => result?,
                 }
                 self.model.head = Some(id);
@@ -348,7 +351,7 @@ impl History<'_> {
     /// Does what the error says, and only what a store can do: whatever else fills the disk stays.
     fn free_space(&mut self) -> Result<()> {
         let is_full = |result: Result<()>| match result {
-            Err(Error::Io(_)) => Ok(true),
+            Err(Error { status: Status::Disk, .. }) => Ok(true),
             result => result.map(|()| false),
         };
         self.reader = None;
@@ -443,11 +446,11 @@ impl History<'_> {
         self.reopen().unwrap();
         for _ in 0..80 {
             let result = self.step().or_else(|cause| match cause {
-                Error::Io(_) => self.free_space(),
+                Error { status: Status::Disk, .. } => self.free_space(),
                 cause => Err(cause),
             });
             match result {
-                Err(Error::Damaged(message)) => self.meet_damage(&message),
+                Err(Error { status: Status::Damaged, message }) => self.meet_damage(&message),
                 result => result.unwrap(),
             }
             self.check_list();

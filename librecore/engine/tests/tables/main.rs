@@ -15,6 +15,7 @@ mod rounds;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use recore_common::{Result, Workers};
 use recore_engine::*;
 
 /// A table, with calls that take and return plain vectors.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
+use recore_common::Workers;
 use recore_engine::*;
 
 use crate::map::{Batch, INITIAL, Map, Sums};

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use recore_common::Future;
-use recore_engine::{Error, Missing, Result, require};
+use recore_common::{Future, Result, Status, error, require};
+use recore_engine::Missing;
 
 use super::device::Gpu;
 use super::part::{GradientPart, Part, Parts, ReadPart, WritePart};
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::table::TableHandle;
 
 /// A call being put together: parts of one kind, for tables of one store. recore_call_add_* adds a part,
@@ -91,13 +91,13 @@ fn add(call: Out<CallHandle>, make: impl FnOnce() -> Result<Parts>) -> Status {
 }
 
 fn set(call: Out<CallHandle>, change: impl FnOnce(&mut Parts) -> Result<()>) -> Status {
-    let no_parts = || Error::InvalidArgument("the call has no parts yet; add one first".into());
+    let no_parts = || error!(InvalidArgument, "the call has no parts yet; add one first");
     guard(|| change(call.shared().get()?.lock().unwrap().parts.as_mut().ok_or_else(no_parts)?))
 }
 
 fn last_read(parts: &mut Parts) -> Result<&mut ReadPart> {
     let last = if let Parts::Read(parts) = parts { parts.last_mut() } else { None };
-    last.ok_or_else(|| Error::InvalidArgument("this option is only for reads".into()))
+    last.ok_or_else(|| error!(InvalidArgument, "this option is only for reads"))
 }
 
 /// Makes a call with no parts.
@@ -261,7 +261,7 @@ pub extern "C" fn recore_call_set_state_in(
 ) -> Status {
     set(call, |parts| {
         let last = if let Parts::Write(parts) = parts { parts.last_mut() } else { None };
-        let write = last.ok_or_else(|| Error::InvalidArgument("this option is only for writes".into()))?;
+        let write = last.ok_or_else(|| error!(InvalidArgument, "this option is only for writes"))?;
         write.state = Some(state.buffer("state", state_len)?);
         Ok(())
     })

@@ -3,9 +3,11 @@
 use std::ffi::c_char;
 use std::time::Duration;
 
+use recore_common::Status;
+
 use super::call::{FutureHandle, Started};
 use super::pointers::{In, Out};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::store::StoreHandle;
 use crate::checkpoints::{list_at, parse_label};
 use crate::store::to_json;

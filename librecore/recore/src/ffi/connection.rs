@@ -2,13 +2,13 @@
 
 use std::ffi::c_char;
 
-use recore_common::Result;
+use recore_common::{Result, Status};
 use recore_transfer::endpoint::{Connection, Descriptor, Direction, Listener, MAX_PIECES, Piece};
 
 use super::call::{FutureHandle, Started, time_of};
 use super::endpoint::{BytesHandle, EndpointHandle, RegionHandle};
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 
 /// Takes connections at an address.
 pub struct ListenerHandle;

@@ -2,12 +2,12 @@
 
 use std::ffi::{c_char, c_void};
 
-use recore_common::Result;
+use recore_common::{Result, Status};
 use recore_transfer::copy::{self, Engine, Span, Stream, Work};
 
 use super::call::{FutureHandle, Started};
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 use crate::registry;
 
 /// A copy engine: it moves batches of bytes in the background. Its lengths are in bytes.

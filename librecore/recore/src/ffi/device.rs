@@ -4,14 +4,14 @@ use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
-use recore_common::{Future, Result, require};
+use recore_common::{Future, Result, Status, require};
 use recore_transfer::copy::Stream;
 use recore_transfer::gpu::{Device, Mirror};
 
 use super::call::CallHandle;
 use super::part::{Buffers, Parts};
 use super::pointers::{In, Out};
-use super::status::{Status, guard};
+use super::status::guard;
 
 /// Where a call's buffers may be, and what orders its copies.
 pub struct Gpu {

@@ -3,11 +3,11 @@
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, Status, error};
 use recore_transfer::endpoint::{Access, Descriptor, Endpoint, Registered};
 
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 
 /// Peers may not use the region.
 pub const RECORE_ACCESS_LOCAL: u32 = 0;
@@ -46,9 +46,7 @@ fn rights(access: u32) -> Result<Access> {
         RECORE_ACCESS_LOCAL => Ok(Access::Local),
         RECORE_ACCESS_READ => Ok(Access::Read),
         RECORE_ACCESS_WRITE => Ok(Access::Write),
-        _ => Err(Error::InvalidArgument(format!(
-            "access is {access}, not RECORE_ACCESS_LOCAL, _READ or _WRITE"
-        ))),
+        _ => Err(error!(InvalidArgument, "access is {access}, not RECORE_ACCESS_LOCAL, _READ or _WRITE")),
     }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
-use recore_engine::{Backend, Result, Table};
+use recore_common::{Result, Status};
+use recore_engine::{Backend, Table};
 
 use super::pointers::{In, Out};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::table::TableHandle;
 use crate::call::try_map;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use recore_common::Future;
 use recore_common::trace::{self, Layer, Span};
-use recore_engine::{Bags, Error, Gradients, Keys, Lookup, Matrix, Missing, Pooling, Result, Write, require};
+use recore_common::{Future, Result, bail, require};
+use recore_engine::{Bags, Gradients, Keys, Lookup, Matrix, Missing, Pooling, Write};
 use recore_transfer::gpu::Array;
 
 use super::pointers::{Buffer, BufferMut, In, Movable};
@@ -117,7 +117,7 @@ impl Part {
             RECORE_POOL_SUM => Pooling::Sum,
             RECORE_POOL_MEAN => Pooling::Mean,
             _ => {
-                return Err(Error::InvalidArgument(format!("mode is {mode}, not RECORE_POOL_SUM or _MEAN")));
+                bail!(InvalidArgument, "mode is {mode}, not RECORE_POOL_SUM or _MEAN");
             }
         };
         self.bags = Some((offsets, pooling));
@@ -210,9 +210,7 @@ impl Parts {
                 parts.extend(more)
             }
             _ => {
-                return Err(Error::InvalidArgument(
-                    "a call's parts must all be of one kind; make a second call".into(),
-                ));
+                bail!(InvalidArgument, "a call's parts must all be of one kind; make a second call");
             }
         }
         Ok(())

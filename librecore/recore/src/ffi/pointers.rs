@@ -7,7 +7,8 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::slice;
 
-use recore_engine::{Error, MatrixMut, Result, require};
+use recore_common::{Result, error, require};
+use recore_engine::MatrixMut;
 use recore_transfer::copy::Span;
 use serde::de::DeserializeOwned;
 
@@ -132,11 +133,11 @@ impl In<c_char> {
         check(what, self.0, 1)?;
         // SAFETY: not null, and the caller ends its text with a NUL.
         let text = unsafe { CStr::from_ptr(self.0) };
-        text.to_str().map_err(|_| Error::InvalidArgument(format!("{what} is not UTF-8")))
+        text.to_str().map_err(|_| error!(InvalidArgument, "{what} is not UTF-8"))
     }
 
     pub fn json<T: DeserializeOwned>(&self, what: &str) -> Result<T> {
-        let invalid = |cause| Error::InvalidArgument(format!("bad {what}: {cause}"));
+        let invalid = |cause| error!(InvalidArgument, "bad {what}: {cause}");
         // Through a value, so that errors name no position in text that a binding wrote.
         let value: serde_json::Value = serde_json::from_str(self.text(what)?).map_err(invalid)?;
         require!(value.is_object(), "{what} must be a JSON object");

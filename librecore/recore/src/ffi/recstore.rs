@@ -2,8 +2,10 @@
 
 use std::ffi::c_char;
 
+use recore_common::Status;
+
 use super::pointers::{In, Out};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::table::TableHandle;
 use crate::recstore;
 

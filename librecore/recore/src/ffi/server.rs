@@ -4,11 +4,11 @@ use std::ffi::c_char;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use recore_common::{Error, interrupt, require};
+use recore_common::{Status, error, interrupt, require};
 use serde::Deserialize;
 
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 use crate::checkpoints::Listed;
 use crate::server::Hosted;
 use crate::store::to_json;
@@ -92,6 +92,6 @@ pub extern "C" fn recore_set_interrupt(is_interrupted: Option<extern "C" fn() ->
     guard(|| {
         require!(is_interrupted.is_some(), "is_interrupted is null");
         let is_first = is_interrupted.is_some_and(interrupt::set);
-        is_first.then_some(()).ok_or_else(|| Error::AlreadyExists("this process has set one already".into()))
+        is_first.then_some(()).ok_or_else(|| error!(AlreadyExists, "this process has set one already"))
     })
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::c_char;
 
+use recore_common::Status;
 use serde_json::json;
 
 use super::pointers::{In, Out};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::table::TableHandle;
 use crate::store::to_json;
 

@@ -3,10 +3,11 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
+use recore_common::Status;
 use recore_engine::Schema;
 
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 use super::table::TableHandle;
 use crate::default;
 use crate::store::{Store, to_json};

@@ -3,11 +3,12 @@
 use std::ffi::c_char;
 use std::sync::{Arc, Mutex};
 
+use recore_common::Status;
 use recore_engine::Scan;
 
 use super::part::{GradientPart, Part, Parts, ReadPart, WritePart};
 use super::pointers::{Handle, In, Out, Owned};
-use super::status::{Status, guard};
+use super::status::guard;
 use crate::store::{Store, Table, to_json};
 
 /// A table: rows of one width under 64-bit keys.

@@ -2,8 +2,10 @@
 
 use std::ffi::c_char;
 
+use recore_common::Status;
+
 use super::pointers::In;
-use super::status::{Status, guard};
+use super::status::guard;
 
 /// Records sampled calls and memory use, as RECORE_TRACE=FILE does, for `recore report`. `options` is a JSON object:
 ///   "path"  the file. An earlier trace there is replaced, unless another process is still adding to it

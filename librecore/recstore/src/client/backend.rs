@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, error, require};
 use recore_engine::{
     Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Optimizer, Position, Scanned,
     Schema, Settings, Step, Table, TableStats, Write, admit,
@@ -106,7 +106,7 @@ impl Backend for Client {
 
     fn stats(&self) -> Result<Map<String, Value>> {
         let widths = match self.rows_by_width() {
-            Err(Error::Unavailable(_)) => None,
+            Err(Error { status: Status::Unavailable, .. }) => None,
             counted => Some(counted?),
         };
         let of_view = |view: &Arc<Table>| {
@@ -154,9 +154,7 @@ impl Backend for Client {
     ) -> Result<Arc<Table>> {
         let view = match self.is_for_operators {
             true => self.table(name)?.filter(|view| view.width() == width).ok_or_else(|| {
-                Error::InvalidArgument(format!(
-                    "a table of this store is named \"{width}/NAME\", not {name:?}"
-                ))
+                error!(InvalidArgument, "a table of this store is named \"{width}/NAME\", not {name:?}")
             })?,
             false => {
                 if self.engine.tables().iter().any(|other| other.name() != name) {
@@ -178,7 +176,7 @@ impl Backend for Client {
         };
         match timed(SIDE, Operation::Init, |_| self.place().register(self.name_of(name), width)) {
             // A reader needs no name.
-            Ok(()) | Err(Error::ReadOnly(_)) => Ok(view),
+            Ok(()) | Err(Error { status: Status::ReadOnly, .. }) => Ok(view),
             Err(cause) => self.engine.drop_table(name).and(Err(cause)),
         }
     }

@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, error};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -57,7 +57,7 @@ impl Service<hyper::Request<Body>> for Sender {
 impl Channel {
     pub async fn open(address: &str, terms: &Terms) -> Result<Self> {
         let origin = format!("http://{address}").parse();
-        let origin = origin.map_err(|_| Error::InvalidArgument("an address must be HOST:PORT".into()))?;
+        let origin = origin.map_err(|_| error!(InvalidArgument, "an address must be HOST:PORT"))?;
         let connect = async {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
@@ -70,8 +70,7 @@ impl Channel {
             io::Result::Ok((Sender(sender), socket))
         };
         let connected = timeout(terms.timeout, connect).await.map_err(|_| late(terms))?;
-        let (sender, socket) =
-            connected.map_err(|cause| Error::Disconnected(format!("cannot connect: {cause}")))?;
+        let (sender, socket) = connected.map_err(|cause| error!(Disconnected, "cannot connect: {cause}"))?;
         let grpc = Grpc::with_origin(sender, origin).max_decoding_message_size(i32::MAX as usize);
         Ok(Self { grpc, socket, terms: terms.clone() })
     }
@@ -99,25 +98,25 @@ impl Channel {
 }
 
 pub fn malformed(cause: &dyn std::fmt::Display) -> Error {
-    Error::Disconnected(format!("the reply is malformed: {cause}"))
+    error!(Disconnected, "the reply is malformed: {cause}")
 }
 
 fn late(terms: &Terms) -> Error {
-    Error::Deadline(format!("no answer within {:?}", terms.timeout))
+    error!(Deadline, "no answer within {:?}", terms.timeout)
 }
 
 fn error(status: Status) -> Error {
-    let text = status.message().into();
+    let text = status.message();
     match status.code() {
         // The server did not say it: the connection failed.
-        _ if status.source().is_some() => Error::Disconnected(format!("gRPC failed: {text}")),
-        Code::InvalidArgument => Error::InvalidArgument(text),
-        Code::ResourceExhausted => Error::OutOfMemory(text),
-        Code::Unauthenticated => Error::Denied(text),
-        Code::PermissionDenied => Error::ReadOnly(text),
-        Code::DataLoss => Error::Damaged(text),
-        Code::DeadlineExceeded => Error::Deadline(text),
-        Code::Unimplemented => Error::Unavailable(text),
-        code => Error::Disconnected(format!("gRPC gave {code:?}: {text}")),
+        _ if status.source().is_some() => error!(Disconnected, "gRPC failed: {text}"),
+        Code::InvalidArgument => error!(InvalidArgument, "{text}"),
+        Code::ResourceExhausted => error!(OutOfMemory, "{text}"),
+        Code::Unauthenticated => error!(Denied, "{text}"),
+        Code::PermissionDenied => error!(ReadOnly, "{text}"),
+        Code::DataLoss => error!(Damaged, "{text}"),
+        Code::DeadlineExceeded => error!(Deadline, "{text}"),
+        Code::Unimplemented => error!(Unavailable, "{text}"),
+        code => error!(Disconnected, "gRPC gave {code:?}: {text}"),
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use bytemuck::cast_slice;
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, bail, require};
 
 use super::lane::Link;
 use crate::payload::Item;
@@ -35,7 +35,9 @@ pub async fn update(link: &Link, name: &str, grads: &[Item<'_>], lr: f64) -> Res
     let before = rows_of(link, grads).await?;
     let mut known = grads.iter().zip(&before).filter(|(_, row)| !row.is_empty());
     let has_rows = known.clone().next().is_some();
-    known.try_for_each(|(grad, row)| check_width(grad, row).map_err(Error::InvalidArgument))?;
+    known.try_for_each(|(grad, row)| {
+        check_width(grad, row).map_err(|why| Error::new(Status::InvalidArgument, why))
+    })?;
     if has_rows && !updates_in_place(link, name).await? {
         // Such an engine is sound for only one client at a time, so no step can come between.
         let rows: Vec<_> = grads.iter().zip(&before).map(|(it, row)| descend(row, it, lr as f32)).collect();
@@ -79,14 +81,15 @@ async fn updates_in_place(link: &Link, name: &str) -> Result<bool> {
 
 fn check_kept(item: &Item, row: &[u8], is_dropped: bool) -> Result<()> {
     if !row.is_empty() {
-        check_width(item, row).map_err(Error::Incomplete)?;
+        check_width(item, row).map_err(|why| Error::new(Status::Incomplete, why))?;
     }
     if is_dropped {
-        return Err(Error::Incomplete(format!(
+        bail!(
+            Incomplete,
             "it dropped the row of key {}, as RecStore's own server does when it is full; raise its capacity, or \
              run `recore serve` in its place",
             item.key
-        )));
+        );
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::pin::pin;
 
 use bytemuck::cast_slice;
 use futures_util::future::join_all;
-use recore_common::{Error, Result, interrupt, require};
+use recore_common::{Error, Result, Status, error, interrupt, require};
 use recore_engine::{Optimizer, Position};
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
@@ -51,7 +51,7 @@ impl Lane {
 
     pub fn connect(servers: &[String], terms: &Terms) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| Error::Io(format!("cannot start a client: {cause}")))?;
+        let runtime = runtime.map_err(|cause| error!(Disk, "cannot start a client: {cause}"))?;
         let open = async |(shard, address): (usize, &String)| {
             Link::open(shard, address, terms).await.map_err(|cause| at(shard, address, cause))
         };
@@ -120,11 +120,12 @@ fn check_layout(noted: Layout, own: Layout) -> Result<()> {
 
 /// For a server that has the row of another's key.
 pub fn misplaced(key: u64) -> Result<()> {
-    Err(Error::InvalidArgument(format!(
+    Err(error!(
+        InvalidArgument,
         "it has the key {key}, which the hash puts elsewhere. If RecStore's operators wrote the rows, they are all \
          here: give only this server, as \"num_shards\": 1 in distributed_client does. Otherwise give the order \
          and the hash that they were written with"
-    )))
+    ))
 }
 
 impl Link {
@@ -140,8 +141,8 @@ impl Link {
             updates_in_place: Cell::new(false),
         };
         let first = link.get(LAYOUT, Some(Ask::Survey)).await.map_err(|cause| match cause {
-            Error::Disconnected(text) => {
-                Error::Disconnected(format!("{text}; is it a gRPC server with no TLS?"))
+            Error { status: Status::Disconnected, message: text } => {
+                error!(Disconnected, "{text}; is it a gRPC server with no TLS?")
             }
             other => other,
         })?;

@@ -17,7 +17,7 @@ use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use recore_cluster::JsonObject;
-use recore_common::{Error, Result, Workers, require};
+use recore_common::{Error, Result, Workers, error, require};
 use recore_engine::{Backend, Engine, Kernels, Lookup, Optimizer, PARTITIONS, Position};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -80,13 +80,14 @@ struct Options {
 }
 
 fn cannot(what: &str) -> Error {
-    Error::Unavailable(format!("RecStore's protocol cannot {what}"))
+    error!(Unavailable, "RecStore's protocol cannot {what}")
 }
 
 fn refused_update(name: &str) -> Error {
-    Error::InvalidArgument(format!(
+    error!(
+        InvalidArgument,
         "the update was refused: either table {name:?} was never initialized, or a gradient is not of its row's width"
-    ))
+    )
 }
 
 /// The token goes as it is, so RECORE_TOKEN, which recore's own protocol never sends, is not read.
@@ -98,8 +99,7 @@ fn terms(timeout: Option<f64>, token: Option<String>) -> Result<Terms> {
     );
     let token = token.or(env::var("RECSTORE_TOKEN").ok()).filter(|token| !token.is_empty());
     let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
-    let authorization =
-        authorization.map_err(|_| Error::InvalidArgument("a token must be one line".into()))?;
+    let authorization = authorization.map_err(|_| error!(InvalidArgument, "a token must be one line"))?;
     Ok(Terms { timeout: Duration::from_secs_f64(seconds), authorization })
 }
 
@@ -108,10 +108,8 @@ impl Client {
     pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
         let defaults = json!({"transport": "grpc", "wire": "f32", "recover": false, "gradient_scale": 1.0});
         options.retain(|name, value| !value.is_null() && *value != defaults[name]);
-        let Options { servers, hash, timeout, token } =
-            serde_json::from_value(options.into()).map_err(|cause| {
-                Error::InvalidArgument(format!("bad options for RecStore's protocol: {cause}"))
-            })?;
+        let Options { servers, hash, timeout, token } = serde_json::from_value(options.into())
+            .map_err(|cause| error!(InvalidArgument, "bad options for RecStore's protocol: {cause}"))?;
         require!(
             (1..=PARTITIONS).contains(&servers.len()),
             "a store has 1 to {PARTITIONS} servers, not {}",

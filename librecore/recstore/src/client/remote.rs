@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, Status, error, require};
 use recore_engine::{Optimizer, Position};
 use serde_json::{Value, json};
 
@@ -44,7 +44,13 @@ pub struct Remote {
 
 /// Whether the server may have done what it was asked.
 fn is_unsure(cause: &Error) -> bool {
-    matches!(cause, Error::Disconnected(_) | Error::Deadline(_) | Error::Interrupted(_) | Error::Damaged(_))
+    matches!(
+        cause,
+        Error { status: Status::Disconnected, .. }
+            | Error { status: Status::Deadline, .. }
+            | Error { status: Status::Interrupted, .. }
+            | Error { status: Status::Damaged, .. }
+    )
 }
 
 impl Remote {
@@ -82,7 +88,7 @@ impl Remote {
             return Ok(alone);
         }
         match Lane::open(&self.given, &self.terms)?.place(&self.given) {
-            Ok(()) | Err(Error::ReadOnly(_)) => Ok(self.given.clone()),
+            Ok(()) | Err(Error { status: Status::ReadOnly, .. }) => Ok(self.given.clone()),
             Err(cause) => Err(cause),
         }
     }
@@ -134,9 +140,10 @@ impl Remote {
                 Ok(())
             });
             result.map(drop).map_err(|cause| match has_begun.get() || is_unsure(&cause) {
-                true => Error::Incomplete(format!(
+                true => error!(
+                    Incomplete,
                     "any of the rows may have changed, and nothing was tried again: {cause}"
-                )),
+                ),
                 false => cause,
             })
         })
@@ -159,7 +166,7 @@ async fn check_absent(link: &Link, sharding: &Sharding, missing: &[u64]) -> Resu
     let (keys, mut stray) = (Vec::from_iter(others.take(sharding.keys_per_request).copied()), None);
     match link.read(&keys, |at, row| stray = stray.or((!row.is_empty()).then_some(keys[at]))).await {
         // It has been given its layout since.
-        Err(Error::InvalidArgument(_)) if link.is_ours => Ok(()),
+        Err(Error { status: Status::InvalidArgument, .. }) if link.is_ours => Ok(()),
         read => read.and_then(|()| stray.map_or(Ok(()), misplaced)),
     }
 }
@@ -254,9 +261,9 @@ impl Place for Remote {
             link.channel.call::<CommandResponse>(Method::Command, request).await?;
             match link.is_ours || link.ask::<u64>(Ask::Note { key: LAYOUT }).await? == 0 {
                 true => Ok(()),
-                false => Err(Error::Unavailable(
-                    "it kept its rows: RecStore's own server cannot be cleared".into(),
-                )),
+                false => {
+                    Err(error!(Unavailable, "it kept its rows: RecStore's own server cannot be cleared"))
+                }
             }
         };
         let result = self.with_lane(|lane| lane.place(self.sharding()?).and_then(|()| lane.on_all(clear)));

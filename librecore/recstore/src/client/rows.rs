@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use recore_common::{Error, Result, require};
+use recore_common::{Result, bail, require};
 use recore_engine::{Keys, Lookup, Step, Write, add_scaled, with_room};
 
 use super::{Place, cannot};
@@ -60,9 +60,10 @@ fn read_if(
         misfit = misfit.or((found[at] && !fits(row.len() / 4)).then_some((asked[at], row.len() / 4)));
     })?;
     if let Some((key, actual)) = misfit {
-        return Err(Error::InvalidArgument(format!(
+        bail!(
+            InvalidArgument,
             "the row of key {key} has width {actual}, not {width}; make the table with that width"
-        )));
+        );
     }
     let row_of = |at: usize| mentions[at].map(|number| &rows[number * width..][..width]);
     for at in 0..keys.rows() {

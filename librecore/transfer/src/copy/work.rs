@@ -7,7 +7,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, bail, require};
 
 /// Past what any machine can address.
 const MAX_BYTES: usize = 1 << 56;
@@ -265,10 +265,11 @@ fn check_rows(
     let (indices, table_rows) =
         (collect(given.iter().map(|&index| index as usize))?, table.bytes / row_bytes);
     if let Some(at) = indices.iter().position(|&index| index >= table_rows) {
-        return Err(Error::InvalidArgument(format!(
+        bail!(
+            InvalidArgument,
             "indices[{at}] is {}, but the table has {table_rows} rows",
             indices[at] as i64
-        )));
+        );
     }
     Ok((Rows { table: table.address, table_rows, packed: packed.address, row_bytes }, indices))
 }

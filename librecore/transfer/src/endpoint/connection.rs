@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use recore_common::{Error, Future, Result, require};
+use recore_common::{Future, Result, error, require};
 use serde_json::{Value, json};
 
 use super::descriptor::fits;
@@ -105,7 +105,7 @@ impl Connection {
         Ok(())
     }
 
-    /// The next message, or `Error::Pending` after `time`.
+    /// The next message, or `Status::Pending` after `time`.
     pub fn receive(&self, time: Duration) -> Result<Vec<u8>> {
         let (message, credit) = self.stream.line.receive(time)?;
         credit.inspect(|&credit| self.stream.return_credit(credit));
@@ -141,9 +141,10 @@ fn check_local(endpoint: &Endpoint, local: &Registered, pieces: &[Piece]) -> Res
     require!(pieces.len() <= MAX_PIECES, "a batch has at most {MAX_PIECES} pieces; got {}", pieces.len());
     let size = local.descriptor().len;
     match pieces.iter().find(|piece| !fits((piece.local, piece.len), size)) {
-        Some(Piece { local, len, .. }) => Err(Error::InvalidArgument(format!(
+        Some(Piece { local, len, .. }) => Err(error!(
+            InvalidArgument,
             "{len} bytes at offset {local} lie outside the local region of {size}"
-        ))),
+        )),
         None => Ok(()),
     }
 }

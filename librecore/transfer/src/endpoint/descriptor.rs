@@ -1,6 +1,6 @@
 //! What a peer needs in order to use a region. It is the same on every transport.
 
-use recore_common::{Error, Result};
+use recore_common::{Result, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::Direction;
@@ -49,7 +49,7 @@ impl Descriptor {
             })
         };
         parsed().ok_or_else(|| {
-            Error::InvalidArgument(format!("these {} bytes are no descriptor of this release's", bytes.len()))
+            error!(InvalidArgument, "these {} bytes are no descriptor of this release's", bytes.len())
         })
     }
 
@@ -61,16 +61,16 @@ impl Descriptor {
     ) -> Result<()> {
         match (self.access, direction) {
             (Access::Local, _) => {
-                return Err(Error::Denied("the region is not open to peers: its access is local".into()));
+                bail!(Denied, "the region is not open to peers: its access is local");
             }
-            (Access::Read, Direction::Write) => return Err(Error::Denied("the region is read-only".into())),
+            (Access::Read, Direction::Write) => bail!(Denied, "the region is read-only"),
             _ => {}
         }
         match ranges.find(|&range| !fits(range, self.len)) {
-            Some((offset, len)) => Err(Error::Denied(format!(
-                "{len} bytes at offset {offset} lie outside the remote region of {}",
-                self.len
-            ))),
+            Some((offset, len)) => Err(error!(
+                Denied,
+                "{len} bytes at offset {offset} lie outside the remote region of {}", self.len
+            )),
             None => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Instant;
 
-use recore_common::{Error, Result, spawn};
+use recore_common::{Result, error, spawn};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, socket_with};
@@ -45,7 +45,7 @@ fn look_up(address: &str, deadline: Instant, waiter: &mut Waiter) -> Result<Vec<
     while answer == Err(RecvTimeoutError::Timeout)
         && waiter.turn(deadline, |time| answer = receiver.recv_timeout(time))?
     {}
-    answer.map_err(|_| Error::Deadline(format!("the host of {address:?} was not found in time")))?
+    answer.map_err(|_| error!(Deadline, "the host of {address:?} was not found in time"))?
 }
 
 fn start(address: SocketAddr) -> io::Result<TcpStream> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 use sha2::{Digest, Sha256};
 
 use super::stream::Socket;
@@ -26,7 +26,7 @@ impl Endpoint {
             !self.is_private() || candidates.iter().all(|it| it.ip().is_loopback()),
             "other hosts can reach {address}, so the endpoint needs a token, or insecure set to true"
         );
-        let refused = |cause| Error::Unavailable(format!("cannot listen at {address}: {cause}"));
+        let refused = |cause| error!(Unavailable, "cannot listen at {address}: {cause}");
         let socket = TcpListener::bind(&candidates[..]).map_err(refused)?;
         _ = rustix::net::listen(&socket, 4096);
         let address = socket.local_addr().map_err(refused)?;
@@ -59,7 +59,7 @@ impl Endpoint {
             (None, None) => Ok(false),
             (token, _) if is(token) => Ok(false),
             (_, read_token) if is(read_token) => Ok(true),
-            _ => Err(Error::Denied("the token is wrong or missing".into())),
+            _ => Err(error!(Denied, "the token is wrong or missing")),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hmac::{Hmac, Mac};
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, bail, error};
 use rustix::event::PollFlags;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with, sockopt};
 use serde::{Deserialize, Serialize};
@@ -83,15 +83,12 @@ fn greet(endpoint: &Endpoint, talk: &mut Talk) -> Result<(Vec<Transport>, bool)>
         Hello { versions: vec![VERSION], nonce: random_text(), transports, channel: talk.is_for_channel() };
     let theirs: Hello = talk.agree(Ok(&mine))?;
     if !theirs.versions.contains(&VERSION) {
-        return Err(Error::Unavailable(format!(
-            "{} has only protocol versions {:?}",
-            talk.peer, theirs.versions
-        )));
+        bail!(Unavailable, "{} has only protocol versions {:?}", talk.peer, theirs.versions);
     }
     if theirs.channel != mine.channel {
         let kind = |channel| if channel { "a recore server" } else { "an endpoint's listener" };
         let (found, wanted) = (kind(theirs.channel), kind(mine.channel));
-        return Err(Error::Unavailable(format!("{} is {found}, not {wanted}", talk.peer)));
+        bail!(Unavailable, "{} is {found}, not {wanted}", talk.peer);
     }
     let nonces = if talk.is_client() { [&mine.nonce, &theirs.nonce] } else { [&theirs.nonce, &mine.nonce] };
     let is_read_only = prove_token(talk, endpoint, nonces)?;
@@ -99,10 +96,7 @@ fn greet(endpoint: &Endpoint, talk: &mut Talk) -> Result<(Vec<Transport>, bool)>
     candidates.retain(|it| theirs.transports.contains(&it.to_string()));
     if candidates.is_empty() {
         let [mine, theirs] = [mine, theirs].map(|hello| hello.transports.join(" or "));
-        return Err(Error::Unavailable(format!(
-            "this side takes only {mine}, and {} only {theirs}",
-            talk.peer
-        )));
+        bail!(Unavailable, "this side takes only {mine}, and {} only {theirs}", talk.peer);
     }
     Ok((candidates, is_read_only))
 }
@@ -121,7 +115,7 @@ fn choose<T>(
             Err(cause) if talk.is_broken => return Err(cause),
             Err(cause) => {
                 passed_over.insert(transport.to_string(), cause.to_string());
-                failure = Some(Error::Unavailable(format!("no {transport} to {}: {cause}", talk.peer)));
+                failure = Some(error!(Unavailable, "no {transport} to {}: {cause}", talk.peer));
             }
         }
     }
@@ -144,7 +138,7 @@ fn prove_token(talk: &mut Talk, endpoint: &Endpoint, nonces: [&String; 2]) -> Re
     let check = |side, given: Vec<u8>| {
         let proved =
             tokens.into_iter().flatten().find(|token| proof(side, token).verify_slice(&given).is_ok());
-        proved.ok_or_else(|| Error::Denied("the token is wrong, or only one side has one".into()))
+        proved.ok_or_else(|| error!(Denied, "the token is wrong, or only one side has one"))
     };
     if talk.is_client() {
         talk.agree::<_, ()>(Ok(give("client", token.unwrap_or_default())))?;
@@ -179,7 +173,7 @@ fn establish(
 
 /// The listener sends the file before the first step, so the client does not wait for it.
 fn share_slots(talk: &mut Talk, socket: &Socket) -> Result<Slots> {
-    let unshared = || Error::Unavailable("the channel's memory could not be passed on".into());
+    let unshared = || error!(Unavailable, "the channel's memory could not be passed on");
     let slots = if talk.is_client() {
         talk.agree::<_, ()>(Ok(()))?;
         let has_come = poll(socket, PollFlags::IN, Duration::ZERO);
@@ -199,7 +193,7 @@ fn share_slots(talk: &mut Talk, socket: &Socket) -> Result<Slots> {
 /// the client also brings a ticket.
 fn meet_on_this_host(talk: &mut Talk) -> Result<UnixStream> {
     let apart = |cause: io::Error| {
-        Error::Unavailable(format!("the two sides are not one user's, on one host and network ({cause})"))
+        error!(Unavailable, "the two sides are not one user's, on one host and network ({cause})")
     };
     let socket = if talk.is_client() {
         let (name, ticket): (String, String) = talk.agree(Ok(()))?;

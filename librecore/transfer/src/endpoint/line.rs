@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, bail, error};
 
 use super::rdma::Events;
 use super::stream::Socket;
@@ -111,7 +111,7 @@ impl Line {
 
     /// Later calls say that this side closed it, whatever came before.
     pub fn close(&self) {
-        let closed = Error::Closed(format!("the connection to {} is closed", self.peer));
+        let closed = error!(Closed, "the connection to {} is closed", self.peer);
         self.end(closed.clone());
         let mut state = self.lock();
         (state.end, state.inbox) = (Some(closed), VecDeque::new());
@@ -145,9 +145,10 @@ impl Line {
             return deadline;
         }
         let (peer, timeout) = (&self.peer, self.timeout);
-        self.end(Error::Deadline(format!(
+        self.end(error!(
+            Deadline,
             "a transfer with {peer} took over {timeout:?}, so its connection was ended"
-        )));
+        ));
         None
     }
 
@@ -169,10 +170,7 @@ impl Line {
         let mut state = self.wait(time, has_room);
         state.end.clone().map_or(Ok(()), Err)?;
         if !has_room(&state) {
-            return Err(Error::Pending(format!(
-                "{} has not received its messages, so no more was sent",
-                self.peer
-            )));
+            bail!(Pending, "{} has not received its messages, so no more was sent", self.peer);
         }
         state.outgoing += cost(bytes);
         state.sent_count += 1;
@@ -190,7 +188,7 @@ impl Line {
     /// The next message, and any credit that is now due to the peer. Those that came outlast the line.
     pub fn receive(&self, time: Duration) -> Result<(Vec<u8>, Option<usize>)> {
         let mut state = self.wait(time, |state| !state.inbox.is_empty());
-        let none = || Error::Pending(format!("no message has come from {}", self.peer));
+        let none = || error!(Pending, "no message has come from {}", self.peer);
         let message = state.inbox.pop_front().ok_or_else(|| state.end.clone().unwrap_or_else(none))?;
         state.received += cost(message.len());
         let credit = (state.received >= CREDIT_BATCH).then(|| std::mem::take(&mut state.received));
@@ -212,14 +210,13 @@ impl Line {
     fn end_if_complete(&self, state: MutexGuard<State>) {
         if state.last.is_some_and(|last| state.delivered_count >= last) {
             drop(state);
-            self.end(Error::Disconnected(format!("{} has closed the connection", self.peer)));
+            self.end(error!(Disconnected, "{} has closed the connection", self.peer));
         }
     }
 
     /// After a goodbye.
     pub fn wait_for_end(&self) -> Result<()> {
-        let late =
-            || Error::Deadline(format!("{} did not answer, and may not have its last messages", self.peer));
+        let late = || error!(Deadline, "{} did not answer, and may not have its last messages", self.peer);
         self.wait(self.timeout, |_| false).end.as_ref().map(drop).ok_or_else(late)
     }
 }

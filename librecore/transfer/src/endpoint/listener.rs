@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, contain_panic, spawn};
+use recore_common::{Result, contain_panic, error, spawn};
 
 use super::fork::Unshared;
 use super::talk::Talk;
@@ -95,15 +95,15 @@ impl<T> Listener<T> {
         self.address
     }
 
-    /// The next connection whose handshake has succeeded, or `Error::Pending` after `time`.
+    /// The next connection whose handshake has succeeded, or `Status::Pending` after `time`.
     pub fn accept(&self, time: Duration) -> Result<T> {
         let Shared { state, changed, .. } = &*self.shared;
         let is_idle = |state: &mut State<T>| state.ready.is_empty() && !state.is_closed;
         let mut state = changed.wait_timeout_while(state.lock().unwrap(), time, is_idle).unwrap().0;
         changed.notify_all();
         state.ready.pop_front().ok_or_else(|| match state.is_closed {
-            true => Error::Closed(format!("the listener at {} is closed", self.address)),
-            false => Error::Pending(format!("no one has connected to {}", self.address)),
+            true => error!(Closed, "the listener at {} is closed", self.address),
+            false => error!(Pending, "no one has connected to {}", self.address),
         })
     }
 

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use recore_common::{Error, Result, cgroup};
+use recore_common::{Result, cgroup, error};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
@@ -33,8 +33,7 @@ fn file_len(len: usize) -> usize {
 impl Mapping {
     /// New zeros. Also gives their file, if the kernel can keep whoever gets it to `access`.
     pub fn new(len: usize, access: Access) -> Result<(Self, Option<OwnedFd>)> {
-        let refused =
-            |cause: String| Error::OutOfMemory(format!("cannot allocate {len} shared bytes: {cause}"));
+        let refused = |cause: String| error!(OutOfMemory, "cannot allocate {len} shared bytes: {cause}");
         // The kernel would take any size, and kill a process once too much of it was touched.
         if len as u64 > most_bytes() {
             return Err(refused("the machine, or this process's cgroup, has less memory".into()));
@@ -95,7 +94,7 @@ impl Mapping {
             copy.copy_from_nonoverlapping(here, size);
             mremap_fixed(copy, size, size, MremapFlags::MAYMOVE, here).inspect_err(|_| _ = munmap(copy, size))
         };
-        let refused = |cause| Error::OutOfMemory(format!("the region is closed, but still shared: {cause}"));
+        let refused = |cause| error!(OutOfMemory, "the region is closed, but still shared: {cause}");
         replace().map(drop).map_err(refused)
     }
 

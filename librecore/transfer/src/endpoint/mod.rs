@@ -36,8 +36,15 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 use serde_json::{Value, json};
+
+use dial::dial;
+use region::Regions;
+use talk::Talk;
+use tls::Tls;
+use wait::Waiter;
+use watchdog::Watchdog;
 
 pub use channel::{Channel, Closer, Frame, MAX_FRAME_BYTES, WINDOW};
 pub use connection::Connection;
@@ -47,13 +54,6 @@ pub use listener::Listener;
 pub use options::{Options, Transport};
 pub use region::{Region, Registered};
 pub use transfer::{Direction, MAX_PIECES, Piece};
-
-use dial::dial;
-use region::Regions;
-use talk::Talk;
-use tls::Tls;
-use wait::Waiter;
-use watchdog::Watchdog;
 
 /// A set of regions, and the settings of the connections through which peers reach them.
 pub struct Endpoint {
@@ -129,7 +129,7 @@ fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     let port = address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     require!(port.is_some(), "an address must be HOST:PORT, or :PORT for loopback; got {address:?}");
     let whole = if address.rfind(':') == Some(0) { format!("127.0.0.1{address}") } else { address.into() };
-    let unknown = |cause| Error::Disconnected(format!("cannot find the host of {address:?}: {cause}"));
+    let unknown = |cause| error!(Disconnected, "cannot find the host of {address:?}: {cause}");
     let found: Vec<_> = whole.to_socket_addrs().map_err(|cause| unknown(cause.to_string()))?.collect();
     if found.is_empty() { Err(unknown("it has no address".into())) } else { Ok(found) }
 }

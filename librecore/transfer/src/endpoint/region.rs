@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, bail, error, require};
 
 use super::descriptor::fits;
 use super::mapping::Mapping;
@@ -60,7 +60,7 @@ impl Region {
 
     pub(super) fn check_on_host(&self) -> Result<()> {
         let cause = "a region of device memory can be used only over RDMA";
-        if self.dmabuf().is_some() { Err(Error::Unavailable(cause.into())) } else { Ok(()) }
+        if self.dmabuf().is_some() { Err(error!(Unavailable, "{cause}")) } else { Ok(()) }
     }
 
     pub(super) fn share_file(&self) -> Option<Arc<OwnedFd>> {
@@ -73,7 +73,7 @@ impl Region {
     pub fn start_use(self: &Arc<Self>) -> Result<Use> {
         let mut state = self.state.lock().unwrap();
         if state.is_closed {
-            return Err(Error::Closed("the region is closed".into()));
+            bail!(Closed, "the region is closed");
         }
         state.uses += 1;
         Ok(Use(self.clone()))
@@ -199,7 +199,7 @@ impl Regions {
 }
 
 pub(super) fn gone() -> Error {
-    Error::Denied("the descriptor's region has been closed or freed, or is another endpoint's".into())
+    error!(Denied, "the descriptor's region has been closed or freed, or is another endpoint's")
 }
 
 fn check_range(address: usize, len: usize) -> Result<()> {

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status, bail, error};
 use rustix::event::PollFlags;
 use rustix::net::{RecvFlags, recv};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -86,7 +86,7 @@ impl Talk {
     pub fn agree<T: Serialize, U: DeserializeOwned>(&mut self, mine: Result<T>) -> Result<U> {
         let step = match &mine {
             Ok(value) => Step::Ok(value),
-            Err(Error::Denied(cause)) => Step::Denied(cause.clone()),
+            Err(Error { status: Status::Denied, message: cause }) => Step::Denied(cause.clone()),
             Err(cause) => Step::Unavailable(cause.to_string()),
         };
         let theirs = self.swap(&step).inspect_err(|_| self.is_broken = true);
@@ -94,8 +94,8 @@ impl Talk {
         let (theirs, _, peer) = (theirs?, mine?, &self.peer);
         match theirs {
             Step::Ok(value) => Ok(value),
-            Step::Denied(cause) => Err(Error::Denied(format!("at {peer}, {cause}"))),
-            Step::Unavailable(cause) => Err(Error::Unavailable(format!("at {peer}, {cause}"))),
+            Step::Denied(cause) => Err(error!(Denied, "at {peer}, {cause}")),
+            Step::Unavailable(cause) => Err(error!(Unavailable, "at {peer}, {cause}")),
         }
     }
 
@@ -109,12 +109,9 @@ impl Talk {
         if first[0] == MAGIC[0] {
             self.wire.tls = None;
             if self.is_client {
-                return Err(Error::Unavailable(format!(
-                    "this side has tls set, but {} has no TLS",
-                    self.peer
-                )));
+                bail!(Unavailable, "this side has tls set, but {} has no TLS", self.peer);
             }
-            let refusal = Error::Unavailable("the server takes only TLS, so its clients need tls set".into());
+            let refusal = error!(Unavailable, "the server takes only TLS, so its clients need tls set");
             return self.agree::<(), IgnoredAny>(Err(refusal)).map(drop);
         }
         while self.wire.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
@@ -137,7 +134,7 @@ impl Talk {
 
     fn foreign(&self) -> Error {
         match self.is_for_channel {
-            true => Error::Unavailable(format!("{} is not a recore server", self.peer)),
+            true => error!(Unavailable, "{} is not a recore server", self.peer),
             false => lost(&self.peer, &io::Error::other("it is not a recore endpoint")),
         }
     }
@@ -146,7 +143,7 @@ impl Talk {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let mut parts = &mut [IoSlice::new(bytes)][..];
         match self.persist(PollFlags::OUT, |wire| wire.write(&mut parts)) {
-            Err(Error::Disconnected(_)) => Ok(()),
+            Err(Error { status: Status::Disconnected, .. }) => Ok(()),
             result => result,
         }
     }
@@ -188,18 +185,18 @@ pub fn lost(peer: &str, cause: &io::Error) -> Error {
     match cause.kind() {
         ErrorKind::TimedOut | ErrorKind::WouldBlock => late(peer),
         ErrorKind::UnexpectedEof => gone(peer),
-        _ => Error::Disconnected(format!("no connection to {peer}: {cause}")),
+        _ => error!(Disconnected, "no connection to {peer}: {cause}"),
     }
 }
 
 pub fn late(peer: &str) -> Error {
-    Error::Deadline(format!("{peer} did not answer in time"))
+    error!(Deadline, "{peer} did not answer in time")
 }
 
 pub fn gone(peer: &str) -> Error {
-    Error::Disconnected(format!("{peer} has closed the connection, or died"))
+    error!(Disconnected, "{peer} has closed the connection, or died")
 }
 
 pub fn broken_rule(peer: &str, rule: &str) -> Error {
-    Error::Disconnected(format!("{peer} broke the protocol: {rule}"))
+    error!(Disconnected, "{peer} broke the protocol: {rule}")
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, error, require};
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
@@ -62,14 +62,14 @@ impl Tls {
     }
 
     pub fn accept(&self) -> Result<Connection> {
-        let missing = || Error::InvalidArgument("to listen, tls needs a certificate and a key".into());
+        let missing = || error!(InvalidArgument, "to listen, tls needs a certificate and a key");
         ServerConnection::new(self.listener.clone().ok_or_else(missing)?)
             .map(Into::into)
             .map_err(cannot_start)
     }
 
     pub fn connect(&self, address: &str) -> Result<Connection> {
-        let missing = || Error::InvalidArgument("to connect, tls needs the ca that signed the server".into());
+        let missing = || error!(InvalidArgument, "to connect, tls needs the ca that signed the server");
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let host = if host.is_empty() { "127.0.0.1" } else { host };
         let name = self.name.clone().map_or_else(|| server_name(host), Ok)?;
@@ -138,17 +138,16 @@ fn read_pem<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>> {
 }
 
 fn server_name(name: &str) -> Result<ServerName<'static>> {
-    let malformed =
-        |_| Error::InvalidArgument(format!("tls needs a host's name or IP address; got {name:?}"));
+    let malformed = |_| error!(InvalidArgument, "tls needs a host's name or IP address; got {name:?}");
     name.to_owned().try_into().map_err(malformed)
 }
 
 fn unusable(path: &Path, cause: impl Display) -> Error {
-    Error::InvalidArgument(format!("tls cannot use {}: {cause}", path.display()))
+    error!(InvalidArgument, "tls cannot use {}: {cause}", path.display())
 }
 
 fn cannot_start(cause: rustls::Error) -> Error {
-    Error::Unavailable(format!("cannot start TLS: {cause}"))
+    error!(Unavailable, "cannot start TLS: {cause}")
 }
 
 /// If it was TLS that ended a handshake, why. No retry would cure it.
@@ -156,13 +155,14 @@ pub fn refusal(peer: &str, cause: &io::Error) -> Option<Error> {
     use rustls::AlertDescription::*;
     use rustls::Error::{AlertReceived, InvalidCertificate};
     Some(match cause.get_ref()?.downcast_ref()? {
-        InvalidCertificate(cause) if cause.to_string().contains("CaUsedAsEndEntity") => Error::Denied(
-            format!("the certificate of {peer} is an authority's; make it with basicConstraints=CA:FALSE"),
+        InvalidCertificate(cause) if cause.to_string().contains("CaUsedAsEndEntity") => error!(
+            Denied,
+            "the certificate of {peer} is an authority's; make it with basicConstraints=CA:FALSE"
         ),
-        InvalidCertificate(cause) => Error::Denied(format!("the certificate of {peer} is refused: {cause}")),
-        AlertReceived(CertificateRequired) => Error::Denied(format!(
-            "{peer} takes only clients with a certificate; set tls's certificate and key"
-        )),
+        InvalidCertificate(cause) => error!(Denied, "the certificate of {peer} is refused: {cause}"),
+        AlertReceived(CertificateRequired) => {
+            error!(Denied, "{peer} takes only clients with a certificate; set tls's certificate and key")
+        }
         AlertReceived(
             alert @ (AccessDenied
             | BadCertificate
@@ -172,7 +172,7 @@ pub fn refusal(peer: &str, cause: &io::Error) -> Option<Error> {
             | DecryptError
             | UnknownCA
             | UnsupportedCertificate),
-        ) => Error::Denied(format!("{peer} has refused this side's certificate: {alert:?}")),
-        cause => Error::Unavailable(format!("no TLS with {peer}: {cause}")),
+        ) => error!(Denied, "{peer} has refused this side's certificate: {alert:?}"),
+        cause => error!(Unavailable, "no TLS with {peer}: {cause}"),
     })
 }

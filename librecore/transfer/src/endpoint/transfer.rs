@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use recore_common::{Error, Future, Result};
+use recore_common::{Future, Result, error};
 
 use super::line::{Place, Watch};
 use super::region::Use;
@@ -59,7 +59,7 @@ pub(super) struct Outcome {
 
 impl Drop for Outcome {
     fn drop(&mut self) {
-        let abandoned = || Err(Error::Disconnected("the connection ended during the transfer".into()));
+        let abandoned = || Err(error!(Disconnected, "the connection ended during the transfer"));
         self.future.complete(self.result.take().unwrap_or_else(abandoned));
     }
 }

@@ -4,7 +4,7 @@
 use std::fs::read_to_string;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with,
 };
@@ -25,10 +25,10 @@ fn check_among(socket: &TcpStream, users: &[u32]) -> Result<()> {
     if user.map_or_else(|| !lists_sockets(), |user| users.contains(&user)) {
         return Ok(());
     }
-    Err(Error::Denied(
+    Err(error!(
+        Denied,
         "a listener without a token takes only its own user's processes; give both sides a token, or set the \
          listener's insecure"
-            .into(),
     ))
 }
 
@@ -96,7 +96,10 @@ fn only_the_users_named_are_taken_and_only_while_they_are_there() {
     let client = TcpStream::connect(to).unwrap();
     let (socket, from) = listener.accept().unwrap();
     assert_eq!(search_proc(from, to), Some(me));
-    assert!(check(&socket).is_ok() && matches!(check_among(&socket, &[me + 1]), Err(Error::Denied(_))));
+    assert!(
+        check(&socket).is_ok()
+            && check_among(&socket, &[me + 1]).is_err_and(|it| it.status == recore_common::Status::Denied)
+    );
     drop(client);
     assert!(check(&socket).is_err());
 }

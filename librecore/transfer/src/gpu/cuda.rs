@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 
 use super::driver::{Driver, Memory, NO_DEVICE, NOT_READY, RawEvent, Vendor, failure};
 use super::library::{functions, relaxed};
@@ -89,16 +89,16 @@ struct Cuda {
 
 pub fn load() -> Result<Box<dyn Vendor>> {
     let missing =
-        |_| Error::Unavailable(format!("CUDA's library, {LIBRARY}, was not found; install NVIDIA's driver"));
+        |_| error!(Unavailable, "CUDA's library, {LIBRARY}, was not found; install NVIDIA's driver");
     // SAFETY: loading runs only the library's own initializers.
     let library = Box::leak(Box::new(unsafe { Library::open(Some(LIBRARY), RTLD_LAZY) }.map_err(missing)?));
     let cuda = Cuda { functions: Functions::find(library)?, library };
     // SAFETY: it takes no pointer.
     match unsafe { (cuda.functions.cuInit)(0) } {
-        NO_DEVICE => Err(Error::Unavailable("CUDA found no GPU".into())),
+        NO_DEVICE => Err(error!(Unavailable, "CUDA found no GPU")),
         status => cuda
             .check("cuInit", status)
-            .map_err(|cause| Error::Unavailable(format!("NVIDIA's driver did not start: {cause}"))),
+            .map_err(|cause| error!(Unavailable, "NVIDIA's driver did not start: {cause}")),
     }?;
     Ok(Box::new(cuda))
 }
@@ -274,8 +274,7 @@ impl Driver for Gpu {
     fn export_dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
         const NAME: &str = "cuMemGetHandleForAddressRange";
         type Export = unsafe extern "C" fn(*mut c_int, usize, usize, c_uint, u64) -> u32;
-        let lacks =
-            |_| Error::Unavailable(format!("NVIDIA's driver is too old for dma-buf: it lacks {NAME}"));
+        let lacks = |_| error!(Unavailable, "NVIDIA's driver is too old for dma-buf: it lacks {NAME}");
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.next_multiple_of(page);
         // SAFETY: the type is the header's. A handle of this kind is a new descriptor, and so ours.

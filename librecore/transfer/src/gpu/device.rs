@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, bail, error, require};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::{Driver, Memory, RawEvent, Vendor};
@@ -54,10 +54,10 @@ impl Library {
         let loader = self.process.compare_exchange(0, process, Relaxed, Relaxed).err().unwrap_or(process);
         // No driver works in a child, which may also find the locks here held.
         if loader != process && !matches!(self.vendor.get(), Some(Err(_))) {
-            return Err(Error::Forked(
+            bail!(
+                Forked,
                 "a GPU was opened before a fork, and works only in the parent; spawn the child instead"
-                    .into(),
-            ));
+            );
         }
         self.vendor.get_or_init(self.load).as_deref().map_err(Error::clone)
     }
@@ -71,9 +71,7 @@ impl Library {
         }
         let count = vendor.count()?;
         if ordinal >= count {
-            return Err(Error::Unavailable(format!(
-                "there is no {name}:{ordinal}: the number of GPUs is {count}"
-            )));
+            bail!(Unavailable, "there is no {name}:{ordinal}: the number of GPUs is {count}");
         }
         let driver = vendor.open(ordinal)?;
         let (own_stream, pool) = (driver.new_stream()?, Pool::default());
@@ -86,9 +84,8 @@ impl Library {
 impl Device {
     /// Opens "cuda:N" or "hip:N". Without a number, it is the calling thread's current GPU.
     pub fn open(name: &str) -> Result<&'static Self> {
-        let invalid = || {
-            Error::InvalidArgument(format!("device must be \"cpu\", \"cuda:N\" or \"hip:N\"; got {name:?}"))
-        };
+        let invalid =
+            || error!(InvalidArgument, "device must be \"cpu\", \"cuda:N\" or \"hip:N\"; got {name:?}");
         let (vendor, ordinal) = match name.split_once(':') {
             Some((vendor, ordinal)) => (vendor, Some(ordinal.parse().map_err(|_| invalid())?)),
             None => (name, None),

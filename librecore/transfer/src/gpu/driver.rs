@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, error};
 
 use crate::copy::{Block, Stream};
 
@@ -18,9 +18,9 @@ const NOT_SUPPORTED: u32 = 801;
 pub fn failure(call: &str, status: u32, name: &str) -> Error {
     let message = format!("{call} failed with {name} ({status})");
     match status {
-        OUT_OF_MEMORY => Error::OutOfMemory(message),
-        NOT_SUPPORTED => Error::Unavailable(message),
-        _ => Error::Device(message),
+        OUT_OF_MEMORY => error!(OutOfMemory, "{message}"),
+        NOT_SUPPORTED => error!(Unavailable, "{message}"),
+        _ => error!(Device, "{message}"),
     }
 }
 

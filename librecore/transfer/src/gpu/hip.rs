@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 
 use super::driver::{Driver, Memory, NO_DEVICE, NOT_READY, RawEvent, Vendor, failure};
 use super::library::{CaptureMode, functions, relaxed};
@@ -92,9 +92,9 @@ pub fn load() -> Result<Box<dyn Vendor>> {
     // SAFETY: loading runs only the library's own initializers.
     let open = |flags| LIBRARIES.iter().find_map(|name| unsafe { Library::open(Some(*name), flags) }.ok());
     // PyTorch brings its own copy, whose streams and addresses a second one would not know.
-    let library = open(RTLD_LAZY | libc::RTLD_NOLOAD).or_else(|| open(RTLD_LAZY)).ok_or_else(|| {
-        Error::Unavailable("HIP's library, libamdhip64.so, was not found; install ROCm".into())
-    })?;
+    let library = open(RTLD_LAZY | libc::RTLD_NOLOAD)
+        .or_else(|| open(RTLD_LAZY))
+        .ok_or_else(|| error!(Unavailable, "HIP's library, libamdhip64.so, was not found; install ROCm"))?;
     let library = Box::leak(Box::new(library));
     // SAFETY: the type is the header's.
     let capture_mode = unsafe { library.get(&b"hipThreadExchangeStreamCaptureMode"[..]) }.ok().map(|it| *it);
@@ -102,10 +102,10 @@ pub fn load() -> Result<Box<dyn Vendor>> {
     let (mut count, mut version) = (0, 0);
     // SAFETY: it writes one integer.
     match unsafe { status!(hip, hipGetDeviceCount(&mut count)) } {
-        NO_DEVICE => Err(Error::Unavailable("HIP found no GPU, or no amdgpu driver".into())),
+        NO_DEVICE => Err(error!(Unavailable, "HIP found no GPU, or no amdgpu driver")),
         status => hip
             .check("hipGetDeviceCount", status)
-            .map_err(|cause| Error::Unavailable(format!("AMD's driver did not start: {cause}"))),
+            .map_err(|cause| error!(Unavailable, "AMD's driver did not start: {cause}")),
     }?;
     // SAFETY: it writes one integer.
     unsafe { call!(hip, hipRuntimeGetVersion(&mut version)) }?;
@@ -282,17 +282,18 @@ impl Driver for Gpu {
         // SAFETY: it loads nothing.
         let loaded = |name: &&str| unsafe { Library::open(Some(*name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
         let export = find(self.hip.library).or_else(|| find(&HSA_LIBRARIES.iter().find_map(loaded)?));
-        let export = export
-            .ok_or_else(|| Error::Unavailable(format!("ROCm is too old for dma-buf: it lacks {NAME}")))?;
+        let export =
+            export.ok_or_else(|| error!(Unavailable, "ROCm is too old for dma-buf: it lacks {NAME}"))?;
         let (mut file, mut offset) = (-1, 0);
         // SAFETY: it writes a descriptor and an offset, and does not follow the address.
         match unsafe { export(range.start, range.len(), &mut file, &mut offset) } {
             // SAFETY: the descriptor is new, and so ours.
             0 => Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset)),
-            status => Err(Error::Unavailable(format!(
+            status => Err(error!(
+                Unavailable,
                 "{NAME} failed with status {status:#x}; the range must lie in one allocation of hipMalloc's, \
                  so turn off PyTorch's expandable_segments, or copy through host memory"
-            ))),
+            )),
         }
     }
 }

@@ -13,7 +13,7 @@ macro_rules! functions {
 
         impl Functions {
             fn find(library: &Library) -> Result<Self> {
-                let lacks = |name| Error::Unavailable(format!("{} is too old: it lacks {name}", $library));
+                let lacks = |name| recore_common::error!(Unavailable, "{} is too old: it lacks {name}", $library);
                 Ok(Self {
                     // SAFETY: the type is the one in the vendor's header.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }

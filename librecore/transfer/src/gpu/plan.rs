@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 
 use super::device::Device;
 use super::driver::Memory;
@@ -140,8 +140,9 @@ impl Plan {
             (Device { .. }, Pinned(_)) | (Pinned(_), Device { .. }) if bytes >= DIRECT => Ok(Route::Direct),
             (Device { .. }, _) => Ok(Route::Upload),
             (_, Device { .. }) => Ok(Route::Download),
-            _ => Err(Error::InvalidArgument(
-                "both sides of a copy are in host memory; give that one to the CPU's copier".into(),
+            _ => Err(error!(
+                InvalidArgument,
+                "both sides of a copy are in host memory; give that one to the CPU's copier"
             )),
         }
     }

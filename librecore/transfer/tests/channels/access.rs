@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, Status};
 use recore_transfer::endpoint::Transport;
 use serde_json::{Value, json};
 
@@ -10,9 +10,9 @@ use crate::certificates::Certificates;
 use crate::pair::{endpoint, never, open, try_endpoint};
 
 #[track_caller]
-fn assert_fails<T>(result: Result<T>, kind: fn(String) -> Error, words: &str) {
+fn assert_fails<T>(result: Result<T>, status: Status, words: &str) {
     let cause = result.err().expect("it should fail");
-    assert_eq!(cause, kind(cause.to_string()));
+    assert_eq!(cause.status, status);
     assert!(cause.to_string().contains(words) && !cause.to_string().contains("secret"), "{cause}");
 }
 
@@ -32,14 +32,14 @@ fn the_listener_learns_which_token_was_proved() {
     assert_eq!(is_read_only(&both, Some("secret w")), Ok(false));
     for listener in [&both, &only] {
         assert_eq!(is_read_only(listener, Some("secret r")), Ok(true));
-        assert_fails(is_read_only(listener, Some("secret x")), Error::Denied, "token");
-        assert_fails(is_read_only(listener, None), Error::Denied, "token");
+        assert_fails(is_read_only(listener, Some("secret x")), Status::Denied, "token");
+        assert_fails(is_read_only(listener, None), Status::Denied, "token");
     }
 }
 
 #[test]
 fn options_that_cannot_work_are_refused() {
-    let (files, invalid) = (Certificates::new(), Error::InvalidArgument);
+    let (files, invalid) = (Certificates::new(), Status::InvalidArgument);
     let (server, client) = (files.options("server", ""), files.options("", "ca"));
     assert_fails(try_endpoint(&json!({"token": "secret", "read_token": "secret"})), invalid, "differ");
     assert_fails(try_endpoint(&json!({"read_token": ""})), invalid, "empty");
@@ -61,8 +61,8 @@ fn options_that_cannot_work_are_refused() {
 fn beyond_loopback_clients_must_prove_something() {
     let files = Certificates::new();
     let listen = |options| endpoint(&options).listen_for_channels("0.0.0.0:0");
-    assert_fails(listen(json!({})), Error::InvalidArgument, "needs a token");
-    assert_fails(listen(files.options("server", "")), Error::InvalidArgument, "needs a token");
+    assert_fails(listen(json!({})), Status::InvalidArgument, "needs a token");
+    assert_fails(listen(files.options("server", "")), Status::InvalidArgument, "needs a token");
     assert!(listen(json!({"read_token": "secret"})).is_ok() && listen(files.options("server", "ca")).is_ok());
 }
 
@@ -74,11 +74,11 @@ fn a_client_checks_the_servers_certificate_and_name() {
     assert!(open(&server, &with(client.clone(), "/tls", "name", "recore.test")).is_ok());
     assert_fails(
         open(&server, &with(client.clone(), "/tls", "name", "else.test")),
-        Error::Denied,
+        Status::Denied,
         "else.test",
     );
-    assert_fails(open(&server, &files.options("", "other")), Error::Denied, "certificate");
-    assert_fails(open(&with(server, "", "token", "secret"), &client), Error::Denied, "token");
+    assert_fails(open(&server, &files.options("", "other")), Status::Denied, "certificate");
+    assert_fails(open(&with(server, "", "token", "secret"), &client), Status::Denied, "token");
 }
 
 #[test]
@@ -88,16 +88,16 @@ fn with_a_ca_the_server_checks_its_clients_certificates() {
     assert!(open_as("client").is_ok());
     // The alert races with the client's first step, and with the reset that follows it.
     for _ in 0..10 {
-        assert_fails(open_as(""), Error::Denied, "only clients with a certificate");
-        assert_fails(open_as("stranger"), Error::Denied, "refused this side's certificate");
+        assert_fails(open_as(""), Status::Denied, "only clients with a certificate");
+        assert_fails(open_as("stranger"), Status::Denied, "refused this side's certificate");
     }
 }
 
 #[test]
 fn tls_on_only_one_side_is_named() {
     let files = Certificates::new();
-    assert_fails(open(&files.options("server", ""), &json!({})), Error::Unavailable, "takes only TLS");
-    assert_fails(open(&json!({}), &files.options("", "ca")), Error::Unavailable, "has no TLS");
+    assert_fails(open(&files.options("server", ""), &json!({})), Status::Unavailable, "takes only TLS");
+    assert_fails(open(&json!({}), &files.options("", "ca")), Status::Unavailable, "has no TLS");
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn pem_files_may_come_from_windows_and_bad_ones_are_named() {
     let cases = [("ca", "missing.pem"), ("certificate", "ca.key"), ("key", "cut.key"), ("key", "client.key")];
     for (name, file) in cases {
         let options = with(files.options("server", "ca"), "/tls", name, files.path(file));
-        assert_fails(try_endpoint(&options), Error::InvalidArgument, file);
+        assert_fails(try_endpoint(&options), Status::InvalidArgument, file);
     }
 }
 
@@ -121,7 +121,7 @@ fn a_server_and_an_endpoints_listener_are_told_apart() {
     let endpoint = endpoint(&json!({}));
     let (server, listener) = (endpoint.listen_for_channels(":0").unwrap(), endpoint.listen(":0").unwrap());
     let connection = endpoint.connect(&server.address().to_string());
-    assert_fails(connection, Error::Unavailable, "is a recore server, not an endpoint's listener");
+    assert_fails(connection, Status::Unavailable, "is a recore server, not an endpoint's listener");
     let channel = endpoint.open_channel(&listener.address().to_string(), never());
-    assert_fails(channel, Error::Unavailable, "is an endpoint's listener, not a recore server");
+    assert_fails(channel, Status::Unavailable, "is an endpoint's listener, not a recore server");
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_transfer::endpoint::{Channel, Frame, MAX_FRAME_BYTES, WINDOW};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
@@ -108,15 +108,22 @@ fn a_blocked_sender_takes_only_so_much_from_a_greedy_peer() {
             let other = scope.spawn(|| flood(&mut server));
             [flood(&mut client), other.join().unwrap()]
         });
-        assert!(ends.iter().all(|end| matches!(end, (WINDOW..64, Error::Deadline(_)))), "{ends:?}");
-        assert!(matches!(client.send_from(b"after part of a frame", never()), Err(Error::Deadline(_))));
+        assert!(
+            ends.iter().all(|end| matches!(end, (WINDOW..64, Error { status: Status::Deadline, .. }))),
+            "{ends:?}"
+        );
+        assert!(matches!(
+            client.send_from(b"after part of a frame", never()),
+            Err(Error { status: Status::Deadline, .. })
+        ));
     });
 }
 
 #[test]
 fn a_room_may_be_abandoned_and_a_bad_size_harms_nothing() {
     in_one_process(|mut server, mut client| {
-        let is_refused = |result: Result<()>| matches!(result, Err(Error::InvalidArgument(_)));
+        let is_refused =
+            |result: Result<()>| matches!(result, Err(Error { status: Status::InvalidArgument, .. }));
         assert!(is_refused(client.send(never())) && is_refused(client.send_from(&[], never())));
         assert!(is_refused(client.room(MAX_FRAME_BYTES + 1, never()).map(drop)));
         assert!(is_refused(Frame::new(MAX_FRAME_BYTES + 1).map(drop)));
@@ -125,7 +132,7 @@ fn a_room_may_be_abandoned_and_a_bad_size_harms_nothing() {
         client.send(never()).unwrap();
         assert!(is_refused(client.send(never())));
         assert_eq!(server.receive(never()).unwrap(), [2, 2]);
-        assert!(matches!(server.receive(soon()), Err(Error::Pending(_))));
+        assert!(matches!(server.receive(soon()), Err(Error { status: Status::Pending, .. })));
     });
 }
 
@@ -153,7 +160,10 @@ fn a_stalled_peer_is_waited_for_until_the_deadline_and_may_come_back() {
         waitpid(Some(Pid::from_child(&peer.0)), WaitOptions::UNTRACED).unwrap();
         channel.send_from(b"late", never()).unwrap();
         let deadline = soon();
-        assert!(matches!(channel.receive(deadline), Err(Error::Pending(_))) && Instant::now() >= deadline);
+        assert!(
+            matches!(channel.receive(deadline), Err(Error { status: Status::Pending, .. }))
+                && Instant::now() >= deadline
+        );
         channel.check().unwrap();
         signal(Signal::CONT);
         assert_eq!(channel.receive(never()).unwrap(), b"late");
@@ -169,9 +179,9 @@ fn a_killed_peer_ends_every_wait() {
     between_processes(idle, |mut channel, peer| {
         channel.receive(never()).unwrap();
         thread::spawn(move || (thread::sleep(Duration::from_millis(200)), drop(peer)));
-        assert!(matches!(flood(&mut channel, never).1, Error::Disconnected(_)));
-        assert!(matches!(channel.receive(never()), Err(Error::Disconnected(_))));
-        assert!(matches!(channel.check(), Err(Error::Disconnected(_))));
+        assert!(matches!(flood(&mut channel, never).1, Error { status: Status::Disconnected, .. }));
+        assert!(matches!(channel.receive(never()), Err(Error { status: Status::Disconnected, .. })));
+        assert!(matches!(channel.check(), Err(Error { status: Status::Disconnected, .. })));
     });
 }
 
@@ -186,7 +196,7 @@ fn frames_outlast_their_sender_whose_closer_does_not_keep_it_open() {
             thread::sleep(Duration::from_millis(1));
         }
         assert_eq!(client.receive(deadline).unwrap(), b"last");
-        assert!(matches!(client.receive(Instant::now()), Err(Error::Disconnected(_))));
+        assert!(matches!(client.receive(Instant::now()), Err(Error { status: Status::Disconnected, .. })));
         closer.close();
     });
 }
@@ -199,9 +209,12 @@ fn a_closer_ends_a_wait_to_receive_or_to_send() {
         in_one_process(|mut server, mut client| {
             let (closer, deadline) = (server.closer(), never());
             thread::spawn(move || (thread::sleep(Duration::from_millis(100)), closer.close()));
-            assert!(matches!(wait(&mut server), Error::Closed(_)) && Instant::now() < deadline);
+            assert!(
+                matches!(wait(&mut server), Error { status: Status::Closed, .. })
+                    && Instant::now() < deadline
+            );
             let end = (0..).find_map(|_| client.receive(deadline).err()).unwrap();
-            assert!(matches!(end, Error::Disconnected(_)), "{end}");
+            assert!(matches!(end, Error { status: Status::Disconnected, .. }), "{end}");
         });
     }
 }
@@ -209,10 +222,16 @@ fn a_closer_ends_a_wait_to_receive_or_to_send() {
 #[test]
 fn only_a_clients_waits_are_interrupted() {
     in_one_process(|mut server, mut client| {
-        assert!(matches!(interrupted(|| server.receive(soon())), Err(Error::Pending(_))));
-        assert!(matches!(interrupted(|| client.receive(never())), Err(Error::Interrupted(_))));
+        assert!(matches!(interrupted(|| server.receive(soon())), Err(Error { status: Status::Pending, .. })));
+        assert!(matches!(
+            interrupted(|| client.receive(never())),
+            Err(Error { status: Status::Interrupted, .. })
+        ));
         server.send_from(b"still here", never()).unwrap();
         assert_eq!(client.receive(never()).unwrap(), b"still here");
-        assert!(matches!(interrupted(|| flood(&mut client, never)).1, Error::Interrupted(_)));
+        assert!(matches!(
+            interrupted(|| flood(&mut client, never)).1,
+            Error { status: Status::Interrupted, .. }
+        ));
     });
 }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 
 use hmac::{Hmac, Mac};
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::endpoint::{Channel, MAX_FRAME_BYTES};
 use serde_json::{Value, json};
 use sha2::Sha256;
@@ -39,7 +39,7 @@ fn shake_hands() -> (TcpStream, Channel) {
 fn a_frame_that_comes_a_byte_at_a_time_is_resumed() {
     let ((mut socket, mut channel), bytes) = (shake_hands(), b"\x03\0\0\0\0\0\0\0abc");
     for byte in bytes {
-        assert!(matches!(channel.receive(soon()), Err(Error::Pending(_))));
+        assert!(matches!(channel.receive(soon()), Err(Error { status: Status::Pending, .. })));
         socket.write_all(&[*byte]).unwrap();
     }
     assert_eq!(channel.receive(never()).unwrap(), b"abc");
@@ -58,7 +58,7 @@ fn a_bad_length_ends_the_channel() {
         assert_eq!(channel.receive(never()).unwrap(), b"a");
         for _ in 0..2 {
             assert!(
-                matches!(channel.receive(never()), Err(Error::Disconnected(it)) if it.contains("protocol"))
+                matches!(channel.receive(never()), Err(Error { status: Status::Disconnected, message: it }) if it.contains("protocol"))
             );
         }
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
@@ -70,7 +70,7 @@ fn a_frame_that_is_cut_short_is_never_given() {
     let (mut socket, mut channel) = shake_hands();
     socket.write_all(b"\x03\0\0\0\0\0\0\0ab").unwrap();
     drop(socket);
-    assert!(matches!(channel.receive(never()), Err(Error::Disconnected(_))));
+    assert!(matches!(channel.receive(never()), Err(Error { status: Status::Disconnected, .. })));
 }
 
 #[test]
@@ -85,11 +85,13 @@ fn opening_says_whether_a_retry_may_help() {
             client.join().unwrap()
         })
     };
-    assert!(matches!(answered_by(b""), Err(Error::Disconnected(_))));
+    assert!(matches!(answered_by(b""), Err(Error { status: Status::Disconnected, .. })));
     let foreign = answered_by(b"HTTP/1.1 400 Bad Request\r\n");
-    assert!(matches!(foreign, Err(Error::Unavailable(it)) if it.contains("not a recore server")));
-    assert!(matches!(open(soon()), Err(Error::Deadline(_))));
-    assert!(matches!(interrupted(|| open(never())), Err(Error::Interrupted(_))));
+    assert!(
+        matches!(foreign, Err(Error { status: Status::Unavailable, message: it }) if it.contains("not a recore server"))
+    );
+    assert!(matches!(open(soon()), Err(Error { status: Status::Deadline, .. })));
+    assert!(matches!(interrupted(|| open(never())), Err(Error { status: Status::Interrupted, .. })));
 }
 
 #[test]
@@ -113,6 +115,8 @@ fn a_listener_that_dies_while_it_offers_shm_is_worth_a_retry() {
             client.join().unwrap()
         })
     };
-    assert!(matches!(offer_a_closed_socket(false), Err(Error::Disconnected(_))));
-    assert!(matches!(offer_a_closed_socket(true), Err(Error::Unavailable(it)) if it.contains("no shm")));
+    assert!(matches!(offer_a_closed_socket(false), Err(Error { status: Status::Disconnected, .. })));
+    assert!(
+        matches!(offer_a_closed_socket(true), Err(Error { status: Status::Unavailable, message: it }) if it.contains("no shm"))
+    );
 }

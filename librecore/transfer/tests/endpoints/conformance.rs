@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::endpoint::Direction::{Read, Write};
 use recore_transfer::endpoint::{Access, Descriptor, MAX_MESSAGE_BYTES, MAX_PIECES, Piece};
 
@@ -21,7 +21,7 @@ macro_rules! assert_fails {
 
 /// Until the other side closes.
 fn stay(side: &Side) {
-    assert_fails!(side.connection.receive(LONG), Error::Disconnected(_));
+    assert_fails!(side.connection.receive(LONG), Error { status: Status::Disconnected, .. });
 }
 
 #[test]
@@ -134,16 +134,19 @@ fn the_owner_decides_bounds_and_rights_whatever_a_descriptor_says() {
             ];
             for (way, honest, pieces) in refused {
                 for remote in [honest, Descriptor { len: u64::MAX, access: Access::Write, ..honest }] {
-                    assert_fails!(own.transfer(way, &local, remote, pieces.clone()), Error::Denied(_));
+                    assert_fails!(
+                        own.transfer(way, &local, remote, pieces.clone()),
+                        Error { status: Status::Denied, .. }
+                    );
                 }
             }
             assert_fails!(
                 own.start(Read, &local, writable, vec![Piece { local: 150, remote: 0, len: 51 }]),
-                Error::InvalidArgument(_)
+                Error { status: Status::InvalidArgument, .. }
             );
             assert_fails!(
                 own.start(Read, &local, writable, vec![whole(1)[0]; MAX_PIECES + 1]),
-                Error::InvalidArgument(_)
+                Error { status: Status::InvalidArgument, .. }
             );
             assert_eq!(local.bytes(), [0; 200]);
             own.transfer(Read, &local, readable, whole(100)).unwrap();
@@ -171,9 +174,12 @@ fn no_write_reaches_a_region_once_it_is_closed() {
             own.say(b"writing");
             let failure =
                 (0..1_000_000).find_map(|_| own.transfer(Write, &local, remote, whole(LEN)).err()).unwrap();
-            assert!(matches!(failure, Error::Denied(_)) || own.is_on("rdma"), "{failure}");
+            assert!(
+                matches!(failure, Error { status: Status::Denied, .. }) || own.is_on("rdma"),
+                "{failure}"
+            );
             local.region.close().unwrap();
-            assert_fails!(own.start(Read, &local, remote, whole(1)), Error::Closed(_));
+            assert_fails!(own.start(Read, &local, remote, whole(1)), Error { status: Status::Closed, .. });
         },
     );
 }
@@ -190,7 +196,7 @@ fn messages_keep_their_order_and_outlast_their_sender() {
             stay(own);
             assert_fails!(
                 own.connection.send(&vec![0; MAX_MESSAGE_BYTES + 1], LONG),
-                Error::InvalidArgument(_)
+                Error { status: Status::InvalidArgument, .. }
             );
         },
     );
@@ -211,8 +217,11 @@ fn unreceived_messages_hold_up_their_sender_but_no_transfer() {
         |own| {
             let flag = own.offer(&[0], Access::Read);
             (0..2).for_each(|_| own.say(&message));
-            assert_fails!(own.connection.send(&message, Duration::from_millis(50)), Error::Pending(_));
-            assert_fails!(own.connection.receive(Duration::ZERO), Error::Pending(_));
+            assert_fails!(
+                own.connection.send(&message, Duration::from_millis(50)),
+                Error { status: Status::Pending, .. }
+            );
+            assert_fails!(own.connection.receive(Duration::ZERO), Error { status: Status::Pending, .. });
             flag.fill(&[1]);
             own.say(&message);
             stay(own);
@@ -233,9 +242,12 @@ fn a_killed_peer_is_an_error() {
             own.kill_peer();
             match reading.wait(LONG) {
                 Ok(()) => assert!(local.bytes() == vec![1; LARGE]),
-                Err(cause) => assert!(!matches!(cause, Error::Pending(_)), "{cause}"),
+                Err(cause) => assert!(!matches!(cause, Error { status: Status::Pending, .. }), "{cause}"),
             }
-            assert!(!matches!(own.connection.receive(LONG), Ok(_) | Err(Error::Pending(_))));
+            assert!(!matches!(
+                own.connection.receive(LONG),
+                Ok(_) | Err(Error { status: Status::Pending, .. })
+            ));
             assert!(own.start(Read, &local, remote, whole(1)).is_err());
         },
     );
@@ -254,8 +266,8 @@ fn a_frozen_peer_misses_the_deadline_and_its_late_answer_lands_nowhere() {
             own.freeze_peer();
             let reading = own.start(Read, &local, remote, whole(100));
             local.region.close().unwrap();
-            assert_fails!(reading.and_then(|it| it.wait(LONG)), Error::Deadline(_));
-            assert_fails!(own.connection.send(b"", LONG), Error::Deadline(_));
+            assert_fails!(reading.and_then(|it| it.wait(LONG)), Error { status: Status::Deadline, .. });
+            assert_fails!(own.connection.send(b"", LONG), Error { status: Status::Deadline, .. });
             own.thaw_peer();
             thread::sleep(Duration::from_millis(100));
             assert_eq!(local.bytes(), [0; 100]);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use recore_transfer::endpoint::Connection;
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ fn auto_takes_the_best_that_both_allow_and_a_choice_never_falls_back() {
     assert_eq!(chosen("tcp", "auto").unwrap(), "tcp");
     assert_eq!(chosen("auto", "tcp").unwrap(), "tcp");
     assert!(
-        matches!(chosen("tcp", "shm"), Err(Error::Unavailable(cause)) if cause.contains("takes only shm"))
+        matches!(chosen("tcp", "shm"), Err(Error { status: Status::Unavailable, message: cause }) if cause.contains("takes only shm"))
     );
 }
 
@@ -40,14 +40,16 @@ fn both_sides_must_have_the_same_token() {
     };
     assert!(with(Some("a"), Some("a")).is_ok());
     for (listener, client) in [(Some("a"), Some("b")), (Some("a"), None), (None, Some("a"))] {
-        assert!(matches!(with(listener, client), Err(Error::Denied(_))));
+        assert!(matches!(with(listener, client), Err(Error { status: Status::Denied, .. })));
     }
 }
 
 #[test]
 fn only_loopback_goes_without_a_token() {
     let refusal = endpoint(json!({})).listen("0.0.0.0:0").map(drop);
-    assert!(matches!(refusal, Err(Error::InvalidArgument(cause)) if cause.contains("needs a token")));
+    assert!(
+        matches!(refusal, Err(Error { status: Status::InvalidArgument, message: cause }) if cause.contains("needs a token"))
+    );
 }
 
 #[test]
@@ -55,12 +57,12 @@ fn a_closed_listener_is_gone_but_its_connections_stay() {
     let (server, client) = (endpoint(json!({})), endpoint(json!({})));
     let listener = server.listen(":0").unwrap();
     let address = listener.address().to_string();
-    assert!(matches!(server.listen(&address), Err(Error::Unavailable(_))));
+    assert!(matches!(server.listen(&address), Err(Error { status: Status::Unavailable, .. })));
     let (near, far) = (client.connect(&address).unwrap(), listener.accept(LONG).unwrap());
     listener.close();
-    assert!(matches!(listener.accept(LONG), Err(Error::Closed(_))));
+    assert!(matches!(listener.accept(LONG), Err(Error { status: Status::Closed, .. })));
     near.send(b"still here", LONG).unwrap();
     assert_eq!(far.receive(LONG).unwrap(), b"still here");
     far.close().unwrap();
-    assert!(matches!(far.receive(LONG), Err(Error::Closed(_))));
+    assert!(matches!(far.receive(LONG), Err(Error { status: Status::Closed, .. })));
 }

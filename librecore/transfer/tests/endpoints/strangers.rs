@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hmac::{Hmac, Mac};
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::endpoint::{Access, Connection, Descriptor, Direction, Endpoint};
 use serde_json::{Value, json};
 use sha2::Sha256;
@@ -109,7 +109,7 @@ fn random_frames_change_no_region_and_cause_no_panic() {
         }
         _ = socket.shutdown(Shutdown::Write);
         let end = (0..).find_map(|_| connection.receive(LONG).err()).unwrap();
-        assert!(matches!(end, Error::Disconnected(_)), "{end}");
+        assert!(matches!(end, Error { status: Status::Disconnected, .. }), "{end}");
     }
     let (mut socket, _connection) = shake_hands(&server);
     socket.write_all(&frame(1, 1, region.descriptor().id, &[(0, 64)])).unwrap();
@@ -127,7 +127,7 @@ fn a_peer_that_stalls_in_a_transfer_cannot_keep_a_region_open() {
         socket
             .write_all(&frame(kind, count, region.descriptor().id, &vec![(0, 1 << 20); count as usize]))
             .unwrap();
-        assert!(matches!(connection.receive(LONG), Err(Error::Deadline(_))));
+        assert!(matches!(connection.receive(LONG), Err(Error { status: Status::Deadline, .. })));
         region.close().unwrap();
     }
 }
@@ -152,11 +152,13 @@ fn a_silent_or_foreign_listener_is_named() {
         let (mut socket, _) = listener.accept().unwrap();
         socket.write_all(b"HTTP/1.1 400 Bad Request\r\n").unwrap();
         assert!(
-            matches!(client.join().unwrap(), Err(Error::Disconnected(it)) if it.contains("not a recore endpoint"))
+            matches!(client.join().unwrap(), Err(Error { status: Status::Disconnected, message: it }) if it.contains("not a recore endpoint"))
         );
     });
     let silence = endpoint(json!({"timeout": 0.05})).connect(&address).map(drop);
-    assert!(matches!(silence, Err(Error::Deadline(cause)) if cause.contains(&address)));
+    assert!(
+        matches!(silence, Err(Error { status: Status::Deadline, message: cause }) if cause.contains(&address))
+    );
 }
 
 #[test]
@@ -180,5 +182,5 @@ fn a_queue_may_take_longer_than_the_timeout_but_closing_may_not() {
         future.unwrap().wait(LONG).unwrap();
     }
     connection.send(b"unconfirmed", LONG).unwrap();
-    assert!(matches!(connection.close(), Err(Error::Deadline(_))));
+    assert!(matches!(connection.close(), Err(Error { status: Status::Deadline, .. })));
 }

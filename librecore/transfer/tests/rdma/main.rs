@@ -5,7 +5,7 @@ mod guest;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use recore_common::Error;
+use recore_common::{Error, Status};
 use recore_transfer::endpoint::{Access, Direction};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -16,7 +16,7 @@ use guest::{LONG, Pair, Undo, as_another_user, connect, cut_link, endpoint, on, 
 macro_rules! assert_fails {
     ($result:expr, $kind:path, $words:expr) => {
         let result = $result.map(drop);
-        assert!(matches!(&result, Err($kind(message)) if message.contains($words)), "{result:?}");
+        assert!(matches!(&result, Err(Error { status: $kind, message }) if message.contains($words)), "{result:?}");
     };
 }
 
@@ -26,7 +26,7 @@ fn settings_are_checked_before_any_device_is_sought() {
     for (name, value) in wrong.into_iter().chain([("ack_timeout", 0), ("ack_timeout", 32), ("retries", 8)]) {
         for transport in ["rdma", "auto"] {
             let options = json!({"transport": transport, "rdma": {name: value}});
-            assert_fails!(endpoint(options), Error::InvalidArgument, name);
+            assert_fails!(endpoint(options), Status::InvalidArgument, name);
         }
     }
 }
@@ -40,7 +40,7 @@ fn the_first_missing_piece_on_this_machine_is_named() {
         (true, false) => "the kernel's RDMA driver is missing",
         (true, true) => "RDMA device",
     };
-    assert_fails!(result, Error::Unavailable, words);
+    assert_fails!(result, Status::Unavailable, words);
 }
 
 #[test]
@@ -48,19 +48,23 @@ fn the_first_missing_piece_on_this_machine_is_named() {
 fn a_missing_device_port_or_gid_is_named() {
     assert_fails!(
         endpoint(on("mlx5_0", json!({}))),
-        Error::Unavailable,
+        Status::Unavailable,
         "no RDMA device \"mlx5_0\", only rxe"
     );
-    assert_fails!(endpoint(on("rxe0", json!({"port": 2}))), Error::Unavailable, "rxe0 port 2 does not exist");
-    assert_fails!(endpoint(on("rxe0", json!({"gid_index": 9}))), Error::Unavailable, "no GID at index 9");
+    assert_fails!(
+        endpoint(on("rxe0", json!({"port": 2}))),
+        Status::Unavailable,
+        "rxe0 port 2 does not exist"
+    );
+    assert_fails!(endpoint(on("rxe0", json!({"gid_index": 9}))), Status::Unavailable, "no GID at index 9");
     let networks = connect(on("rxe0", json!({"gid_index": 0})), on("rxe1", json!({})));
-    assert_fails!(networks, Error::Unavailable, "set device or gid_index");
+    assert_fails!(networks, Status::Unavailable, "set device or gid_index");
 
     let _spare = Undo::after("ip link add net2 type veth peer name net3", "ip link delete net2");
     let _device = Undo::after("rdma link add rxe2 type rxe netdev net2", "rdma link delete rxe2");
     assert_fails!(
         endpoint(on("rxe2", json!({}))),
-        Error::Unavailable,
+        Status::Unavailable,
         "no active port to use: rxe2 port 1 is down"
     );
     assert_eq!(endpoint(json!({})).unwrap().info()["rdma"].as_array().unwrap().len(), 2);
@@ -127,13 +131,13 @@ fn a_cut_link_ends_transfers_when_the_retries_or_the_time_run_out() {
         for transfer in [Direction::Read, Direction::Write].map(start_transfer) {
             let result = transfer.and_then(|future| future.wait(LONG));
             if ack_timeout == 15 {
-                assert_fails!(result, Error::Disconnected, "the peer's adapter does not answer");
+                assert_fails!(result, Status::Disconnected, "the peer's adapter does not answer");
             } else {
-                assert_fails!(result, Error::Deadline, "took over 4s");
+                assert_fails!(result, Status::Deadline, "took over 4s");
             }
         }
         assert!(start.elapsed() < Duration::from_secs(30));
-        assert_fails!(pair.far.receive(LONG), Error::Disconnected, "");
+        assert_fails!(pair.far.receive(LONG), Status::Disconnected, "");
     }
 }
 
@@ -157,7 +161,7 @@ fn auto_takes_rdma_only_if_it_carries_data() {
     let reason = "rxe1 (192.0.2.2) does not reach rxe0 (192.0.2.1)";
     assert!(info["passed_over"]["rdma"].as_str().unwrap().contains(reason), "{info}");
     let explicit = |device| on(device, json!({"ack_timeout": 10}));
-    assert_fails!(connect(explicit("rxe0"), explicit("rxe1")), Error::Unavailable, reason);
+    assert_fails!(connect(explicit("rxe0"), explicit("rxe1")), Status::Unavailable, reason);
 }
 
 #[test]
@@ -173,7 +177,7 @@ fn too_low_a_memlock_limit_is_named_and_fails_only_that_transfer() {
     setrlimit(Resource::Memlock, Rlimit { current: Some(4 << 20), ..usual }).unwrap();
     let result = as_another_user(read);
     setrlimit(Resource::Memlock, usual).unwrap();
-    assert_fails!(result, Error::OutOfMemory, "may lock only 4096 KiB, so raise memlock");
+    assert_fails!(result, Status::OutOfMemory, "may lock only 4096 KiB, so raise memlock");
     read().unwrap();
 }
 
@@ -189,7 +193,7 @@ fn closing_during_a_transfer_leaves_nothing_in_the_kernel() {
     let reading = pair.near.start_transfer(Direction::Read, &local, remote.descriptor(), whole(4 << 20));
     assert_ne!(held(), before);
     drop((pair, cut));
-    assert_fails!(reading.unwrap().wait(Duration::ZERO), Error::Closed, "is closed");
+    assert_fails!(reading.unwrap().wait(Duration::ZERO), Status::Closed, "is closed");
     drop((local, remote));
 
     // A handshake's thread ends by itself.

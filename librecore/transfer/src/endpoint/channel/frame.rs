@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard};
 
-use recore_common::{Error, Result, require};
+use recore_common::{Result, error, require};
 
 use super::MAX_FRAME_BYTES;
 
@@ -56,7 +56,7 @@ impl Frame {
         let mut buffer = pool().and_then(|mut pool| pool.take(size, owner)).unwrap_or_default();
         if buffer.bytes.is_empty() || buffer.owner != owner {
             buffer.bytes.clear();
-            let refused = |_| Error::OutOfMemory(format!("no memory for a frame of {len} bytes"));
+            let refused = |_| error!(OutOfMemory, "no memory for a frame of {len} bytes");
             buffer.bytes.try_reserve_exact(size).map_err(refused)?;
             buffer.bytes.resize(size, 0);
             buffer.owner = owner;

@@ -19,12 +19,12 @@ mod trim;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result, error, require};
+
+use super::Transport;
 
 pub use frame::Frame;
 pub(super) use {rdma::Rdma, shm::Shm, slots::Slots, tcp::Tcp};
-
-use super::Transport;
 
 /// The longest frame. The shortest has one byte.
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
@@ -83,10 +83,10 @@ impl Ending {
 pub struct Closer(Weak<Ending>);
 
 impl Closer {
-    /// The channel's waits, and its later calls, fail with `Error::Closed`.
+    /// The channel's waits, and its later calls, fail with `Status::Closed`.
     pub fn close(&self) {
         if let Some(ending) = self.0.upgrade() {
-            ending.cause.get_or_init(|| Error::Closed(format!("the channel to {} is closed", ending.peer)));
+            ending.cause.get_or_init(|| error!(Closed, "the channel to {} is closed", ending.peer));
             (ending.breaker)();
         }
     }
@@ -129,7 +129,7 @@ impl Channel {
 
     /// Sends the last `room`.
     pub fn send(&mut self, deadline: Instant) -> Result<()> {
-        let len = self.room.take().ok_or_else(|| Error::InvalidArgument("send must follow room".into()))?;
+        let len = self.room.take().ok_or_else(|| error!(InvalidArgument, "send must follow room"))?;
         let sent = self.ending.guard(|| self.carrier.send(len, deadline));
         sent.inspect_err(|cause| self.send_failure = Some(cause.clone()))
     }
@@ -147,7 +147,7 @@ impl Channel {
         self.send_failure.clone().map_or(Ok(()), Err)
     }
 
-    /// The next frame, at a multiple of 64. At the deadline it is `Error::Pending`, and nothing is lost.
+    /// The next frame, at a multiple of 64. At the deadline it is `Status::Pending`, and nothing is lost.
     ///
     /// Over shm it is the shared memory, which a faulty peer could still change. So check a value only after
     /// copying it out, or use `receive_owned`.
@@ -181,9 +181,9 @@ fn is_frame_len(len: usize) -> bool {
 }
 
 fn no_frame(peer: &str) -> Error {
-    Error::Pending(format!("no frame has come from {peer}"))
+    error!(Pending, "no frame has come from {peer}")
 }
 
 fn no_room(peer: &str) -> Error {
-    Error::Deadline(format!("{peer} did not take its frames in time"))
+    error!(Deadline, "{peer} did not take its frames in time")
 }

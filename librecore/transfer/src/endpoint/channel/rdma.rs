@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, spawn};
+use recore_common::{Error, Result, Status, error, spawn};
 
 use super::{Carrier, Frame, is_frame_len, no_frame, no_room};
 use crate::endpoint::line::Line;
@@ -38,7 +38,7 @@ impl Rdma {
         self.lent = None;
         let connection = self.connection.as_ref().expect("it has not been dropped");
         let mut result = call(connection, Duration::ZERO);
-        while let Err(Error::Pending(_)) = result {
+        while let Err(Error { status: Status::Pending, .. }) = result {
             if !self.waiter.turn(deadline, |time| result = call(connection, time))? {
                 return Ok(None);
             }
@@ -50,7 +50,7 @@ impl Rdma {
 /// A failed queue pair is a lost connection, which a new one may replace.
 fn as_lost(cause: Error) -> Error {
     match cause {
-        Error::Device(text) => Error::Disconnected(text),
+        Error { status: Status::Device, message: text } => error!(Disconnected, "{text}"),
         cause => cause,
     }
 }

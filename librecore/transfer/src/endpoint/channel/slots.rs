@@ -6,7 +6,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 use rustix::mm::{Advice, madvise};
 
 use super::{MAX_FRAME_BYTES, WINDOW};
@@ -53,7 +53,7 @@ impl Slots {
     /// The listener's, and the sealed file for its client.
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::new(LEN, Access::Write)?;
-        let file = file.ok_or_else(|| Error::Unavailable("the kernel cannot seal shared memory".into()))?;
+        let file = file.ok_or_else(|| error!(Unavailable, "the kernel cannot seal shared memory"))?;
         Ok((Self { mapping: mapping.into(), side: 1 }, file))
     }
 

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 
 use super::slots::SLOTS;
@@ -24,7 +24,7 @@ fn pair() -> (Shm, Slots, UnixStream) {
 }
 
 fn is_broken<T>(result: Result<T>) -> bool {
-    matches!(result, Err(Error::Disconnected(cause)) if cause.contains("broke the protocol"))
+    matches!(result, Err(Error { status: Status::Disconnected, message: cause }) if cause.contains("broke the protocol"))
 }
 
 #[test]

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, bail, error};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -72,7 +72,7 @@ impl Fabric {
         let on_path = |cause| {
             let ends =
                 [&port.rail, peer].map(|rail| format!("{} ({})", rail.device, rail.gid.to_canonical()));
-            Error::Unavailable(format!("{} does not reach {}: {cause}", ends[0], ends[1]))
+            error!(Unavailable, "{} does not reach {}: {cause}", ends[0], ends[1])
         };
         let pairs: Vec<_> = side.queues.pairs().collect();
         talk.agree::<_, ()>(connect(&pairs, &card.numbers, &path).map_err(on_path))?;
@@ -117,19 +117,13 @@ fn choose(mine: &Offer, theirs: &Offer, is_client: bool) -> Result<(usize, usize
     pair.ok_or_else(|| {
         let [mine, theirs] =
             [mine, theirs].map(|it| it.rails.iter().map(|rail| rail.network).collect::<Vec<_>>());
-        Error::Unavailable(format!(
-            "this side is on {mine:?} and the peer on {theirs:?}; set device or gid_index"
-        ))
+        error!(Unavailable, "this side is on {mine:?} and the peer on {theirs:?}; set device or gid_index")
     })
 }
 
 fn connect(pairs: &[&QueuePair], peers: &[u32], path: &Path) -> Result<()> {
     if pairs.len() != peers.len() {
-        return Err(Error::Disconnected(format!(
-            "the peer made {} queue pairs, not {}",
-            peers.len(),
-            pairs.len()
-        )));
+        bail!(Disconnected, "the peer made {} queue pairs, not {}", peers.len(), pairs.len());
     }
     pairs.iter().zip(peers).try_for_each(|(pair, &peer)| pair.connect(path, peer))
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::{iter, mem};
 
-use recore_common::{Error, Result, contain_panic, spawn};
+use recore_common::{Error, Result, contain_panic, error, spawn};
 use serde_json::Value;
 
 use super::lanes::Lanes;
@@ -101,7 +101,7 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.close(&Error::Closed("the connection is closed".into()));
+        self.close(&error!(Closed, "the connection is closed"));
         self.thread.take().map(JoinHandle::join);
     }
 }

@@ -8,7 +8,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, bail};
 
 use super::verbs::abi::{IBV_ACCESS_LOCAL_WRITE, ibv_wc};
 use super::verbs::{Buffer, Device, Operation, QueuePair, Request};
@@ -81,9 +81,7 @@ impl Messages {
     pub fn received(&mut self, completion: &ibv_wc) -> Result<Option<Vec<u8>>> {
         let len = completion.byte_len as usize;
         if len > FRAGMENT || self.arriving.len() + len > MAX_MESSAGE_BYTES {
-            return Err(Error::Disconnected(format!(
-                "the peer sent a message of over {MAX_MESSAGE_BYTES} bytes"
-            )));
+            bail!(Disconnected, "the peer sent a message of over {MAX_MESSAGE_BYTES} bytes");
         }
         // The whole ring is always posted, so the slot that has been filled is the next to post.
         self.incoming.buffer.append_to(&mut self.arriving, self.incoming.next(len));

@@ -19,11 +19,11 @@ use recore_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(super) use link::Link;
-pub use settings::{Completion, Settings};
-
 use port::Port;
 use verbs::Device;
+
+pub(super) use link::Link;
+pub use settings::{Completion, Settings};
 
 /// What a link tells its connection, from any thread. Neither call may wait, or drop the link.
 pub(super) trait Events: Send + Sync {

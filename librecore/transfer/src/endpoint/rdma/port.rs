@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, bail};
 
 use super::Settings;
 use super::rails::{Network, Rail, choose_gid};
@@ -32,7 +32,7 @@ impl Port {
             }
         }
         if ports.is_empty() {
-            return Err(Error::Unavailable(format!("RDMA has no active port to use: {}", faults.join("; "))));
+            bail!(Unavailable, "RDMA has no active port to use: {}", faults.join("; "));
         }
         Ok(ports)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::Remote;
@@ -54,7 +54,7 @@ impl Probe {
         let mut pages = Vec::new();
         self.buffer.append_to(&mut pages, BYTES..(1 + pairs.len()) * BYTES);
         if pages != page_of(word).repeat(pairs.len()) {
-            return Err(Error::Device("a trial read brought the wrong bytes".into()));
+            bail!(Device, "a trial read brought the wrong bytes");
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ fn next_completion(completions: &CompletionQueue, mut pause: impl FnMut() -> boo
             return Ok(*completion);
         }
         if !pause() {
-            return Err(Error::Deadline("a trial read got no answer in time".into()));
+            bail!(Deadline, "a trial read got no answer in time");
         }
     }
 }

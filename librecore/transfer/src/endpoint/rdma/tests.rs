@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Future, Result};
+use recore_common::{Error, Future, Result, Status};
 
 use super::{Events, Fabric, Link, Remote, Settings};
 use crate::endpoint::Direction::{self, Read, Write};
@@ -76,7 +76,10 @@ fn assert_refused(direction: Direction, access: Access, spoil: impl Fn(&Register
     let offset = spoil(&owned, &mut remote);
 
     let refusal = client.transfer(direction, &local, remote, offset).unwrap_err();
-    assert!(matches!(&refusal, Error::Denied(words) if words.contains("rxe1: remote")), "{refusal:?}");
+    assert!(
+        matches!(&refusal, Error { status: Status::Denied, message: words } if words.contains("rxe1: remote")),
+        "{refusal:?}"
+    );
     assert_eq!(client.events.try_recv(), Ok(Err(refusal.clone())));
     assert_eq!(client.transfer(Read, &local, honest, 0), Err(refusal));
     drop((local, owned));
@@ -130,5 +133,8 @@ fn a_message_past_the_limit_ends_the_link() {
     let (client, server) = linked();
     client.link.send(vec![0; MAX_MESSAGE_BYTES + 1]);
     let event = server.events.recv_timeout(LONG).unwrap().map(|message| message.len());
-    assert!(matches!(&event, Err(Error::Disconnected(words)) if words.contains("of over")), "{event:?}");
+    assert!(
+        matches!(&event, Err(Error { status: Status::Disconnected, message: words }) if words.contains("of over")),
+        "{event:?}"
+    );
 }

@@ -16,8 +16,6 @@ use std::thread::JoinHandle;
 
 use recore_common::{Error, Result, contain_panic, spawn};
 
-pub use socket::Socket;
-
 use super::line::Line;
 use super::mapping::Mapping;
 use super::transfer::Transfer;
@@ -26,6 +24,8 @@ use frame::{Header, Kind};
 use outbox::{Frame, Outbox};
 use reader::Reader;
 use socket::Spans;
+
+pub use socket::Socket;
 
 /// How a peer's region is reached. A short cut comes with the region's true descriptor.
 #[derive(Clone)]

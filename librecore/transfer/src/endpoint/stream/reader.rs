@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 
 use super::frame::{self, Header, Kind, RANGE_BYTES, Resolved};
 use super::outbox::Frame;
@@ -155,7 +155,7 @@ impl<'a> Reader<'a> {
             return Err(self.stream.line.broken_rule("too many requests at once"));
         }
         let frame = answer.unwrap_or_else(|cause| {
-            let region = u128::from(!matches!(cause, Error::Denied(_)));
+            let region = u128::from(!matches!(cause, Error { status: Status::Denied, .. }));
             let refused = Header { ticket: request.ticket, region, ..Header::of(Kind::Refused) };
             refused.counting(cause.to_string().as_bytes()).into()
         });
@@ -169,8 +169,9 @@ impl<'a> Reader<'a> {
         let request = self.stream.state.lock().unwrap().unanswered.remove(&header.ticket);
         match request.ok_or_else(|| line.broken_rule("an answer to no request"))? {
             request if header.kind == Kind::Refused => {
-                let kind = if header.region == 0 { Error::Denied } else { Error::Unavailable };
-                request.fail(kind(format!("at {}, {}", line.peer, String::from_utf8_lossy(&text))));
+                let kind = if header.region == 0 { Status::Denied } else { Status::Unavailable };
+                request
+                    .fail(Error::new(kind, format!("at {}, {}", line.peer, String::from_utf8_lossy(&text))));
             }
             Request::Transfer(transfer) => {
                 let is_read = transfer.direction == Direction::Read;

@@ -2,13 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{io, ptr};
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::Device;
@@ -95,20 +94,18 @@ impl CompletionQueue {
 
     /// What a completion says of its request.
     pub fn outcome(&self, completion: &ibv_wc) -> Result<()> {
-        let (kind, meaning): (fn(String) -> Error, _) = match completion.status {
+        let (kind, meaning) = match completion.status {
             IBV_WC_SUCCESS => return Ok(()),
             IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR => {
-                (Error::Denied, "the peer's adapter refused an access; its region may have been closed")
+                (Status::Denied, "the peer's adapter refused an access; its region may have been closed")
             }
-            IBV_WC_RETRY_EXC_ERR => (Error::Disconnected, "the peer's adapter does not answer"),
-            IBV_WC_WR_FLUSH_ERR => (Error::Disconnected, "the adapter ended the connection"),
-            _ => (Error::Device, "a request failed"),
+            IBV_WC_RETRY_EXC_ERR => (Status::Disconnected, "the peer's adapter does not answer"),
+            IBV_WC_WR_FLUSH_ERR => (Status::Disconnected, "the adapter ended the connection"),
+            _ => (Status::Device, "a request failed"),
         };
         // SAFETY: the call takes any number, and returns a constant string.
         let status = unsafe { text((self.device.library.ibv_wc_status_str)(completion.status)) };
-        Err(kind(format!(
-            "{meaning} ({}: {status}, vendor code {})",
-            self.device.name, completion.vendor_err
-        )))
+        let (device, code) = (&self.device.name, completion.vendor_err);
+        Err(Error::new(kind, format!("{meaning} ({device}: {status}, vendor code {code})")))
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, Status, error};
 use rustix::process::{Resource, getrlimit};
 
 use super::abi::*;
@@ -44,9 +44,10 @@ impl Device {
             if wanted.is_none_or(|wanted| wanted == name) {
                 // SAFETY: likewise.
                 opened.push(unsafe { Self::open(library, device, &name) }.map(Arc::new).map_err(|cause| {
-                    Error::Unavailable(format!(
+                    error!(
+                        Unavailable,
                         "cannot open RDMA device {name}: {cause}; check the access to /dev/infiniband"
-                    ))
+                    )
                 }));
             }
             names.push(name);
@@ -101,38 +102,45 @@ impl Device {
         move |cause| {
             let failure = format!("RDMA device {} failed to {action}: {cause}", self.name);
             match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
-                (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::OutOfMemory(format!(
+                (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => error!(
+                    OutOfMemory,
                     "{failure}; this process may lock only {} KiB, so raise memlock (ulimit -l unlimited, \
                      or docker run --ulimit memlock=-1)",
                     limit >> 10
-                )),
-                (Some(libc::ENOMEM), None) => Error::OutOfMemory(failure),
-                _ => Error::Device(failure),
+                ),
+                (Some(libc::ENOMEM), None) => error!(OutOfMemory, "{failure}"),
+                _ => error!(Device, "{failure}"),
             }
         }
     }
 }
 
 pub(super) fn no_list(cause: &io::Error) -> Error {
-    Error::Unavailable(match cause.raw_os_error() {
-        Some(libc::ENOSYS) => {
-            "the kernel's RDMA driver is missing; load ib_uverbs and the adapter's module".into()
-        }
-        _ => format!("libibverbs cannot list the RDMA devices: {cause}"),
-    })
+    Error::new(
+        Status::Unavailable,
+        match cause.raw_os_error() {
+            Some(libc::ENOSYS) => {
+                "the kernel's RDMA driver is missing; load ib_uverbs and the adapter's module".into()
+            }
+            _ => format!("libibverbs cannot list the RDMA devices: {cause}"),
+        },
+    )
 }
 
 pub(super) fn no_device(wanted: Option<&str>, usable: &[String], sysfs: &Path) -> Error {
     let kernel_has_one = sysfs.read_dir().is_ok_and(|mut devices| devices.next().is_some());
-    Error::Unavailable(match wanted {
-        Some(name) if !usable.is_empty() => {
-            format!("there is no RDMA device {name:?}, only {}", usable.join(", "))
-        }
-        _ if kernel_has_one => {
-            "the kernel has an RDMA device that libibverbs cannot use; install its provider \
+    Error::new(
+        Status::Unavailable,
+        match wanted {
+            Some(name) if !usable.is_empty() => {
+                format!("there is no RDMA device {name:?}, only {}", usable.join(", "))
+            }
+            _ if kernel_has_one => {
+                "the kernel has an RDMA device that libibverbs cannot use; install its provider \
                                 (ibverbs-providers), and give a container /dev/infiniband"
-                .into()
-        }
-        _ => "there is no RDMA device; `rdma link` should list one".into(),
-    })
+                    .into()
+            }
+            _ => "there is no RDMA device; `rdma link` should list one".into(),
+        },
+    )
 }

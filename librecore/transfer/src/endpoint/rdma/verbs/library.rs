@@ -7,7 +7,7 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use recore_common::{Error, Result};
+use recore_common::{Error, Result, bail, error};
 
 use super::abi::*;
 
@@ -72,10 +72,11 @@ impl Library {
         Self::find_functions(NonNull::new(handle).ok_or_else(|| {
             // SAFETY: after a failure, `dlerror` returns this thread's message.
             let cause = unsafe { text(libc::dlerror()) };
-            Error::Unavailable(format!(
+            error!(
+                Unavailable,
                 "RDMA needs libibverbs, which is missing ({cause}); install rdma-core, or on Debian and \
                  Ubuntu ibverbs-providers"
-            ))
+            )
         })?)
     }
 }
@@ -87,7 +88,7 @@ unsafe fn function<F>(library: NonNull<c_void>, name: &str, version: &str) -> Re
     // SAFETY: the library is open, and both strings end in a zero.
     let address = unsafe { libc::dlvsym(library.as_ptr(), symbol.as_ptr().cast(), version.as_ptr().cast()) };
     if address.is_null() {
-        return Err(Error::Unavailable(format!("libibverbs lacks {name}; install rdma-core 32 or later")));
+        bail!(Unavailable, "libibverbs lacks {name}; install rdma-core 32 or later");
     }
     // SAFETY: the caller vouches for the type.
     Ok(unsafe { std::mem::transmute_copy(&address) })

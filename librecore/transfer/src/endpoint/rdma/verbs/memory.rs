@@ -6,13 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr;
 use std::sync::Arc;
+use std::{io, ptr};
 
-use recore_common::{Error, Result};
+use recore_common::{Result, error};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::Device;
@@ -96,9 +95,7 @@ impl Registration {
         access: c_int,
     ) -> Result<Self> {
         let register = device.library.ibv_reg_dmabuf_mr.ok_or_else(|| {
-            Error::Unavailable(
-                "this libibverbs cannot register a dma-buf; install rdma-core 34 or later".into(),
-            )
+            error!(Unavailable, "this libibverbs cannot register a dma-buf; install rdma-core 34 or later")
         })?;
         // SAFETY: the domain and the file are alive, and the caller vouches for the memory.
         let region = unsafe {
@@ -106,10 +103,10 @@ impl Registration {
             Owned::new(region, device.library.ibv_dereg_mr)
         };
         match region.as_ref().err().and_then(io::Error::raw_os_error) {
-            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => Err(Error::Unavailable(format!(
-                "RDMA device {} cannot reach a dma-buf; copy through host memory",
-                device.name
-            ))),
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => Err(error!(
+                Unavailable,
+                "RDMA device {} cannot reach a dma-buf; copy through host memory", device.name
+            )),
             _ => Self::new(device, region, &format!("register a dma-buf of {len} bytes")),
         }
     }
@@ -185,12 +182,12 @@ impl Pages {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses an unused address.
         let address = unsafe { mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
-            .map_err(|cause| Error::OutOfMemory(format!("no memory for an RDMA buffer: {cause}")))?;
+            .map_err(|cause| error!(OutOfMemory, "no memory for an RDMA buffer: {cause}"))?;
         let pages = Self { address: address as usize, len };
         // Before Linux 5.12, a write after a fork would move a page away from the adapter.
         // SAFETY: the range is ours, and a child never uses or drops it.
         unsafe { rustix::mm::madvise(address, len, rustix::mm::Advice::LinuxDontFork) }
-            .map_err(|cause| Error::OutOfMemory(format!("cannot keep an RDMA buffer from forks: {cause}")))?;
+            .map_err(|cause| error!(OutOfMemory, "cannot keep an RDMA buffer from forks: {cause}"))?;
         Ok(pages)
     }
 }

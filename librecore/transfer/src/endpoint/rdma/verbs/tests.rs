@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use recore_common::Error;
+use recore_common::{Error, Status};
 
 use super::device::{no_device, no_list};
 use super::library::Library;
@@ -26,7 +26,10 @@ fn the_declarations_match_the_header() {
 
 #[track_caller]
 fn assert_unavailable(error: Error, words: &str) {
-    assert!(matches!(&error, Error::Unavailable(message) if message.contains(words)), "{error:?}");
+    assert!(
+        matches!(&error, Error { status: Status::Unavailable, message } if message.contains(words)),
+        "{error:?}"
+    );
 }
 
 #[test]
