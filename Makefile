@@ -67,7 +67,7 @@ bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra
 	PYTHONPATH=benches $(BIN)/python -m race $(ARGS)
 
 chart: $(BIN)/uv
-	$(BIN)/python benches/race/chart.py docs/performance.md
+	$(BIN)/python benches/race/chart.py docs/reference/performance.md
 
 peers: .venv/.bench
 	scripts/system-packages $(PYTHON) fio iperf3

@@ -46,7 +46,7 @@ class Proxy:
 
 
 def asks(name, shard, is_request, data):
-    """Whether these bytes hold that request of docs/protocol.md."""
+    """Whether these bytes hold that request of docs/internals/protocol.md."""
     return is_request and f'"{name}"'.encode() in data
 
 

@@ -143,7 +143,7 @@ def contents(store):
 
 
 def keys_on(shard, shards, count):
-    """The first keys that fall on a shard, as docs/format.md gives it."""
+    """The first keys that fall on a shard, as docs/internals/format.md gives it."""
     x = np.arange(count * shards * 2 + 100, dtype=np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)

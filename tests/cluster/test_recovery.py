@@ -34,7 +34,7 @@ def crc32c(data):
 
 
 def edit_catalog(server, edit):
-    """As docs/format.md gives it."""
+    """As docs/internals/format.md gives it."""
     old = (file := server.path / "catalog").read_bytes()
     edit(catalog := json.loads(old[32:]))
     body = json.dumps(catalog).encode()

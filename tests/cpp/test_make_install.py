@@ -71,7 +71,15 @@ def test_c_and_cpp_link_statically_through_pkg_config(tree, tmp_path):
     assert output(tmp_path / "c") == "-1 -1\n"
 
     flags[flags.index("-lrecore")] = "-l:librecore.a"
-    output("c++", "-std=c++17", sample(tmp_path, "docs/cpp.md", "cpp"), *flags, "-o", "cpp", cwd=tmp_path)
+    output(
+        "c++",
+        "-std=c++17",
+        sample(tmp_path, "docs/reference/cpp.md", "cpp"),
+        *flags,
+        "-o",
+        "cpp",
+        cwd=tmp_path,
+    )
     assert output(tmp_path / "cpp") == "-1 -1\n" and is_static(tmp_path / "cpp")
 
 
@@ -99,7 +107,7 @@ def test_c_builds_through_cmake(tree, tmp_path):
 
 
 def test_cpp_builds_through_cmake_with_either_library(tree, tmp_path):
-    sample(tmp_path, "docs/cpp.md", "cpp")
+    sample(tmp_path, "docs/reference/cpp.md", "cpp")
     (tmp_path / "CMakeLists.txt").write_text("""
         cmake_minimum_required(VERSION 3.16)
         project(sample CXX)

@@ -13,6 +13,8 @@ from race import chart
 from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parents[2]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)")
 
 
 def run(*arguments):
@@ -85,17 +87,25 @@ def test_the_benchmark_runs():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_the_docs_samples_run_and_their_links_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+    for link, anchor in LINK.findall(text):
         target = page.parent / link if link else page
         assert target.exists(), link
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], link
+    for image in re.findall(r'<img src="([^"]*)"', text):
+        assert (page.parent / image).exists(), image
+
+
+def test_the_docs_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {(index.parent / link).resolve() for link, _ in LINK.findall(index.read_text())}
+    assert [page for page in MANUAL if page != index and page.resolve() not in linked] == []
 
 
 def test_the_commands_samples_run(tmp_path):
@@ -103,7 +113,9 @@ def test_the_commands_samples_run(tmp_path):
     save_file({"items.weight": rows}, tmp_path / "model.safetensors")
     np.save(tmp_path / "rows.npy", rows)
     np.save(tmp_path / "keys.npy", np.arange(5))
-    samples = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/command.md").read_text(), re.DOTALL))
+    samples = "".join(
+        re.findall(r"```sh\n(.*?)```", (ROOT / "docs/reference/command.md").read_text(), re.DOTALL)
+    )
     script = re.sub("recore serve.*", "", samples) + "recore inspect store"
     path = {"PATH": str(Path(sys.executable).parent)}
     said = subprocess.check_output(["/bin/sh", "-ec", script], cwd=tmp_path, env=path, text=True)
@@ -111,13 +123,13 @@ def test_the_commands_samples_run(tmp_path):
 
 
 def test_the_chart_is_of_the_pages_figures():
-    page = ROOT / "docs/performance.md"
+    page = ROOT / "docs/reference/performance.md"
     assert chart.draw(page.read_text()) == page.with_suffix(".svg").read_text(), "run `make chart`"
 
 
 def test_the_docs_c_sample_runs(tmp_path):
     (tmp_path / "example.c").write_text(
-        re.search(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)[1]
+        re.search(r"```c\n(.*?)```", (ROOT / "docs/reference/c.md").read_text(), re.DOTALL)[1]
     )
     library = ROOT / "bindings/python/recore"
     flags = [f"-I{ROOT}/include", library / "librecore.so.0", f"-Wl,-rpath,{library}"]
@@ -126,7 +138,7 @@ def test_the_docs_c_sample_runs(tmp_path):
 
 
 def test_the_docs_cpp_fragment_runs(tmp_path):
-    fragment = re.search(r"```cpp\n(.*?)```", (ROOT / "docs/copy.md").read_text(), re.DOTALL)[1]
+    fragment = re.search(r"```cpp\n(.*?)```", (ROOT / "docs/guides/copy.md").read_text(), re.DOTALL)[1]
     (tmp_path / "example.cpp").write_text(f"#include <recore/copy.hpp>\nint main() {{ {fragment} }}")
     library = ROOT / "bindings/python/recore"
     flags = [f"-I{library}/include", library / "librecore.so.0", f"-Wl,-rpath,{library}"]

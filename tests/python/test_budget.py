@@ -10,7 +10,7 @@ def mebibytes(field):
 start = mebibytes("VmRSS")
 """
 
-#: What `docs/storage.md` allows beyond the budget.
+#: What `docs/guides/storage.md` allows beyond the budget.
 BUFFERS = 28
 
 

@@ -25,7 +25,7 @@ def mix32(x):
 
 
 def draws(seed, key, count):
-    """As docs/tables.md gives it."""
+    """As docs/reference/tables.md gives it."""
     stream = mix64(key ^ mix64((seed + 0x9E3779B97F4A7C15) % 2**64))
     bits = [mix32(mix32((stream + n * 0x9E3779B9) % 2**32) ^ stream >> 32) for n in range(count)]
     return np.array([(word >> 8 | 1) / 2**24 for word in bits])

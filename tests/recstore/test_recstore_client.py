@@ -251,7 +251,7 @@ def test_the_docs_sample_copies_the_listed_rows(double, rows_of, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     servers, rows = [double(width=128).address for _ in "ab"], rows_of(KEYS[:5], 128)
     table_on(servers, 128).write(KEYS[:5], rows)
-    page = (Path(__file__).parents[2] / "docs/recstore.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/recstore.md").read_text()
     sample = re.sub(r'\["10\..*?\]', "servers", re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     assert "10.0" not in sample
     exec(sample, {"recore": recore, "servers": servers, "keys": KEYS})

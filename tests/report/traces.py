@@ -1,4 +1,4 @@
-"""Writes traces with known contents, as docs/trace-format.md gives them."""
+"""Writes traces with known contents, as docs/internals/trace-format.md gives them."""
 
 import itertools
 import json
