@@ -71,15 +71,8 @@ def test_c_and_cpp_link_statically_through_pkg_config(tree, tmp_path):
     assert output(tmp_path / "c") == "-1 -1\n"
 
     flags[flags.index("-lrecore")] = "-l:librecore.a"
-    output(
-        "c++",
-        "-std=c++17",
-        sample(tmp_path, "docs/reference/cpp.md", "cpp"),
-        *flags,
-        "-o",
-        "cpp",
-        cwd=tmp_path,
-    )
+    source = sample(tmp_path, "docs/reference/cpp.md", "cpp")
+    output("c++", "-std=c++17", source, *flags, "-o", "cpp", cwd=tmp_path)
     assert output(tmp_path / "cpp") == "-1 -1\n" and is_static(tmp_path / "cpp")
 
 
