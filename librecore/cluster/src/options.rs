@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use recore_common::{Result, error, require};
-use recore_transfer::endpoint::Endpoint;
+use recore_transfer::Endpoint;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 

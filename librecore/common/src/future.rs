@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use crate::{Result, error, interrupt};
+use crate::error::Result;
+use crate::{error, interrupt};
 
 /// Completed once, by whoever does the work.
 #[derive(Default)]
@@ -29,7 +30,7 @@ impl Future {
     /// Returns the work's result, or `Status::Pending` if it is still running after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         let result =
-            self.finish_within(timeout).ok_or_else(|| error!(Pending, "the call is still running"))?;
+            self.result_within(timeout).ok_or_else(|| error!(Pending, "the call is still running"))?;
         self.reported.store(true, Relaxed);
         result
     }
@@ -44,12 +45,12 @@ impl Future {
         self.result.lock().unwrap().is_some()
     }
 
-    /// Waits, leaving any error for someone else to report.
-    pub fn finish(&self) {
-        interrupt::wait_out(|time| self.finish_within(time).is_some());
+    /// Waits for the work to end, and leaves any error for `wait` to report.
+    pub fn join(&self) {
+        interrupt::join(|time| self.result_within(time).is_some());
     }
 
-    pub(crate) fn finish_within(&self, timeout: Duration) -> Option<Result<()>> {
+    pub(crate) fn result_within(&self, timeout: Duration) -> Option<Result<()>> {
         let result = self.result.lock().unwrap();
         self.finished.wait_timeout_while(result, timeout, |result| result.is_none()).unwrap().0.clone()
     }

@@ -7,6 +7,7 @@ pub mod interrupt;
 mod queue;
 mod sink;
 mod status;
+pub mod streaming;
 pub mod trace;
 pub mod workers;
 
@@ -20,9 +21,14 @@ pub use sink::Sink;
 pub use status::Status;
 pub use workers::Workers;
 
-/// Those that this process may use.
+/// How many cores this process may use.
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// From the kernel, so it cannot be guessed, and differs in a forked child. It costs a system call.
+pub fn random() -> u64 {
+    getrandom::u64().expect("the kernel gives random bytes")
 }
 
 /// The first word after `name`, in a file such as /proc/meminfo.

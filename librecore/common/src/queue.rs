@@ -9,10 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::error::Result;
+use crate::future::Future;
 use crate::interrupt::INTERVAL;
-use crate::{Future, Result, contain_panic, spawn};
+use crate::{contain_panic, spawn};
 
-/// Starting one more call than this waits for room, which bounds the memory of their copies.
+/// The most calls that are queued, which bounds the memory of their copies.
 const DEPTH: usize = 64;
 
 /// Failures kept for `flush` to report.
@@ -41,7 +43,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Waits for room if the queue is full.
+    /// Blocks if the queue is full.
     pub fn submit(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<Arc<Future>> {
         let mut worker = self.worker.lock().unwrap();
         let worker = match &mut *worker {
@@ -70,13 +72,13 @@ impl Queue {
 
     /// Waits for the calls submitted so far.
     pub fn drain(&self) {
-        self.last_unfinished().inspect(|last| last.finish());
+        self.last_unfinished().inspect(|last| last.join());
     }
 
     /// As `drain`, but stops if `check` fails, which it calls now and then.
     pub fn drain_unless(&self, check: impl Fn() -> Result<()>) -> Result<()> {
         let Some(last) = self.last_unfinished() else { return Ok(()) };
-        while last.finish_within(INTERVAL).is_none() {
+        while last.result_within(INTERVAL).is_none() {
             check()?;
         }
         Ok(())
@@ -114,7 +116,7 @@ impl Drop for Queue {
     fn drop(&mut self) {
         if let Ok(Some(Worker { jobs, thread, last })) = self.worker.get_mut().map(Option::take) {
             drop(jobs);
-            last.finish();
+            last.join();
             _ = thread.join();
         }
     }

@@ -9,13 +9,15 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use crate::{Future, Result, spawn};
+use crate::error::Result;
+use crate::future::Future;
+use crate::spawn;
 
 /// The thread looks for items this often, which spares their senders from waking it.
 pub const TICK: Duration = Duration::from_millis(100);
 
 /// How long `finish` waits for a thread that is stuck.
-const PATIENCE: Duration = Duration::from_secs(2);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// It must be finished before it is dropped, or its thread goes on.
 pub struct Sink<T> {
@@ -26,33 +28,33 @@ pub struct Sink<T> {
 }
 
 impl<T: Send + 'static> Sink<T> {
-    /// `take` gets what has come at each tick. After it fails, all items are dropped.
+    /// `consume` gets what has come at each tick. After it fails, all items are dropped.
     pub fn start(
         name: &str,
-        room: usize,
-        mut take: impl FnMut(Vec<T>) -> Result<()> + Send + 'static,
+        capacity: usize,
+        mut consume: impl FnMut(Vec<T>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
-        let ((items, received), state) = (sync_channel(room), Arc::<(AtomicBool, Future)>::default());
+        let ((items, received), state) = (sync_channel(capacity), Arc::<(AtomicBool, Future)>::default());
         let shared = state.clone();
         let work = move || {
             let ((is_finished, end), mut result, mut is_last) = (&*shared, Ok(()), false);
             while !is_last && result.is_ok() {
                 thread::park_timeout(TICK);
                 is_last = is_finished.load(Acquire);
-                result = take(received.try_iter().take(room).collect());
+                result = consume(received.try_iter().take(capacity).collect());
             }
-            drop(take);
+            drop(consume);
             end.complete(result);
         };
         Ok(Self { items, dropped: 0.into(), thread: spawn(name, work)?.thread().clone(), state })
     }
 
-    /// It never waits. Says whether there was room.
+    /// It never waits. Returns false if the item was dropped.
     pub fn send(&self, item: T) -> bool {
         self.items.try_send(item).inspect_err(|_| _ = self.dropped.fetch_add(1, Relaxed)).is_ok()
     }
 
-    /// How many items there was no room for.
+    /// How many items were dropped because the queue was full.
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
@@ -61,6 +63,6 @@ impl<T: Send + 'static> Sink<T> {
     pub fn finish(&self) -> Result<()> {
         self.state.0.store(true, Release);
         self.thread.unpark();
-        self.state.1.wait(PATIENCE)
+        self.state.1.wait(FINISH_TIMEOUT)
     }
 }

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-use crate::{Result, require};
+use crate::error::Result;
+use crate::require;
 
 const MAX_THREADS: usize = 1024;
 
 /// The work, in `cost`'s units, that pays for waking one more thread: about 100 µs.
-const SHARE: usize = 6 * 1024;
+const COST_PER_THREAD: usize = 6 * 1024;
 
 /// About the cache lines that `keys` rows of `width` touch.
 pub fn cost(keys: usize, width: usize) -> usize {
@@ -43,7 +44,7 @@ impl Workers {
 
     /// How many threads work of this cost deserves.
     pub fn threads_for(&self, cost: usize) -> usize {
-        (cost / SHARE).clamp(1, self.threads)
+        (cost / COST_PER_THREAD).clamp(1, self.threads)
     }
 
     fn helpers(&self) -> Option<&ThreadPool> {
@@ -70,7 +71,7 @@ impl Workers {
                 *result = Some(work(task));
             }
         };
-        share(helpers, threads - 1, &drain);
+        broadcast(helpers, threads - 1, &drain);
         drop(queue);
         results.into_iter().flatten().collect()
     }
@@ -78,30 +79,30 @@ impl Workers {
 
 /// Runs `work` here and on up to `count` helpers, and returns once all that began it have ended.
 ///
-/// Unlike a scope, it does not wait for helpers that are still busy with another call: they find the
-/// invitation withdrawn. So a short call never waits for a long one.
-fn share(helpers: &ThreadPool, count: usize, work: &(dyn Fn() + Sync)) {
-    struct Invitation {
+/// Unlike a scope, it does not wait for helpers that are still busy with another call: they find that
+/// the work is gone. So a short call never waits for a long one.
+fn broadcast(helpers: &ThreadPool, count: usize, work: &(dyn Fn() + Sync)) {
+    struct Broadcast {
         work: RwLock<Option<&'static (dyn Fn() + Sync)>>,
         panic: Mutex<Option<Box<dyn Any + Send>>>,
     }
     // SAFETY: helpers use the reference only under the read lock. Before this function returns or unwinds,
     // it takes the write lock and removes the reference.
     let erased = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-    let invitation = Arc::new(Invitation { work: RwLock::new(Some(erased)), panic: Mutex::default() });
+    let shared = Arc::new(Broadcast { work: RwLock::new(Some(erased)), panic: Mutex::default() });
     let own = catch_unwind(AssertUnwindSafe(|| {
-        for invitation in std::iter::repeat_n(invitation.clone(), count) {
+        for shared in std::iter::repeat_n(shared.clone(), count) {
             helpers.spawn(move || {
-                let work = invitation.work.read().unwrap();
+                let work = shared.work.read().unwrap();
                 if let Some(Err(panic)) = work.map(|work| catch_unwind(AssertUnwindSafe(work))) {
-                    *invitation.panic.lock().unwrap() = Some(panic);
+                    *shared.panic.lock().unwrap() = Some(panic);
                 }
             });
         }
         work();
     }));
-    *invitation.work.write().unwrap() = None;
-    let helpers_panic = invitation.panic.lock().unwrap().take();
+    *shared.work.write().unwrap() = None;
+    let helpers_panic = shared.panic.lock().unwrap().take();
     if let Some(panic) = own.err().or(helpers_panic) {
         resume_unwind(panic);
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use recore_cluster::{Client, JsonObject};
-use recore_common::trace::{self, Layer, Span, Watch};
+use recore_common::trace::{self, Layer, MemoryGauge, Span};
 use recore_common::{Error, Future, Queue, Result, bail, error, interrupt, require};
 use recore_engine::{self as engine, Backend, Description, Embedded, Offer, Options, Schema};
 use serde::Serialize;
@@ -22,7 +22,7 @@ pub struct Store {
     pub(crate) checkpoints: Queue,
     closed: AtomicBool,
     closing: Mutex<()>,
-    watch: Watch,
+    watch: MemoryGauge,
 }
 
 /// A table, which keeps its store open.
@@ -50,7 +50,7 @@ impl Store {
 
     pub fn new(name: String, backend: Arc<dyn Backend>, is_remote: bool) -> Result<Arc<Self>> {
         let (watched, label) = (backend.clone(), name.clone());
-        let watch = Watch::new(move || {
+        let watch = MemoryGauge::new(move || {
             let mut shards = watched.engine().check_open().and_then(|()| watched.memory())?;
             for stats in &mut shards {
                 let label = stats.get("path").cloned().unwrap_or(label.as_str().into());
@@ -91,7 +91,7 @@ impl Store {
 
     pub(crate) fn drain(&self, queue: &Queue) -> Result<()> {
         let _span =
-            (trace::context().is_some() && !queue.is_idle()).then(|| Span::part(Layer::Client, "wait"));
+            (trace::context().is_some() && !queue.is_idle()).then(|| Span::child(Layer::Client, "wait"));
         queue.drain_unless(|| self.check_interrupt())
     }
 

@@ -48,7 +48,7 @@ impl Caller {
     /// Says whether the token lets it only read.
     pub fn admit(&self, token: Option<&[u8]>) -> Result<bool> {
         let (server, mut standing) = (&self.service.server, self.standing.lock().unwrap());
-        let is_read_only = server.endpoint().is_read_only(token)?;
+        let is_read_only = server.endpoint().auth().is_read_only(token)?;
         if let Standing::Stranger { .. } = *standing {
             let full = || error!(Unavailable, "the server takes no more connections");
             *standing = Standing::Admitted { _place: server.take_place().ok_or_else(full)? };
@@ -64,7 +64,7 @@ impl Caller {
 impl Gateway {
     /// Clients wait until it is opened.
     pub fn bind(server: Guest, address: &str, optimizer: Optimizer, open_rows: OpenRows) -> Result<Self> {
-        let (listener, address) = server.endpoint().bind(address)?;
+        let (listener, address) = server.endpoint().auth().bind(address)?;
         let space = server.read(|store| Space::new(store, optimizer))?;
         Ok(Self { listener, address, service: Arc::new(Service { server, space, open_rows }) })
     }
@@ -80,7 +80,7 @@ impl Gateway {
     }
 
     fn accept(self) {
-        let tls = self.service.server.endpoint().listener_tls().map(|mut config| {
+        let tls = self.service.server.endpoint().auth().listener_tls().map(|mut config| {
             config.alpn_protocols = vec![b"h2".into(), b"baidu_std".into()];
             TlsAcceptor::from(Arc::new(config))
         });
@@ -100,8 +100,8 @@ impl Gateway {
 
 fn run(socket: TcpStream, tls: Option<TlsAcceptor>, caller: Caller) -> io::Result<()> {
     let server = &caller.service.server;
-    server.endpoint().check_user(&socket).map_err(io::Error::other)?;
-    server.endpoint().tune(&socket)?;
+    server.endpoint().auth().check_user(&socket).map_err(io::Error::other)?;
+    server.endpoint().configure_socket(&socket)?;
     socket.set_nonblocking(true)?;
     let patience = server.timeout();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

@@ -1,6 +1,6 @@
-//! What to change, drawn from the data.
+//! What to change, going by the data.
 //!
-//! A rule speaks only if its fault is large and the evidence is more than chance would give.
+//! A rule applies only if its fault is large and the evidence is more than chance would give.
 //! `docs/report.md` lists the thresholds.
 
 use std::collections::BTreeSet;
@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::group::Group;
-use crate::run::Run;
+use crate::memory::MemoryHistory;
 use crate::shards::{Load, Shard};
-use crate::stats::{median, ratio, split};
+use crate::stats::{group_by, median, ratio};
 use crate::trace::Trace;
-use crate::words::{bytes, digits, percent, time};
+use crate::units::{bytes, digits, percent, time};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -35,7 +35,21 @@ impl Advice {
     }
 }
 
-pub fn summary(run: &Run) -> String {
+/// What the rules look at, besides the trace.
+pub struct Totals<'a> {
+    pub groups: &'a [Group],
+    pub memory: &'a MemoryHistory,
+    pub duration: f64,
+    pub busy: f64,
+}
+
+impl Totals<'_> {
+    fn time(&self) -> f64 {
+        self.groups.iter().map(|group| group.time).sum()
+    }
+}
+
+pub fn summary(run: &Totals) -> String {
     let Some(costliest) = run.groups.first() else { return "The trace has no calls.".into() };
     format!(
         "Calls took {} of {} on the busiest thread. The costliest is {}, with {} of their time.",
@@ -46,7 +60,7 @@ pub fn summary(run: &Run) -> String {
     )
 }
 
-pub fn draw(run: &Run, trace: &Trace) -> Vec<Advice> {
+pub fn apply_rules(run: &Totals, trace: &Trace) -> Vec<Advice> {
     let mut advice = Vec::from_iter(failures(run));
     // Calls without keys, such as checkpoints, wait for the disk or for other clients.
     let loads = run.groups.iter().filter(|group| group.keys > 0.0).flat_map(|group| &group.shards);
@@ -55,9 +69,9 @@ pub fn draw(run: &Run, trace: &Trace) -> Vec<Advice> {
         loads.into_iter().for_each(|load| total.add(load));
         total
     };
-    let loads: Vec<Load> = split(loads, |load| load.shard).map(total).collect();
+    let loads: Vec<Load> = group_by(loads, |load| load.shard).map(total).collect();
     for load in loads.iter().filter(|_| loads.len() > 1) {
-        let others = Others(loads.iter().filter(|other| other.shard != load.shard).collect());
+        let others = OtherShards(loads.iter().filter(|other| other.shard != load.shard).collect());
         let found = slow_shard(load, &others).into_iter().chain(hot_shard(load, &others));
         advice.extend(found.map(|advice| Advice { shard: Some(load.shard), ..advice }));
     }
@@ -66,7 +80,7 @@ pub fn draw(run: &Run, trace: &Trace) -> Vec<Advice> {
     advice
 }
 
-fn failures(run: &Run) -> Option<Advice> {
+fn failures(run: &Totals) -> Option<Advice> {
     let worst = run.groups.iter().max_by(|a, b| a.failed.total_cmp(&b.failed))?;
     let (failed, calls) = run.groups.iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.failed, sum.1 + it.calls));
     let evidence = format!("{failed:.0} of {calls:.0} did, most often {}.", worst.title());
@@ -74,15 +88,15 @@ fn failures(run: &Run) -> Option<Advice> {
 }
 
 /// The shards that one is compared with.
-struct Others<'a>(Vec<&'a Load>);
+struct OtherShards<'a>(Vec<&'a Load>);
 
-impl Others<'_> {
+impl OtherShards<'_> {
     fn usual(&self, measure: impl Fn(&Load) -> f64) -> f64 {
         median(self.0.iter().map(|load| measure(load)))
     }
 }
 
-fn slow_shard(load: &Load, others: &Others) -> Option<Advice> {
+fn slow_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
     let (late, mean) = (load.late, |load: &Load| ratio(load.time, load.requests));
     // A busy machine makes a few requests late, and does so on every shard.
     let is_slow = late.sampled >= 10
@@ -113,7 +127,7 @@ fn slow_shard(load: &Load, others: &Others) -> Option<Advice> {
     Some(Advice::new(format!("{} is slow", load.shard), evidence, remedy))
 }
 
-fn hot_shard(load: &Load, others: &Others) -> Option<Advice> {
+fn hot_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
     let usual = others.usual(|load| load.keys);
     let all = load.keys + others.0.iter().map(|other| other.keys).sum::<f64>();
     // A shard whose server was not traced may have no count.
@@ -128,7 +142,7 @@ fn hot_shard(load: &Load, others: &Others) -> Option<Advice> {
     })
 }
 
-fn low_hit_rate(run: &Run, trace: &Trace) -> Option<Advice> {
+fn low_hit_rate(run: &Totals, trace: &Trace) -> Option<Advice> {
     // The first half of the lookups may only have warmed the store up.
     let points =
         || run.memory.hits.iter().zip(&run.memory.misses).map(|(a, b)| (f64::from(*a), f64::from(*b)));
@@ -152,7 +166,7 @@ fn low_hit_rate(run: &Run, trace: &Trace) -> Option<Advice> {
     })
 }
 
-fn small_batches(run: &Run) -> Option<Advice> {
+fn small_batches(run: &Totals) -> Option<Advice> {
     let is_small = |group: &&Group| group.keys > 0.0 && group.keys < 32.0 * group.calls;
     let small = || run.groups.iter().filter(is_small);
     let (calls, spent) = small().fold((0.0, 0.0), |sum, it| (sum.0 + it.calls, sum.1 + it.time));
@@ -170,7 +184,7 @@ fn small_batches(run: &Run) -> Option<Advice> {
     })
 }
 
-fn checkpoints(run: &Run) -> Option<Advice> {
+fn checkpoints(run: &Totals) -> Option<Advice> {
     let group = run.groups.iter().find(|group| group.operation == "checkpoint")?;
     let share = ratio(group.time, run.duration).min(1.0);
     (group.calls >= 3.0 && share >= 0.25).then(|| {

@@ -2,24 +2,24 @@
 
 use ustr::Ustr;
 
-use crate::stats::split;
+use crate::stats::group_by;
 use crate::trace::{Id, Span, Trace};
 
 /// Calls with other sets of tables than the costliest so many share a group, which keeps the page small.
-pub const MOST_GROUPS: usize = 200;
+pub const MAX_GROUPS: usize = 200;
 
 /// A span, among those of its trace.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pub span: &'a Span,
     /// All of the trace's, in the order of their parents.
-    family: &'a [&'a Span],
+    spans_of_trace: &'a [&'a Span],
 }
 
 impl<'a> Node<'a> {
     pub fn children(self) -> impl Iterator<Item = Self> {
         let parent = Some(self.span.id);
-        let rest = &self.family[self.family.partition_point(|span| span.parent < parent)..];
+        let rest = &self.spans_of_trace[self.spans_of_trace.partition_point(|span| span.parent < parent)..];
         rest.iter().take_while(move |span| span.parent == parent).map(move |span| Self { span, ..self })
     }
 
@@ -64,10 +64,10 @@ pub struct Calls<'a> {
 impl<'a> Calls<'a> {
     pub fn of(spans: &'a [&'a Span]) -> Self {
         let [mut bindings, mut requests, mut background] = [const { Vec::new() }; 3];
-        for family in spans.chunk_by(|a, b| a.trace == b.trace) {
-            let mut ids: Vec<Id> = family.iter().map(|span| span.id).collect();
+        for spans_of_trace in spans.chunk_by(|a, b| a.trace == b.trace) {
+            let mut ids: Vec<Id> = spans_of_trace.iter().map(|span| span.id).collect();
             ids.sort_unstable();
-            for &span in family {
+            for &span in spans_of_trace {
                 let roots = match (span.layer.as_str(), span.parent) {
                     ("binding", None) => &mut bindings,
                     ("server", None) => &mut requests,
@@ -76,7 +76,7 @@ impl<'a> Calls<'a> {
                     (_, None) => &mut background,
                     _ => continue,
                 };
-                roots.push(Node { span, family });
+                roots.push(Node { span, spans_of_trace });
             }
         }
         Self { calls: if bindings.is_empty() { requests } else { bindings }, background }
@@ -85,13 +85,13 @@ impl<'a> Calls<'a> {
     /// The calls by operation and set of tables, the costliest first.
     pub fn groups(&self) -> Vec<Vec<Node<'a>>> {
         let signature = |call: &Node| {
-            let mut tables: Vec<Ustr> = call.span.tables.iter().map(|part| part.table).collect();
+            let mut tables: Vec<Ustr> = call.span.tables.iter().map(|it| it.table).collect();
             tables.sort_unstable();
             tables.dedup();
             (call.span.name, tables)
         };
         let mut groups = costliest_first(self.calls.iter().copied(), signature);
-        let rest = groups.split_off(groups.len().min(MOST_GROUPS));
+        let rest = groups.split_off(groups.len().min(MAX_GROUPS));
         groups.extend(costliest_first(rest.into_iter().flatten(), |call| call.span.name));
         groups
     }
@@ -107,7 +107,7 @@ fn costliest_first<'a, K: Ord>(
     key: impl Fn(&Node<'a>) -> K,
 ) -> Vec<Vec<Node<'a>>> {
     let with_time = |group: Vec<Node<'a>>| (group.iter().map(|call| call.total()).sum::<f64>(), group);
-    let mut groups: Vec<_> = split(calls, key).map(with_time).collect();
+    let mut groups: Vec<_> = group_by(calls, key).map(with_time).collect();
     groups.sort_by(|a, b| b.0.total_cmp(&a.0));
     groups.into_iter().map(|(_, group)| group).collect()
 }

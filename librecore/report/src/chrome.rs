@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::stats::split;
+use crate::stats::group_by;
 use crate::trace::{Id, Span, Trace};
 
 /// Times in a trace are rounded, so spans may seem to overlap by up to so many nanoseconds.
@@ -26,11 +26,11 @@ pub fn write_chrome(trace: &Trace, out: impl Write) -> io::Result<()> {
         events.add(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
     }
 
-    let lanes: Vec<_> = split(&trace.spans, |span| lane(span)).collect();
-    let tids: BTreeMap<_, _> = lanes.iter().map(|spans| lane(spans[0])).zip(pids.len() + 1..).collect();
-    let place = |span: &Span| (pids[&span.process], tids[&lane(span)]);
-    for spans in lanes {
-        let ((pid, tid), (_, thread, shard)) = (place(spans[0]), lane(spans[0]));
+    let tracks: Vec<_> = group_by(&trace.spans, |span| track(span)).collect();
+    let tids: BTreeMap<_, _> = tracks.iter().map(|spans| track(spans[0])).zip(pids.len() + 1..).collect();
+    let place = |span: &Span| (pids[&span.process], tids[&track(span)]);
+    for spans in tracks {
+        let ((pid, tid), (_, thread, shard)) = (place(spans[0]), track(spans[0]));
         let name = format!("thread {thread}{}", shard.map_or(String::new(), |it| format!(", to shard {it}")));
         events
             .add(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}))?;
@@ -96,8 +96,8 @@ struct Slice<'a> {
     args: Value,
 }
 
-/// Viewers need the spans of a lane to nest. A thread's requests to shards overlap, so each shard gets a lane.
-fn lane(span: &Span) -> (Id, u64, Option<u32>) {
+/// Viewers need the spans of a track to nest. A thread's requests to shards overlap, so each shard gets a track.
+fn track(span: &Span) -> (Id, u64, Option<u32>) {
     (span.process, span.thread, span.shard.filter(|_| span.layer == "transport"))
 }
 
@@ -119,7 +119,7 @@ fn nested(mut spans: Vec<&Span>, origin: f64) -> impl Iterator<Item = (&Span, u6
 }
 
 fn arguments(span: &Span) -> Value {
-    let tables = Vec::from_iter(span.tables.iter().map(|part| part.table));
+    let tables = Vec::from_iter(span.tables.iter().map(|it| it.table));
     let mut arguments = json!({
         "trace": format!("{:016x}", span.trace.0),
         "weight": span.weight,

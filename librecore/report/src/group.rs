@@ -6,7 +6,7 @@ use serde::Serialize;
 use ustr::Ustr;
 
 use crate::calls::Node;
-use crate::flame::{self, Frame};
+use crate::flame::{self, FlameNode};
 use crate::latency::{Point, Timeline};
 use crate::shards::{self, Load};
 use crate::stats::{Samples, ratio};
@@ -15,7 +15,7 @@ use crate::stats::{Samples, ratio};
 #[derive(Serialize)]
 pub struct Group {
     pub operation: Ustr,
-    pub tables: Vec<Shape>,
+    pub tables: Vec<TableUsage>,
     pub calls: f64,
     pub sampled: usize,
     pub keys: f64,
@@ -26,13 +26,13 @@ pub struct Group {
     /// The message of the first failure.
     pub error: Option<String>,
     pub latency: Vec<Point>,
-    pub flame: Vec<Frame>,
+    pub flame: Vec<FlameNode>,
     pub shards: Vec<Load>,
 }
 
 /// What the calls did with one table.
 #[derive(Serialize, Default)]
-pub struct Shape {
+pub struct TableUsage {
     pub table: Ustr,
     pub dtype: Ustr,
     pub width: u64,
@@ -48,7 +48,7 @@ impl Group {
         let first_failure = failed.clone().min_by(|a, b| a.start.total_cmp(&b.start));
         Self {
             operation: calls[0].span.name,
-            tables: shapes(calls, times.count()),
+            tables: table_usage(calls, times.count()),
             calls: times.count(),
             sampled: calls.len(),
             keys: calls.iter().map(|call| call.span.key_count() * call.span.weight).sum(),
@@ -73,13 +73,14 @@ impl Group {
     }
 }
 
-fn shapes(calls: &[Node], count: f64) -> Vec<Shape> {
-    let mut shapes: BTreeMap<Ustr, Shape> = BTreeMap::new();
+fn table_usage(calls: &[Node], count: f64) -> Vec<TableUsage> {
+    let mut table_usage: BTreeMap<Ustr, TableUsage> = BTreeMap::new();
     for span in calls.iter().map(|call| call.span) {
-        for part in &span.tables {
-            let new = Shape { table: part.table, dtype: part.dtype, width: part.width, rows: 0.0 };
-            shapes.entry(part.table).or_insert(new).rows += ratio(part.rows as f64 * span.weight, count);
+        for access in &span.tables {
+            let new = TableUsage { table: access.table, dtype: access.dtype, width: access.width, rows: 0.0 };
+            table_usage.entry(access.table).or_insert(new).rows +=
+                ratio(access.rows as f64 * span.weight, count);
         }
     }
-    shapes.into_values().collect()
+    table_usage.into_values().collect()
 }

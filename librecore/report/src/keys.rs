@@ -8,9 +8,9 @@ use ustr::Ustr;
 use crate::calls::Node;
 use crate::stats::ratio;
 
-const KEYS_A_TABLE: usize = 10;
+const KEYS_PER_TABLE: usize = 10;
 /// A key that was drawn less often may have been drawn by chance.
-const LEAST_SIGHTINGS: usize = 3;
+const MIN_SAMPLES: usize = 3;
 
 #[derive(Serialize)]
 pub struct HotKey {
@@ -25,19 +25,19 @@ pub struct HotKey {
 pub fn hottest(calls: &[Node]) -> Vec<HotKey> {
     let mut tables: BTreeMap<Ustr, Vec<(u64, f64)>> = BTreeMap::new();
     for span in calls.iter().map(|call| call.span) {
-        for part in &span.tables {
-            let uses = ratio(part.keys as f64 * span.weight, part.sample.len() as f64);
-            tables.entry(part.table).or_default().extend(part.sample.iter().map(|&key| (key, uses)));
+        for access in &span.tables {
+            let uses = ratio(access.keys as f64 * span.weight, access.sample.len() as f64);
+            tables.entry(access.table).or_default().extend(access.sample.iter().map(|&key| (key, uses)));
         }
     }
-    let uses = |sightings: &[(u64, f64)]| sightings.iter().map(|(_, uses)| uses).sum::<f64>();
-    let of_table = |(table, mut sightings): (Ustr, Vec<(u64, f64)>)| {
-        sightings.sort_unstable_by_key(|(key, _)| *key);
-        let often = sightings.chunk_by(|a, b| a.0 == b.0).filter(|same| same.len() >= LEAST_SIGHTINGS);
+    let uses = |samples: &[(u64, f64)]| samples.iter().map(|(_, uses)| uses).sum::<f64>();
+    let of_table = |(table, mut samples): (Ustr, Vec<(u64, f64)>)| {
+        samples.sort_unstable_by_key(|(key, _)| *key);
+        let often = samples.chunk_by(|a, b| a.0 == b.0).filter(|same| same.len() >= MIN_SAMPLES);
         let mut keys: Vec<_> = often.map(|same| (same[0].0, uses(same))).collect();
         keys.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let all = uses(&sightings);
-        keys.into_iter().take(KEYS_A_TABLE).map(move |(key, uses)| HotKey {
+        let all = uses(&samples);
+        keys.into_iter().take(KEYS_PER_TABLE).map(move |(key, uses)| HotKey {
             table,
             key: key.to_string(),
             uses: uses as f32,

@@ -3,9 +3,9 @@
 use crate::calls::Node;
 use crate::stats::{Period, Samples};
 
-const MOST_POINTS: usize = 60;
+const MAX_POINTS: usize = 60;
 /// With fewer calls to a point, the line shows only noise.
-const CALLS_A_POINT: usize = 5;
+const CALLS_PER_POINT: usize = 5;
 
 /// A moment, and the p50 and p99 of the calls around it.
 pub type Point = [f32; 3];
@@ -20,7 +20,7 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn latency(self, calls: &[Node]) -> Vec<Point> {
-        let count = (calls.len() / CALLS_A_POINT).clamp(MOST_POINTS / 3, MOST_POINTS);
+        let count = (calls.len() / CALLS_PER_POINT).clamp(MAX_POINTS / 3, MAX_POINTS);
         let mut bins = vec![Vec::new(); count];
         for call in calls {
             bins[self.period.bin(call.span.start, count)].push((call.time(), call.span.weight));

@@ -8,6 +8,7 @@ mod calls;
 mod chrome;
 mod flame;
 mod group;
+mod gzip;
 mod keys;
 mod latency;
 mod memory;
@@ -19,8 +20,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod trace;
-mod unpack;
-mod words;
+mod units;
 
 pub use advice::Advice;
 pub use chrome::write_chrome;

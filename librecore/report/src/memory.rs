@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use ustr::Ustr;
 
-use crate::stats::{Period, split};
+use crate::stats::{Period, group_by};
 use crate::trace::{Memory, Trace};
 
-const MOST_POINTS: usize = 100;
+const MAX_POINTS: usize = 100;
 /// The least microseconds between points: a little more than between the writer's samples.
 const INTERVAL: f64 = 250e3;
 /// A store that has not reported for this long after its last sample is gone.
@@ -16,7 +16,7 @@ const LINGER: f64 = 4.0 * INTERVAL;
 
 /// Each list has a value for each of `times`.
 #[derive(Serialize, Default)]
-pub struct History {
+pub struct MemoryHistory {
     pub times: Vec<f32>,
     pub tables: BTreeMap<Ustr, Tiers>,
     pub budget: Vec<f32>,
@@ -34,13 +34,13 @@ pub struct Tiers {
     pub ssd: Vec<f32>,
 }
 
-impl History {
+impl MemoryHistory {
     pub fn of(trace: &Trace, origin: f64) -> Self {
         if trace.memory.is_empty() {
             return Self::default();
         }
         let period = Period::over(trace.memory.iter().map(|sample| sample.time));
-        let count = ((period.length / INTERVAL).round() as usize).clamp(1, MOST_POINTS) + 1;
+        let count = ((period.length / INTERVAL).round() as usize).clamp(1, MAX_POINTS) + 1;
         let (grid, zeros) = (Grid { period, count }, || vec![0.0; count]);
         let mut history = Self {
             times: (0..count).map(|point| (grid.time(point) - origin) as f32).collect(),
@@ -53,7 +53,7 @@ impl History {
         };
         // A shard's server and its clients all report it, and it must count once. Any other store is its
         // process's own, whatever its name.
-        for samples in split(&trace.memory, |it| (it.store, it.shard.ok_or(it.process))) {
+        for samples in group_by(&trace.memory, |it| (it.store, it.shard.ok_or(it.process))) {
             for (point, sample) in grid.highest(&samples, |it| (it.time, it.bytes())) {
                 history.budget[point] += sample.budget.unwrap_or(0) as f32;
                 history.disk[point] += sample.disk_bytes.unwrap_or(0) as f32;
@@ -67,7 +67,7 @@ impl History {
             grid.add_growth(&samples, |sample| sample.hits, &mut history.hits);
             grid.add_growth(&samples, |sample| sample.misses, &mut history.misses);
         }
-        for samples in split(&trace.usage, |sample| sample.process) {
+        for samples in group_by(&trace.usage, |sample| sample.process) {
             for (point, sample) in grid.highest(&samples, |it| (it.time, it.resident as f64)) {
                 history.resident[point] += sample.resident as f32;
             }

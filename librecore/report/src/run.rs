@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use ustr::Ustr;
 
-use crate::advice::{self, Advice};
+use crate::advice::{self, Advice, Totals};
 use crate::calls::{self, Calls, Node};
-use crate::flame::{self, Frame};
+use crate::flame::{self, FlameNode};
 use crate::group::Group;
 use crate::keys::{self, HotKey};
 use crate::latency::{Point, Timeline};
-use crate::memory::History;
-use crate::stats::{Period, ratio, split};
+use crate::memory::MemoryHistory;
+use crate::stats::{Period, group_by, ratio};
 use crate::step::Step;
 use crate::trace::Trace;
 
@@ -35,8 +35,8 @@ pub struct Run {
     pub(crate) groups: Vec<Group>,
     pub(crate) operations: Vec<Operation>,
     pub(crate) keys: Vec<HotKey>,
-    pub(crate) background: Vec<Frame>,
-    pub(crate) memory: History,
+    pub(crate) background: Vec<FlameNode>,
+    pub(crate) memory: MemoryHistory,
     pub(crate) step: Option<Step>,
 }
 
@@ -60,34 +60,31 @@ impl Run {
             latency: timeline.latency(calls),
             keys: keys::hottest(calls),
         };
-        let busiest =
-            split(all.calls.iter().copied(), |it| (it.span.process, it.span.thread)).map(|it| blocked(&it));
-        let outside = split(all.calls.iter().copied(), |it| it.span.process)
+        let busiest = group_by(all.calls.iter().copied(), |it| (it.span.process, it.span.thread))
+            .map(|it| blocked(&it));
+        let outside = group_by(all.calls.iter().copied(), |it| it.span.process)
             .map(|it| period(&it).length - blocked(&it));
         // Between a server's requests lies no model.
         let is_program = all.calls.first().is_some_and(|call| call.span.layer == "binding");
-        let mut run = Self {
+        let (duration, memory) = (timeline.period.length, MemoryHistory::of(trace, timeline.origin));
+        let busy = ratio(busiest.fold(0.0, f64::max), duration).min(1.0);
+        let totals = Totals { groups: &groups, memory: &memory, duration, busy };
+        Self {
             files: trace.files.clone(),
-            advice: Vec::new(),
+            advice: advice::apply_rules(&totals, trace),
             notes: notes(trace),
-            summary: String::new(),
+            summary: advice::summary(&totals),
             processes: trace.processes.len(),
             spans: trace.spans.len(),
-            duration: timeline.period.length,
-            busy: ratio(busiest.fold(0.0, f64::max), timeline.period.length).min(1.0),
+            duration,
+            busy,
             operations: all.operations().iter().map(operation).collect(),
             keys: keys::hottest(&all.calls),
             background: flame::merge(&all.background),
-            memory: History::of(trace, timeline.origin),
+            memory,
             step: Step::of(&groups, outside.sum::<f64>().max(0.0)).filter(|_| is_program),
             groups,
-        };
-        (run.summary, run.advice) = (advice::summary(&run), advice::draw(&run, trace));
-        run
-    }
-
-    pub(crate) fn time(&self) -> f64 {
-        self.groups.iter().map(|group| group.time).sum()
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 /// A list for each key, with the items in their order.
-pub fn split<T, K: Ord>(
+pub fn group_by<T, K: Ord>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> impl Iterator<Item = Vec<T>> {

@@ -13,7 +13,7 @@ use crate::group::Group;
 const STAGES: [&[&str]; 6] =
     [&["prefetch"], &["read", "pool"], &[], &["accumulate"], &["norm"], &["step", "update"]];
 const MODEL: usize = 2;
-const MOST_A_STAGE: usize = 5;
+const MAX_PER_STAGE: usize = 5;
 
 #[derive(Serialize)]
 pub struct Step {
@@ -43,7 +43,7 @@ impl Step {
         };
         let mut updates = BTreeMap::new();
         for (_, group) in at_stage(STAGES.len() - 1) {
-            group.tables.iter().for_each(|shape| *updates.entry(shape.table).or_default() += group.calls);
+            group.tables.iter().for_each(|usage| *updates.entry(usage.table).or_default() += group.calls);
         }
         let count = updates.into_values().reduce(f64::max)?;
 
@@ -51,8 +51,8 @@ impl Step {
         let mut left_out = 0;
         for stage in 0..STAGES.len() {
             let node = |(at, it): (usize, &Group)| StepNode { stage, group: Some(at), time: it.time / count };
-            nodes.extend(at_stage(stage).take(MOST_A_STAGE).map(node));
-            left_out += at_stage(stage).skip(MOST_A_STAGE).count();
+            nodes.extend(at_stage(stage).take(MAX_PER_STAGE).map(node));
+            left_out += at_stage(stage).skip(MAX_PER_STAGE).count();
         }
         Some(Self { count, edges: edges(&nodes, groups), nodes, left_out })
     }

@@ -9,13 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use ustr::Ustr;
 
-use crate::unpack::unpacked;
+use crate::gzip::decompressed;
 
 const VERSION: u64 = 1;
 /// Far above any real line, so that a file with no line ends cannot fill memory.
-const LONGEST_LINE: u64 = 16 << 20;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 /// A file that has shown no record in so many lines is no trace.
-const PATIENCE: u64 = 100;
+const MAX_LEADING_JUNK_LINES: u64 = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u64);
@@ -62,7 +62,7 @@ pub struct Span {
     #[serde(deserialize_with = "measure")]
     pub weight: f64,
     #[serde(default, deserialize_with = "or_default")]
-    pub tables: Box<[Part]>,
+    pub tables: Box<[TableAccess]>,
     pub shard: Option<u32>,
     pub address: Option<Ustr>,
     pub keys: Option<u64>,
@@ -76,13 +76,13 @@ impl Span {
     }
 
     pub fn key_count(&self) -> f64 {
-        self.keys.map_or_else(|| self.tables.iter().map(|part| part.keys as f64).sum(), |keys| keys as f64)
+        self.keys.map_or_else(|| self.tables.iter().map(|it| it.keys as f64).sum(), |keys| keys as f64)
     }
 }
 
 /// What a call did with one table.
 #[derive(Deserialize)]
-pub struct Part {
+pub struct TableAccess {
     pub table: Ustr,
     pub keys: u64,
     pub rows: u64,
@@ -134,7 +134,7 @@ pub struct Usage {
 
 /// What every line has. `process` tells a trace from other JSON Lines.
 #[derive(Deserialize)]
-struct Head {
+struct CommonFields {
     kind: Ustr,
     #[serde(rename = "process")]
     _process: Id,
@@ -158,7 +158,7 @@ impl Trace {
     pub fn read(paths: &[impl AsRef<Path>]) -> Result<Self> {
         let mut trace = Self::default();
         for path in paths.iter().map(AsRef::as_ref) {
-            let mut read = || trace.add(unpacked(File::open(path)?)?);
+            let mut read = || trace.add(decompressed(File::open(path)?)?);
             read().with_context(|| format!("cannot read {}", path.display()))?;
             trace.files.push(path.display().to_string());
         }
@@ -167,14 +167,14 @@ impl Trace {
 
     /// Whether this is a file that begins as a trace does.
     pub fn is_at(path: &Path) -> bool {
-        let read = || Self::default().add(unpacked(File::open(path)?)?.take(1 << 16));
+        let read = || Self::default().add(decompressed(File::open(path)?)?.take(1 << 16));
         path.is_file() && read().is_ok()
     }
 
     pub(crate) fn add(&mut self, mut file: impl BufRead) -> Result<()> {
         let (mut line, mut records, mut damaged) = (Vec::new(), 0, 0);
-        while (records > 0 || damaged < PATIENCE)
-            && file.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0
+        while (records > 0 || damaged < MAX_LEADING_JUNK_LINES)
+            && file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0
         {
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
             if !text.is_empty() {
@@ -196,7 +196,7 @@ impl Trace {
         Ok(())
     }
 
-    /// Says whether the line was whole.
+    /// Returns whether the line was valid.
     fn add_line(&mut self, line: &[u8]) -> Result<bool> {
         use serde_json::from_slice as parse;
 
@@ -205,7 +205,7 @@ impl Trace {
             self.spans.push(span);
             return Ok(true);
         }
-        let Ok(head) = parse::<Head>(line) else { return Ok(false) };
+        let Ok(head) = parse::<CommonFields>(line) else { return Ok(false) };
         Ok(match (head.kind.as_str(), head.version) {
             ("process", Some(version)) if version != VERSION => {
                 bail!("its format is version {version}, and this recore reads version {VERSION}")

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::Result;
-use recore_transfer::endpoint::{Access, Direction, Endpoint, Piece};
+use recore_transfer::{Access, Direction, Endpoint, Extent};
 use serde_json::json;
 
 const ROUNDS: usize = 7;
@@ -61,8 +61,8 @@ fn ours(work: &Work, completion: &str) -> Result<f64> {
     let local = reader.regions().allocate((batch * bytes) as usize, Access::Local)?;
     let remote = owner.regions().allocate((2 * batch * bytes) as usize, Access::Read)?;
     let read = || {
-        let pieces = (0..batch).map(|at| Piece { local: at * bytes, remote: 2 * at * bytes, len: bytes });
-        connection.start_transfer(Direction::Read, &local, remote.descriptor(), pieces.collect())
+        let extents = (0..batch).map(|at| Extent { local: at * bytes, remote: 2 * at * bytes, len: bytes });
+        connection.start_transfer(Direction::Read, &local, remote.descriptor(), extents.collect())
     };
     // The first use registers both regions.
     read()?.wait(LONG)?;

@@ -1,9 +1,9 @@
 //! Whether this process can use each thing that makes recore faster. Where it can, a check tries the thing.
 
 use recore_common::Result;
+use recore_copy::gpu::{Device, VENDORS};
 use recore_engine::{Kernels, Ring};
-use recore_transfer::endpoint::Endpoint;
-use recore_transfer::gpu::{Device, VENDORS};
+use recore_transfer::Endpoint;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 

@@ -9,8 +9,8 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use recore_common::{Result, Workers};
-use recore_transfer::copy::{self, Engine, Options, Stream, Work};
-use recore_transfer::gpu::{Allocation, Device, VENDORS};
+use recore_copy::gpu::{Allocation, Device, VENDORS};
+use recore_copy::{Copier, CopyRequest, Options, Stream};
 
 use crate::case::{Case, Column, size_name};
 use crate::timing::{Latencies, bandwidth};
@@ -41,14 +41,14 @@ pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
 
 /// Who copies, and the addresses of the two sides. With no engine, it is a loop of `memcpy`.
 struct Route<'a> {
-    engine: Option<&'a dyn Engine>,
+    engine: Option<&'a dyn Copier>,
     from: usize,
     to: usize,
 }
 
 fn measure(plan: &Plan, device: &str, block: usize) -> Result<Vec<f64>> {
     let options = Options { device: Some(device.into()), threads: Some(plan.threads) };
-    let engine = copy::open(&options, |threads| Workers::new(threads).map(Arc::new))?;
+    let engine = recore_copy::open(&options, |threads| Workers::new(threads).map(Arc::new))?;
     let bytes = plan.size.unwrap_or_else(|| system::beyond_caches(&system::cpus())).next_multiple_of(block);
     system::check_room(2 * bytes as u64, "--size")?;
     let route = |from, to| Route { engine: Some(&*engine), from, to };
@@ -105,7 +105,7 @@ unsafe fn race<const N: usize>(
                     return Ok(());
                 };
                 // SAFETY: no two blocks share a place, and the wait lasts until the work has ended.
-                let work = unsafe { Work::copies(&to, &from, &lengths) }?;
+                let work = unsafe { CopyRequest::copies(&to, &from, &lengths) }?;
                 engine.submit(work, Stream::default())?.wait(Duration::MAX)
             })
         })

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::{Future, Result, spawn};
 use recore_engine::Buffer;
-use recore_transfer::endpoint::{Access, Connection, Direction, Endpoint, Piece, Registered};
+use recore_transfer::{Access, Connection, Direction, Endpoint, Extent, OwnedRegion};
 use serde_json::json;
 
 use crate::case::{Case, Column, size_name};
@@ -72,7 +72,7 @@ fn round_trip(plan: &Plan, near: &Arc<Endpoint>, far: &Arc<Endpoint>, size: usiz
     let mut server = listener.accept(PATIENCE)?;
     let mut answer = move || {
         server.receive(deadline())?;
-        server.room(size, deadline())?.fill(1);
+        server.reserve_frame(size, deadline())?.fill(1);
         server.send(deadline())
     };
     // It ends when the client does.
@@ -93,7 +93,7 @@ fn round_trip(plan: &Plan, near: &Arc<Endpoint>, far: &Arc<Endpoint>, size: usiz
 /// Registered memory that no peer can map, as a program's own arrays are.
 struct Own {
     // Dropped in this order.
-    region: Registered,
+    region: OwnedRegion,
     _buffer: Buffer,
 }
 
@@ -110,14 +110,14 @@ impl Own {
 /// Two regions of `bytes`, and a way between them.
 struct Path<'a> {
     connection: &'a Connection,
-    local: &'a Registered,
-    remote: &'a Registered,
+    local: &'a OwnedRegion,
+    remote: &'a OwnedRegion,
     bytes: usize,
 }
 
 impl Path<'_> {
     fn start(&self, direction: Direction, offset: usize, len: usize) -> Result<Arc<Future>> {
-        let piece = Piece { local: offset as u64, remote: offset as u64, len: len as u64 };
+        let piece = Extent { local: offset as u64, remote: offset as u64, len: len as u64 };
         self.connection.start_transfer(direction, self.local, self.remote.descriptor(), vec![piece])
     }
 

@@ -27,7 +27,7 @@ pub struct Monitor {
 impl Monitor {
     /// Serves for as long as the process lasts. Gives the address, with the port that it got.
     pub fn start(servers: Arc<Vec<Server>>, address: &str) -> Result<SocketAddr> {
-        let (listener, address) = servers[0].endpoint().bind(address)?;
+        let (listener, address) = servers[0].endpoint().auth().bind(address)?;
         let monitor = Arc::new(Self { metrics: Metrics::new(&servers)?, servers });
         thread::Builder::new().name("recore-monitor".into()).spawn(move || monitor.accept(listener))?;
         Ok(address)
@@ -47,7 +47,7 @@ impl Monitor {
     }
 
     fn serve(&self, socket: TcpStream) {
-        let tls = self.servers[0].endpoint().listener_tls();
+        let tls = self.servers[0].endpoint().auth().listener_tls();
         if let Err(cause) = http::answer(socket, tls, |request| self.reply(request)) {
             tracing::debug!("a monitoring request failed: {cause:#}");
         }
@@ -55,7 +55,7 @@ impl Monitor {
 
     fn reply(&self, Request { path, query, token }: Request) -> Reply {
         // A stranger learns only whether it is well.
-        let access = self.servers[0].endpoint().is_read_only(token);
+        let access = self.servers[0].endpoint().auth().is_read_only(token);
         let result = match (path, access) {
             ("/health", access) => Ok(match self.servers.iter().try_for_each(Server::check_health) {
                 Ok(()) => Reply::text(200, "ok"),

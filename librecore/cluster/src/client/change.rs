@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::Backend;
-use recore_transfer::endpoint::{Channel, Frame};
+use recore_transfer::{Channel, Frame};
 
 use super::Client;
 use super::exchange::Exchange;

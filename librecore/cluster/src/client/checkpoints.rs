@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Status, bail, error, interrupt, require};
 use recore_engine::{Assembly, Backend, Catalog, Checkpoint, Description, Disk, Label, Records};
-use recore_transfer::endpoint::Channel;
+use recore_transfer::Channel;
 
 use super::Client;
 use super::exchange::Exchange;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Error, Result, Status, error, interrupt};
-use recore_transfer::endpoint::{Channel, WINDOW};
+use recore_transfer::{Channel, WINDOW};
 use serde::de::DeserializeOwned;
 
 use super::Client;
@@ -138,7 +138,7 @@ impl<E: Exchange> Round<'_, E> {
         let channel = channel.expect("it is connected");
         progress.retry = None;
         if self.traced_since.is_some() && progress.span.is_none() {
-            let span = Span::aside(Layer::Transport, channel.transport().name()).with(|it| {
+            let span = Span::concurrent(Layer::Transport, channel.transport().name()).with(|it| {
                 it.keys = self.exchange.keys(shard);
                 (it.shard, it.address) = (Some(shard), Some(self.client.options.servers[shard].clone()));
             });
@@ -246,7 +246,7 @@ impl Client {
     ) -> Vec<Option<Failure>> {
         let shards = self.shards().map(|_| Progress::default()).collect();
         let span = if self.shards().any(|shard| exchange.requests(shard) > 0) {
-            Span::part(Layer::Client, "exchange")
+            Span::child(Layer::Client, "exchange")
         } else {
             Span::default()
         };

@@ -8,7 +8,7 @@ use recore_common::{Error, Result, Status, bail};
 use recore_engine::{
     DType, Format, Gradients, Rounding, Step, Table, add_scaled, admit, set_scaled, with_room,
 };
-use recore_transfer::endpoint::Frame;
+use recore_transfer::Frame;
 
 use super::Client;
 use super::change::{Change, Outcomes};
@@ -73,7 +73,7 @@ impl Client {
 
     /// `order` is for a norm, and makes it one. A shard that has given its result gets no pieces.
     fn encode(&self, mut steps: Vec<Step>, order: Option<f64>, results: &[Option<u64>]) -> Result<Change> {
-        let _span = Span::part(Layer::Client, "pack");
+        let _span = Span::child(Layer::Client, "pack");
         let kind = if order.is_some() { Kind::Norm } else { Kind::Update };
         // Gradients span too wide a range for float16.
         let dtype = if self.options.wire == DType::F32 { DType::F32 } else { DType::Bf16 };

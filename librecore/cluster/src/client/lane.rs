@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use recore_common::{Error, Result, Status};
 use recore_engine::random;
-use recore_transfer::endpoint::Channel;
+use recore_transfer::Channel;
 
 use super::Client;
 use crate::wire::{self, Ask, Greeting, Header, Hello, Kind, VERSION, malformed};

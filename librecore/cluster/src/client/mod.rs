@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Status, Workers, bail, error, require};
 use recore_engine::{DType, Engine, Kernels, PARTITIONS, random};
-use recore_transfer::endpoint::Endpoint;
+use recore_transfer::Endpoint;
 use serde::Deserialize;
 
 use crate::options::{self, JsonObject};

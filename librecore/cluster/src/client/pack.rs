@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use recore_common::Result;
 use recore_engine::Table;
-use recore_transfer::endpoint::Frame;
+use recore_transfer::Frame;
 
 use super::routing::{Bagged, Routing};
 use crate::wire::{Flags, Head, Header, Kind, MAX_FRAME_BYTES, PieceMut};

@@ -9,7 +9,7 @@ use bytemuck::cast_slice;
 use recore_common::trace::{Layer, Span};
 use recore_common::{Result, require};
 use recore_engine::{Bags, DType, Format, Kernels, Keys, Lookup, Missing, Outputs, Table, add_scaled};
-use recore_transfer::endpoint::{Channel, WINDOW};
+use recore_transfer::{Channel, WINDOW};
 
 use super::Client;
 use super::exchange::Exchange;
@@ -65,7 +65,7 @@ impl<F: FnMut(usize, usize, Range<usize>, Format, Answer<&[u8]>)> Exchange for R
     }
 
     fn send(&mut self, shard: usize, request: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
-        let frame = channel.room(self.shards[shard].frame_bytes(request), deadline)?;
+        let frame = channel.reserve_frame(self.shards[shard].frame_bytes(request), deadline)?;
         Header::of(self.kind).write_to(frame);
         self.shards[shard].write(request, frame, |_, _, _| {});
         channel.send(deadline)
@@ -131,7 +131,7 @@ impl Client {
                 .map(|()| out.state.as_ref().map_or(head, |state| head.with_state(state.shape().1)))
         };
         let heads = parts.iter().map(head).collect::<Result<Vec<_>>>()?;
-        let plans: Vec<_> = Span::part(Layer::Client, "route")
+        let plans: Vec<_> = Span::child(Layer::Client, "route")
             .around(|| parts.iter().map(|part| self.plan(&part.keys)).collect())?;
         let (inputs, mut outputs): (Vec<_>, Vec<_>) =
             parts.into_iter().map(|it| ((it.table, it.keys), it.out)).unzip();
@@ -176,7 +176,7 @@ impl Client {
             &mut Reading { kind: Kind::Read, shards: self.shards().map(shares).collect(), take },
         )?;
 
-        let _span = Span::part(Layer::Client, "pool");
+        let _span = Span::child(Layer::Client, "pool");
         for (((plan, (table, keys)), out), staged) in plans.iter().zip(&inputs).zip(&mut outputs).zip(staged)
         {
             finish(kernels, plan, table, keys, staged, out)?;

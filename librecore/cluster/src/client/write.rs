@@ -13,7 +13,7 @@ use crate::wire::{Flags, Head, Kind, MAX_FRAME_BYTES};
 
 impl Client {
     pub(super) fn write_rows(&self, parts: &[Write]) -> Result<()> {
-        let span = Span::part(Layer::Client, "pack");
+        let span = Span::child(Layer::Client, "pack");
         let route = |part: &Write| {
             part.table.check_alive().and(Routing::new(&[&part.keys], self.shards().len(), false))
         };

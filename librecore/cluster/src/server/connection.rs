@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use recore_common::trace::Context;
 use recore_common::{Error, Result, Status, bail, contain_panic, error, require};
 use recore_engine::{Position, Records, Scanned, random};
-use recore_transfer::endpoint::{Channel, Frame, Transport};
+use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
 use super::checkpoints::{self, Lock, Steps};
@@ -196,7 +196,7 @@ impl<'a> Connection<'a> {
             return Err(malformed("length"));
         }
         let (is_shared, context) = (self.channel.transport() == Transport::Shm, self.take_context());
-        let reply = self.channel.room(bytes, deadline)?;
+        let reply = self.channel.reserve_frame(bytes, deadline)?;
         Header::of(Kind::Done).write_to(reply);
         let (server, answers) = (self.server, Answer::lay_out(kind, &heads, reply));
         match server.observe(kind.name(), context, |span, keys| {

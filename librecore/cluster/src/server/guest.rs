@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use recore_common::{Result, require};
 use recore_engine::Backend;
-use recore_transfer::endpoint::Endpoint;
+use recore_transfer::Endpoint;
 
 use super::staging::Charge;
 use super::{Server, Shared};

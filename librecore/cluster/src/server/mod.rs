@@ -18,10 +18,10 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use recore_common::trace::Watch;
+use recore_common::trace::MemoryGauge;
 use recore_common::{Error, Result, Status, contain_panic, require, spawn};
 use recore_engine::parse_bytes;
-use recore_transfer::endpoint::{Channel, Closer, Endpoint, Listener};
+use recore_transfer::{Channel, Closer, Endpoint, Listener};
 use serde_json::Value;
 
 use crate::options::{self, JsonObject};
@@ -42,7 +42,7 @@ pub struct Server {
     shared: Arc<Shared>,
     /// `None` once it has stopped taking calls.
     acceptor: Mutex<Option<JoinHandle<()>>>,
-    watch: Watch,
+    watch: MemoryGauge,
 }
 
 struct Shared {
@@ -98,7 +98,7 @@ impl Server {
         let acceptor = spawn("recore-accept", move || accepting.accept())?;
         let (shard, address) = (shared.shard.clone(), shared.listener.address().to_string());
         tracing::info!(address, directory = shared.directory, "started");
-        let watch = Watch::new(move || {
+        let watch = MemoryGauge::new(move || {
             let mut stats = shard.engine().check_open().and_then(|()| shard.stats())?;
             stats.insert("address".into(), address.as_str().into());
             Ok(vec![stats])

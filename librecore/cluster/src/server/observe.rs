@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Error, Result, Status};
 use recore_engine::Backend;
-use recore_transfer::endpoint::Endpoint;
+use recore_transfer::Endpoint;
 
 use super::shard::Shard;
 use super::{Server, Shared};

@@ -81,9 +81,10 @@ pub fn describe<'a>(shard: &Shard, span: &mut Span, pieces: impl Iterator<Item =
         span.describe(|it| {
             let part =
                 shard.table(piece.table).map(|table| table.part(piece.keys.len(), piece.head.rows as usize));
-            it.tables.extend(
-                part.map(|part| trace::Part { sample: trace::Part::sample_of(piece.keys, 8), ..part }),
-            );
+            it.tables.extend(part.map(|part| trace::TableAccess {
+                sample: trace::TableAccess::sample_of(piece.keys, 8),
+                ..part
+            }));
         });
         piece.keys.len()
     };

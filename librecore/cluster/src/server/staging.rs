@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use recore_common::{Error, Result, bail};
-use recore_transfer::endpoint::Frame;
+use recore_transfer::Frame;
 
 use crate::wire::{Header, MAX_FRAME_BYTES, MAX_JSON_BYTES, malformed};
 

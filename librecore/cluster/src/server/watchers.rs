@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use recore_transfer::endpoint::Closer;
+use recore_transfer::Closer;
 
 /// Each by a number of its own.
 #[derive(Default)]

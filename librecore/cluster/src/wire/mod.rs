@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 pub use ask::{Alter, Ask, Greeting, Hello, Listing, Seat, ShardStatus, StopSave};
 pub use epoch::{MAX_ROLLBACKS, Rollback, epoch_after};
 pub use piece::{Answer, Flags, Head, Piece, PieceMut, Pieces, decode_rows};
-pub use recore_transfer::endpoint::MAX_FRAME_BYTES;
+pub use recore_transfer::MAX_FRAME_BYTES;
 pub use session::{
     Held, LastChange, Numbers, Outcome, Presence, Standing, has_changed, is_final, is_tallied, last_changes,
     mark,

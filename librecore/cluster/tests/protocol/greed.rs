@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use recore_cluster::Server;
 use recore_common::{Error, Status};
-use recore_transfer::endpoint::MAX_FRAME_BYTES;
+use recore_transfer::MAX_FRAME_BYTES;
 use serde_json::json;
 
 use crate::frames::*;

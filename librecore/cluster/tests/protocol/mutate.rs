@@ -1,7 +1,7 @@
 //! Small changes to a valid frame.
 
 use fastrand::Rng;
-use recore_transfer::endpoint::MAX_FRAME_BYTES;
+use recore_transfer::MAX_FRAME_BYTES;
 use serde_json::{Value, json};
 
 use crate::frames::HEADER_BYTES;

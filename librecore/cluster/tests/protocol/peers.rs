@@ -6,7 +6,7 @@ use std::time::Instant;
 use recore_cluster::{Client, JsonObject, Server};
 use recore_common::{Error, Result, Status, Workers};
 use recore_engine::{Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Settings, Table, Write, mix};
-use recore_transfer::endpoint::{Channel, Endpoint};
+use recore_transfer::{Channel, Endpoint};
 use serde_json::{Value, json};
 
 use crate::frames::{self, DONE, HEADER_BYTES, REFUSED, WIDTH};

@@ -12,7 +12,7 @@ use recore_engine::{
     Backend, Bags, Gradients, Keys, Label, LocalDisk, Lookup, Matrix, MatrixMut, Missing, Pooling, Scan,
     Table, Write,
 };
-use recore_transfer::endpoint::{Channel, Listener};
+use recore_transfer::{Channel, Listener};
 use serde_json::json;
 
 use crate::frames::{WIDTH, is_last};

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use recore_cluster::Server;
 use recore_common::{Error, Status};
 use recore_engine::{Backend, Checkpoint, Label};
-use recore_transfer::endpoint::Endpoint;
+use recore_transfer::Endpoint;
 use serde_json::{Value, json};
 
 use crate::frames::*;

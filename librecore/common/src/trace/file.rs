@@ -11,11 +11,11 @@ use serde_json::Value;
 
 const LOCK_TRIES: usize = 100;
 
-/// Its shared lock tells later processes to add to it.
+/// Its shared lock tells later processes to append to it.
 pub struct TraceFile(File);
 
 impl TraceFile {
-    /// A process that has the file to itself starts it afresh.
+    /// Truncates it, unless another process has it open.
     pub fn open(path: &Path) -> io::Result<Self> {
         // Opening a pipe that no one reads would otherwise wait for ever.
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
@@ -24,20 +24,20 @@ impl TraceFile {
         if !file.0.metadata()?.is_file() {
             return Ok(file);
         }
-        let (is_alone, mut first) = (file.0.try_lock().is_ok(), Vec::new());
+        let (is_only_user, mut first) = (file.0.try_lock().is_ok(), Vec::new());
         BufReader::new(File::open(path)?.take(4096)).read_until(b'\n', &mut first)?;
         if !first.is_empty()
             && !serde_json::from_slice(&first).is_ok_and(|line: Value| line["kind"] == "process")
         {
             return Err(io::Error::other("it is some other file, which would be lost"));
         }
-        if is_alone {
+        if is_only_user {
             file.0.set_len(0)?;
         }
         for _ in 0..LOCK_TRIES {
             match file.0.try_lock_shared() {
                 Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(10)),
-                // Where there are no locks, every process adds to the file.
+                // Where there are no locks, every process appends to the file.
                 _ => return Ok(file),
             }
         }
@@ -45,7 +45,7 @@ impl TraceFile {
     }
 
     /// One write of whole lines, so that those of other processes come only between them.
-    pub fn add(&self, lines: &[u8]) -> io::Result<()> {
+    pub fn append(&self, lines: &[u8]) -> io::Result<()> {
         (&self.0).write_all(lines)
     }
 }

@@ -1,31 +1,14 @@
-//! One stretch of a call's time.
+//! Spans: each times one stretch of a call.
 
 use std::cell::RefCell;
 use std::time::{Instant, SystemTime};
 
-use serde::Serialize;
+use super::format::{Attributes, Layer, SpanLine, microseconds};
+use super::id::{self, Id};
+use super::{recorder, sampling};
+use crate::error::Result;
 
-use super::{Id, microseconds, random, recording, sampling};
-use crate::Result;
-
-/// The keys that a call gives, for finding the hottest.
-const SAMPLED_KEYS: usize = 32;
-
-/// The part of the system that a span's time goes to.
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[allow(missing_docs)]
-pub enum Layer {
-    Binding,
-    Client,
-    Transport,
-    Server,
-    Index,
-    Ssd,
-    Copy,
-}
-
-/// What lets another thread or process go on with a trace.
+/// Lets another thread or process continue a trace. A `parent` of zero begins one.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Context {
@@ -34,110 +17,54 @@ pub struct Context {
     pub weight: u32,
 }
 
-/// One table's part of a call.
-#[derive(Serialize)]
-#[allow(missing_docs)]
-pub struct Part {
-    pub table: String,
-    pub keys: usize,
-    pub rows: usize,
-    pub width: usize,
-    pub dtype: &'static str,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub sample: Vec<u64>,
-}
-
-impl Part {
-    /// Some of the keys of one of a call's `parts`.
-    pub fn sample_of(keys: &[u64], parts: usize) -> Vec<u64> {
-        let (count, start) =
-            ((SAMPLED_KEYS / parts).max(2).min(keys.len()), random() as usize % keys.len().max(1));
-        (0..count).map(|at| keys[(start + at * keys.len() / count) % keys.len()]).collect()
-    }
-}
-
-/// What a span may say besides its time.
-#[derive(Default, Serialize)]
-#[allow(missing_docs)]
-pub struct Details {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tables: Vec<Part>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shard: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub address: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub keys: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bytes: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Record {
-    trace: Id,
-    id: Id,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    parent: Option<Id>,
-    thread: i32,
-    layer: Layer,
-    name: &'static str,
-    start: f64,
-    duration: f64,
-    weight: u32,
-    #[serde(flatten)]
-    details: Details,
-}
-
-/// The spans of one thread's share of a trace.
-struct Gathering {
+/// The part of a trace that one thread records.
+struct LocalTrace {
     /// Its parent is the innermost open span.
     context: Context,
     thread: i32,
     /// One reading of the wall clock serves all, so a child never seems to start before its parent.
     began: (Instant, f64),
-    ended: Vec<Record>,
+    ended: Vec<SpanLine>,
 }
 
-thread_local!(static GATHERING: RefCell<Option<Gathering>> = const { RefCell::new(None) });
+thread_local!(static LOCAL_TRACE: RefCell<Option<LocalTrace>> = const { RefCell::new(None) });
 
-fn gathering<T>(use_it: impl FnOnce(&mut Option<Gathering>) -> Option<T>) -> Option<T> {
+fn with_local_trace<T>(use_it: impl FnOnce(&mut Option<LocalTrace>) -> Option<T>) -> Option<T> {
     // A thread that is exiting may have none.
-    GATHERING.try_with(|it| use_it(&mut it.borrow_mut())).ok().flatten()
+    LOCAL_TRACE.try_with(|it| use_it(&mut it.borrow_mut())).ok().flatten()
 }
 
-/// That of the span that this thread is in, if it is being recorded.
+/// That of this thread's current span, if it is being recorded.
 #[inline]
 pub fn context() -> Option<Context> {
-    if sampling::is_on() { gathering(|it| it.as_ref().map(|it| it.context)) } else { None }
+    if sampling::is_on() { with_local_trace(|it| it.as_ref().map(|it| it.context)) } else { None }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Nesting {
     Outermost,
     Nested,
-    Aside,
+    Concurrent,
 }
 
-struct Open {
-    record: Record,
+struct OpenSpan {
+    line: SpanLine,
     began: Instant,
-    place: Place,
+    nesting: Nesting,
 }
 
 /// It ends when it is dropped, on the thread that made it.
 #[derive(Default)]
 #[must_use]
-pub struct Span(Option<Box<Open>>);
+pub struct Span(Option<Box<OpenSpan>>);
 
 impl Span {
-    /// Begins a trace, if the call is picked.
+    /// Begins a trace, if the call is sampled.
     #[inline]
     pub fn call(layer: Layer, name: &'static str) -> Self {
-        match if sampling::is_on() { sampling::pick() } else { 0 } {
+        match if sampling::is_on() { sampling::sample() } else { 0 } {
             0 => Self(None),
-            weight => Self::open(Some(Context { trace: 0, parent: 0, weight }), Place::Nested, layer, name),
+            weight => Self::open(Some(Context { trace: 0, parent: 0, weight }), Nesting::Nested, layer, name),
         }
     }
 
@@ -146,31 +73,37 @@ impl Span {
         Self::resume(Some(Context { trace: 0, parent: 0, weight: 1 }), layer, name)
     }
 
-    /// Goes on with a trace from elsewhere.
+    /// Continues a trace from another thread or process.
     #[inline]
     pub fn resume(context: Option<Context>, layer: Layer, name: &'static str) -> Self {
-        if sampling::is_on() { Self::open(context, Place::Nested, layer, name) } else { Self(None) }
+        if sampling::is_on() { Self::open(context, Nesting::Nested, layer, name) } else { Self(None) }
     }
 
-    /// Part of the span that this thread is in, if any.
+    /// A child of this thread's current span, if there is one.
     #[inline]
-    pub fn part(layer: Layer, name: &'static str) -> Self {
+    pub fn child(layer: Layer, name: &'static str) -> Self {
         Self::resume(None, layer, name)
     }
 
-    /// Likewise, but it may overlap others, and is no parent of those that follow.
+    /// As `child`, under the name that the engine still uses.
     #[inline]
-    pub fn aside(layer: Layer, name: &'static str) -> Self {
-        if sampling::is_on() { Self::open(None, Place::Aside, layer, name) } else { Self(None) }
+    pub fn part(layer: Layer, name: &'static str) -> Self {
+        Self::child(layer, name)
+    }
+
+    /// A child that may overlap its siblings, and so does not become the current span.
+    #[inline]
+    pub fn concurrent(layer: Layer, name: &'static str) -> Self {
+        if sampling::is_on() { Self::open(None, Nesting::Concurrent, layer, name) } else { Self(None) }
     }
 
     #[inline(never)]
-    fn open(outer: Option<Context>, place: Place, layer: Layer, name: &'static str) -> Self {
-        Self(gathering(|slot| {
-            let place = if slot.is_some() { place } else { Place::Outermost };
-            let Gathering { context, thread, began, .. } = match slot {
-                Some(gathering) => gathering,
-                None => slot.insert(Gathering {
+    fn open(outer: Option<Context>, nesting: Nesting, layer: Layer, name: &'static str) -> Self {
+        Self(with_local_trace(|slot| {
+            let nesting = if slot.is_some() { nesting } else { Nesting::Outermost };
+            let LocalTrace { context, thread, began, .. } = match slot {
+                Some(local) => local,
+                None => slot.insert(LocalTrace {
                     context: outer?,
                     thread: rustix::thread::gettid().as_raw_nonzero().get(),
                     began: (Instant::now(), microseconds(SystemTime::now())),
@@ -178,10 +111,11 @@ impl Span {
                 }),
             };
             let (id, now, parent) =
-                (random(), Instant::now(), (context.parent != 0).then_some(Id(context.parent)));
+                (id::fast_random(), Instant::now(), (context.parent != 0).then_some(Id(context.parent)));
             context.trace = if parent.is_some() { context.trace } else { id };
-            context.parent = if place == Place::Aside { context.parent } else { id };
-            let record = Record {
+            context.parent = if nesting == Nesting::Concurrent { context.parent } else { id };
+            let line = SpanLine {
+                process: id::process(),
                 trace: Id(context.trace),
                 id: Id(id),
                 parent,
@@ -191,34 +125,34 @@ impl Span {
                 start: began.1 + (now - began.0).as_nanos() as f64 / 1e3,
                 duration: 0.0,
                 weight: context.weight,
-                details: Details::default(),
+                attributes: Attributes::default(),
             };
-            Some(Box::new(Open { record, began: now, place }))
+            Some(Box::new(OpenSpan { line, began: now, nesting }))
         }))
     }
 
     /// `describe` runs only if the span is being recorded.
     #[inline]
-    pub fn describe(&mut self, describe: impl FnOnce(&mut Details)) {
+    pub fn describe(&mut self, describe: impl FnOnce(&mut Attributes)) {
         if let Some(open) = &mut self.0 {
-            describe(&mut open.record.details);
+            describe(&mut open.line.attributes);
         }
     }
 
     /// As `describe`.
     #[inline]
-    pub fn with(mut self, describe: impl FnOnce(&mut Details)) -> Self {
+    pub fn with(mut self, describe: impl FnOnce(&mut Attributes)) -> Self {
         self.describe(describe);
         self
     }
 
-    /// For work elsewhere that is part of it.
+    /// For its children in other threads or processes.
     pub fn context(&self) -> Option<Context> {
-        let Record { trace, id, weight, .. } = self.0.as_ref()?.record;
+        let SpanLine { trace, id, weight, .. } = self.0.as_ref()?.line;
         Some(Context { trace: trace.0, parent: id.0, weight })
     }
 
-    /// Runs `work` within it, and notes a failure.
+    /// Runs `work` within it, and records its error.
     #[inline]
     pub fn around<T>(mut self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         work().inspect_err(|cause| self.describe(|it| it.error = Some(cause.to_string())))
@@ -234,18 +168,18 @@ impl Drop for Span {
     }
 }
 
-impl Open {
+impl OpenSpan {
     #[inline(never)]
     fn end(mut self: Box<Self>) {
-        self.record.duration = self.began.elapsed().as_nanos() as f64 / 1e3;
-        let whole = gathering(|slot| {
-            let gathering = slot.as_mut()?;
-            if self.place == Place::Nested {
-                gathering.context.parent = self.record.parent.map_or(0, |parent| parent.0);
+        self.line.duration = self.began.elapsed().as_nanos() as f64 / 1e3;
+        let finished = with_local_trace(|slot| {
+            let local = slot.as_mut()?;
+            if self.nesting == Nesting::Nested {
+                local.context.parent = self.line.parent.map_or(0, |parent| parent.0);
             }
-            gathering.ended.push(self.record);
-            slot.take_if(|_| self.place == Place::Outermost)
+            local.ended.push(self.line);
+            slot.take_if(|_| self.nesting == Nesting::Outermost)
         });
-        whole.into_iter().for_each(|whole| recording::submit(whole.ended));
+        finished.into_iter().for_each(|local| recorder::submit(local.ended));
     }
 }

@@ -75,7 +75,7 @@ impl Started {
 impl Drop for Started {
     fn drop(&mut self) {
         if self.uses_callers_memory {
-            self.future.finish();
+            self.future.join();
         }
     }
 }

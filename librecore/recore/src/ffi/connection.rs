@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use recore_common::{Result, Status};
-use recore_transfer::endpoint::{Connection, Descriptor, Direction, Listener, MAX_PIECES, Piece};
+use recore_transfer::{Connection, Descriptor, Direction, Extent, Listener, MAX_EXTENTS};
 
 use super::call::{FutureHandle, Started, time_of};
 use super::endpoint::{BytesHandle, EndpointHandle, RegionHandle};
@@ -14,7 +14,7 @@ use super::status::guard;
 pub struct ListenerHandle;
 
 impl Handle for ListenerHandle {
-    type Value = Listener;
+    type Value = Listener<Connection>;
     const NAME: &str = "listener";
 }
 
@@ -89,11 +89,11 @@ fn start(
     ([local_offsets, remote_offsets, sizes], count): ([In<u64>; 3], usize),
 ) -> Result<Started> {
     let remote = Descriptor::parse(descriptor.buffer("descriptor", descriptor_len)?.get())?;
-    recore_common::require!(count <= MAX_PIECES, "a batch has at most {MAX_PIECES} pieces; got {count}");
+    recore_common::require!(count <= MAX_EXTENTS, "a batch has at most {MAX_EXTENTS} pieces; got {count}");
     let local_offsets = local_offsets.buffer("local_offsets", count)?.get();
     let remote_offsets = remote_offsets.buffer("remote_offsets", count)?.get();
     let sizes = sizes.buffer("sizes", count)?.get();
-    let piece = |at: usize| Piece { local: local_offsets[at], remote: remote_offsets[at], len: sizes[at] };
+    let piece = |at: usize| Extent { local: local_offsets[at], remote: remote_offsets[at], len: sizes[at] };
     let pieces = (0..count).map(piece).collect();
     connection.get()?.start_transfer(direction, local.get()?, remote, pieces).map(Started::detached)
 }

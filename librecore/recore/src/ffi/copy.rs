@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use recore_common::{Result, Status};
-use recore_transfer::copy::{self, Engine, Span, Stream, Work};
+use recore_copy::{AddressRange, Copier, CopyRequest, Stream};
 
 use super::call::{FutureHandle, Started};
 use super::pointers::{Handle, In, Out, Owned};
@@ -22,7 +22,7 @@ use crate::registry;
 pub struct CopierHandle;
 
 impl Handle for CopierHandle {
-    type Value = Box<dyn Engine>;
+    type Value = Box<dyn Copier>;
     const NAME: &str = "copier";
 }
 
@@ -30,14 +30,14 @@ fn submit<'a>(
     copier: In<CopierHandle>,
     stream: *mut c_void,
     future: Out<*mut FutureHandle>,
-    work: impl FnOnce() -> Result<Work<'a>>,
+    work: impl FnOnce() -> Result<CopyRequest<'a>>,
 ) -> Status {
     let start = || copier.get()?.submit(work()?, Stream(stream as usize)).map(Started::borrowing);
     guard(|| future.set_handle(start))
 }
 
-fn span(start: *const c_void, bytes: usize) -> Span {
-    Span { address: start as usize, bytes }
+fn span(start: *const c_void, bytes: usize) -> AddressRange {
+    AddressRange { address: start as usize, bytes }
 }
 
 /// Makes a copier. `options` is a JSON object, and "{}" gives the defaults:
@@ -47,7 +47,8 @@ fn span(start: *const c_void, bytes: usize) -> Span {
 pub extern "C" fn recore_copier_new(options: In<c_char>, copier: Out<*mut CopierHandle>) -> Status {
     guard(|| {
         copier.set_handle(|| {
-            crate::tracing::prepare().and_then(|()| copy::open(&options.json("options")?, registry::workers))
+            crate::tracing::prepare()
+                .and_then(|()| recore_copy::open(&options.json("options")?, registry::workers))
         })
     })
 }
@@ -79,7 +80,7 @@ pub extern "C" fn recore_copier_copy(
     submit(copier, stream, future, || {
         let (to, from) = (to.addresses().buffer("to", count)?, from.addresses().buffer("from", count)?);
         // SAFETY: the header asks the same of the caller.
-        unsafe { Work::copies(to.get(), from.get(), bytes.buffer("bytes", count)?.get()) }
+        unsafe { CopyRequest::copies(to.get(), from.get(), bytes.buffer("bytes", count)?.get()) }
     })
 }
 
@@ -100,7 +101,7 @@ pub extern "C" fn recore_copier_gather(
     submit(copier, stream, future, || {
         let indices = indices.buffer("indices", index_count)?.get();
         // SAFETY: the header asks the same of the caller.
-        unsafe { Work::gather(span(table, table_bytes), row_bytes, indices, span(out, out_bytes)) }
+        unsafe { CopyRequest::gather(span(table, table_bytes), row_bytes, indices, span(out, out_bytes)) }
     })
 }
 
@@ -121,6 +122,6 @@ pub extern "C" fn recore_copier_scatter(
     submit(copier, stream, future, || {
         let indices = indices.buffer("indices", index_count)?.get();
         // SAFETY: the header asks the same of the caller.
-        unsafe { Work::scatter(span(table, table_bytes), row_bytes, indices, span(rows, rows_bytes)) }
+        unsafe { CopyRequest::scatter(span(table, table_bytes), row_bytes, indices, span(rows, rows_bytes)) }
     })
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Result, Status, require};
-use recore_transfer::copy::Stream;
-use recore_transfer::gpu::{Device, Mirror};
+use recore_copy::Stream;
+use recore_copy::gpu::{Device, Mirror};
 
 use super::call::CallHandle;
 use super::part::{Buffers, Parts};
@@ -23,7 +23,7 @@ impl Gpu {
     /// The parts must not be used once the mirror has gone.
     fn mirrored(&self, parts: &Parts) -> Result<(Parts, Mirror, Span)> {
         let (span, mut parts) = (parts.span(), parts.clone());
-        let copying = Span::part(Layer::Copy, "to_host");
+        let copying = Span::child(Layer::Copy, "to_host");
         let Buffers { buffers, arrays } = parts.buffers();
         // SAFETY: the header asks this of the caller's stream and buffers.
         let mirror = unsafe { Mirror::new(self.device, self.stream, &arrays) }?;
@@ -41,7 +41,7 @@ impl Gpu {
         span.around(|| {
             parts
                 .run_in_span()
-                .and_then(|()| Span::part(Layer::Copy, "to_device").around(|| mirror.deliver()))
+                .and_then(|()| Span::child(Layer::Copy, "to_device").around(|| mirror.deliver()))
         })
     }
 
@@ -50,7 +50,7 @@ impl Gpu {
         span.around(|| match parts {
             Parts::Read(_) => {
                 let deliver = mirror.deliver_later()?;
-                parts.start(|| Span::part(Layer::Copy, "to_device").around(deliver))
+                parts.start(|| Span::child(Layer::Copy, "to_device").around(deliver))
             }
             // Starting copies the inputs, so the mirror can go now.
             _ => parts.start(|| Ok(())),

@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
 use recore_common::{Result, Status, error};
-use recore_transfer::endpoint::{Access, Descriptor, Endpoint, Registered};
+use recore_copy::gpu::Device;
+use recore_transfer::{Access, Descriptor, Endpoint, OwnedRegion};
 
 use super::pointers::{Handle, In, Out, Owned};
 use super::status::guard;
@@ -29,7 +30,7 @@ impl Handle for EndpointHandle {
 pub struct RegionHandle;
 
 impl Handle for RegionHandle {
-    type Value = Registered;
+    type Value = OwnedRegion;
     const NAME: &str = "region";
 }
 
@@ -100,7 +101,8 @@ pub extern "C" fn recore_endpoint_register_device(
 ) -> Status {
     guard(|| {
         let (regions, device) = (endpoint.get()?.regions(), device.text("device")?);
-        region.set_handle(|| regions.register_device(device, data as usize, bytes, rights(access)?))
+        let export = || Device::open(device)?.export_dmabuf(data as usize, bytes);
+        region.set_handle(|| regions.register_device(data as usize, bytes, rights(access)?, export))
     })
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use recore_common::trace::{self, Layer, Span};
 use recore_common::{Future, Result, bail, require};
+use recore_copy::gpu::Array;
 use recore_engine::{Bags, Gradients, Keys, Lookup, Matrix, Missing, Pooling, Write};
-use recore_transfer::gpu::Array;
 
 use super::pointers::{Buffer, BufferMut, In, Movable};
 use super::table::TableHandle;
@@ -92,7 +92,7 @@ impl<'a> Buffers<'a> {
         rows: Option<(usize, usize)>,
         is_output: bool,
     ) {
-        self.arrays.push(Array { what, span: buffer.span(), rows, is_output });
+        self.arrays.push(Array { what, range: buffer.span(), rows, is_output });
         self.buffers.push(buffer);
     }
 
@@ -269,14 +269,14 @@ impl Parts {
     }
 
     /// The keys must be on the host.
-    pub fn describe(&self, details: &mut trace::Details) {
+    pub fn describe(&self, details: &mut trace::Attributes) {
         let parts = self.all();
         let describe = |part: &&Part| {
             let keys = part.keys.get();
             let rows =
                 part.bags.as_ref().map_or(keys.len(), |(offsets, _)| offsets.get().len().saturating_sub(1));
-            trace::Part {
-                sample: trace::Part::sample_of(keys, parts.len()),
+            trace::TableAccess {
+                sample: trace::TableAccess::sample_of(keys, parts.len()),
                 ..part.table.local.part(keys.len(), rows)
             }
         };

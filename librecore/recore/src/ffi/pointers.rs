@@ -8,8 +8,8 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::slice;
 
 use recore_common::{Result, error, require};
+use recore_copy::AddressRange;
 use recore_engine::MatrixMut;
-use recore_transfer::copy::Span;
 use serde::de::DeserializeOwned;
 
 use super::status::{c_string, guard};
@@ -82,7 +82,7 @@ impl BufferMut<f32> {
 
 /// A buffer of any type, which may be on a GPU.
 pub trait Movable {
-    fn span(&self) -> Span;
+    fn span(&self) -> AddressRange;
 
     /// # Safety
     /// `address` is as aligned and as long as the buffer, and valid for as long as the buffer is used.
@@ -90,8 +90,8 @@ pub trait Movable {
 }
 
 impl<T> Movable for Buffer<T> {
-    fn span(&self) -> Span {
-        Span { address: self.start as usize, bytes: self.len * size_of::<T>() }
+    fn span(&self) -> AddressRange {
+        AddressRange { address: self.start as usize, bytes: self.len * size_of::<T>() }
     }
 
     unsafe fn move_to(&mut self, address: usize) {
@@ -100,7 +100,7 @@ impl<T> Movable for Buffer<T> {
 }
 
 impl<T> Movable for BufferMut<T> {
-    fn span(&self) -> Span {
+    fn span(&self) -> AddressRange {
         self.0.span()
     }
 

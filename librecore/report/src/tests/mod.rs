@@ -6,7 +6,8 @@ mod sums;
 
 use serde_json::{Value, json};
 
-use crate::{Run, Trace};
+use crate::run::Run;
+use crate::trace::Trace;
 
 const PROCESS: &str = "00000000000000aa";
 

@@ -1,7 +1,9 @@
 use serde_json::{Value, json};
 
 use super::{Lines, read};
-use crate::{Run, page, write_chrome};
+use crate::chrome::write_chrome;
+use crate::page::page;
+use crate::run::Run;
 
 fn sample() -> Lines {
     let mut lines = Lines::default();
@@ -70,7 +72,11 @@ fn no_value_of_any_field_spoils_the_figures() {
                 lines.lines[at][field] = value.clone();
                 let trace = read(lines.text()).unwrap();
                 let run = Run::of(&trace);
-                assert!(run.time().is_finite() && (0.0..=1.0).contains(&run.busy), "{field}: {value}");
+                assert!(
+                    run.groups.iter().map(|group| group.time).sum::<f64>().is_finite()
+                        && (0.0..=1.0).contains(&run.busy),
+                    "{field}: {value}"
+                );
                 let mut events = Vec::new();
                 write_chrome(&trace, &mut events).unwrap();
                 assert!(serde_json::from_slice::<Value>(&events).unwrap()["traceEvents"].is_array());

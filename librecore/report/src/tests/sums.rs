@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
 
 use super::{Lines, read};
-use crate::calls::MOST_GROUPS;
-use crate::flame::Frame;
-use crate::write_chrome;
+use crate::calls::MAX_GROUPS;
+use crate::chrome::write_chrome;
+use crate::flame::FlameNode;
 
-fn outline(frames: &[Frame]) -> String {
-    let show = |frame: &Frame| format!("{} {}[{}]", frame.name, frame.time, outline(&frame.children));
+fn outline(frames: &[FlameNode]) -> String {
+    let show = |frame: &FlameNode| format!("{} {}[{}]", frame.name, frame.time, outline(&frame.children));
     frames.iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
@@ -38,7 +38,7 @@ fn rare_sets_of_tables_share_a_group() {
     lines.call("read", &["b", "a", "a"], 1, 9000.0, 1);
     (0..1000).for_each(|table| _ = lines.call("read", &[&table.to_string()], 1, 1.0, 1));
     let groups = lines.run().groups;
-    assert_eq!((groups[0].calls, groups.len()), (2.0, MOST_GROUPS + 1));
+    assert_eq!((groups[0].calls, groups.len()), (2.0, MAX_GROUPS + 1));
     assert_eq!(groups.iter().map(|group| group.calls).sum::<f64>(), 1002.0);
 }
 

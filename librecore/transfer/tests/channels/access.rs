@@ -3,7 +3,7 @@
 use std::fs;
 
 use recore_common::{Result, Status};
-use recore_transfer::endpoint::Transport;
+use recore_transfer::Transport;
 use serde_json::{Value, json};
 
 use crate::certificates::Certificates;

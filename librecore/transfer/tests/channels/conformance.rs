@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Status};
-use recore_transfer::endpoint::{Channel, Frame, MAX_FRAME_BYTES, WINDOW};
+use recore_transfer::{Channel, Frame, MAX_FRAME_BYTES, WINDOW};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::pair::{
@@ -13,8 +13,8 @@ use crate::pair::{
 
 fn echo(mut channel: Channel) {
     while let Ok(frame) = channel.receive_owned(never()) {
-        let Ok(room) = channel.room(frame.len(), never()) else { return };
-        room.copy_from_slice(&frame);
+        let Ok(reserved) = channel.reserve_frame(frame.len(), never()) else { return };
+        reserved.copy_from_slice(&frame);
         _ = channel.send(never());
     }
 }
@@ -36,9 +36,9 @@ fn frames_of_every_size_come_whole_aligned_and_in_order() {
                 assert!(frame.as_ptr().addr() % 64 == 0 && frame == pattern(at, sizes[at]));
             }
             if let Some(&len) = sizes.get(at) {
-                let room = channel.room(len, never()).unwrap();
-                assert_eq!(room.as_ptr().addr() % 64, 0);
-                room.copy_from_slice(&pattern(at, len));
+                let reserved = channel.reserve_frame(len, never()).unwrap();
+                assert_eq!(reserved.as_ptr().addr() % 64, 0);
+                reserved.copy_from_slice(&pattern(at, len));
                 channel.send(never()).unwrap();
             }
         }
@@ -120,15 +120,15 @@ fn a_blocked_sender_takes_only_so_much_from_a_greedy_peer() {
 }
 
 #[test]
-fn a_room_may_be_abandoned_and_a_bad_size_harms_nothing() {
+fn a_reserved_frame_may_be_abandoned_and_a_bad_size_harms_nothing() {
     in_one_process(|mut server, mut client| {
         let is_refused =
             |result: Result<()>| matches!(result, Err(Error { status: Status::InvalidArgument, .. }));
         assert!(is_refused(client.send(never())) && is_refused(client.send_from(&[], never())));
-        assert!(is_refused(client.room(MAX_FRAME_BYTES + 1, never()).map(drop)));
+        assert!(is_refused(client.reserve_frame(MAX_FRAME_BYTES + 1, never()).map(drop)));
         assert!(is_refused(Frame::new(MAX_FRAME_BYTES + 1).map(drop)));
-        client.room(100, never()).unwrap().fill(1);
-        client.room(2, never()).unwrap().fill(2);
+        client.reserve_frame(100, never()).unwrap().fill(1);
+        client.reserve_frame(2, never()).unwrap().fill(2);
         client.send(never()).unwrap();
         assert!(is_refused(client.send(never())));
         assert_eq!(server.receive(never()).unwrap(), [2, 2]);
@@ -137,13 +137,13 @@ fn a_room_may_be_abandoned_and_a_bad_size_harms_nothing() {
 }
 
 #[test]
-fn a_room_never_holds_another_channels_bytes() {
+fn a_reserved_frame_never_holds_another_channels_bytes() {
     for_each_transport(|listener, client| {
         for _ in 0..2 {
             let (mut server, mut client) = open(listener, client).unwrap();
-            let room = server.room(50_000, never()).unwrap();
-            assert!(room.iter().all(|&byte| byte == 0));
-            room.fill(9);
+            let reserved = server.reserve_frame(50_000, never()).unwrap();
+            assert!(reserved.iter().all(|&byte| byte == 0));
+            reserved.fill(9);
             server.send(never()).unwrap();
             client.receive_owned(never()).unwrap();
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use recore_common::Result;
-use recore_transfer::endpoint::{Channel, Endpoint};
+use recore_transfer::{Channel, Endpoint};
 use serde_json::{Value, json};
 
 use crate::certificates::Certificates;

@@ -6,7 +6,7 @@ use std::thread;
 
 use hmac::{Hmac, Mac};
 use recore_common::{Error, Status};
-use recore_transfer::endpoint::{Channel, MAX_FRAME_BYTES};
+use recore_transfer::{Channel, MAX_FRAME_BYTES};
 use serde_json::{Value, json};
 use sha2::Sha256;
 

@@ -4,8 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use recore_common::{Error, Status};
-use recore_transfer::endpoint::Direction::{Read, Write};
-use recore_transfer::endpoint::{Access, Descriptor, MAX_MESSAGE_BYTES, MAX_PIECES, Piece};
+use recore_transfer::Direction::{Read, Write};
+use recore_transfer::{Access, Descriptor, Extent, MAX_EXTENTS, MAX_MESSAGE_BYTES};
 
 use crate::pair::{LONG, Side, between, pattern, wait_for_end, whole, with_timeout};
 
@@ -47,12 +47,15 @@ fn a_batch_moves_its_pieces_and_nothing_else() {
     const COUNT: usize = 3000;
     const SLOT: usize = 40;
     let len = |at: usize| at % (SLOT + 1);
-    let piece =
-        |at| Piece { local: (at * SLOT) as u64, remote: (at * 7 % COUNT * SLOT) as u64, len: len(at) as u64 };
-    let (pieces, bytes): (Vec<_>, _) = ((0..COUNT).map(piece).collect(), pattern(1, COUNT * SLOT));
+    let extent = |at| Extent {
+        local: (at * SLOT) as u64,
+        remote: (at * 7 % COUNT * SLOT) as u64,
+        len: len(at) as u64,
+    };
+    let (extents, bytes): (Vec<_>, _) = ((0..COUNT).map(extent).collect(), pattern(1, COUNT * SLOT));
     let moved = |way| {
         let mut expected = vec![0xFF; COUNT * SLOT];
-        for &Piece { local, remote, len } in &pieces {
+        for &Extent { local, remote, len } in &extents {
             let (to, from) = if way == Read { (local, remote) } else { (remote, local) };
             expected[to as usize..][..len as usize].copy_from_slice(&bytes[from as usize..][..len as usize]);
         }
@@ -68,11 +71,11 @@ fn a_batch_moves_its_pieces_and_nothing_else() {
         |own| {
             let (target, source) =
                 (own.buffer(&[0xFF; COUNT * SLOT], Access::Local), own.buffer(&bytes, Access::Local));
-            own.transfer(Read, &target, own.offered(), pieces.clone()).unwrap();
+            own.transfer(Read, &target, own.offered(), extents.clone()).unwrap();
             assert!(target.bytes() == moved(Read));
             let remote = own.offered();
             own.transfer(Write, &source, remote, Vec::new()).unwrap();
-            own.transfer(Write, &source, remote, pieces.clone()).unwrap();
+            own.transfer(Write, &source, remote, extents.clone()).unwrap();
             own.say(b"written");
         },
     );
@@ -95,7 +98,7 @@ fn threads_start_more_transfers_than_any_queue_holds() {
                     Read,
                     &local,
                     remote,
-                    vec![Piece { local: 16 * at as u64, remote: 16 * at as u64, len: 16 }],
+                    vec![Extent { local: 16 * at as u64, remote: 16 * at as u64, len: 16 }],
                 )
             };
             thread::scope(|scope| {
@@ -122,7 +125,7 @@ fn the_owner_decides_bounds_and_rights_whatever_a_descriptor_says() {
             let [private, readable, writable] = [(); 3].map(|()| own.offered());
             let local = own.buffer(&[0; 200], Access::Local);
             let at =
-                |remote, len| vec![Piece { local: 0, remote: 0, len: 1 }, Piece { local: 0, remote, len }];
+                |remote, len| vec![Extent { local: 0, remote: 0, len: 1 }, Extent { local: 0, remote, len }];
             let refused = [
                 (Read, private, at(0, 1)),
                 (Write, readable, at(0, 1)),
@@ -132,20 +135,20 @@ fn the_owner_decides_bounds_and_rights_whatever_a_descriptor_says() {
                 (Write, writable, at(u64::MAX, 2)),
                 (Read, Descriptor { id: writable.id ^ 1, ..writable }, at(0, 1)),
             ];
-            for (way, honest, pieces) in refused {
+            for (way, honest, extents) in refused {
                 for remote in [honest, Descriptor { len: u64::MAX, access: Access::Write, ..honest }] {
                     assert_fails!(
-                        own.transfer(way, &local, remote, pieces.clone()),
+                        own.transfer(way, &local, remote, extents.clone()),
                         Error { status: Status::Denied, .. }
                     );
                 }
             }
             assert_fails!(
-                own.start(Read, &local, writable, vec![Piece { local: 150, remote: 0, len: 51 }]),
+                own.start(Read, &local, writable, vec![Extent { local: 150, remote: 0, len: 51 }]),
                 Error { status: Status::InvalidArgument, .. }
             );
             assert_fails!(
-                own.start(Read, &local, writable, vec![whole(1)[0]; MAX_PIECES + 1]),
+                own.start(Read, &local, writable, vec![whole(1)[0]; MAX_EXTENTS + 1]),
                 Error { status: Status::InvalidArgument, .. }
             );
             assert_eq!(local.bytes(), [0; 200]);

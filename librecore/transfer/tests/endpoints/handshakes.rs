@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use recore_common::{Error, Result, Status};
-use recore_transfer::endpoint::Connection;
+use recore_transfer::Connection;
 use serde_json::{Value, json};
 
 use crate::pair::{LONG, endpoint};

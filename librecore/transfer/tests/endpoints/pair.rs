@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use recore_common::{Future, Result};
-use recore_transfer::endpoint::{Access, Connection, Descriptor, Direction, Endpoint, Piece, Registered};
+use recore_transfer::{Access, Connection, Descriptor, Direction, Endpoint, Extent, OwnedRegion};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde_json::{Value, json};
 
@@ -30,8 +30,8 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
         .collect()
 }
 
-pub fn whole(len: usize) -> Vec<Piece> {
-    vec![Piece { local: 0, remote: 0, len: len as u64 }]
+pub fn whole(len: usize) -> Vec<Extent> {
+    vec![Extent { local: 0, remote: 0, len: len as u64 }]
 }
 
 pub fn wait_for_end(connection: &Connection) {
@@ -49,7 +49,7 @@ pub struct Side {
 }
 
 pub struct Buffer {
-    pub region: Registered,
+    pub region: OwnedRegion,
     /// After the region, which must close first.
     _registered: Vec<u8>,
 }
@@ -105,9 +105,9 @@ impl Side {
         way: Direction,
         local: &Buffer,
         remote: Descriptor,
-        pieces: Vec<Piece>,
+        extents: Vec<Extent>,
     ) -> Result<Arc<Future>> {
-        self.connection.start_transfer(way, &local.region, remote, pieces)
+        self.connection.start_transfer(way, &local.region, remote, extents)
     }
 
     pub fn transfer(
@@ -115,9 +115,9 @@ impl Side {
         way: Direction,
         local: &Buffer,
         remote: Descriptor,
-        pieces: Vec<Piece>,
+        extents: Vec<Extent>,
     ) -> Result<()> {
-        self.start(way, local, remote, pieces)?.wait(LONG)
+        self.start(way, local, remote, extents)?.wait(LONG)
     }
 
     pub fn is_on(&self, transport: &str) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hmac::{Hmac, Mac};
 use recore_common::{Error, Status};
-use recore_transfer::endpoint::{Access, Connection, Descriptor, Direction, Endpoint};
+use recore_transfer::{Access, Connection, Descriptor, Direction, Endpoint};
 use serde_json::{Value, json};
 use sha2::Sha256;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, slice, thread};
 
 use recore_common::Result;
-use recore_transfer::endpoint::{Access, Connection, Direction, Endpoint, Piece};
+use recore_transfer::{Access, Connection, Direction, Endpoint, Extent};
 use rustix::process::Uid;
 use rustix::thread::set_thread_uid;
 use serde_json::{Value, json};
@@ -23,8 +23,8 @@ pub fn on(device: &str, mut settings: Value) -> Value {
     json!({"transport": "rdma", "timeout": LONG.as_secs(), "rdma": settings})
 }
 
-pub fn whole(len: u64) -> Vec<Piece> {
-    vec![Piece { local: 0, remote: 0, len }]
+pub fn whole(len: u64) -> Vec<Extent> {
+    vec![Extent { local: 0, remote: 0, len }]
 }
 
 pub struct Pair {
@@ -46,19 +46,19 @@ impl Pair {
         Ok(Self { near, far: listener.accept(LONG)?, client, server })
     }
 
-    /// Writes `len` bytes in as many pieces, and reads them back whole.
-    pub fn assert_moves_bytes(&self, len: usize, pieces: usize) {
+    /// Writes `len` bytes in as many extents, and reads them back whole.
+    pub fn assert_moves_bytes(&self, len: usize, extents: usize) {
         let bytes: Vec<_> = (0..len).map(|at| (at % 251) as u8).collect();
         let [source, target] = [(); 2].map(|()| self.client.regions().allocate(len, Access::Local).unwrap());
         let remote = self.server.regions().allocate(len, Access::Write).unwrap();
         // SAFETY: the region has this many bytes, and no transfer has begun.
         unsafe { (source.address() as *mut u8).copy_from(bytes.as_ptr(), len) };
-        let step = (len / pieces) as u64;
-        let pieces = (0..pieces as u64).map(|at| Piece { local: at * step, remote: at * step, len: step });
-        for (way, local, pieces) in
-            [(Direction::Write, &source, pieces.collect()), (Direction::Read, &target, whole(len as u64))]
+        let step = (len / extents) as u64;
+        let extents = (0..extents as u64).map(|at| Extent { local: at * step, remote: at * step, len: step });
+        for (way, local, extents) in
+            [(Direction::Write, &source, extents.collect()), (Direction::Read, &target, whole(len as u64))]
         {
-            self.near.start_transfer(way, local, remote.descriptor(), pieces).unwrap().wait(LONG).unwrap();
+            self.near.start_transfer(way, local, remote.descriptor(), extents).unwrap().wait(LONG).unwrap();
         }
         // SAFETY: the region has this many bytes, and the transfers have ended.
         assert!(unsafe { slice::from_raw_parts(target.address() as *const u8, len) } == bytes);

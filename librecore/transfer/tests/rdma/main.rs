@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use recore_common::{Error, Status};
-use recore_transfer::endpoint::{Access, Direction};
+use recore_transfer::{Access, Direction};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;

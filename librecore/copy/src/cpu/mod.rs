@@ -1,0 +1,7 @@
+//! Copies within host memory.
+
+mod copier;
+pub mod parallel;
+mod strategy;
+
+pub use copier::CpuCopier;

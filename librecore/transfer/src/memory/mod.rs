@@ -1,0 +1,13 @@
+//! Memory that peers may read and write, and the transfers that use it.
+//!
+//! Invariants:
+//! - A region's memory is touched only under a `RegionGuard`, and closing the region waits for those.
+//! - A transfer's future completes only once its guard has been dropped.
+//! - Whatever holds a guard while it waits for the peer has a deadline. At that the connection ends, which is
+//!   the only way to be sure that no bytes come later.
+
+pub mod descriptor;
+pub mod mapping;
+pub mod region;
+pub mod table;
+pub mod transfer;
