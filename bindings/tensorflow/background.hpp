@@ -1,4 +1,4 @@
-// Steps that go on while Keras prepares its next batch. A store's later calls wait for them by themselves.
+// Steps that run while Keras prepares its next batch. The store orders later calls after them.
 #pragma once
 
 #include <map>
@@ -23,7 +23,7 @@ class BackgroundSteps {
     steps_.emplace(store, std::move(step));
   }
 
-  // Throws the error of any of the store's, once.
+  // Waits for the store's background steps. Each error is thrown once.
   void finish(const std::string& store) {
     const auto take = [&] {
       const std::lock_guard lock(mutex_);

@@ -26,7 +26,7 @@ inline std::string describe(const Shape& shape) {
 
 [[noreturn]] inline void refuse(const std::string& cause) { throw Error(RECORE_INVALID_ARGUMENT, cause); }
 
-// How a call of TensorFlow's ended, or how an op did.
+// The status of a call into TensorFlow, or of an op.
 class Status : public std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)> {
  public:
   Status() : unique_ptr(TF_NewStatus(), TF_DeleteStatus) {}

@@ -61,7 +61,7 @@ class Part {
   const Handle handle;
   const Table table;
   const Span<const uint64_t> keys;
-  // Of its rows.
+  // The shape of its rows.
   Shape shape;
 
  private:
@@ -81,7 +81,7 @@ class Part {
   std::optional<Span<const float>> weights_;
 };
 
-// A deque never moves them, and they point into themselves.
+// Parts point into themselves, so they are kept in a deque, which never moves them.
 std::deque<Part> parts_of(Run& run, const std::vector<Layout>& layouts) {
   const size_t count = layouts.size();
   const auto handles = run.inputs(count), keys = run.inputs(count);
@@ -110,7 +110,7 @@ class Lookup {
   std::vector<Layout> layouts_;
 };
 
-// The shortest JSON for it, so that a table's rate reads as the user wrote it.
+// The shortest JSON for the number, so that a table's rate reads as the user wrote it.
 std::string rate_text(float rate) {
   if (!std::isfinite(rate)) refuse("the learning rate is NaN or infinite");
   char text[32];
@@ -122,7 +122,7 @@ std::string rate_text(float rate) {
   return text;
 }
 
-// Whether no table could refuse them, even once they are multiplied and summed.
+// Whether the gradients stay finite once multiplied and summed, so that no table can refuse them.
 bool are_moderate(Span<const float> values) {
   const auto is_outlier = [&](size_t at) { return !(std::abs(values.data()[at]) < 1e12f); };
   constexpr size_t kBlock = 64;  // At -O2, only a loop of a known length is vectorized.

@@ -1,4 +1,4 @@
-// The ops through which checkpoints and saved models carry whole tables.
+// The ops that save and restore whole tables in checkpoints and saved models.
 #include <algorithm>
 #include <clocale>
 #include <cstdlib>
@@ -28,7 +28,7 @@ double number_in(std::string json) {
 
 const std::string kRestored = "restored rows";
 
-// Nothing, unless the table is there.
+// Empty if there is no such table.
 std::optional<Table> find(const Handle& handle) {
   const Store store = Store::find(handle.store);
   try {
@@ -111,7 +111,7 @@ struct Export {
   }
 };
 
-// The object that is this field of the settings. None has another within it.
+// The JSON object in this field of the settings. These objects do not nest.
 std::string object_in(const std::string& settings, const std::string& field) {
   return "{\"" + field + "\":{" + part_of(settings, '"' + field + "\":{", '}') + "}}";
 }

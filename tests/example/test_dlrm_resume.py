@@ -81,7 +81,7 @@ def test_a_run_killed_at_each_stage_of_a_save_ends_as_an_unbroken_one(dlrm, unbr
         (("pathlib.Path.replace", 2), None),  # The store is a checkpoint ahead of model.pt.
         (("recore.Store.drop_checkpoint", 2), "3 of epoch 1"),  # The first drops the one that was ahead.
         (("dlrm.metrics.Metrics.add", 2), "6 of epoch 1"),  # In evaluation.
-        (("recore.torch._optimizer.take_steps", 4), "7 of epoch 1"),
+        (("recore.torch._optim.optimizer.take_steps", 4), "7 of epoch 1"),
     ]:
         output = dlrm(*arguments, kill=kill)
         assert re.findall("Resuming after batch (.*)", output) == ([resumed_at] if resumed_at else [])
@@ -118,7 +118,9 @@ def one_process(dlrm):
 
 def test_ranks_that_host_the_shards_resume_at_any_count(dlrm, one_process, tmp_path):
     arguments = (*SHORT, "--store", tmp_path, "--checkpoint-every=2", "--prefetch-depth=1")
-    assert "Ranks: 2 (sync)" in dlrm(*arguments, ranks=2, kill=("recore.torch._optimizer.take_steps", 3))
+    assert "Ranks: 2 (sync)" in dlrm(
+        *arguments, ranks=2, kill=("recore.torch._optim.optimizer.take_steps", 3)
+    )
     # This leaves the store a checkpoint ahead of model.pt.
     assert "after batch 2 of epoch 1" in dlrm(*arguments, kill=("pathlib.Path.replace", 2))
     output = dlrm(*arguments, ranks=2)
@@ -129,8 +131,10 @@ def test_ranks_or_one_process_use_standing_servers(dlrm, one_process, tmp_path):
     with recore.serve(path=tmp_path / "0") as first, recore.serve(path=tmp_path / "1") as second:
         servers = (*SHORT, f"--servers={first.address},{second.address}")
         arguments = (*servers, "--store", tmp_path / "run")
-        dlrm(*arguments, kill=("recore.torch._optimizer.take_steps", 2))
-        assert "Resuming" not in dlrm(*arguments, ranks=2, kill=("recore.torch._optimizer.take_steps", 5))
+        dlrm(*arguments, kill=("recore.torch._optim.optimizer.take_steps", 2))
+        assert "Resuming" not in dlrm(
+            *arguments, ranks=2, kill=("recore.torch._optim.optimizer.take_steps", 5)
+        )
         output = dlrm(*arguments, ranks=2)
         assert "after batch 3 of epoch 1" in output and figures(output) == one_process
         assert "hold tables already" in dlrm(*servers, status=1)

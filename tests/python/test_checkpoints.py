@@ -537,3 +537,11 @@ def test_a_checkpoint_saves_anew_what_was_in_files_that_have_gone(tmp_path, harm
     with recore.open(tmp_path) as store:
         store.table("t").update([4], [[-1]])
         assert contents(store.table("t")) == {1: [2], 2: [2], 3: [2], 4: [1]}
+
+
+def test_a_missing_checkpoint_is_not_a_missing_store(tmp_path):
+    with recore.open(tmp_path) as store:
+        store.checkpoint()
+    with pytest.raises(recore.NotFoundError) as raised:
+        recore.open(tmp_path, checkpoint="there is no store")
+    assert not isinstance(raised.value, recore.NoStoreError)

@@ -283,3 +283,55 @@ def test_finite_gradients_that_sum_to_infinity_are_refused(store):
     assert contents(table) == ([], 0)
     table.update([1, 2], [[3e38]] * 2)
     assert (table.read([1, 2]) == np.float32(-3e38)).all()
+
+
+@pytest.mark.parametrize("start", [recore.Call.run, lambda call: call.start().result()])
+@pytest.mark.parametrize(
+    ("first", "second", "is_refused"),
+    [
+        (np.s_[:4, :2], np.s_[:4, :2], True),
+        (np.s_[:4, :2], np.s_[:4, 1:3], True),
+        (np.s_[:4, :2], np.s_[3:7, :2], True),
+        (np.s_[:4, :2], np.s_[::2, :2], True),
+        (np.s_[:4, 2:4], np.s_[:4, :2], False),
+        (np.s_[:4, :2], np.s_[4:, :2], False),
+        (np.s_[:4, :2], np.s_[1:5, 2:4], False),
+        (np.s_[:4, :2], np.s_[::2, 4:], False),
+        (np.s_[::2, :2], np.s_[1::2, :2], False),
+    ],
+)
+def test_the_outs_of_one_call_may_interleave_but_not_overlap(store, first, second, is_refused, start):
+    tables = [store.create_table(name, 2, init=recore.Constant(at + 1)) for at, name in enumerate("ab")]
+    wide, expected, call = np.zeros((8, 6), "f"), np.zeros((8, 6), "f"), recore.Call()
+    call.read(tables[0], range(4), wide[first])
+    call.pool(tables[1], range(4), range(5), out=wide[second])
+    if is_refused:
+        with pytest.raises(recore.InvalidArgumentError, match="overlap"):
+            start(call)
+    else:
+        start(call)
+        expected[first], expected[second] = 1, 2
+    assert_array_equal(wide, expected)
+
+
+@pytest.mark.parametrize("shared", ["keys", "offsets", "weights", "result"])
+def test_out_must_not_overlap_another_parts_arrays(store, shared):
+    table, call = store.create_table("t", 2), recore.Call()
+    arrays = {"keys": np.arange(2), "offsets": np.arange(3), "weights": np.ones(2, "f")}
+    call.pool(table, **arrays)  # Parts may share their inputs.
+    arrays["result"] = call.pool(table, **arrays)
+    call.read(table, arrays["keys"][:1].copy(), np.empty((1, 2), "f"))
+    call.run()
+    call.read(table, [1], arrays[shared].view("f").reshape(-1, 2)[-1:])
+    with pytest.raises(recore.InvalidArgumentError, match="overlap"):
+        call.run()
+
+
+def test_a_misspelt_or_repeated_setting_is_named(store):
+    with pytest.raises(TypeError, match=r"'max_row'.*max_rows"):
+        store.create_table("t", 1, max_row=5)
+    with pytest.raises(TypeError, match="dtype"):
+        store.create_table("t", 1, None, None, "f16", dtype="bf16")
+    table = store.create_table("t", 1, None, None, "f16", 2, 3, 4, "lfu")
+    given = table.dtype, table.admit_after, table.ttl_steps, table.max_rows, table.evict
+    assert given == ("f16", 2, 3, 4, "lfu")

@@ -15,8 +15,7 @@ import recstore
 import torch
 import torchrec
 from clients import city_hash
-from recstore import DistEmbedding, DistTensor, _filling, _tensors
-from recstore._store import claim
+from recstore import DistEmbedding, DistTensor, _filling, _metadata, _tensors
 from recstore.Dataset import RecStoreDataset
 from recstore.KVClient import RecStoreClient, get_kv_client
 from recstore.optimizer import SparseSGD
@@ -321,7 +320,7 @@ print([make(name)[:2].flatten().tolist() for name in "yx"])
 def test_a_later_run_with_other_tables_gets_no_ones_keys():
     def run(*tensors):
         placed = _tensors.place(
-            [_tensors.Named(name, rows, 1, (1 << 45) + base) for name, rows, base in tensors]
+            [_tensors.TensorInfo(name, rows, 1, (1 << 45) + base) for name, rows, base in tensors]
         )
         return [tensor.salt != 0 for tensor in placed]
 
@@ -333,16 +332,16 @@ def test_a_later_run_with_other_tables_gets_no_ones_keys():
 
 
 def test_a_rank_that_is_late_to_fill_waits_and_then_writes_only_new_rows(monkeypatch):
-    [tensor], written = _tensors.place([_tensors.Named("raced", 2, 1, 1 << 46)]), []
+    [tensor], written = _tensors.place([_tensors.TensorInfo("raced", 2, 1, 1 << 46)]), []
     monkeypatch.setattr(ops, "emb_write", lambda keys, rows: written.append((keys - tensor.base).tolist()))
-    claim("filling", tensor.identity, value=1)
+    _metadata.setdefault("filling", tensor.identity, value=1)
     (late := threading.Thread(target=_filling.fill, args=(tensor, full(1)))).start()
     late.join(0.2)
     assert late.is_alive()
-    _filling.mark(tensor)
+    _filling.mark_filled(tensor)
     late.join()
     # The first rank has died with its turn.
-    monkeypatch.setattr(_filling, "PATIENCE", 0.05)
+    monkeypatch.setattr(_filling, "FILL_TIMEOUT", 0.05)
     _filling.fill(replace(tensor, rows=4), full(1))
     assert written == [[2, 3]]
 

@@ -1,5 +1,6 @@
 """What earlier releases saved must load. To add a fixture, run this file with its name, such as v2."""
 
+import pickle
 import shutil
 import sys
 import tempfile
@@ -78,6 +79,12 @@ def save_referring(folder):
             referred.save(f"{scratch}/referring.keras")
             store.table("t").write([7], [[2]])
         shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("lock", "reserve"), dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", ["_layer.Embedding", "_collection.EmbeddingCollection"])
+def test_old_pickles_find_the_layers(name):
+    module, name = name.split(".")
+    assert pickle.loads(f"crecore.tensorflow.{module}\n{name}\n.".encode()) is getattr(rt, name)
 
 
 if __name__ == "__main__":

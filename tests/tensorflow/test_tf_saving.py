@@ -11,7 +11,7 @@ import pytest
 import recore
 import recore.tensorflow as rt
 import tensorflow as tf
-from recore.tensorflow._handles import handle_of
+from recore.tensorflow._ops.library import handle_of
 
 IDS = np.array([[1, -1], [2**62, 1], [-(2**63), 0]])
 #: With keys that no step has seen, which read from the initializer.

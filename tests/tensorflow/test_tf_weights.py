@@ -285,7 +285,7 @@ def test_a_loaded_model_trains_its_store_and_the_one_before_it_is_refused(disk, 
     model.save(tmp_path / "m.keras")
     fit(model)
     expected, loaded = model(PROBE), keras.saving.load_model(tmp_path / "m.keras")
-    with pytest.raises(recore.InvalidArgumentError, match="another moment"):
+    with pytest.raises(recore.InvalidArgumentError, match="dense weights are stale"):
         model.predict(PROBE)
     fit(loaded)
     assert table_of(loaded).store.name == "disk"
@@ -502,13 +502,13 @@ def test_a_copy_of_a_model_that_shares_its_table_is_refused_once_the_other_has_m
     np.testing.assert_array_equal(best(PROBE), expected)
     fit(model), follower(PROBE)
     for use in (best.get_weights, lambda: best.predict(PROBE), lambda: best(PROBE)):
-        with pytest.raises(recore.InvalidArgumentError, match="another moment"):
+        with pytest.raises(recore.InvalidArgumentError, match="dense weights are stale"):
             use()
     with pytest.raises(recore.InvalidArgumentError, match="being fitted"):
         fit(model, callbacks=[callbacks.LambdaCallback(on_epoch_end=lambda *_: best.set_weights(weights))])
     best.set_weights(weights)
     np.testing.assert_array_equal(best(PROBE), expected)
-    with pytest.raises(recore.InvalidArgumentError, match="another moment"):
+    with pytest.raises(recore.InvalidArgumentError, match="dense weights are stale"):
         model.predict(PROBE)
 
 

@@ -18,7 +18,7 @@ import recore.torch as rt
 import torch
 import torch.distributed as dist
 from rank_job import STEPS, Model, batch, contents, optimizers_of, train
-from recore.torch._hosts import Host
+from recore.torch.distributed._hosts import Host
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 
@@ -393,7 +393,7 @@ def test_a_directory_has_one_job_at_a_time_and_needs_no_checkpoint_to_change_siz
 def waiting_alone(rank):
     store = rt.distributed.open()
     if rank == 0:
-        store._team._timeout = timedelta(seconds=0.2)  # Opening would be flaky with so short a one.
+        store._rank_group._timeout = timedelta(seconds=0.2)  # Opening would be flaky with so short a one.
         with pytest.raises(recore.DeadlineError, match="every rank must come to close"):
             store.close()
     dist.barrier()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import recore
 import recore.torch as rt
 import torch
-from recore.torch._hosts import Host, cpu_quota
+from recore.torch.distributed._hosts import Host, cpu_quota
 
 
 def test_the_tightest_quota_above_a_process_counts(tmp_path):
@@ -27,8 +27,8 @@ def test_the_tightest_quota_above_a_process_counts(tmp_path):
 
 def test_ranks_share_their_pods_quota(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(128)))
-    monkeypatch.setattr("recore.torch._hosts.cpu_quota", lambda *_: 8)
-    rank = Host.here()
+    monkeypatch.setattr("recore.torch.distributed._hosts.cpu_quota", lambda *_: 8)
+    rank = Host.local()
     assert [rank.threads([rank] * size) for size in (1, 2, 16)] == [8, 4, 1]
     assert rank.threads([rank, rank._replace(kernel="another pod")]) == 8
     assert rank.threads([rank, rank._replace(cores={200})]) == 4

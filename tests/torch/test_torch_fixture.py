@@ -1,5 +1,7 @@
 """What earlier releases saved must load. To add a fixture, run this file with its name, such as v3."""
 
+import io
+import pickle
 import shutil
 import sys
 import tempfile
@@ -51,6 +53,34 @@ def test_it_loads_and_trains_on(folder, tmp_path):
             model.load_state_dict(saved["model"])
             (optimizer := rt.Optimizer(model)).load_state_dict(saved["optimizer"])
             torch.testing.assert_close(train(model, optimizer), expected)
+
+
+def test_pickles_name_only_these():
+    """To move or rename one, add its old name to `recore.torch._pickle_aliases`."""
+    names = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps((model := build(), rt.Optimizer(model))))).load()
+    assert {name.removeprefix("recore.torch.") for name in names if name.startswith("recore")} == {
+        "recore._settings.Normal",
+        "_nn.embedding.Embedding",
+        "_nn.embedding.EmbeddingBag",
+        "_optim.optimizer.Optimizer",
+        "_parameter.weight._unpickle",
+        "_tables.serialization._unpickle_store",
+        "_tables.table_state._unpickle",
+        "_torchrec.collections.EmbeddingBagCollection",
+    }
+
+
+@pytest.mark.parametrize("name", ["_collections.EmbeddingCollection", "_prefetch.Prefetcher"])
+def test_old_names_that_no_fixture_has_are_found(name):
+    module, name = name.split(".")
+    assert pickle.loads(f"crecore.torch.{module}\n{name}\n.".encode()) is getattr(rt, name)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@
 """
 
 from . import _native
-from ._call import Call, Future
+from ._call import Call
 from ._checkpoint import Checkpoint
 from ._cluster import Ranks, Server, connect, reshard, serve
 from ._errors import (
@@ -37,6 +37,7 @@ from ._errors import (
     TimeoutError,
     UnavailableError,
 )
+from ._future import Future
 from ._settings import (
     SGD,
     Adagrad,
@@ -52,8 +53,7 @@ from ._settings import (
     Xavier,
     Zeros,
 )
-from ._store import Store, find, open
-from ._table import Table
+from ._store import Store, Table, find, open
 from ._trace import trace
 
 __version__ = _native.VERSION

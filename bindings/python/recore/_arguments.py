@@ -35,8 +35,8 @@ def _packed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.array(array, dtype, order="C")
 
 
-def _has_whole_rows(array: NDArray[Any]) -> bool:
-    """Whether the library can use the matrix as it lies: packed, or a block of a wider one's columns."""
+def _has_contiguous_rows(array: NDArray[Any]) -> bool:
+    """Whether the library can use the matrix in place: packed, or a block of a wider one's columns."""
     flags = array.flags
     if array.dtype != _FLOAT32 or not flags.aligned:
         return False
@@ -149,15 +149,13 @@ def packed(what: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
 
 def rows(what: str, value: ArrayLike, shape: tuple[int, int]) -> Floats:
     array = _floats(what, value, shape)
-    return array if _has_whole_rows(array) else _packed(array, _FLOAT32)
+    return array if _has_contiguous_rows(array) else _packed(array, _FLOAT32)
 
 
-def out(value: ArrayLike | None, shape: tuple[int, int], *inputs: NDArray[Any] | None) -> Floats:
+def out(value: ArrayLike | None, shape: tuple[int, int]) -> Floats:
     if value is None:
         return np.empty(shape, _FLOAT32)
     array = _floats("out", value, shape)
-    if isinstance(value, list | tuple) or not array.flags.writeable or not _has_whole_rows(array):
+    if isinstance(value, list | tuple) or not array.flags.writeable or not _has_contiguous_rows(array):
         raise InvalidArgumentError("out must be a writable float32 array, with each row contiguous")
-    if any(other is not None and np.may_share_memory(array, other) for other in inputs):
-        raise InvalidArgumentError("out must not overlap the keys, offsets or weights")
     return array

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +10,10 @@ from numpy.typing import NDArray
 from . import _arguments as arguments
 from . import _native
 from ._arguments import ArrayLike, Floats
-from ._errors import InvalidArgumentError, TimeoutError
-from ._profiler import run_as
-
-if TYPE_CHECKING:
-    from ._table import Table
+from ._errors import InvalidArgumentError
+from ._future import Future
+from ._overlap import overlaps
+from ._trace import run_profiled
 
 Mode = Literal["sum", "mean"]
 Missing = Literal["initial", "zeros"]
@@ -25,37 +21,15 @@ T = TypeVar("T")
 
 POOLINGS = {"sum": 0, "mean": 1}
 
-_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
 
+class _Table(Protocol):
+    """What a call needs of a `recore.Table`."""
 
-def within(timeout: float | None, wait: Callable[[float], T]) -> T:
-    """Waits a little at a time, so that Ctrl-C is seen."""
-    left = math.inf if timeout is None else arguments.number("timeout", timeout)
-    deadline = time.monotonic() + left
-    while True:
-        try:
-            return wait(min(left, _SECONDS_BETWEEN_SIGNAL_CHECKS))
-        except TimeoutError:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise
+    _native: _native.Table
+    width: int
 
-
-class Future(Generic[T]):
-    """A call that runs in the background. Dropping it does not cancel the call."""
-
-    def __init__(self, native: _native.Future, value: T, held: object = None) -> None:
-        self._native = native
-        self._value = value
-        self._held = held
-
-    def result(self, timeout: float | None = None) -> T:
-        """Waits, then returns the call's result or raises its error; TimeoutError after `timeout` seconds."""
-        within(timeout, self._native.wait)
-        return self._value
-
-    def done(self) -> bool:
-        """Whether `result` would return or raise at once."""
-        return self._native.done()
+    @property
+    def state_width(self) -> int: ...
 
 
 class _Keys:
@@ -93,13 +67,16 @@ class Call:
         call.run()
     """
 
-    __slots__ = ("_name", "_native")
+    __slots__ = ("_name", "_native", "_reads", "_unchecked")
 
     def __init__(self) -> None:
         self._native, self._name = _native.Call(), "call"
+        self._reads: list[tuple[_Keys, Floats]] = []
+        #: Whether a caller's `out` has yet to be checked against the call's other arrays.
+        self._unchecked = False
 
     def _add(
-        self, kind: str, table: Table, keys: _Keys, matrix: Floats, missing: Missing = "initial"
+        self, kind: str, table: _Table, keys: _Keys, matrix: Floats, missing: Missing = "initial"
     ) -> None:
         if missing not in ("initial", "zeros"):
             raise InvalidArgumentError(f'missing must be "initial" or "zeros"; got {missing!r}')
@@ -114,9 +91,25 @@ class Call:
         if missing == "zeros":
             native.set_missing_zeros()
 
+    def _add_read(self, table: _Table, keys: _Keys, out: ArrayLike | None, missing: Missing) -> Floats:
+        rows = arguments.out(out, (keys.rows, table.width))
+        self._add("read", table, keys, rows, missing)
+        self._reads.append((keys, rows))
+        self._unchecked = self._unchecked or out is not None
+        return rows
+
+    def _check_overlap(self) -> None:
+        """Parts run in parallel, so they would race on shared memory."""
+        inputs = [it for keys, _ in self._reads for it in (keys.ids, keys.offsets, keys.weights)]
+        if overlaps([rows for _, rows in self._reads], [it for it in inputs if it is not None]):
+            raise InvalidArgumentError(
+                "out must not overlap the call's keys, offsets or weights, or another out"
+            )
+        self._unchecked = False
+
     def read(
         self,
-        table: Table,
+        table: _Table,
         keys: ArrayLike,
         out: ArrayLike | None = None,
         *,
@@ -127,12 +120,12 @@ class Call:
     ) -> Any:
         """Adds a `Table.read`."""
         part = _Keys(keys, None, None, "sum", padding)
-        rows = arguments.out(out, (part.rows, table.width), part.ids)
-        self._add("read", table, part, rows, missing)
+        rows = self._add_read(table, part, out, missing)
         results: list[NDArray[Any]] = [rows]
         if state:
             results.append(np.empty((part.rows, table.state_width), np.float32))
             self._native.set_state_out(results[-1])
+            self._reads.append((part, results[-1]))
         if found:
             results.append(np.empty(part.rows, np.bool_))
             self._native.set_found(results[-1])
@@ -140,7 +133,7 @@ class Call:
 
     def pool(
         self,
-        table: Table,
+        table: _Table,
         keys: ArrayLike,
         offsets: ArrayLike,
         weights: ArrayLike | None = None,
@@ -153,12 +146,9 @@ class Call:
         """Adds a `Table.pool`."""
         if offsets is None:
             raise InvalidArgumentError("a pooled read needs offsets")
-        part = _Keys(keys, offsets, weights, mode, padding)
-        rows = arguments.out(out, (part.rows, table.width), part.ids, part.offsets, part.weights)
-        self._add("read", table, part, rows, missing)
-        return rows
+        return self._add_read(table, _Keys(keys, offsets, weights, mode, padding), out, missing)
 
-    def write(self, table: Table, keys: ArrayLike, rows: ArrayLike, state: ArrayLike | None = None) -> None:
+    def write(self, table: _Table, keys: ArrayLike, rows: ArrayLike, state: ArrayLike | None = None) -> None:
         """Adds a `Table.write`."""
         part = _Keys(keys, None, None, "sum", None)
         given = None if state is None else arguments.packed("state", state, (part.rows, table.state_width))
@@ -168,7 +158,7 @@ class Call:
 
     def update(
         self,
-        table: Table,
+        table: _Table,
         keys: ArrayLike,
         grads: ArrayLike,
         offsets: ArrayLike | None = None,
@@ -183,7 +173,7 @@ class Call:
 
     def accumulate(
         self,
-        table: Table,
+        table: _Table,
         keys: ArrayLike,
         grads: ArrayLike,
         offsets: ArrayLike | None = None,
@@ -198,11 +188,15 @@ class Call:
 
     def run(self) -> None:
         """Runs the call."""
-        run_as(self._name, self._native.run)
+        if self._unchecked:
+            self._check_overlap()
+        run_profiled(self._name, self._native.run)
 
     def start(self) -> Future[None]:
         """Copies the inputs and runs the call in the background, in order with the store's other calls."""
         return self._start(None)
 
     def _start(self, value: T) -> Future[T]:
+        if self._unchecked:
+            self._check_overlap()
         return Future(self._native.start(), value)

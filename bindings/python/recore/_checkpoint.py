@@ -1,18 +1,18 @@
 """A checkpoint, and the ways to name one."""
 
-from __future__ import annotations
-
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import _arguments as arguments
-from ._errors import InvalidArgumentError
+from . import _native
+from ._errors import InvalidArgumentError, NotFoundError
 from ._settings import to_json
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A store at one instant between calls.
+    """A consistent snapshot of a store, on disk.
 
     Attributes:
         id: Rises with each checkpoint of the store.
@@ -44,3 +44,11 @@ def which(checkpoint: Which) -> str:
 
 def label(name: str | None, metadata: Any) -> str:
     return to_json("metadata", {"name": None if name is None else arguments.name(name), "metadata": metadata})
+
+
+def list_checkpoints(path: str) -> list[Checkpoint] | None:
+    """Reads them without opening the store. None if the directory holds no store."""
+    try:
+        return [Checkpoint(**it) for it in json.loads(_native.list_checkpoints(path))["checkpoints"]]
+    except NotFoundError:
+        return None

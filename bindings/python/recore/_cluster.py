@@ -12,7 +12,7 @@ from . import _arguments as arguments
 from . import _exit, _native
 from ._checkpoint import Checkpoint, Which, which
 from ._errors import InvalidArgumentError
-from ._settings import to_json
+from ._settings import to_json, with_tokens
 from ._store import Store
 
 Path = str | os.PathLike[str]
@@ -21,7 +21,7 @@ Transport = Literal["auto", "shm", "rdma", "tcp"]
 
 @dataclass(frozen=True)
 class Ranks:
-    """A client's place among those that take each step together.
+    """A client's rank in a group that trains synchronously.
 
     Attributes:
         group: A name that they share, and that no other run on these servers has.
@@ -66,7 +66,7 @@ def connect(
         tls: PEM files: "ca" signed the servers' certificates; "certificate" and "key" are for mutual TLS.
             "name" is what the servers' certificates must say, if not their hosts.
         rdma: RDMA's settings, such as `{"device": "mlx5_0"}`.
-        hash: With "grpc", how keys are dealt to servers: "city_hash" unless given.
+        hash: With "grpc", how keys are assigned to servers: "city_hash" unless given.
     """
     listed = (
         [part.strip() for part in servers.split(",")]
@@ -85,7 +85,7 @@ def connect(
         "hash": hash,
         **_endpoint(transport, timeout, tls, rdma, "grpc"),
     }
-    return Store(_native.Store.connect(_with_tokens(options, token=token)))
+    return Store(_native.Store.connect(with_tokens(options, token=token)))
 
 
 class Server:
@@ -161,7 +161,7 @@ def serve(
         "max_connections": max_connections,
         **_endpoint(transport, timeout, tls, rdma),
     }
-    return Server(_native.Server(_with_tokens(options, token=token, read_token=read_token)))
+    return Server(_native.Server(with_tokens(options, token=token, read_token=read_token)))
 
 
 def reshard(
@@ -204,10 +204,3 @@ def _endpoint(
         "tls": None if tls is None else {what: arguments.path(file) for what, file in tls.items()},
         "rdma": rdma,
     }
-
-
-def _with_tokens(options: dict[str, Any], **tokens: str | None) -> str:
-    """They are kept from anything that might show them in an error."""
-    if not all(token is None or isinstance(token, str) for token in tokens.values()):
-        raise InvalidArgumentError("a token must be text")
-    return json.dumps({**json.loads(to_json("options", options)), **tokens})

@@ -1,6 +1,4 @@
-"""How the ways in which Python ends map to the library's: a normal exit saves, and a failure does not."""
-
-from __future__ import annotations
+"""What open stores do when Python exits: a normal exit saves them, and an uncaught exception does not."""
 
 import atexit
 import os
@@ -31,7 +29,7 @@ def abandon_on_failure(owner: T, abandon: Callable[[T], None]) -> None:
 
 
 def watch_child() -> None:
-    """A child of `multiprocessing` ends by `os._exit`, which the library never hears of."""
+    """A child of `multiprocessing` ends by `os._exit`, which skips the library's exit handler."""
     global _watched_child
     process = sys.modules.get("multiprocessing.process")
     if process and process.parent_process() and _watched_child != os.getpid():
@@ -47,7 +45,7 @@ def _finish(error: BaseException | None, is_abrupt: bool) -> None:
             with suppress(Error):
                 abandon(owner)
     if is_abrupt:
-        with suppress(Error):  # It has told stderr.
+        with suppress(Error):  # The library has already printed it.
             _native.prepare_exit()
 
 

@@ -1,9 +1,13 @@
-"""Optimizers and initializers: plain values, which the library checks when a table gets them."""
+"""A table's settings. Optimizers and initializers are plain values, which the library checks.
+
+Pickled models name this module.
+"""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from . import _arguments as arguments
 from ._errors import InvalidArgumentError
@@ -140,7 +144,7 @@ class Xavier(Init):
     seed: int | None = None
 
 
-Setting = TypeVar("Setting", Optimizer, Init)
+T = TypeVar("T")
 
 _KINDS = {
     **{cls.__name__.lower(): cls for cls in (SGD, Adagrad, Adam, RMSprop, Ftrl)},
@@ -149,7 +153,7 @@ _KINDS = {
 }
 
 
-def encode(what: str, setting: object, base: type[Setting]) -> dict[str, Any]:
+def encode(what: str, setting: object, base: type[Optimizer | Init]) -> dict[str, Any]:
     """The JSON object that the library takes for `setting`."""
     choices = {kind: cls for kind, cls in _KINDS.items() if issubclass(cls, base)}
     for kind, cls in choices.items():
@@ -166,30 +170,55 @@ def decode(fields: dict[str, Any]) -> Any:
     return _KINDS[values.pop("kind")](**values)
 
 
-def _optional_count(what: str, value: Any) -> int | None:
-    return None if value is None else arguments.integer(what, value, 1, 2**63 - 1)
+class _Field(Generic[T]):
+    """A table's setting. It is never cached, since another handle may change it."""
+
+    def __init__(self, check: Callable[..., Any], *limits: Any, default: T | None = None) -> None:
+        self._check, self._limits, self.default = check, limits, default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, table: Any, owner: type) -> T:
+        return self if table is None else table._settings()[self._name]  # type: ignore[return-value]
+
+    def __set__(self, table: Any, value: T) -> None:
+        raise AttributeError(f"to change a table's {self._name}, call table.configure({self._name}=...)")
+
+    def encode(self, value: Any) -> Any:
+        is_unset = value is None and self.default is None
+        return None if is_unset else self._check(self._name, value, *self._limits)
 
 
-#: A table's settings, each with what checks and encodes it.
-SETTINGS: dict[str, Callable[[str, Any], Any]] = {
-    "optimizer": lambda what, value: None if value is None else encode(what, value, Optimizer),
-    "init": lambda what, value: None if value is None else encode(what, value, Init),
-    "nonfinite": lambda what, value: arguments.choice(what, value, "refuse", "skip", "allow"),
-    "dtype": lambda what, value: arguments.choice(what, value, "f32", "f16", "bf16", "int8"),
-    "admit_after": lambda what, value: arguments.integer(what, value, 1, 65535),
-    "admit_keys": lambda what, value: arguments.integer(what, value, 1, 2**40),
-    "ttl_steps": _optional_count,
-    "max_rows": _optional_count,
-    "evict": lambda what, value: arguments.choice(what, value, "lru", "lfu"),
-}
+class TableSettings:
+    """A table's settings: `Table`'s attributes, and `create_table`'s arguments, in their order there."""
+
+    optimizer = _Field[Optimizer](encode, Optimizer)
+    init = _Field[Init](encode, Init)
+    dtype = _Field[str](arguments.choice, "f32", "f16", "bf16", "int8", default="f32")
+    admit_after = _Field[int](arguments.integer, 1, 65535, default=1)
+    ttl_steps = _Field[int | None](arguments.integer, 1, 2**63 - 1)
+    max_rows = _Field[int | None](arguments.integer, 1, 2**63 - 1)
+    evict = _Field[str](arguments.choice, "lru", "lfu", default="lru")
+    nonfinite = _Field[str](arguments.choice, "refuse", "skip", "allow", default="refuse")
+    admit_keys = _Field[int](arguments.integer, 1, 2**40, default=500_000)
+
+
+SETTINGS = {name: it for name, it in vars(TableSettings).items() if isinstance(it, _Field)}
+
+
+def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"unexpected argument {unknown[0]!r}; a table's settings are {', '.join(known)}")
 
 
 def encode_settings(settings: Mapping[str, Any]) -> str:
     """The JSON for some of a table's settings, and perhaps its `lr`."""
-    encoders = {**SETTINGS, "lr": arguments.number}
+    encoders: dict[str, Callable[[Any], Any]] = {name: it.encode for name, it in SETTINGS.items()}
+    encoders["lr"] = partial(arguments.number, "lr")
     if unknown := [name for name in settings if name not in encoders]:
         raise InvalidArgumentError(f"a table has no setting {unknown[0]!r}; it has {', '.join(encoders)}")
-    return to_json("settings", {name: encoders[name](name, value) for name, value in settings.items()})
+    return to_json("settings", {name: encoders[name](value) for name, value in settings.items()})
 
 
 def decode_settings(text: str | bytes) -> dict[str, Any]:
@@ -203,3 +232,10 @@ def to_json(what: str, fields: dict[str, Any]) -> str:
         return json.dumps(fields, allow_nan=False, default=lambda value: value.tolist())
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise InvalidArgumentError(f"{what} must be finite numbers or text; got {fields!r:.500}") from None
+
+
+def with_tokens(options: dict[str, Any], **tokens: str | None) -> str:
+    """The JSON for options and tokens. The tokens are added last, so that no error message shows them."""
+    if wrong := [token for token in tokens.values() if not isinstance(token, str | None)]:
+        raise InvalidArgumentError(f"a token must be text; got {type(wrong[0]).__name__}")
+    return json.dumps({**json.loads(to_json("options", options)), **tokens})

@@ -1,4 +1,4 @@
-"""A store of named tables."""
+"""A store and its tables, which refer to each other."""
 
 from __future__ import annotations
 
@@ -6,18 +6,34 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import _arguments as arguments
 from . import _exit, _native
-from ._call import Future
-from ._checkpoint import Checkpoint, Which, label, which
+from ._arguments import ArrayLike, Floats
+from ._call import Call, Missing, Mode
+from ._checkpoint import Checkpoint, Which, label, list_checkpoints, which
 from ._errors import Error, InvalidArgumentError, NoStoreError, NotFoundError
-from ._profiler import run_as
-from ._settings import Init, Optimizer, encode_settings, to_json
-from ._table import Table
+from ._future import Future
+from ._settings import (
+    SETTINGS,
+    Init,
+    Optimizer,
+    TableSettings,
+    check_keywords,
+    decode_settings,
+    encode_settings,
+    to_json,
+)
+from ._trace import run_profiled
+
+_SCAN_BYTES = 4 << 20
+_SCAN_ROWS = 32 << 10
 
 
 class Store:
@@ -61,15 +77,9 @@ class Store:
         width: int,
         optimizer: Optimizer | None = None,
         init: Init | None = None,
-        dtype: Literal["f32", "f16", "bf16", "int8"] = "f32",
-        admit_after: int = 1,
-        ttl_steps: int | None = None,
-        max_rows: int | None = None,
-        evict: Literal["lru", "lfu"] = "lru",
+        *positional: Any,
         exist_ok: bool = False,
-        *,
-        nonfinite: Literal["refuse", "skip", "allow"] = "refuse",
-        admit_keys: int = 500_000,
+        **settings: Any,
     ) -> Table:
         """Makes an empty table, which grows as keys are written or trained.
 
@@ -77,32 +87,26 @@ class Store:
             optimizer: Unless given, that of the PyTorch optimizer that steps it, and until then `SGD()`.
             init: What a key reads as before it has a row. Unless given, that of the first PyTorch layer
                 to get the table while it is empty, and until then `Zeros()`.
-            dtype: How values are held; calls always give and take float32. "int8" cannot be trained.
+            exist_ok: Return the table of that name, if it has this width, and has these settings or was made
+                with them.
+
+        The other settings, in order:
+            dtype: How values are held: "f32" (the default), "f16", "bf16", or "int8", which cannot be
+                trained. Calls always give and take float32.
             admit_after: A step gives a key a row on this occurrence of it. Earlier gradients are dropped.
             ttl_steps: A row is deleted once this many steps have gone by since it was written or trained.
             max_rows, evict: Rows beyond this many are deleted: those written or trained least recently
-                ("lru") or least often ("lfu").
-            exist_ok: Return the table of that name, if it has this width, and has these settings or was made
-                with them.
-            nonfinite: A NaN or infinite gradient makes the call "refuse", makes the table "skip" that
-                whole step, or is applied: "allow".
-            admit_keys: For `admit_after`, about how many of the latest keys without a row are remembered.
+                ("lru", the default) or least often ("lfu").
+            nonfinite: A NaN or infinite gradient makes the call "refuse" (the default), makes the table
+                "skip" that whole step, or is applied: "allow".
+            admit_keys: For `admit_after`, about how many recent keys without a row are counted: 500,000.
         """
-        settings = encode_settings(
-            {
-                "optimizer": optimizer,
-                "init": init,
-                "nonfinite": nonfinite,
-                "dtype": dtype,
-                "admit_after": admit_after,
-                "admit_keys": admit_keys,
-                "ttl_steps": ttl_steps,
-                "max_rows": max_rows,
-                "evict": evict,
-            }
-        )
+        check_keywords(settings, SETTINGS)
+        values = (optimizer, init, *positional)
+        given = dict(**dict(zip(list(SETTINGS)[: len(values)], values, strict=True)), **settings)
+        encoded = encode_settings({name: it.default for name, it in SETTINGS.items()} | given)
         width = arguments.integer("width", width, 1, 65536)
-        native = self._native.create_table(arguments.name(name), width, settings, bool(exist_ok))
+        native = self._native.create_table(arguments.name(name), width, encoded, bool(exist_ok))
         return Table(self, name, native)
 
     def table(self, name: str) -> Table:
@@ -119,7 +123,7 @@ class Store:
 
     def step(self, tables: Iterable[Table]) -> None:
         """`Table.step` for several tables in one call. If any is refused, none changes."""
-        run_as("step", _native.Tables([table._native for table in tables]).step)
+        run_profiled("step", _native.Tables([table._native for table in tables]).step)
 
     def flush(self) -> None:
         """Waits for all asynchronous calls and checkpoints, and raises the first error that no future has.
@@ -206,6 +210,295 @@ class Store:
         self._native.close() if save else self._native.abandon()
 
 
+class Table(TableSettings):
+    """Rows of one width under 64-bit keys. Get one from `Store.create_table` or `Store.table`.
+
+    Keys may be of any integer type; signed -1 and unsigned 2**64 - 1 are one key. Arrays may be NumPy's,
+    lists, or anything with DLPack or the buffer protocol. Any number of threads may use a table at once,
+    and calls release the GIL. A call that is refused changes nothing.
+
+    Attributes:
+        store: The store that holds it.
+        name: Its name there.
+        width: The floats in a row.
+
+    Each setting of `Store.create_table` is an attribute too, with its current value and the seed filled in.
+    `configure` changes them.
+    """
+
+    def __init__(self, store: Store, name: str, native: _native.Table) -> None:
+        self._native = native
+        self.store = store
+        self.name = name
+        self.width = native.width()
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r}, {self.width}, optimizer={self.optimizer}, init={self.init})"
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgumentError("a table cannot be pickled or copied; save its rows with scan()")
+
+    def __len__(self) -> int:
+        """The number of keys that have a row."""
+        return self._native.len()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: int) -> bool:
+        return bool(self.contains([key])[0])
+
+    def _settings(self) -> dict[str, Any]:
+        return decode_settings(self._native.settings())
+
+    def _info(self) -> dict[str, Any]:
+        return dict(json.loads(self._native.info()))
+
+    def configure(self, **settings: Any) -> None:
+        """Changes any of `Store.create_table`'s settings, or `lr`, the base rate. Rows and handles stay.
+
+        Optimizer state that the new optimizer cannot use starts afresh. With `optimizer=None`, the table
+        takes a framework's from now on. A change to `dtype`, to the kind of state, or to whether there is a
+        `ttl_steps` or `max_rows`, copies every row, and the store's other calls wait for that.
+        """
+        self._native.configure(encode_settings(settings))
+
+    @property
+    def state_width(self) -> int:
+        """The floats in a row's optimizer state."""
+        return self._native.state_width()
+
+    @property
+    def lr(self) -> float:
+        """The learning rate now. A call keeps the one that was set when it was made.
+
+        Setting it sets the base rate, which checkpoints keep, and stops the table following a schedule.
+        """
+        return self._native.lr()
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._native.set_lr(arguments.number("lr", lr))
+
+    @property
+    def steps(self) -> int:
+        """The steps taken, which Adam, `lr_decay` and `ttl_steps` use. Set it before you restore rows."""
+        return self._native.steps()
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._native.set_steps(arguments.integer("steps", steps, 0, 2**63 - 1))
+
+    def stats(self) -> dict[str, int]:
+        """`rows`, `rows_in_memory`, `bytes`, `cold_bytes`, `steps`, `skipped_steps` and `pending_keys`.
+
+        Also what was dropped: `expired_rows` by `ttl_steps`, `evicted_rows` by `max_rows`, and
+        `unadmitted_keys`, the occurrences whose gradients came before `admit_after` gave them a row.
+        """
+        return dict(json.loads(self._native.stats()))
+
+    @overload
+    def read(
+        self,
+        keys: ArrayLike,
+        out: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        padding: int | None = None,
+        state: Literal[False] = False,
+        found: Literal[False] = False,
+    ) -> Floats: ...
+
+    @overload
+    def read(
+        self,
+        keys: ArrayLike,
+        out: ArrayLike | None = None,
+        *,
+        missing: Missing = "initial",
+        padding: int | None = None,
+        state: bool = False,
+        found: bool = False,
+    ) -> tuple[NDArray[Any], ...]: ...
+
+    def read(self, keys: ArrayLike, out: ArrayLike | None = None, **options: Any) -> Any:
+        """Returns float32 [keys, width], and never adds a row.
+
+        Args:
+            out: Where to put the rows.
+            missing: What a key without a row reads as: its "initial" row, or "zeros".
+            padding: A key that reads as zeros.
+            state: Also return the optimizer state, as `(rows, state)`.
+            found: Also return a mask of the keys that have a row, last in the tuple.
+        """
+        call = Call()
+        result = call.read(self, keys, out, **options)
+        call.run()
+        return result
+
+    def pool(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        out: ArrayLike | None = None,
+        missing: Missing = "initial",
+        padding: int | None = None,
+    ) -> Floats:
+        """Returns float32 [bags, width]. Bag `b` is `keys[offsets[b]:offsets[b + 1]]`; an empty one is zeros.
+
+        Args:
+            weights: One for each key, to multiply its row by.
+            mode: The "sum" of the rows, or their "mean": that sum over the number of keys.
+            padding: A key that is left out, of the mean's count too.
+        """
+        call = Call()
+        rows = call.pool(self, keys, offsets, weights, mode, out=out, missing=missing, padding=padding)
+        call.run()
+        return rows
+
+    def write(self, keys: ArrayLike, rows: ArrayLike, state: ArrayLike | None = None) -> None:
+        """Sets rows; of equal keys, the last wins. Their optimizer state starts afresh unless it is given."""
+        call = Call()
+        call.write(self, keys, rows, state)
+        call.run()
+
+    def update(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        padding: int | None = None,
+    ) -> None:
+        """Takes one step: sums the gradients of equal keys, then moves each key once, adding new ones.
+
+        `grads` has a row for each key or, with `offsets`, for each bag of the matching `pool`.
+        """
+        call = Call()
+        call.update(self, keys, grads, offsets, weights, mode, padding=padding)
+        call.run()
+
+    def accumulate(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        padding: int | None = None,
+    ) -> None:
+        """As `update`, but only keeps a copy of the gradients, for `step`."""
+        call = Call()
+        call.accumulate(self, keys, grads, offsets, weights, mode, padding=padding)
+        call.run()
+
+    def step(self) -> None:
+        """Takes one step with all the accumulated gradients. A refused step keeps them."""
+        self.store.step([self])
+
+    def discard(self) -> None:
+        """Drops the accumulated gradients."""
+        _native.Tables([self._native]).discard()
+
+    def scale_gradients(self, factor: float) -> None:
+        """Multiplies the gradients accumulated so far."""
+        _native.Tables([self._native]).scale_gradients(arguments.number("factor", factor))
+
+    def gradients(self) -> tuple[NDArray[np.int64], Floats, NDArray[np.uint32]]:
+        """The accumulated gradients: the distinct keys in order, their sums, and their occurrences."""
+        most = self.stats()["pending_keys"]
+        keys, counts = np.empty(most, np.int64), np.empty(most, np.uint32)
+        grads = np.empty((most, self.width), np.float32)
+        count = self._native.gradients(keys, counts, grads)
+        return keys[:count], grads[:count], counts[:count]
+
+    def gradient_norm(self, order: float = 2.0) -> float:
+        """The norm of the accumulated gradients, with equal keys summed. NaN if any is not finite."""
+        return _native.Tables([self._native]).gradient_norm(arguments.number("order", order))
+
+    def read_async(self, keys: ArrayLike, out: ArrayLike | None = None, **options: Any) -> Future[Any]:
+        """`read` in the background. Leave `out` alone until the future is done."""
+        call = Call()
+        return call._start(call.read(self, keys, out, **options))
+
+    def pool_async(
+        self,
+        keys: ArrayLike,
+        offsets: ArrayLike,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        **options: Any,
+    ) -> Future[Floats]:
+        """`pool` in the background."""
+        call = Call()
+        return call._start(call.pool(self, keys, offsets, weights, mode, **options))
+
+    def write_async(self, keys: ArrayLike, rows: ArrayLike, state: ArrayLike | None = None) -> Future[None]:
+        """`write` in the background. The arrays are copied, and later calls see the rows."""
+        call = Call()
+        call.write(self, keys, rows, state)
+        return call.start()
+
+    def update_async(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        offsets: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        mode: Mode = "sum",
+        *,
+        padding: int | None = None,
+    ) -> Future[None]:
+        """`update` in the background. The arrays are copied, and later calls see the step."""
+        call = Call()
+        call.update(self, keys, grads, offsets, weights, mode, padding=padding)
+        return call.start()
+
+    def prefetch(self, keys: ArrayLike) -> None:
+        """Hints that these rows are wanted soon: cold ones are read in the background. No result changes."""
+        self._native.prefetch(arguments.keys(keys))
+
+    def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
+        """A mask of the keys that have a row."""
+        ids = arguments.keys(keys)
+        found = np.empty(len(ids), np.bool_)
+        self._native.contains(ids, found)
+        return found
+
+    def delete(self, keys: ArrayLike) -> int:
+        """Deletes rows with their state, and returns how many there were. New rows reuse the space."""
+        return self._native.delete(arguments.keys(keys))
+
+    def clear(self) -> None:
+        """Deletes every row and accumulated gradient, and returns their memory. The step count stays."""
+        self._native.clear()
+
+    def scan(
+        self, batch_size: int | None = None, *, state: bool = False
+    ) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Yields `(keys, rows)`, or `(keys, rows, state)`, in no particular order. The keys are int64.
+
+        A key that has a row throughout comes exactly once, and one added or deleted meanwhile at most once.
+        """
+        state_width = self.state_width if state else 0
+        default = min(_SCAN_ROWS, _SCAN_BYTES // (8 + 4 * (self.width + state_width)))
+        size = arguments.integer("batch_size", default if batch_size is None else batch_size, 1, 2**31 - 1)
+        size = min(size, max(len(self), 1024))
+        scan = self._native.scan()
+        while True:
+            keys, rows = np.empty(size, np.int64), np.empty((size, self.width), np.float32)
+            states = np.empty((size, state_width), np.float32)
+            if not (count := scan.next(keys, rows, states)):
+                return
+            yield (keys[:count], rows[:count], states[:count])[: 3 if state else 2]
+
+
 def _abandon(store: Store) -> None:
     with suppress(Error):  # It may be closed already.
         if store.path and not store.servers and store.stats()["changed"]:
@@ -240,7 +533,7 @@ def open(
         checkpoint: Where to open, in place of the head. That deletes no later checkpoint.
         keep: How many of the newest checkpoints stay, besides named ones: 2 at first, and remembered.
         index: Where the index of cold rows is kept: "ssd" if the keys alone would pass the budget.
-        follow: Seconds between a reader's looks for a new checkpoint: 1 unless given, and 0 for none.
+        follow: Seconds between a reader's checks for a new checkpoint: 1 unless given, and 0 for none.
     """
     options = {
         "path": None if path is None else arguments.path(path),
@@ -257,7 +550,9 @@ def open(
     try:
         store = Store(_native.Store.open(to_json("options", options)))
     except NotFoundError as cause:
-        raise (NoStoreError(str(cause)) if str(cause).startswith("there is no store") else cause) from None
+        if path is None or list_checkpoints(arguments.path(path)) is not None:
+            raise  # It is the checkpoint that is missing.
+        raise NoStoreError(str(cause)) from None
     if path is not None:
         for fallback in store.stats()["fallbacks"]:
             warnings.warn(fallback, RuntimeWarning, stacklevel=2)

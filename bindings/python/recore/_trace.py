@@ -1,7 +1,8 @@
-"""Recording where time and memory go."""
+"""recore's own traces, and its spans in `torch.profiler`."""
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import _arguments as arguments
@@ -23,3 +24,12 @@ def trace(path: str | os.PathLike[str], rate: float | None = None) -> Iterator[N
         yield
     finally:
         _native.trace_stop()
+
+
+def run_profiled(name: str, call: Callable[[], None]) -> None:
+    """Names the call in `torch.profiler`, without ever importing PyTorch."""
+    profiler = sys.modules.get("torch.autograd.profiler")
+    if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
+        return call()
+    with profiler.record_function(f"recore::{name}"):
+        call()

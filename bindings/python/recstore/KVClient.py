@@ -1,4 +1,4 @@
-"""Named tensors in RecStore's one key space."""
+"""TensorInfo tensors in RecStore's one key space."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import numpy as np
 import recore
 import torch
 
-from . import _files, _filling, _sharding, _tensors
+from . import _files, _filling, _metadata, _sharding, _tensors
 from ._filling import InitFunction
 from ._prefetches import Prefetches
-from ._store import notes, ops, read, runtime_errors, store, view
-from ._tensors import Named
+from ._store import ops, read, runtime_errors, store, view
+from ._tensors import TensorInfo
 
 
 def _ids(ids: Any) -> torch.Tensor:
@@ -30,7 +30,7 @@ def _ids(ids: Any) -> torch.Tensor:
     return tensor.to("cpu", torch.int64).contiguous()
 
 
-def _rows(tensor: Named, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def _rows(tensor: TensorInfo, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if ids.dim() != 1 or rows.shape != (len(ids), tensor.width):
         raise RuntimeError(
             f"tensor {tensor.name!r} needs [n] ids and [n, {tensor.width}] rows; "
@@ -42,7 +42,7 @@ def _rows(tensor: Named, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 class _Rows:
     """What a handler gets for a tensor: its rows, by ids."""
 
-    def __init__(self, client: RecStoreClient, tensor: Named) -> None:
+    def __init__(self, client: RecStoreClient, tensor: TensorInfo) -> None:
         self._client, self._tensor = client, tensor
 
     def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ class RecStoreClient:
         if hasattr(self, "role"):
             return
         self.role, self.ops = role, ops
-        self._tensors: dict[str, Named] = {}
+        self._tensors: dict[str, TensorInfo] = {}
         #: When each was last made or changed.
         self._times: dict[str, int] = {}
         #: Set when the store may know none of the names, or have them elsewhere.
@@ -84,7 +84,7 @@ class RecStoreClient:
         self._prefetches = Prefetches()
         self._lock = threading.RLock()
 
-    def _tensor(self, name: str) -> Named:
+    def _tensor(self, name: str) -> TensorInfo:
         if self._is_stale:
             self._declare([])
         if name not in self._tensors:
@@ -92,7 +92,7 @@ class RecStoreClient:
         return self._tensors[name]
 
     @runtime_errors()
-    def _declare(self, group: Sequence[Named]) -> list[Named]:
+    def _declare(self, group: Sequence[TensorInfo]) -> list[TensorInfo]:
         with self._lock:
             for salt in sorted({it.salt for it in self._tensors.values()}) if self._is_stale else []:
                 self._add(_tensors.place([it for it in self._tensors.values() if it.salt == salt]))
@@ -101,7 +101,7 @@ class RecStoreClient:
                 self._add(_tensors.place(new))
             return [self._tensors[tensor.name] for tensor in group]
 
-    def _add(self, tensors: list[Named]) -> None:
+    def _add(self, tensors: list[TensorInfo]) -> None:
         self._times |= {tensor.name: next(self._counter) for tensor in tensors}
         self._marked -= {tensor.name for tensor in tensors}
         self._tensors |= {tensor.name: tensor for tensor in tensors}
@@ -113,24 +113,28 @@ class RecStoreClient:
                 yield
             finally:
                 self._is_stale = True
-                self._prefetches.note_change(None)
+                self._prefetches.invalidate(None)
             self._queued.clear()
             self._declare([])
 
     def _change(
-        self, tensor: Named, ids: Any, rows: torch.Tensor, send: Callable[[torch.Tensor, torch.Tensor], Any]
+        self,
+        tensor: TensorInfo,
+        ids: Any,
+        rows: torch.Tensor,
+        send: Callable[[torch.Tensor, torch.Tensor], Any],
     ) -> None:
         keys = tensor.keys(_ids(ids))
         rows = _rows(tensor, keys, rows)
         with self._lock, runtime_errors():
             self._times[tensor.name] = next(self._counter)
             if tensor.name not in self._marked:
-                _filling.mark(tensor)
+                _filling.mark_filled(tensor)
                 self._marked.add(tensor.name)
             try:
                 send(keys, rows)
             finally:
-                self._prefetches.note_change(keys)
+                self._prefetches.invalidate(keys)
 
     @runtime_errors()
     def init_data(
@@ -153,10 +157,12 @@ class RecStoreClient:
                 return
             if len(shape) != 2 or dtype != torch.float32:
                 raise RuntimeError(f"a tensor has two dimensions of float32; got {tuple(shape)} of {dtype}")
-            [tensor] = _tensors.place([Named(name, *map(operator.index, (shape[0], shape[1], base_offset)))])
+            [tensor] = _tensors.place(
+                [TensorInfo(name, *map(operator.index, (shape[0], shape[1], base_offset)))]
+            )
             if init_func is not None:
                 _filling.fill(tensor, init_func)
-                self._prefetches.note_change(None)
+                self._prefetches.invalidate(None)
             self._add([tensor])
 
     def get_data_meta(self, name: str) -> tuple[torch.dtype, tuple[int, int]]:
@@ -201,7 +207,7 @@ class RecStoreClient:
     def prefetch(self, ids: torch.Tensor) -> int:
         """Starts a read. Where tensors have the same ids, it reads the one that was last made or changed."""
         known = map(self._tensor, sorted(self._tensors, key=self._times.__getitem__))
-        return self._prefetches.start(_tensors.nameless_keys(_ids(ids), known))
+        return self._prefetches.start(_tensors.keys_without_name(_ids(ids), known))
 
     def wait_and_get(
         self, prefetch_id: int, embedding_dim: int, device: torch.device | str = "cpu"
@@ -258,7 +264,7 @@ class RecStoreClient:
         """Deletes rows, and returns how many there were."""
         tensor = self._tensor(name)
         count = view(tensor.width).delete(keys := tensor.keys(_ids(ids)))
-        self._prefetches.note_change(keys)
+        self._prefetches.invalidate(keys)
         return count
 
     @runtime_errors()
@@ -268,8 +274,8 @@ class RecStoreClient:
             tensor = self._tensor(name)
             for _, keys in _tensors.reserved(tensor).chunks():
                 view(tensor.width).delete(keys)
-            self._prefetches.note_change(None)
-            _filling.unmark(tensor)
+            self._prefetches.invalidate(None)
+            _filling.unmark_filled(tensor)
             _tensors.release(self._tensors.pop(name))
             self._handlers = {key: handler for key, handler in self._handlers.items() if key[1] != name}
 
@@ -287,7 +293,7 @@ class RecStoreClient:
     def clear(self) -> None:
         """Drops every row of the store. This process's names stay, and its queued updates go."""
         with self._replacing_rows():
-            notes().clear()
+            _metadata.table().clear()
 
     @runtime_errors()
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,10 +4,11 @@ import os
 
 import recore
 
-from ._store import notes, store, view
+from . import _metadata
+from ._store import store, view
 
 _ROWS = "recstore/"
-_NOTES = "recstore-notes"
+_METADATA = "recstore-notes"
 
 
 def _copy(source: recore.Table, target: recore.Table) -> None:
@@ -24,21 +25,21 @@ def save(path: str | os.PathLike[str]) -> None:
             raise RuntimeError(f"{path} is a store of other tables, such as {others[0]!r}")
         for name in saved.tables():
             saved.drop_table(name)
-        _copy(notes(), saved.create_table(_NOTES, notes().width))
+        _copy(_metadata.table(), saved.create_table(_METADATA, _metadata.table().width))
         for width in map(int, widths):
             _copy(view(width), saved.create_table(f"{_ROWS}{width}", width))
 
 
 def load(path: str | os.PathLike[str]) -> None:
     with recore.open(path, memory="256MiB", read_only=True, follow=0) as saved:
-        if _NOTES not in saved.tables():
+        if _METADATA not in saved.tables():
             raise RuntimeError(f"{path} was not made by save()")
         tables = [saved.table(name) for name in saved.tables() if name.startswith(_ROWS)]
         # Damage must show before any row is dropped.
         for table in tables:
             for _ in table.scan():
                 pass
-        notes().clear()
-        _copy(saved.table(_NOTES), notes())
+        _metadata.table().clear()
+        _copy(saved.table(_METADATA), _metadata.table())
         for table in tables:
             _copy(table, view(table.width))

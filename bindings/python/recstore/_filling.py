@@ -1,6 +1,6 @@
 """Writes a tensor's first rows once for a store, however many processes ask.
 
-The note ("filled", tensor, n) says how far the filling that began at row n got, so a tensor may grow.
+The metadata entry ("filled", tensor, n) holds where the fill that began at row n ended, so tensors can grow.
 """
 
 import secrets
@@ -11,35 +11,35 @@ import numpy as np
 import recore
 import torch
 
-from ._store import claim, forget, note, ops
-from ._tensors import Named
+from . import _metadata
+from ._store import ops
+from ._tensors import TensorInfo
 
 InitFunction = Callable[[tuple[int, int], torch.dtype], torch.Tensor]
 
-#: A process that takes longer over its writing than this, and a second for each million floats, is taken for
-#: dead.
-PATIENCE = 30.0
+#: A writer that takes longer than this, plus a second for each million floats, is presumed dead.
+FILL_TIMEOUT = 30.0
 
 
-def _marks(tensor: Named) -> list[int]:
+def _filled_ends(tensor: TensorInfo) -> list[int]:
     marks = [0]
-    while end := note("filled", tensor.identity, marks[-1]):
+    while end := _metadata.get("filled", tensor.identity, marks[-1]):
         marks.append(end)
     return marks
 
 
-def mark(tensor: Named) -> None:
+def mark_filled(tensor: TensorInfo) -> None:
     """Keeps later processes from filling it."""
-    while (done := _marks(tensor)[-1]) < tensor.rows:
-        claim("filled", tensor.identity, done, value=tensor.rows)
+    while (done := _filled_ends(tensor)[-1]) < tensor.rows:
+        _metadata.setdefault("filled", tensor.identity, done, value=tensor.rows)
 
 
-def unmark(tensor: Named) -> None:
-    for start in reversed(_marks(tensor)):
-        forget("filled", tensor.identity, start)
+def unmark_filled(tensor: TensorInfo) -> None:
+    for start in reversed(_filled_ends(tensor)):
+        _metadata.delete("filled", tensor.identity, start)
 
 
-def _source(tensor: Named, init: InitFunction | recore.Init) -> Callable[[slice], torch.Tensor]:
+def _source(tensor: TensorInfo, init: InitFunction | recore.Init) -> Callable[[slice], torch.Tensor]:
     if isinstance(init, recore.Init):
         table = recore.open().create_table(tensor.name, tensor.width, init=init)
         return lambda rows: torch.from_numpy(table.read(np.arange(rows.start, rows.stop)))
@@ -48,27 +48,27 @@ def _source(tensor: Named, init: InitFunction | recore.Init) -> Callable[[slice]
     return lambda rows: whole[rows].detach().to("cpu", torch.float32).contiguous()
 
 
-def fill(tensor: Named, init: InitFunction | recore.Init) -> None:
+def fill(tensor: TensorInfo, init: InitFunction | recore.Init) -> None:
     """Returns once the rows are there, whoever wrote them."""
-    if _marks(tensor)[-1] >= tensor.rows:
+    if _filled_ends(tensor)[-1] >= tensor.rows:
         return
-    source, turn, own = _source(tensor, init), ("filling", tensor.identity), 1 + secrets.randbits(62)
+    source, lock, own = _source(tensor, init), ("filling", tensor.identity), 1 + secrets.randbits(62)
     writer, since = 0, 0.0
-    while _marks(tensor)[-1] < tensor.rows:
-        if (holder := claim(*turn, value=own)) == own:
+    while _filled_ends(tensor)[-1] < tensor.rows:
+        if (holder := _metadata.setdefault(*lock, value=own)) == own:
             try:
-                for rows, keys in tensor.chunks(_marks(tensor)[-1]):
-                    if note(*turn) != own:
+                for rows, keys in tensor.chunks(_filled_ends(tensor)[-1]):
+                    if _metadata.get(*lock) != own:
                         break
                     ops.emb_write(keys, source(rows))
                 else:
-                    mark(tensor)
+                    mark_filled(tensor)
             finally:
-                if note(*turn) == own:
-                    forget(*turn)
+                if _metadata.get(*lock) == own:
+                    _metadata.delete(*lock)
         elif holder != writer:
             writer, since = holder, time.monotonic()
-        elif time.monotonic() - since > PATIENCE + tensor.rows * tensor.width / 1e6:
-            forget(*turn)
+        elif time.monotonic() - since > FILL_TIMEOUT + tensor.rows * tensor.width / 1e6:
+            _metadata.delete(*lock)
         else:
             time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""Prefetches that are under way, and what this process has changed since each began."""
+"""Prefetches in flight, and what this process has changed since each began."""
 
 import threading
 from dataclasses import dataclass, field
@@ -13,24 +13,24 @@ _MOST_CHANGES = 64
 
 
 @dataclass
-class Prefetched:
+class _Prefetch:
     keys: torch.Tensor
     changed: list[torch.Tensor] = field(default_factory=list)
 
 
 class Prefetches:
     def __init__(self) -> None:
-        self._started: dict[int, Prefetched] = {}
+        self._started: dict[int, _Prefetch] = {}
         self._lock = threading.Lock()
 
     def start(self, keys: torch.Tensor) -> int:
         with self._lock:
             handle: int = ops.emb_prefetch(keys)
-            self._started[handle] = Prefetched(keys.clone())
+            self._started[handle] = _Prefetch(keys.clone())
         return handle
 
-    def note_change(self, keys: torch.Tensor | None) -> None:
-        """Comes after the change. Without keys, any row may have changed."""
+    def invalidate(self, keys: torch.Tensor | None) -> None:
+        """Call it after changing these rows. Without keys, any row may have changed."""
         with self._lock:
             for handle, prefetched in list(self._started.items()):
                 if keys is None or len(prefetched.changed) == _MOST_CHANGES:
@@ -38,20 +38,20 @@ class Prefetches:
                 else:
                     prefetched.changed.append(keys.clone())
 
-    def wait(self, handle: int, width: int) -> tuple[torch.Tensor, Prefetched | None]:
+    def wait(self, handle: int, width: int) -> tuple[torch.Tensor, _Prefetch | None]:
         rows = ops.emb_wait_result(handle, width)
         with self._lock:
             return rows, self._started.pop(handle, None)
 
-    def take(self, handles: list[int], width: int) -> "Fresh":
+    def take(self, handles: list[int], width: int) -> "PrefetchedRows":
         parts = [self.wait(handle, width) for handle in handles]
-        return Fresh([(rows, prefetched) for rows, prefetched in parts if prefetched and len(rows)])
+        return PrefetchedRows([(rows, prefetched) for rows, prefetched in parts if prefetched and len(rows)])
 
 
-class Fresh:
+class PrefetchedRows:
     """Rows that were prefetched. A handle for other keys, or rows that are stale, only cost another read."""
 
-    def __init__(self, parts: list[tuple[torch.Tensor, Prefetched]]) -> None:
+    def __init__(self, parts: list[tuple[torch.Tensor, _Prefetch]]) -> None:
         self._rows: torch.Tensor | None = torch.cat([rows for rows, _ in parts]) if parts else None
         if parts:
             self._keys, self._order = torch.sort(torch.cat([it.keys for _, it in parts]))

@@ -1,7 +1,7 @@
 """Where named tensors lie in the one key space.
 
 A tensor has the keys that RecStore would give it, unless another name has those. Then its keys are XORed with
-a salt. The store's notes hold that choice, so all processes agree.
+a salt. The store's metadata holds that choice, so all processes agree.
 """
 
 import itertools
@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ._store import claim, digest, forget, note, ops
+from . import _metadata
+from ._store import ops
 
 _CHUNK_FLOATS = 1 << 22
 
-#: The note of a tensor with no salt. Salts have 56 bits, since RecStore's server drops an update's top 8.
+#: Stored for a tensor with no salt. Salts have 56 bits, since RecStore's server drops an update's top 8.
 _UNSALTED = 1 << 56
 
 
 @dataclass(frozen=True)
-class Named:
+class TensorInfo:
     name: str
     rows: int
     width: int
@@ -32,7 +33,7 @@ class Named:
     @property
     def identity(self) -> int:
         """To the store, the same name at another offset or width is another tensor."""
-        return digest(self.name, self.base, self.width)
+        return _metadata.digest(self.name, self.base, self.width)
 
     def chunks(self, first: int = 0) -> Iterator[tuple[slice, torch.Tensor]]:
         """Its rows from that one on, some at a time, with their keys."""
@@ -43,37 +44,37 @@ class Named:
 
 
 def _signed(number: int) -> int:
-    """A note is never zero, so an id is held with its top bit flipped."""
+    """A metadata value is never zero, so an id is held with its top bit flipped."""
     return number - 2**63
 
 
-def _reserve(tensor: Named, salt: int, read: Callable[..., int]) -> bool:
+def _reserve(tensor: TensorInfo, salt: int, read: Callable[..., int]) -> bool:
     """Whether its ids are its own under that salt. Each salt has a list of reservations, which only grows."""
     end = tensor.base + tensor.rows
-    entry = digest(tensor.identity, end)
+    entry = _metadata.digest(tensor.identity, end)
     for field, value in (("owner", tensor.identity), ("base", tensor.base + 2**63), ("end", end + 2**63)):
-        claim(field, entry, value=value)
+        _metadata.setdefault(field, entry, value=value)
     for number in itertools.count():
-        other = read("entry", salt, number) or claim("entry", salt, number, value=entry)
+        other = read("entry", salt, number) or _metadata.setdefault("entry", salt, number, value=entry)
         overlaps = _signed(read("base", other)) < end and tensor.base < _signed(read("end", other))
-        if not overlaps or note("released", salt, number):
+        if not overlaps or _metadata.get("released", salt, number):
             continue
         if other == entry or read("owner", other) != tensor.identity:
             break
     return other == entry
 
 
-def place(group: Sequence[Named]) -> list[Named]:
+def place(group: Sequence[TensorInfo]) -> list[TensorInfo]:
     """Registers tensors with the store. They get one salt where they can, so that one call can serve all."""
-    settled: dict[tuple[object, ...], int] = {}
+    cache: dict[tuple[object, ...], int] = {}
 
     def read(*subject: object) -> int:
-        settled[subject] = settled.get(subject) or note(*subject)
-        return settled[subject]
+        cache[subject] = cache.get(subject) or _metadata.get(*subject)
+        return cache[subject]
 
-    def salt_for(tensors: Sequence[Named], preferred: int) -> int:
-        own = digest("salt", first := tensors[0].identity)
-        return note("salt", first) or (
+    def salt_for(tensors: Sequence[TensorInfo], preferred: int) -> int:
+        own = _metadata.digest("salt", first := tensors[0].identity)
+        return _metadata.get("salt", first) or (
             preferred if all(_reserve(it, preferred, read) for it in tensors) else own
         )
 
@@ -83,35 +84,35 @@ def place(group: Sequence[Named]) -> list[Named]:
             raise RuntimeError(f"the ids of tensor {tensor.name!r} do not fit in int64")
     shared, placed = salt_for(group, _UNSALTED), []
     for tensor in group:
-        salt = claim("salt", tensor.identity, value=salt_for([tensor], shared))
+        salt = _metadata.setdefault("salt", tensor.identity, value=salt_for([tensor], shared))
         if not _reserve(tensor, salt, read):
             raise RuntimeError(f"with {tensor.rows} rows, tensor {tensor.name!r} would reach another's keys")
         placed.append(replace(tensor, salt=salt % _UNSALTED))
     return placed
 
 
-def _reservations(tensor: Named) -> Iterator[tuple[int, int]]:
+def _reservations(tensor: TensorInfo) -> Iterator[tuple[int, int]]:
     """Each one's place in its list, and its end."""
     salt = tensor.salt or _UNSALTED
     for number in itertools.count():
-        if not (entry := note("entry", salt, number)):
+        if not (entry := _metadata.get("entry", salt, number)):
             return
-        if note("owner", entry) == tensor.identity and not note("released", salt, number):
-            yield number, _signed(note("end", entry))
+        if _metadata.get("owner", entry) == tensor.identity and not _metadata.get("released", salt, number):
+            yield number, _signed(_metadata.get("end", entry))
 
 
-def reserved(tensor: Named) -> Named:
+def reserved(tensor: TensorInfo) -> TensorInfo:
     """With the rows that the store has for it: another process may have grown it, or deleted it."""
     return replace(tensor, rows=max((end - tensor.base for _, end in _reservations(tensor)), default=0))
 
 
-def release(tensor: Named) -> None:
+def release(tensor: TensorInfo) -> None:
     for number, _ in _reservations(tensor):
-        claim("released", tensor.salt or _UNSALTED, number, value=1)
-    forget("salt", tensor.identity)
+        _metadata.setdefault("released", tensor.salt or _UNSALTED, number, value=1)
+    _metadata.delete("salt", tensor.identity)
 
 
-def nameless_keys(ids: torch.Tensor, known: Iterable[Named]) -> torch.Tensor:
+def keys_without_name(ids: torch.Tensor, known: Iterable[TensorInfo]) -> torch.Tensor:
     """Each id goes to the last of these tensors that has it, which in RecStore would be on top."""
     keys, is_moved = ids, False
     for tensor in known:

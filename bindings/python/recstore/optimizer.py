@@ -76,9 +76,9 @@ class SparseSGD:
             return self.kv_client.update(name, ids, grads, lr=lr)
         if not grads.isfinite().all():
             raise RuntimeError(f"a gradient for {name!r} is NaN or infinite, so nothing was changed")
-        ids, mentions = ids.unique(return_inverse=True)
+        ids, inverse = ids.unique(return_inverse=True)
         self.kv_client.push(
-            name, ids, self.kv_client.pull(name, ids).index_add_(0, mentions, grads, alpha=-lr)
+            name, ids, self.kv_client.pull(name, ids).index_add_(0, inverse, grads, alpha=-lr)
         )
 
     def flush(self) -> None:

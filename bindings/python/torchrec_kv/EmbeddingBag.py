@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from recstore._prefetches import Fresh
-from recstore._tensors import Named
+from recstore._prefetches import PrefetchedRows
+from recstore._tensors import TensorInfo
 from recstore._tracing import Tracing
 from recstore.KVClient import get_kv_client
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor, PoolingType
@@ -40,7 +40,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         if ps_host is not None or ps_port is not None:
             self.kv_client.set_ps_config(ps_host or "", ps_port or 0)
         tensors = [
-            Named(it.name, it.num_embeddings, it.embedding_dim, number * (self._id_limit or 0))
+            TensorInfo(it.name, it.num_embeddings, it.embedding_dim, number * (self._id_limit or 0))
             for number, it in enumerate(self._configs)
         ]
         for group in [tensors] if enable_fusion else [[tensor] for tensor in tensors]:
@@ -75,7 +75,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         """Whether tables share a read. Rows stay under the keys that they were made with."""
         self._is_fused = enabled
 
-    def _tensor(self, feature: str) -> Named:
+    def _tensor(self, feature: str) -> TensorInfo:
         if feature not in self._config_names:
             raise KeyError(f"no table has the feature {feature!r}")
         return self.kv_client._tensor(self._config_names[feature])
@@ -101,10 +101,10 @@ class RecStoreEmbeddingBagCollection(Tracing):
         Unless it records the handle, it returns the arguments for setting it.
         """
         keys = torch.cat([self._tensor(feature).keys(ids) for feature, ids in self._ids(features).items()])
-        distinct, mentions = keys.unique(return_inverse=True)
+        distinct, inverse = keys.unique(return_inverse=True)
         handle = self.kv_client._prefetches.start(distinct)
         if not record_handle:
-            return handle, len(keys), time.time(), distinct, mentions
+            return handle, len(keys), time.time(), distinct, inverse
         self.set_fused_prefetch_handle(handle, len(keys))
         return handle
 
@@ -132,17 +132,17 @@ class RecStoreEmbeddingBagCollection(Tracing):
     def _widest(self) -> int:
         return max(int(config.embedding_dim) for config in self._configs)
 
-    def _take_prefetched(self) -> Fresh:
+    def _take_prefetched(self) -> PrefetchedRows:
         handles, self._feature_handles = list(self._feature_handles.values()), {}
         if self._fused_handles:
             handles.append(self._fused_handles.popleft())
         start = time.time()
-        fresh = self.kv_client._prefetches.take([handle for handle, _ in handles], self._widest())
+        prefetched = self.kv_client._prefetches.take([handle for handle, _ in handles], self._widest())
         if handles:
             self._totals["batches"] += 1
             self._totals["waiting"] += time.time() - start
             self._totals["ahead"] += start - min(issued for _, issued in handles)
-        return fresh
+        return prefetched
 
     def report_prefetch_stats(self, reset: bool = True) -> dict[str, float]:
         totals, batches = self._totals, self._totals["batches"]
@@ -157,7 +157,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         }
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        ids, fresh, device = self._ids(features), self._take_prefetched(), features.values().device
+        ids, prefetched, device = self._ids(features), self._take_prefetched(), features.values().device
         lengths = dict(zip(ids, features.lengths().view(len(ids), features.stride()), strict=True))
         groups = defaultdict(list)
         for feature in ids:
@@ -167,11 +167,11 @@ class RecStoreEmbeddingBagCollection(Tracing):
         for group in groups.values():
             # The first table of those that share a read names their updates.
             tensor = self._tensor(min(group, key=self.feature_keys.index))
-            distinct, mentions = torch.cat([ids[feature] for feature in group]).unique(return_inverse=True)
-            rows = fresh.read(tensor.keys(distinct), tensor.width).to(device)
+            distinct, inverse = torch.cat([ids[feature] for feature in group]).unique(return_inverse=True)
+            rows = prefetched.read(tensor.keys(distinct), tensor.width).to(device)
             sizes = torch.cat([lengths[feature] for feature in group]).long()
             bags = torch.nn.functional.embedding_bag(
-                mentions.to(device),
+                inverse.to(device),
                 self._traced(tensor.name, distinct, rows),
                 sizes.cumsum(0) - sizes,
                 mode="sum",

@@ -1,10 +1,20 @@
 """recore's tables as Keras layers and TensorFlow ops. Import this before loading a model that has them."""
 
-from . import _backward, _model_inputs, _optimizers, _running, _saving  # noqa: F401
-from ._calls import pool, read, update, write
-from ._collection import EmbeddingCollection
-from ._layer import Embedding
-from ._library import LIBRARY, ops
-from ._loads import loading
+from recore._patching import alias_module
+
+from ._autodiff import backward as _backward  # noqa: F401
+from ._layers.collection import EmbeddingCollection
+from ._layers.embedding import Embedding
+from ._model import fit, inputs  # noqa: F401
+from ._ops.calls import pool, read, update, write
+from ._ops.library import LIBRARY, ops
+from ._optimizers import patches as _optimizer_patches  # noqa: F401
+from ._saving import patches as _saving_patches  # noqa: F401
+from ._saving.loads import loading
 
 __all__ = ["LIBRARY", "Embedding", "EmbeddingCollection", "loading", "ops", "pool", "read", "update", "write"]
+
+
+# Earlier releases named these modules when they pickled a layer.
+alias_module(__name__, "_layer", {"Embedding": "Embedding"})
+alias_module(__name__, "_collection", {"EmbeddingCollection": "EmbeddingCollection"})

@@ -1,7 +1,5 @@
 """A layer's weight, which stands for its table."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +11,10 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from recore import InvalidArgumentError
 
-from . import _arrays as arrays
-from ._anchors import Anchors
-from ._library import ops
-from ._parts import Part, look_up
+from ._autodiff.anchors import Anchors
+from ._ops.library import ops
+from ._ops.parts import Part, look_up
+from ._saving import arrays
 
 NO_MATRIX = (
     "a table has a matrix only if its layer has an input_dim. Give it one; or use the layer's table, "
@@ -30,7 +28,7 @@ class Weight(backend.Variable):  # type: ignore[misc]
 
     #: Whether a gradient has come through its matrix, which in Keras makes the whole gradient dense.
     has_matrix_gradient = False
-    #: As in `_copies`.
+    #: See `_saving.copies`.
     copy: object = None
     is_stale = False
 

@@ -3,21 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _dcp as _dcp
-from . import _ddp as _ddp
-from . import _fsdp as _fsdp
-from . import distributed
-from ._lookups import read, update
-from ._modules import Embedding, EmbeddingBag
-from ._optimizer import Optimizer
-from ._prefetch import Prefetcher
-from ._table_module import dense_parameters, state_dict
+from . import _pickle_aliases, distributed  # noqa: F401
+from ._autograd.lookups import read, update
+from ._nn.base import dense_parameters, state_dict
+from ._nn.embedding import Embedding, EmbeddingBag
+from ._nn.prefetch import Prefetcher
+from ._optim.optimizer import Optimizer
+from ._parallel import dcp, ddp, fsdp  # noqa: F401
 
 if TYPE_CHECKING:
-    from ._collections import EmbeddingBagCollection as EmbeddingBagCollection
-    from ._collections import EmbeddingCollection as EmbeddingCollection
-    from ._sharders import EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder
-    from ._sharders import EmbeddingCollectionSharder as EmbeddingCollectionSharder
+    from ._torchrec.collections import EmbeddingBagCollection as EmbeddingBagCollection
+    from ._torchrec.collections import EmbeddingCollection as EmbeddingCollection
+    from ._torchrec.sharders import EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder
+    from ._torchrec.sharders import EmbeddingCollectionSharder as EmbeddingCollectionSharder
 
 __all__ = [
     "Embedding",
@@ -34,7 +32,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name.removesuffix("Sharder") in ("EmbeddingBagCollection", "EmbeddingCollection"):
-        return getattr(
-            import_module("._sharders" if name.endswith("Sharder") else "._collections", __name__), name
-        )
+        module = "sharders" if name.endswith("Sharder") else "collections"
+        return getattr(import_module(f"._torchrec.{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

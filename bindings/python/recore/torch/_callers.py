@@ -1,4 +1,4 @@
-"""For the few of PyTorch's own functions that must be answered otherwise than a script."""
+"""Stack inspection, for the few PyTorch functions that need a different answer from other callers."""
 
 import traceback
 from collections.abc import Callable

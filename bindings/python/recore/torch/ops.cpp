@@ -23,7 +23,7 @@ using Ints = std::vector<int64_t>;
 using Names = std::vector<std::string>;
 using Padding = std::optional<int64_t>;
 
-// `_errors.py` finds the status in the message.
+// The Python side finds the status in the message, to restore the error's type.
 void check(recore_status status) {
   STD_TORCH_CHECK(status == RECORE_OK, "recore (status ", static_cast<int>(status),
                   "): ", recore_last_error());

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,29 +11,9 @@ from numpy.typing import NDArray
 from .. import _arguments as arguments
 from .. import _native
 from .._arguments import ArrayLike
-from .._call import Future, within
 from .._errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from ._endpoint import Region
-
-Self = TypeVar("Self")
-
-
-class Closing(ABC):
-    """Leaving a `with` block closes it."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise InvalidArgumentError(f"a {type(self).__name__} cannot be pickled or copied")
+from .._future import Future, wait_interruptibly
+from ._region import Closing, Region
 
 
 class Listener(Closing):
@@ -46,7 +25,7 @@ class Listener(Closing):
 
     def accept(self, timeout: float | None = None) -> Connection:
         """The next connection that has proved its token; TimeoutError after `timeout` seconds."""
-        return Connection(within(timeout, self._native.accept))
+        return Connection(wait_interruptibly(timeout, self._native.accept))
 
     def close(self) -> None:
         """Stops listening. Accepted connections stay."""
@@ -103,16 +82,17 @@ class Connection(Closing):
     def _start(self, is_write: bool, local: Region, descriptor: bytes, *numbers: ArrayLike) -> Future[None]:
         region, descriptor = _region(local)._native, _bytes("descriptor", descriptor)
         started = self._native.transfer(is_write, region, descriptor, _pieces(numbers))
-        return Future(started, None, held=(self, local))  # Dropping them would end it, or wait for it.
+        # Dropping the connection would end the transfer, and dropping the region would wait for it.
+        return Future(started, None, keep_alive=(self, local))
 
     def send(self, message: bytes, timeout: float | None = None) -> None:
         """Queues up to 4 MiB. While the peer leaves 8 MiB unreceived, it waits for up to `timeout`."""
         message = _bytes("message", message)
-        within(timeout, lambda seconds: self._native.send(message, seconds))
+        wait_interruptibly(timeout, lambda seconds: self._native.send(message, seconds))
 
     def receive(self, timeout: float | None = None) -> bytes:
         """The next message; TimeoutError after `timeout` seconds."""
-        return within(timeout, self._native.receive)
+        return wait_interruptibly(timeout, self._native.receive)
 
     def close(self) -> None:
         """Lets the messages that were sent arrive. Then it ends the connection, and its transfers."""
@@ -125,7 +105,7 @@ def descriptor_size(descriptor: bytes) -> int:
 
 
 def _region(local: Region) -> Region:
-    if not isinstance(getattr(local, "_native", None), _native.Region):
+    if not isinstance(local, Region):
         raise InvalidArgumentError(f"local must be a Region, from an endpoint; got {type(local).__name__}")
     return local
 

@@ -11,8 +11,8 @@ import numpy as np
 from .. import _arguments as arguments
 from .. import _native
 from .._arguments import ArrayLike
-from .._call import Future
 from .._errors import InvalidArgumentError
+from .._future import Future
 from .._settings import to_json
 from ._memory import Memory
 
@@ -47,7 +47,7 @@ def _table(value: ArrayLike, *, written: bool) -> Memory:
 class Copier:
     """A copy engine: it moves batches of bytes in the background.
 
-    Arrays are used where they lie, so they must be contiguous. Leave them alone until the batch's future is
+    Arrays are used in place, so they must be contiguous. Leave them alone until the batch's future is
     done. The future keeps them alive, and dropping it waits for the batch.
 
     A GPU's copier also takes arrays with `__cuda_array_interface__`, and orders each batch on `stream`: a

@@ -12,33 +12,14 @@ from .. import _arguments as arguments
 from .. import _native
 from .._arguments import ArrayLike
 from .._errors import InvalidArgumentError
-from .._settings import to_json
-from ._connection import Closing, Connection, Listener
+from .._settings import with_tokens
+from ._connection import Connection, Listener
 from ._memory import Memory
+from ._region import Region
 
 Access = Literal["local", "read", "write"]
 
 _ACCESS = ("local", "read", "write")
-
-
-class Region(Closing):
-    """Memory that an endpoint's transfers may use. Keep it: it closes once nothing refers to it.
-
-    Attributes:
-        array: What was registered, or the allocated bytes as a NumPy array.
-        size: Its bytes.
-        descriptor: What a peer needs in order to use it. Send it by any means, but to no one else.
-    """
-
-    def __init__(self, native: _native.Region, array: Any, size: int) -> None:
-        self._native = native
-        self.array = array
-        self.size = size
-        self.descriptor: bytes = native.descriptor()
-
-    def close(self) -> None:
-        """Waits for, or cuts off, the transfers in flight. After that none can touch its memory."""
-        self._native.close()
 
 
 class _Allocation:
@@ -74,17 +55,13 @@ class Endpoint:
         insecure: bool = False,
         rdma: Mapping[str, Any] | None = None,
     ) -> None:
-        if not (token is None or isinstance(token, str)):  # Or the error would show it.
-            raise InvalidArgumentError(f"a token must be text; got {type(token).__name__}")
         options = {
             "transport": arguments.choice("transport", transport, "auto", "shm", "rdma", "tcp"),
             "timeout": arguments.number("timeout", timeout),
             "insecure": insecure,
             "rdma": dict(rdma or {}),
         }
-        self._native = _native.Endpoint(
-            json.dumps({**json.loads(to_json("options", options)), "token": token})
-        )
+        self._native = _native.Endpoint(with_tokens(options, token=token))
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgumentError("an endpoint cannot be pickled or copied; make one in each process")
@@ -94,7 +71,7 @@ class Endpoint:
         return dict(json.loads(self._native.info()))
 
     def register(self, array: ArrayLike, access: Access = "local", *, device: str | None = None) -> Region:
-        """Makes a region of a contiguous, writable array, where it lies.
+        """Makes a region of a contiguous, writable array, without copying it.
 
         Args:
             access: Whether peers may "read" it, or also "write" it.

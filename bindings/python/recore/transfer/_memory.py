@@ -1,4 +1,4 @@
-"""Arrays as addresses, for calls that use them where they lie."""
+"""Arrays as addresses, for calls that use them in place."""
 
 import math
 import sys
@@ -25,7 +25,7 @@ def _stream_of(value: ArrayLike, interface: dict[str, Any]) -> int | None:
 
 
 class Memory:
-    """A contiguous array where it lies, on the host or a device. `owner` keeps it there."""
+    """The address of a contiguous array, on the host or a device. `owner` keeps it alive."""
 
     __slots__ = ("address", "bytes", "dtype", "on_device", "owner", "shape", "stream", "what")
 

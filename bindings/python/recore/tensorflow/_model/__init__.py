@@ -1,0 +1,1 @@
+"""Patches to `keras.Model`: its inputs, its training loop, and XLA."""

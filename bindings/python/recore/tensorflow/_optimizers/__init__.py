@@ -1,0 +1,1 @@
+"""Stepping tables with Keras's optimizers."""

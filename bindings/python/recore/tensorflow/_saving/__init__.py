@@ -1,0 +1,1 @@
+"""Saving and loading tables with a model's weights."""

@@ -1,0 +1,1 @@
+"""Lookups and their backward passes."""

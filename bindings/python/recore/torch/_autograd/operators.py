@@ -1,0 +1,137 @@
+"""The operators of `ops.cpp`: as functions for eager code, and as custom operators for compiled code."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from recore import _ops
+from recore._errors import Error, from_status
+
+from .._tables.table_state import TableState
+from .backward import push_gradients
+
+if torch.__version__ < "2.10":
+    raise ImportError(f"recore.torch needs PyTorch 2.10 or later; this is {torch.__version__}")
+torch.ops.load_library(str(_ops.library("torch", Path(torch.__file__).parent, torch.__version__)))
+ops = torch.ops.recore
+
+
+_STATUS = re.compile(r"recore \(status (\d+)\): (.*)", re.DOTALL)
+
+
+@functools.cache
+def _kind_of(status: int) -> type[Error]:
+    """The type is a `RuntimeError` too, since compiled code raises only that."""
+    kind = type(from_status(status, ""))
+    if issubclass(kind, RuntimeError):
+        return kind
+    return type(
+        kind.__name__,
+        (kind, RuntimeError),
+        {"__module__": "recore", "__reduce__": lambda self: (kind, self.args)},
+    )
+
+
+def call(op: Any, *arguments: Any) -> Any:
+    """Restores the type of an operator's error, which PyTorch makes a plain `RuntimeError`."""
+    if torch.compiler.is_compiling():
+        return op(*arguments)
+    try:
+        return op._op(*arguments)  # Skips a wrapper that takes a twentieth of a small call.
+    except RuntimeError as cause:
+        if not (found := _STATUS.search(str(cause))):
+            raise
+        raise _kind_of(int(found[1]))(found[2]) from None
+
+
+def _names(states: Sequence[TableState]) -> tuple[str, list[str]]:
+    return states[0].table.store.name, [state.table.name for state in states]
+
+
+def read(states: Sequence[TableState], *arguments: Any) -> Any:
+    return call(ops.read.default, *_names(states), *arguments)
+
+
+def pool(states: Sequence[TableState], *arguments: Any) -> Any:
+    return call(ops.pool.default, *_names(states), *arguments)
+
+
+def pool_weight_grads(states: Sequence[TableState], *arguments: Any) -> Any:
+    return call(ops.pool_weight_grads.default, *_names(states), *arguments)
+
+
+def read_backward(states: Sequence[TableState], *arguments: Any) -> None:
+    push_gradients(states, lambda *how: call(ops.read_backward.default, *_names(states), *arguments, *how))
+
+
+def pool_backward(states: Sequence[TableState], *arguments: Any) -> None:
+    push_gradients(states, lambda *how: call(ops.pool_backward.default, *_names(states), *arguments, *how))
+
+
+def _fake_read(widths: list[int], padding: Any, keys: list[Tensor], *_: Any) -> list[Tensor]:
+    shapes = zip(keys, widths, strict=True)
+    return [ids.new_empty((ids.shape[0], width), dtype=torch.float32) for ids, width in shapes]
+
+
+def _fake_pool(*arguments: Any) -> Any:
+    feature_count, width, _, keys, offsets = arguments[2:7]
+    return keys.new_empty(((offsets.shape[0] - 1) // feature_count, width), dtype=torch.float32)
+
+
+def _fake_weight_grads(*arguments: Any) -> Tensor:
+    return torch.empty(arguments[5].shape[0], dtype=torch.float32, device="cpu")
+
+
+def _in_backward(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch 2.10 loses track of which pass a `Function`'s nodes are in, and then cannot split its graph."""
+
+    def tagging(*arguments: Any) -> Any:
+        meta = torch.fx.traceback.get_current_meta()
+        if "from_node" in meta:  # Then it belongs to the one node that is being traced.
+            meta["partitioner_tag"] = "is_backward"
+        return fake(*arguments)
+
+    return tagging if torch.__version__ < "2.11" else fake
+
+
+def _register(name: str, fake: Callable[..., Any], leading: int) -> None:
+    """`fake` gets the arguments after those that name the tables."""
+    torch.library.register_fake(name, lambda *arguments: fake(*arguments[leading:]))
+    # Tables are not among the compiler's tensors, so it must not drop, merge or reorder these calls.
+    torch.library._register_effectful_op(name, EffectType.ORDERED)
+
+
+def _define(function: Callable[..., Any], signature: str, fake: Callable[..., Any]) -> None:
+    def run(handles: list[Tensor], *arguments: Any) -> Any:
+        return function([TableState.from_handle(handle) for handle in handles], *arguments)
+
+    name = f"recore_python::{function.__name__}"
+    torch.library.custom_op(name, run, mutates_args=(), schema=f"(Tensor[] tables, {signature}")
+    _register(name, fake, leading=1)
+
+
+_BAGS = (
+    "int[] features, int[] poolings, int feature_count, int width, int? padding, Tensor keys, Tensor offsets"
+)
+_no_result = _in_backward(lambda *arguments: None)
+
+_register("recore::read", _fake_read, leading=2)
+_register("recore::pool", _fake_pool, leading=2)
+_register("recore::update", lambda *arguments: None, leading=2)
+_define(read, "int[] widths, int? padding, Tensor[] keys, bool missing_zeros) -> Tensor[]", _fake_read)
+_define(pool, f"{_BAGS}, Tensor? weights, bool missing_zeros) -> Tensor", _fake_pool)
+_define(
+    pool_weight_grads,
+    f"{_BAGS}, Tensor grad, bool missing_zeros) -> Tensor",
+    _in_backward(_fake_weight_grads),
+)
+_define(read_backward, "int? padding, Tensor[] keys, Tensor[] grads) -> ()", _no_result)
+_define(pool_backward, f"{_BAGS}, Tensor? weights, Tensor grad) -> ()", _no_result)
+
+compiled = torch.ops.recore_python

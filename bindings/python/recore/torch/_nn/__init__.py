@@ -1,0 +1,1 @@
+"""The layers, and prefetching for them."""

@@ -1,0 +1,1 @@
+"""Stepping tables, with PyTorch's optimizers or with recore's."""

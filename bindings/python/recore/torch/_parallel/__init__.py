@@ -1,0 +1,1 @@
+"""Patches that let DDP, FSDP2 and `torch.distributed.checkpoint` handle tables."""

@@ -1,0 +1,1 @@
+"""Tables in state dicts: as copies of their rows, or as references to checkpoints."""

@@ -1,0 +1,1 @@
+"""TorchRec's collections and sharders. Importing them needs TorchRec."""
