@@ -53,7 +53,7 @@ impl StreamingWriter {
     /// Unless it `bypasses_cache`, its copies are plain ones.
     ///
     /// # Safety
-    /// The processor has `simd`. Nothing touches what the writer has written until it is dropped, on this thread.
+    /// The processor has `simd`. Nothing touches what it writes until it is dropped, on this thread.
     #[inline(always)]
     pub unsafe fn new(bypasses_cache: bool, simd: Simd) -> Self {
         Self { bypasses_cache: bypasses_cache && cfg!(target_arch = "x86_64"), simd }
@@ -229,7 +229,7 @@ mod tests {
             for (bypasses, simd) in modes() {
                 out.fill(0);
                 let to = out[start..].as_mut_ptr();
-                // SAFETY: both are long enough, the processor has the instructions, and the writer is dropped.
+                // SAFETY: both are long enough, and as above.
                 unsafe { StreamingWriter::new(bypasses, simd).copy_block(to, source.as_ptr(), len, 0) };
                 assert!(out == expected);
             }

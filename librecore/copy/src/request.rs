@@ -165,10 +165,9 @@ impl<'a> CopyRequest<'a> {
     /// Copy `i` is of `bytes[i]` from `from[i]` to `to[i]`. Refuses one whose two sides overlap.
     ///
     /// # Safety
-    ///
     /// Until the request's future ends, its memory stays valid for the copier that gets it. Only that
-    /// copier's other requests may write to a source or touch a destination: no other copy of this request may.
-    /// No destination overlaps the lists.
+    /// copier's other requests may write to a source or touch a destination: no other copy of this request
+    /// may. No destination overlaps the lists.
     pub unsafe fn copies(to: &'a [usize], from: &'a [usize], bytes: &'a [usize]) -> Result<Self> {
         assert!(to.len() == bytes.len() && from.len() == bytes.len());
         let copies = CopyList { to: to.into(), from: from.into(), bytes: bytes.into() };
@@ -186,7 +185,6 @@ impl<'a> CopyRequest<'a> {
     /// Packed row `i` of `out` gets row `indices[i]` of `table`.
     ///
     /// # Safety
-    ///
     /// As for [`CopyRequest::copies`].
     pub unsafe fn gather(
         table: AddressRange,
@@ -201,7 +199,6 @@ impl<'a> CopyRequest<'a> {
     /// Row `indices[i]` of `table` gets packed row `i` of `rows`.
     ///
     /// # Safety
-    ///
     /// As for [`CopyRequest::copies`], except that indices may repeat.
     pub unsafe fn scatter(
         table: AddressRange,

@@ -12,9 +12,7 @@ use crate::memory::MemoryHistory;
 use crate::shards::{Load, Shard};
 use crate::stats::{group_by, median, ratio};
 use crate::trace::Trace;
-use crate::units::{bytes, digits, percent, time};
-
-const MIB: f64 = (1 << 20) as f64;
+use crate::units::{MIB, bytes, digits, percent, time};
 
 /// One fault.
 #[derive(Serialize)]
@@ -35,35 +33,25 @@ impl Advice {
     }
 }
 
-/// What the rules look at, besides the trace.
-pub struct Totals<'a> {
-    pub groups: &'a [Group],
-    pub memory: &'a MemoryHistory,
-    pub duration: f64,
-    pub busy: f64,
+fn total_time(groups: &[Group]) -> f64 {
+    groups.iter().map(|group| group.time).sum()
 }
 
-impl Totals<'_> {
-    fn time(&self) -> f64 {
-        self.groups.iter().map(|group| group.time).sum()
-    }
-}
-
-pub fn summary(run: &Totals) -> String {
-    let Some(costliest) = run.groups.first() else { return "The trace has no calls.".into() };
+pub fn summary(groups: &[Group], busy: f64, duration: f64) -> String {
+    let Some(costliest) = groups.first() else { return "The trace has no calls.".into() };
     format!(
         "Calls took {} of {} on the busiest thread. The costliest is {}, with {} of their time.",
-        percent(run.busy),
-        time(run.duration),
+        percent(busy),
+        time(duration),
         costliest.title(),
-        percent(ratio(costliest.time, run.time()))
+        percent(ratio(costliest.time, total_time(groups)))
     )
 }
 
-pub fn apply_rules(run: &Totals, trace: &Trace) -> Vec<Advice> {
-    let mut advice = Vec::from_iter(failures(run));
+pub fn apply_rules(groups: &[Group], memory: &MemoryHistory, duration: f64, trace: &Trace) -> Vec<Advice> {
+    let mut advice = Vec::from_iter(failures(groups));
     // Calls without keys, such as checkpoints, wait for the disk or for other clients.
-    let loads = run.groups.iter().filter(|group| group.keys > 0.0).flat_map(|group| &group.shards);
+    let loads = groups.iter().filter(|group| group.keys > 0.0).flat_map(|group| &group.shards);
     let total = |loads: Vec<&Load>| {
         let mut total = Load::default();
         loads.into_iter().for_each(|load| total.add(load));
@@ -71,46 +59,47 @@ pub fn apply_rules(run: &Totals, trace: &Trace) -> Vec<Advice> {
     };
     let loads: Vec<Load> = group_by(loads, |load| load.shard).map(total).collect();
     for load in loads.iter().filter(|_| loads.len() > 1) {
-        let others = OtherShards(loads.iter().filter(|other| other.shard != load.shard).collect());
+        let others: Vec<_> = loads.iter().filter(|other| other.shard != load.shard).collect();
         let found = slow_shard(load, &others).into_iter().chain(hot_shard(load, &others));
         advice.extend(found.map(|advice| Advice { shard: Some(load.shard), ..advice }));
     }
-    let rest = [low_hit_rate(run, trace), small_batches(run), checkpoints(run), huge_pages(trace)];
+    let rest = [
+        low_hit_rate(memory, trace),
+        small_batches(groups),
+        checkpoints(groups, duration),
+        huge_pages(trace),
+    ];
     advice.extend(rest.into_iter().flatten());
     advice
 }
 
-fn failures(run: &Totals) -> Option<Advice> {
-    let worst = run.groups.iter().max_by(|a, b| a.failed.total_cmp(&b.failed))?;
-    let (failed, calls) = run.groups.iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.failed, sum.1 + it.calls));
+fn failures(groups: &[Group]) -> Option<Advice> {
+    let worst = groups.iter().max_by(|a, b| a.failed.total_cmp(&b.failed))?;
+    let (failed, calls) = groups.iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.failed, sum.1 + it.calls));
     let evidence = format!("{failed:.0} of {calls:.0} did, most often {}.", worst.title());
     Some(Advice::new("Calls failed", evidence, format!("The first of those said: {}", worst.error.as_ref()?)))
 }
 
-/// The shards that one is compared with.
-struct OtherShards<'a>(Vec<&'a Load>);
-
-impl OtherShards<'_> {
-    fn usual(&self, measure: impl Fn(&Load) -> f64) -> f64 {
-        median(self.0.iter().map(|load| measure(load)))
-    }
+/// The median of a measure over the other shards.
+fn usual(others: &[&Load], measure: impl Fn(&Load) -> f64) -> f64 {
+    median(others.iter().map(|load| measure(load)))
 }
 
-fn slow_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
+fn slow_shard(load: &Load, others: &[&Load]) -> Option<Advice> {
     let (late, mean) = (load.late, |load: &Load| ratio(load.time, load.requests));
     // A busy machine makes a few requests late, and does so on every shard.
     let is_slow = late.sampled >= 10
         && late.requests >= 0.2 * load.requests
         && late.time >= 0.3 * load.time
-        && late.time >= 4.0 * others.usual(|load| load.late.time)
-        && mean(load) >= 1.5 * others.usual(mean);
+        && late.time >= 4.0 * usual(others, |load| load.late.time)
+        && mean(load) >= 1.5 * usual(others, mean);
     if !is_slow {
         return None;
     }
     let served = |load: &Load| ratio(load.served, load.requests);
     let remedy = if load.served == 0.0 {
         "Start its server with RECORE_TRACE too, to tell a slow server from a slow network.".into()
-    } else if served(load) - others.usual(served) >= 0.5 * (mean(load) - others.usual(mean)) {
+    } else if served(load) - usual(others, served) >= 0.5 * (mean(load) - usual(others, mean)) {
         let within = time(served(load));
         format!(
             "The server itself takes {within}: look at its share of the keys, its processors and its disk."
@@ -122,14 +111,14 @@ fn slow_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
     let evidence = format!(
         "It answers in {} on average, where other shards take {}. A call waits for its slowest shard.",
         time(mean(load)),
-        time(others.usual(mean))
+        time(usual(others, mean))
     );
     Some(Advice::new(format!("{} is slow", load.shard), evidence, remedy))
 }
 
-fn hot_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
-    let usual = others.usual(|load| load.keys);
-    let all = load.keys + others.0.iter().map(|other| other.keys).sum::<f64>();
+fn hot_shard(load: &Load, others: &[&Load]) -> Option<Advice> {
+    let usual = usual(others, |load| load.keys);
+    let all = load.keys + others.iter().map(|other| other.keys).sum::<f64>();
     // A shard whose server was not traced may have no count.
     (usual > 0.0 && load.requests >= 100.0 && load.keys >= 10_000.0 && load.keys >= 1.5 * usual).then(|| {
         let [its, theirs] = [load.keys, usual].map(|keys| percent(keys / all));
@@ -142,10 +131,9 @@ fn hot_shard(load: &Load, others: &OtherShards) -> Option<Advice> {
     })
 }
 
-fn low_hit_rate(run: &Totals, trace: &Trace) -> Option<Advice> {
+fn low_hit_rate(memory: &MemoryHistory, trace: &Trace) -> Option<Advice> {
     // The first half of the lookups may only have warmed the store up.
-    let points =
-        || run.memory.hits.iter().zip(&run.memory.misses).map(|(a, b)| (f64::from(*a), f64::from(*b)));
+    let points = || memory.hits.iter().zip(&memory.misses).map(|(a, b)| (f64::from(*a), f64::from(*b)));
     let all: f64 = points().map(|(hits, misses)| hits + misses).sum();
     let add = |sum: (f64, f64), it: (f64, f64)| {
         if sum.0 + sum.1 < all / 2.0 { (sum.0 + it.0, sum.1 + it.1) } else { sum }
@@ -166,11 +154,11 @@ fn low_hit_rate(run: &Totals, trace: &Trace) -> Option<Advice> {
     })
 }
 
-fn small_batches(run: &Totals) -> Option<Advice> {
+fn small_batches(groups: &[Group]) -> Option<Advice> {
     let is_small = |group: &&Group| group.keys > 0.0 && group.keys < 32.0 * group.calls;
-    let small = || run.groups.iter().filter(is_small);
+    let small = || groups.iter().filter(is_small);
     let (calls, spent) = small().fold((0.0, 0.0), |sum, it| (sum.0 + it.calls, sum.1 + it.time));
-    let (worst, share) = (small().next()?, ratio(spent, run.time()));
+    let (worst, share) = (small().next()?, ratio(spent, total_time(groups)));
     (calls >= 1000.0 && share >= 0.25).then(|| {
         let evidence = format!(
             "Calls of under 32 keys take {} of the time in calls. The mean for {} is {}.",
@@ -184,9 +172,9 @@ fn small_batches(run: &Totals) -> Option<Advice> {
     })
 }
 
-fn checkpoints(run: &Totals) -> Option<Advice> {
-    let group = run.groups.iter().find(|group| group.operation == "checkpoint")?;
-    let share = ratio(group.time, run.duration).min(1.0);
+fn checkpoints(groups: &[Group], duration: f64) -> Option<Advice> {
+    let group = groups.iter().find(|group| group.operation == "checkpoint")?;
+    let share = ratio(group.time, duration).min(1.0);
     (group.calls >= 3.0 && share >= 0.25).then(|| {
         let evidence = format!("{:.0} of them took {} of the run.", group.calls, percent(share));
         Advice::new(

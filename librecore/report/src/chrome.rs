@@ -96,7 +96,7 @@ struct Slice<'a> {
     args: Value,
 }
 
-/// Viewers need the spans of a track to nest. A thread's requests to shards overlap, so each shard gets a track.
+/// A track's spans must nest. A thread's requests to shards overlap, so each shard gets a track.
 fn track(span: &Span) -> (Id, u64, Option<u32>) {
     (span.process, span.thread, span.shard.filter(|_| span.layer == "transport"))
 }

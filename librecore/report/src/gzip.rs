@@ -17,7 +17,7 @@ pub fn decompressed<'a>(file: impl Read + 'a) -> Result<impl BufRead + 'a> {
     Ok(text)
 }
 
-/// The first bytes, as far as a tar archive's mark, and a reader that still has them. A pipe cannot be rewound.
+/// The first bytes, as far as a tar archive's mark, and a reader that still has them. A pipe cannot seek.
 fn peek<'a>(mut file: impl Read + 'a) -> io::Result<(Vec<u8>, Box<dyn BufRead + 'a>)> {
     let mut start = Vec::new();
     file.by_ref().take(262).read_to_end(&mut start)?;

@@ -107,8 +107,8 @@ impl Grid {
         (0..self.count).filter_map(pick).collect()
     }
 
-    /// Between processes a counter may seem to fall, as clocks differ, so only what passes its highest counts.
-    /// Within one, a fall means that the store was opened again.
+    /// Between processes a counter may seem to fall, as clocks differ, so only what passes its highest
+    /// counts. Within one, a fall means that the store was opened again.
     fn add_growth(self, samples: &[&Memory], counter: impl Fn(&Memory) -> Option<u64>, growth: &mut [f32]) {
         let (mut highest, mut latest) = (None, BTreeMap::new());
         for sample in samples {

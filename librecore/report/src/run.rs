@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use ustr::Ustr;
 
-use crate::advice::{self, Advice, Totals};
+use crate::advice::{self, Advice};
 use crate::calls::{self, Calls, Node};
 use crate::flame::{self, FlameNode};
 use crate::group::Group;
@@ -68,12 +68,11 @@ impl Run {
         let is_program = all.calls.first().is_some_and(|call| call.span.layer == "binding");
         let (duration, memory) = (timeline.period.length, MemoryHistory::of(trace, timeline.origin));
         let busy = ratio(busiest.fold(0.0, f64::max), duration).min(1.0);
-        let totals = Totals { groups: &groups, memory: &memory, duration, busy };
         Self {
             files: trace.files.clone(),
-            advice: advice::apply_rules(&totals, trace),
+            advice: advice::apply_rules(&groups, &memory, duration, trace),
             notes: notes(trace),
-            summary: advice::summary(&totals),
+            summary: advice::summary(&groups, busy, duration),
             processes: trace.processes.len(),
             spans: trace.spans.len(),
             duration,

@@ -1,5 +1,7 @@
 //! Numbers as people read them.
 
+pub const MIB: f64 = (1 << 20) as f64;
+
 pub fn time(micros: f64) -> String {
     match micros {
         ..999.5 => format!("{} µs", digits(micros)),
@@ -9,7 +11,6 @@ pub fn time(micros: f64) -> String {
 }
 
 pub fn bytes(bytes: f64) -> String {
-    const MIB: f64 = (1 << 20) as f64;
     match bytes / MIB {
         mib @ ..1024.0 => format!("{} MiB", digits(mib)),
         mib => format!("{} GiB", digits(mib / 1024.0)),

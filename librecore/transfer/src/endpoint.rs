@@ -8,32 +8,23 @@ use std::time::Instant;
 use recore_common::{Result, require};
 use serde_json::{Value, json};
 
-use crate::memory::table::RegionTable;
-use crate::net::auth::Auth;
-use crate::net::connection_state::ConnectionState;
-use crate::net::dial::dial;
-use crate::net::errors::io_failure;
-use crate::net::handshake::{Handshake, PassedOver};
-use crate::net::hello::greet;
-use crate::net::listener::Listener;
-use crate::net::nonblocking::NonBlocking;
-use crate::net::socket::Socket;
+use crate::memory::RegionTable;
 use crate::net::tls::Tls;
-use crate::net::transport::Transport;
-use crate::net::unix;
-use crate::net::wait::Waiter;
-use crate::net::watchdog::Watchdog;
+use crate::net::{
+    Auth, ConnectionState, Handshake, Listener, NonBlocking, PassedOver, Socket, Transport, Waiter, Watchdog,
+    dial, greet, io_failure, unix,
+};
 use crate::options::Options;
 use crate::rdma::Fabric;
-use crate::rma::Connection;
-use crate::rpc::{Buffered, Channel, ChannelIo, Rdma, Shm, Tcp};
+use crate::rma::{Connection, Multiplexer};
+use crate::rpc::{Channel, ChannelKind, Rdma, Shm, Tcp};
 
 /// A set of regions, and the settings of the channels and connections that it makes.
 pub struct Endpoint {
     options: Options,
     auth: Auth,
     regions: Arc<RegionTable>,
-    watchdog: Arc<Watchdog>,
+    watchdog: Watchdog,
     /// Opened by the first connection that might use it, and finds it.
     fabric: OnceLock<Fabric>,
 }
@@ -47,7 +38,7 @@ impl Endpoint {
             auth: Auth::new(options.token.clone(), options.read_token.clone(), tls, options.insecure),
             options,
             regions: Arc::default(),
-            watchdog: Arc::new(Watchdog::start()?),
+            watchdog: Watchdog::start()?,
             fabric: OnceLock::new(),
         };
         if endpoint.options.transport == Transport::Rdma {
@@ -138,22 +129,24 @@ impl Endpoint {
         let (candidates, is_read_only) = greet(&mut handshake, &self.auth, self.options.transports())?;
         handshake.try_transports(&candidates, |handshake, transport, _| {
             let waiter = Waiter::new(handshake.is_client());
-            let io: Box<dyn ChannelIo> = match transport {
+            let kind = match transport {
                 Transport::Shm => {
                     let socket = self.socket_for(handshake, transport)?;
-                    Box::new(Shm::establish(handshake, socket, waiter, self.watchdog.clone())?)
+                    ChannelKind::Shared(
+                        Shm::establish(handshake, socket, waiter, self.watchdog.clone())?.into(),
+                    )
                 }
                 Transport::Rdma => {
                     let connection = self.start_connection(handshake, transport, PassedOver::new())?;
-                    Box::new(Buffered::new(Rdma::new(connection, waiter)))
+                    ChannelKind::Copying(Box::new(Rdma::new(connection, waiter)))
                 }
                 Transport::Tcp | Transport::Auto => {
                     let socket = Arc::new(self.socket_for(handshake, transport)?);
                     let stream = NonBlocking::new(socket, handshake.take_tls());
-                    Box::new(Buffered::new(Tcp::new(stream, handshake.peer(), waiter)))
+                    ChannelKind::Copying(Box::new(Tcp::new(stream, handshake.peer(), waiter)))
                 }
             };
-            Ok(Channel::new(io, transport, handshake.peer(), is_read_only))
+            Ok(Channel::new(kind, transport, handshake.peer(), is_read_only))
         })
     }
 
@@ -169,14 +162,8 @@ impl Endpoint {
             _ => None,
         };
         let socket = self.socket_for(handshake, transport)?;
-        handshake.unconfirmed(Connection::start(
-            self.regions.clone(),
-            transport,
-            passed_over,
-            state,
-            socket,
-            link,
-        ))
+        let mux = Multiplexer::new(self.regions.clone(), transport, state, socket, link);
+        handshake.unconfirmed(mux.and_then(|mux| Connection::start(mux, passed_over)))
     }
 
     fn socket_for(&self, handshake: &mut Handshake, transport: Transport) -> Result<Socket> {

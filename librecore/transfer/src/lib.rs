@@ -1,6 +1,6 @@
 //! Moves bytes between processes, over shared memory, RDMA or TCP. Knows no table and no GPU.
 //!
-//! An [`Endpoint`] makes two kinds of link. Both begin on TCP, where the sides authenticate and choose a transport.
+//! An [`Endpoint`] makes both of these. They begin on TCP, where the sides authenticate and pick a transport.
 //! - A [`Channel`] carries the frames of requests and replies.
 //! - A [`Connection`] reads and writes a peer's registered memory, and carries messages.
 //!
@@ -15,13 +15,8 @@ mod rma;
 mod rpc;
 
 pub use endpoint::Endpoint;
-pub use memory::descriptor::{Access, Descriptor, Direction, Extent, MAX_EXTENTS};
-pub use memory::region::Region;
-pub use memory::table::{OwnedRegion, RegionTable};
-pub use net::auth::Auth;
-pub use net::connection_state::MAX_MESSAGE_BYTES;
-pub use net::listener::Listener;
-pub use net::transport::Transport;
+pub use memory::{Access, Descriptor, Direction, Extent, MAX_EXTENTS, OwnedRegion, Region, RegionTable};
+pub use net::{Auth, Listener, MAX_MESSAGE_BYTES, Transport};
 pub use options::Options;
 pub use rma::Connection;
 pub use rpc::{Channel, Closer, Frame, MAX_FRAME_BYTES, WINDOW};

@@ -5,8 +5,7 @@ use std::time::Duration;
 use recore_common::{Result, require};
 use serde::Deserialize;
 
-use crate::net::tls;
-use crate::net::transport::Transport;
+use crate::net::{Transport, tls};
 use crate::rdma;
 
 /// As `recore_endpoint_new` describes them. Channels also have `read_token` and `tls`.
@@ -29,11 +28,10 @@ impl Options {
         require!(self.token.as_deref() != Some(""), "a token must not be empty");
         require!(self.read_token.as_deref() != Some(""), "a read_token must not be empty");
         require!(self.token.is_none() || self.token != self.read_token, "read_token must differ from token");
-        let is_tcp = self.transport.allows(Transport::Tcp);
+        let (transport, allows_tls) = (self.transport, self.transport.allows(Transport::Tcp));
         require!(
-            self.tls.is_none() || is_tcp,
-            "with tls, transport must be tcp or auto; got {}",
-            self.transport
+            self.tls.is_none() || allows_tls,
+            "with tls, transport must be tcp or auto; got {transport}"
         );
         self.rdma.check()
     }
@@ -41,10 +39,8 @@ impl Options {
     /// The best first.
     pub(super) fn transports(&self) -> Vec<Transport> {
         let wanted = if self.tls.is_some() { Transport::Tcp } else { self.transport };
-        [Transport::Shm, Transport::Rdma, Transport::Tcp]
-            .into_iter()
-            .filter(|&it| wanted.allows(it))
-            .collect()
+        let all = [Transport::Shm, Transport::Rdma, Transport::Tcp];
+        all.into_iter().filter(|&it| wanted.allows(it)).collect()
     }
 
     pub(super) fn timeout(&self) -> Duration {

@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use recore_common::{Result, Workers};
-use recore_copy::gpu::{Allocation, Device, VENDORS};
+use recore_copy::gpu::{Device, VENDORS};
 use recore_copy::{Copier, CopyRequest, Options, Stream};
 
 use crate::case::{Case, Column, size_name};
@@ -63,7 +63,7 @@ fn measure(plan: &Plan, device: &str, block: usize) -> Result<Vec<f64>> {
         };
     }
     let gpu = Device::open(device)?;
-    let (first, second) = (Allocation::new(gpu, bytes)?, Allocation::new(gpu, bytes)?);
+    let (first, second) = (gpu.allocate(bytes)?, gpu.allocate(bytes)?);
     let routes = [
         route(host, first.address()),
         route(first.address(), host),

@@ -9,22 +9,29 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags, fcntl_setfl};
 use serde_json::Value;
 
+use super::format::Line;
+
+/// So that a trace that was left on does not fill the disk.
+const MAX_BYTES: usize = 4 << 30;
 const LOCK_TRIES: usize = 100;
 
 /// Its shared lock tells later processes to append to it.
-pub struct TraceFile(File);
+pub struct TraceFile {
+    file: File,
+    written: usize,
+}
 
 impl TraceFile {
     /// Truncates it, unless another process has it open.
     pub fn open(path: &Path) -> io::Result<Self> {
         // Opening a pipe that no one reads would otherwise wait for ever.
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let file = Self(rustix::fs::open(path, flags, Mode::from(0o666))?.into());
-        fcntl_setfl(&file.0, OFlags::APPEND)?;
-        if !file.0.metadata()?.is_file() {
-            return Ok(file);
+        let trace = Self { file: rustix::fs::open(path, flags, Mode::from(0o666))?.into(), written: 0 };
+        fcntl_setfl(&trace.file, OFlags::APPEND)?;
+        if !trace.file.metadata()?.is_file() {
+            return Ok(trace);
         }
-        let (is_only_user, mut first) = (file.0.try_lock().is_ok(), Vec::new());
+        let (is_only_user, mut first) = (trace.file.try_lock().is_ok(), Vec::new());
         BufReader::new(File::open(path)?.take(4096)).read_until(b'\n', &mut first)?;
         if !first.is_empty()
             && !serde_json::from_slice(&first).is_ok_and(|line: Value| line["kind"] == "process")
@@ -32,27 +39,36 @@ impl TraceFile {
             return Err(io::Error::other("it is some other file, which would be lost"));
         }
         if is_only_user {
-            file.0.set_len(0)?;
+            trace.file.set_len(0)?;
         }
         for _ in 0..LOCK_TRIES {
-            match file.0.try_lock_shared() {
+            match trace.file.try_lock_shared() {
                 Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(10)),
                 // Where there are no locks, every process appends to the file.
-                _ => return Ok(file),
+                _ => return Ok(trace),
             }
         }
         Err(io::Error::other("something else has it locked"))
     }
 
     /// One write of whole lines, so that those of other processes come only between them.
-    pub fn append(&self, lines: &[u8]) -> io::Result<()> {
-        (&self.0).write_all(lines)
+    pub fn append(&mut self, lines: impl IntoIterator<Item = Line>) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        for line in lines {
+            serde_json::to_writer(&mut bytes, &line)?;
+            bytes.push(b'\n');
+        }
+        self.written += bytes.len();
+        if self.written > MAX_BYTES {
+            return Err(io::Error::other("it has reached 4 GiB"));
+        }
+        self.file.write_all(&bytes)
     }
 }
 
 impl Drop for TraceFile {
     /// A forked child's copy of it would keep the lock.
     fn drop(&mut self) {
-        _ = self.0.unlock();
+        _ = self.file.unlock();
     }
 }

@@ -82,8 +82,16 @@ pub struct SpanLine {
     pub attributes: Attributes,
 }
 
+#[derive(Serialize)]
+#[serde(untagged)]
+#[allow(clippy::large_enum_variant, reason = "nearly all are spans")]
+pub enum Line {
+    Span(SpanLine),
+    Other(Value),
+}
+
 /// The first line.
-pub fn process_line() -> Value {
+pub fn process_line() -> Line {
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     let program = std::env::current_exe().unwrap_or_default();
     stamped(json!({
@@ -97,12 +105,12 @@ pub fn process_line() -> Value {
     }))
 }
 
-pub fn usage_line(resident: u64, huge: u64, dropped: u64) -> Value {
+pub fn usage_line(resident: u64, huge: u64, dropped: u64) -> Line {
     stamped(json!({"kind": "usage", "resident": resident, "huge": huge, "dropped": dropped}))
 }
 
 /// From the stats of a store or a shard.
-pub fn memory_line(mut stats: Map<String, Value>) -> Value {
+pub fn memory_line(mut stats: Map<String, Value>) -> Line {
     let budget = stats.remove("memory").filter(|budget| !budget.is_null());
     stats.retain(|name, _| match name.as_str() {
         "hits" | "misses" => budget.is_some(),
@@ -116,19 +124,12 @@ pub fn memory_line(mut stats: Map<String, Value>) -> Value {
     stamped(stats.into())
 }
 
-fn stamped(mut line: Value) -> Value {
+fn stamped(mut line: Value) -> Line {
     (line["process"], line["time"]) = (json!(id::process()), microseconds(SystemTime::now()).into());
-    line
+    Line::Other(line)
 }
 
 /// Since 1970.
 pub fn microseconds(time: SystemTime) -> f64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as f64 / 1e3
-}
-
-pub fn encode(lines: &[impl Serialize], bytes: &mut Vec<u8>) {
-    for line in lines {
-        serde_json::to_writer(&mut *bytes, line).expect("its keys are text");
-        bytes.push(b'\n');
-    }
 }

@@ -7,13 +7,11 @@
 
 mod file;
 mod format;
-mod gauge;
 mod id;
 mod recorder;
 mod sampling;
 mod span;
 
 pub use format::{Attributes, Layer, TableAccess, TableAccess as Part, microseconds};
-pub use gauge::MemoryGauge;
-pub use recorder::{Options, after_fork, start, start_from_environment, stop};
+pub use recorder::{MemoryGauge, Options, after_fork, start, start_from_environment, stop};
 pub use span::{Context, Span, context};

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::file::TraceFile;
-use super::format::{self, SpanLine};
+use super::format::{self, Line};
 use super::{id, sampling};
 use crate::error::Result;
 use crate::sink::Sink;
@@ -19,9 +19,6 @@ use crate::{bail, error, require};
 
 const DEFAULT_RATE: f64 = 500.0;
 const WAITING_CALLS: usize = 8192;
-
-/// So that a trace that was left on does not fill the disk.
-const MAX_BYTES: usize = 4 << 30;
 
 /// Counting huge pages may take at most one part in this many of the time.
 const HUGE_PAGE_BACKOFF: u32 = 500;
@@ -34,16 +31,11 @@ pub struct Options {
     rate: Option<f64>,
 }
 
-/// Gives lines when it is polled. Its owner empties it when it goes.
-pub type LineSource = Mutex<Option<Box<dyn Fn() -> Vec<Value> + Send>>>;
-
-enum Entry {
-    Spans(Vec<SpanLine>),
-    Lines(Vec<Value>),
-}
+/// Gives the stats of a store, or of each of its shards. Its gauge empties it when it is dropped.
+type StatsSource = Mutex<Option<Box<dyn Fn() -> Result<Vec<Map<String, Value>>> + Send>>>;
 
 struct Recording {
-    writer: Arc<Sink<Entry>>,
+    writer: Arc<Sink<Vec<Line>>>,
     /// It may wait for a server, so it has a thread of its own.
     poller: Sink<()>,
 }
@@ -59,7 +51,7 @@ struct Recorder {
     /// Of the last recording. Held to start or stop.
     started_by: Mutex<Option<StartedBy>>,
     recording: RwLock<Option<Recording>>,
-    sources: Mutex<Vec<Weak<LineSource>>>,
+    sources: Mutex<Vec<Weak<StatsSource>>>,
 }
 
 /// Indexed by `FORKS`, so that a child has locks of its own. Any deeper child records nothing.
@@ -78,32 +70,11 @@ pub fn after_fork() {
     FORKS.fetch_add(1, Relaxed);
 }
 
-fn send(entry: Entry) {
+pub fn submit(lines: Vec<Line>) {
     let recording = recorder().and_then(|it| it.recording.try_read().ok());
     if let Some(Some(recording)) = recording.as_deref() {
-        recording.writer.send(entry);
+        recording.writer.send(lines);
     }
-}
-
-pub fn submit(spans: Vec<SpanLine>) {
-    send(Entry::Spans(spans));
-}
-
-pub fn poll_regularly(source: &Arc<LineSource>) {
-    if let Some(mut sources) = recorder().map(|it| it.sources.lock().unwrap()) {
-        sources.retain(|source| source.strong_count() > 0);
-        sources.push(Arc::downgrade(source));
-    }
-}
-
-pub fn poll_now(source: &LineSource) {
-    if sampling::is_on() {
-        send(poll(source));
-    }
-}
-
-fn poll(source: &LineSource) -> Entry {
-    Entry::Lines(source.lock().unwrap().as_ref().map_or_else(Vec::new, |lines| lines()))
 }
 
 /// As RECORE_TRACE says, once for the process.
@@ -161,25 +132,12 @@ impl Recorder {
         }
         let name = path.display().to_string();
         let failed = move |cause: io::Error| error!(Disk, "cannot write a trace to {name}: {cause}");
-        let (file, mut written) = (TraceFile::open(&path).map_err(&failed)?, 0);
-        let mut first_line = Vec::new();
+        let mut file = TraceFile::open(&path).map_err(&failed)?;
         id::renew_process();
-        format::encode(&[format::process_line()], &mut first_line);
-        file.append(&first_line).map_err(&failed)?;
-        let writer = Arc::new(Sink::start("recore-trace", WAITING_CALLS, move |entries| {
+        file.append([format::process_line()]).map_err(&failed)?;
+        let writer = Arc::new(Sink::start("recore-trace", WAITING_CALLS, move |calls| {
             sampling::tick();
-            let mut bytes = Vec::new();
-            entries.iter().for_each(|entry| match entry {
-                Entry::Spans(spans) => format::encode(spans, &mut bytes),
-                Entry::Lines(lines) => format::encode(lines, &mut bytes),
-            });
-            written += bytes.len();
-            let result = if written > MAX_BYTES {
-                Err(io::Error::other("it has reached 4 GiB"))
-            } else {
-                file.append(&bytes)
-            };
-            result.map_err(&failed).inspect_err(|_| sampling::switch_off())
+            file.append(calls.into_iter().flatten()).map_err(&failed).inspect_err(|_| sampling::switch_off())
         })?);
         let poller = self.start_poller(writer.clone()).inspect_err(|_| _ = writer.finish())?;
         *self.recording.write().unwrap() = Some(Recording { writer, poller });
@@ -187,7 +145,7 @@ impl Recorder {
         Ok(())
     }
 
-    fn start_poller(&'static self, writer: Arc<Sink<Entry>>) -> Result<Sink<()>> {
+    fn start_poller(&'static self, writer: Arc<Sink<Vec<Line>>>) -> Result<Sink<()>> {
         let (mut due, mut huge, mut recount) = (Instant::now(), 0, Instant::now());
         Sink::start("recore-gauges", 1, move |_| {
             let (now, is_last) = (Instant::now(), !sampling::is_on());
@@ -201,9 +159,12 @@ impl Recorder {
                 recount = now + now.elapsed() * HUGE_PAGE_BACKOFF;
             }
             let resident = proc_bytes("/proc/self/status", "VmRSS:");
-            writer.send(Entry::Lines(vec![format::usage_line(resident, huge, writer.dropped())]));
+            writer.send(vec![format::usage_line(resident, huge, writer.dropped())]);
             let sources = self.sources.lock().unwrap().clone();
-            sources.iter().filter_map(Weak::upgrade).for_each(|source| _ = writer.send(poll(&source)));
+            sources
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|source| _ = writer.send(memory_lines(&source)));
             Ok(())
         })
     }
@@ -211,4 +172,39 @@ impl Recorder {
 
 fn proc_bytes(file: &str, field: &str) -> u64 {
     crate::proc_field(file, field).and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0) << 10
+}
+
+fn memory_lines(source: &StatsSource) -> Vec<Line> {
+    let shards = source.lock().unwrap().as_ref().and_then(|read| read().ok());
+    shards.into_iter().flatten().map(format::memory_line).collect()
+}
+
+/// Has a store's memory recorded for as long as it lasts.
+pub struct MemoryGauge(Arc<StatsSource>);
+
+impl MemoryGauge {
+    /// `read` must not take long.
+    pub fn new(read: impl Fn() -> Result<Vec<Map<String, Value>>> + Send + 'static) -> Self {
+        let source: Arc<StatsSource> = Arc::new(Mutex::new(Some(Box::new(read))));
+        if let Some(mut sources) = recorder().map(|it| it.sources.lock().unwrap()) {
+            sources.retain(|source| source.strong_count() > 0);
+            sources.push(Arc::downgrade(&source));
+        }
+        Self(source)
+    }
+
+    /// So that a store which is about to close is in the trace, however short its life.
+    pub fn record_now(&self) {
+        if sampling::is_on() {
+            submit(memory_lines(&self.0));
+        }
+    }
+}
+
+impl Drop for MemoryGauge {
+    fn drop(&mut self) {
+        self.record_now();
+        // A reading that is under way would keep the store's directory locked.
+        _ = self.0.lock().map(|mut read| read.take());
+    }
 }

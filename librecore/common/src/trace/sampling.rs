@@ -1,4 +1,4 @@
-//! Samples calls at random, about so many a second. They come in runs, so that a trace shows what follows what.
+//! Samples calls at random, about so many a second. They come in runs, so a trace shows their order.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};

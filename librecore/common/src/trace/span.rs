@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Instant, SystemTime};
 
-use super::format::{Attributes, Layer, SpanLine, microseconds};
+use super::format::{Attributes, Layer, Line, SpanLine, microseconds};
 use super::id::{self, Id};
 use super::{recorder, sampling};
 use crate::error::Result;
@@ -24,7 +24,7 @@ struct LocalTrace {
     thread: i32,
     /// One reading of the wall clock serves all, so a child never seems to start before its parent.
     began: (Instant, f64),
-    ended: Vec<SpanLine>,
+    ended: Vec<Line>,
 }
 
 thread_local!(static LOCAL_TRACE: RefCell<Option<LocalTrace>> = const { RefCell::new(None) });
@@ -177,7 +177,7 @@ impl OpenSpan {
             if self.nesting == Nesting::Nested {
                 local.context.parent = self.line.parent.map_or(0, |parent| parent.0);
             }
-            local.ended.push(self.line);
+            local.ended.push(Line::Span(self.line));
             slot.take_if(|_| self.nesting == Nesting::Outermost)
         });
         finished.into_iter().for_each(|local| recorder::submit(local.ended));

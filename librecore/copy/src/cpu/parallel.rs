@@ -34,7 +34,6 @@ pub(super) fn run(workers: &Workers, request: &CopyRequest) {
 }
 
 /// # Safety
-///
 /// All the blocks are valid host memory, and nothing else writes to a source or touches a destination.
 pub unsafe fn copy(workers: &Workers, blocks: &[Block]) {
     // SAFETY: the caller's promise.
@@ -46,7 +45,6 @@ pub unsafe fn copy(workers: &Workers, blocks: &[Block]) {
 }
 
 /// # Safety
-///
 /// As for [`copy`], of blocks `0..count`.
 unsafe fn copy_numbered<Run: Iterator<Item = Block> + Clone>(
     workers: &Workers,
@@ -97,7 +95,6 @@ fn tasks(blocks: impl Iterator<Item = Block>, count: usize) -> Vec<Task> {
 }
 
 /// # Safety
-///
 /// As for [`copy`], of the indexed rows of the table and one packed row for each index.
 pub unsafe fn gather(workers: &Workers, rows: IndexedRows, indices: &[usize]) {
     let (count, bytes) = (indices.len(), indices.len() * rows.row_bytes);
@@ -113,7 +110,6 @@ pub unsafe fn gather(workers: &Workers, rows: IndexedRows, indices: &[usize]) {
 /// Of equal indices, the last wins: each row of the table has one owner, which goes through them in order.
 ///
 /// # Safety
-///
 /// As for [`gather`].
 pub unsafe fn scatter(workers: &Workers, rows: IndexedRows, indices: &[usize]) {
     const CHUNK: usize = 1024;

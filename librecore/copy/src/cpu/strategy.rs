@@ -36,7 +36,6 @@ impl Strategy {
     }
 
     /// # Safety
-    ///
     /// As for [`super::parallel::copy`].
     pub unsafe fn copy(self, blocks: impl Iterator<Item = Block> + Clone) {
         let mut later = blocks.clone();
@@ -54,7 +53,6 @@ impl Strategy {
 }
 
 /// # Safety
-///
 /// As for [`copy_cached`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
@@ -66,7 +64,6 @@ unsafe fn copy_cached_with_avx(pairs: impl Iterator<Item = (Block, Block)>) {
 /// Copies the first block of each pair, while it prefetches the start of the second.
 ///
 /// # Safety
-///
 /// As for [`super::parallel::copy`].
 #[inline(always)]
 unsafe fn copy_cached(pairs: impl Iterator<Item = (Block, Block)>) {
@@ -102,7 +99,6 @@ unsafe fn copy_cached(pairs: impl Iterator<Item = (Block, Block)>) {
 }
 
 /// # Safety
-///
 /// As for [`super::parallel::copy`].
 #[inline(always)]
 unsafe fn copy_plainly(Block { to, from, bytes }: Block) {
@@ -115,7 +111,6 @@ unsafe fn copy_plainly(Block { to, from, bytes }: Block) {
 /// As [`copy_cached`], with non-temporal stores.
 ///
 /// # Safety
-///
 /// As for [`copy_cached`]. The destinations are distinct.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]

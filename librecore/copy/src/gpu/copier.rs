@@ -1,7 +1,7 @@
 //! A GPU's copier.
 //!
-//! `submit` puts all of a request's transfers on the caller's stream before it returns, so the request has its
-//! place there as a kernel would. A thread waits for them, drains the last chunks, and ends the future.
+//! `submit` puts all of a request's transfers on the caller's stream before it returns, so the request has
+//! its place there as a kernel would. A thread waits for them, drains the last chunks, and ends the future.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -36,25 +36,23 @@ impl GpuCopier {
 
     /// Leaves in `arriving` the last two chunks that are on their way to the host.
     fn queue(&self, plan: CopyPlan, stream: Stream, arriving: &mut VecDeque<StagedChunk>) -> Result<()> {
-        // SAFETY: each side is a buffer that its event protects, or the request's. Its caller vouches for that
-        // until the future ends, and the plan found it to be device or pinned memory.
-        let copy = |block| unsafe { self.device.driver.copy(block, stream) };
+        // SAFETY: each side is a buffer that its event protects, or the request's. Its caller vouches for
+        // that until the future ends, and the plan found it to be device or pinned memory.
+        let copy = |block| unsafe { self.device.driver.copy(block, 1, 0, stream) };
         plan.direct.into_iter().try_for_each(copy)?;
         for chunk in plan.uploads {
             let mut staged = StagedChunk::new(self.device, chunk, stream)?;
             staged.fill(&self.workers);
-            let (address, fragments) = (staged.buffer.address(), &staged.chunk.device);
-            staged
-                .buffer
-                .queue(stream, || fragments.iter().try_for_each(|it| copy(it.out_of_chunk(address))))?;
+            let (at, gpu_side) = (staged.buffer.address(), &staged.chunk.device);
+            staged.buffer.queue(stream, || gpu_side.iter().try_for_each(|it| copy(it.out_of_chunk(at))))?;
         }
         for chunk in plan.downloads {
             if arriving.len() == 2 {
                 arriving.pop_front().map_or(Ok(()), |oldest| oldest.drain(&self.workers))?;
             }
             let mut staged = StagedChunk::new(self.device, chunk, stream)?;
-            let (address, fragments) = (staged.buffer.address(), &staged.chunk.device);
-            staged.buffer.queue(stream, || fragments.iter().try_for_each(|it| copy(it.to_chunk(address))))?;
+            let (at, gpu_side) = (staged.buffer.address(), &staged.chunk.device);
+            staged.buffer.queue(stream, || gpu_side.iter().try_for_each(|it| copy(it.to_chunk(at))))?;
             arriving.push_back(staged);
         }
         Ok(())
@@ -65,7 +63,7 @@ impl Copier for GpuCopier {
     fn submit(&self, request: CopyRequest, stream: Stream) -> Result<Arc<Future>> {
         self.device.check_stream(stream)?;
         let (plan, end) =
-            (CopyPlan::new(self.device, request.kind())?, Event::sleeping(&*self.device.driver)?);
+            (CopyPlan::new(self.device, request.kind())?, Event::new(self.device.driver, true)?);
         // Copies may be taken on another GPU's stream, but not the event that says when they have ended.
         end.record(stream)?;
         let (writes_host, mut last_download) = (plan.writes_host, self.last_download.lock().unwrap());
@@ -103,7 +101,7 @@ impl StagedChunk {
 
     fn fill(&mut self, workers: &Workers) {
         let packed = self.buffer.address();
-        let blocks: Vec<Block> = self.chunk.host.iter().map(|fragment| fragment.to_chunk(packed)).collect();
+        let blocks: Vec<Block> = self.chunk.host.iter().map(|it| it.to_chunk(packed)).collect();
         // SAFETY: the request's caller vouches for its host memory. The buffer is ours, and holds the chunk.
         unsafe {
             match &self.chunk.host_rows {
@@ -115,8 +113,7 @@ impl StagedChunk {
 
     fn drain(self, workers: &Workers) -> Result<()> {
         let packed = self.buffer.address();
-        let blocks: Vec<Block> =
-            self.chunk.host.iter().map(|fragment| fragment.out_of_chunk(packed)).collect();
+        let blocks: Vec<Block> = self.chunk.host.iter().map(|it| it.out_of_chunk(packed)).collect();
         self.buffer.wait()?;
         // SAFETY: as in `fill`, now that the GPU has written the buffer.
         unsafe {

@@ -8,8 +8,9 @@ use std::sync::{Mutex, OnceLock};
 use recore_common::{Error, Result, bail, error, require};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::driver::{Driver, MemoryKind, Vendor};
+use super::driver::{Allocation, Driver};
 use super::pinned::{PinnedBuffer, PinnedPool};
+use super::vendor::{MemoryKind, Vendor};
 use super::{cuda, hip};
 use crate::copier::Stream;
 use crate::request::AddressRange;
@@ -18,7 +19,7 @@ use crate::request::AddressRange;
 pub struct Device {
     vendor: &'static str,
     pub(super) ordinal: usize,
-    pub(super) driver: Box<dyn Driver>,
+    pub(super) driver: Driver,
     pool: PinnedPool,
     /// For copies that start after their caller has returned, when its stream may be gone.
     pub(super) own_stream: Stream,
@@ -42,13 +43,8 @@ static LIBRARIES: [VendorState; 2] =
 
 impl VendorState {
     const fn new(name: &'static str, load: fn() -> Result<Box<dyn Vendor>>) -> Self {
-        Self {
-            name,
-            load,
-            vendor: OnceLock::new(),
-            process: AtomicU32::new(0),
-            devices: Mutex::new(Vec::new()),
-        }
+        let devices = Mutex::new(Vec::new());
+        Self { name, load, vendor: OnceLock::new(), process: AtomicU32::new(0), devices }
     }
 
     fn vendor(&self) -> Result<&dyn Vendor> {
@@ -75,7 +71,7 @@ impl VendorState {
         if ordinal >= count {
             bail!(Unavailable, "there is no {name}:{ordinal}: the number of GPUs is {count}");
         }
-        let driver = vendor.open(ordinal)?;
+        let driver = Driver::open(vendor, ordinal)?;
         let (own_stream, pool) = (driver.new_stream()?, PinnedPool::default());
         let device = Box::leak(Box::new(Device { vendor: name, ordinal, driver, pool, own_stream }));
         devices.push(device);
@@ -100,8 +96,13 @@ impl Device {
         LIBRARIES.iter().find(|library| library.name == vendor).map_or(Ok(0), |it| it.vendor()?.count())
     }
 
+    /// New memory on the GPU, whose contents are arbitrary.
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        Allocation::new(self.driver, bytes)
+    }
+
     pub(super) fn pinned_buffer(&'static self, bytes: usize, stream: Stream) -> Result<PinnedBuffer> {
-        self.pool.lease(&*self.driver, bytes, stream)
+        self.pool.lease(self.driver, bytes, stream)
     }
 
     /// A graph would replay the copies without the host's part of the work.

@@ -1,133 +1,153 @@
-//! What recore asks of a vendor's library.
+//! Calls to one GPU, whoever its vendor is.
 #![allow(unsafe_code)]
 
+use std::ffi::c_uint;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use recore_common::{Error, Result, error};
+use recore_common::Result;
 
+use super::vendor::{MemoryKind, NOT_READY, Vendor, call};
 use crate::copier::Stream;
 use crate::request::Block;
 
 // CUDA and HIP give these the same numbers.
-const OUT_OF_MEMORY: u32 = 2;
-pub const NO_DEVICE: u32 = 100;
-pub const NOT_READY: u32 = 600;
-const NOT_SUPPORTED: u32 = 801;
+const EVENT_BLOCKING_SYNC: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const HOST_PORTABLE: c_uint = 1;
+const STREAM_NON_BLOCKING: c_uint = 1;
 
-/// Describes a call's status other than success.
-pub fn failure(call: &str, status: u32, name: &str) -> Error {
-    let message = format!("{call} failed with {name} ({status})");
-    match status {
-        OUT_OF_MEMORY => error!(OutOfMemory, "{message}"),
-        NOT_SUPPORTED => error!(Unavailable, "{message}"),
-        _ => error!(Device, "{message}"),
+/// Any thread may call it, and finds its own current context or device unchanged afterwards.
+///
+/// The caller vouches for streams and addresses.
+#[derive(Clone, Copy)]
+pub struct Driver {
+    vendor: &'static dyn Vendor,
+    context: usize,
+}
+
+/// Calls one of the `CommonFunctions` on a driver's GPU.
+macro_rules! on_gpu {
+    ($driver:expr, $function:ident $arguments:tt) => {{
+        let Driver { vendor, context } = $driver;
+        vendor.enter(context, &mut || call!(vendor, common.$function $arguments))
+    }};
+}
+
+impl Driver {
+    pub fn open(vendor: &'static dyn Vendor, ordinal: usize) -> Result<Self> {
+        Ok(Self { vendor, context: vendor.open(ordinal)? })
+    }
+
+    pub fn locate(self, address: usize) -> Result<MemoryKind> {
+        self.vendor.locate(self.context, address)
+    }
+
+    /// Gives the address of new pinned memory, aligned to a page.
+    pub fn allocate_pinned(self, bytes: usize) -> Result<usize> {
+        let mut start = 0;
+        // SAFETY: it writes one pointer.
+        unsafe { on_gpu!(self, allocate_pinned(&mut start, bytes, HOST_PORTABLE)) }.map(|()| start)
+    }
+
+    /// Gives a stream that the default stream does not hold up.
+    pub fn new_stream(self) -> Result<Stream> {
+        let mut stream = 0;
+        // SAFETY: it writes one handle.
+        unsafe { on_gpu!(self, new_stream(&mut stream, STREAM_NON_BLOCKING)) }.map(|()| Stream(stream))
+    }
+
+    /// Whether the stream's work is being recorded into a graph instead of run.
+    pub fn is_capturing(self, stream: Stream) -> Result<bool> {
+        let mut capture = 0;
+        if stream != Stream::default() || self.vendor.queries_default_stream() {
+            // SAFETY: the stream is valid, and it writes one status.
+            unsafe { on_gpu!(self, is_capturing(stream.0, &mut capture)) }?;
+        }
+        Ok(capture != 0)
+    }
+
+    /// # Safety
+    /// As for [`Vendor::copy`].
+    pub unsafe fn copy(self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.vendor.enter(self.context, &mut || unsafe { self.vendor.copy(first, rows, pitch, stream) })
+    }
+
+    pub fn export_dmabuf(self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+        self.vendor.export_dmabuf(self.context, range)
     }
 }
 
-/// What kind of memory an address is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum MemoryKind {
-    /// Unknown to the driver.
-    Pageable,
-    /// The host's, in this range, which a GPU can reach by itself.
-    Pinned(Range<usize>),
-    /// A GPU's, or managed by the driver.
-    Device { ordinal: usize, allocation: Range<usize> },
+/// A GPU's own memory, for measuring copies without a framework. Dropping it waits for the whole device.
+pub struct Allocation {
+    driver: Driver,
+    address: usize,
 }
 
-/// The vendor's handle to an event.
-#[derive(Clone, Copy)]
-pub struct RawEvent(pub usize);
+impl Allocation {
+    pub(super) fn new(driver: Driver, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        unsafe { on_gpu!(driver, allocate(&mut address, bytes)) }.map(|()| Self { driver, address })
+    }
 
-/// A loaded library whose driver has started.
-pub trait Vendor: Send + Sync {
-    fn count(&self) -> Result<usize>;
-
-    /// The calling thread's GPU, or 0 if it has chosen none.
-    fn current(&self) -> Result<usize>;
-
-    fn open(&'static self, ordinal: usize) -> Result<Box<dyn Driver>>;
+    /// Of its first byte.
+    pub fn address(&self) -> usize {
+        self.address
+    }
 }
 
-/// One GPU. Any thread may call it, and finds its own current context or device unchanged afterwards.
-///
-/// The caller vouches for streams and addresses. Events are live ones from `new_event`.
-pub trait Driver: Send + Sync {
-    fn locate(&self, address: usize) -> Result<MemoryKind>;
-
-    /// Gives the address of new pinned memory, aligned to a page.
-    fn allocate_pinned(&self, bytes: usize) -> Result<usize>;
-
-    /// Gives the address of new memory on the GPU.
-    fn allocate(&self, bytes: usize) -> Result<usize>;
-
-    /// # Safety
-    /// The address is from `allocate`, and is not used again.
-    unsafe fn free(&self, address: usize) -> Result<()>;
-
-    /// Gives a stream that the default stream does not hold up.
-    fn new_stream(&self) -> Result<Stream>;
-
-    /// Whether the stream's work is being recorded into a graph instead of run.
-    fn is_capturing(&self, stream: Stream) -> Result<bool>;
-
-    /// A thread that waits for the event spins, unless it `sleeps`.
-    fn new_event(&self, sleeps: bool) -> Result<RawEvent>;
-    fn destroy_event(&self, event: RawEvent) -> Result<()>;
-    fn record(&self, event: RawEvent, stream: Stream) -> Result<()>;
-    fn is_reached(&self, event: RawEvent) -> Result<bool>;
-    fn wait(&self, event: RawEvent) -> Result<()>;
-
-    /// Queues a copy.
-    ///
-    /// # Safety
-    /// Each side is device or pinned memory, which is valid and left alone until the stream has passed it.
-    unsafe fn copy(&self, block: Block, stream: Stream) -> Result<()>;
-
-    /// Queues `rows` copies, of which `first` is the first, `pitch` bytes apart on both sides.
-    ///
-    /// # Safety
-    /// As for `copy`.
-    unsafe fn copy_rows(&self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()>;
-
-    /// Gives a file that holds the range, and perhaps more, and the range's offset in it.
-    fn export_dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)>;
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: it came from `allocate`, and the caller of any request on it vouched that it outlasts that.
+        _ = unsafe { on_gpu!(self.driver, free(self.address)) };
+    }
 }
 
 /// A point in a stream. Until it is recorded, it counts as reached.
 pub struct Event {
-    driver: &'static dyn Driver,
-    raw: RawEvent,
+    driver: Driver,
+    handle: usize,
 }
 
 impl Event {
-    /// For short waits, of a thread that has nothing else to do.
-    pub fn spinning(driver: &'static dyn Driver) -> Result<Self> {
-        Ok(Self { driver, raw: driver.new_event(false)? })
-    }
-
-    /// For waits in the background, which should leave the core to others.
-    pub fn sleeping(driver: &'static dyn Driver) -> Result<Self> {
-        Ok(Self { driver, raw: driver.new_event(true)? })
+    /// A thread that waits for it spins, unless it `sleeps`, as one in the background should.
+    pub fn new(driver: Driver, sleeps: bool) -> Result<Self> {
+        let (mut handle, flags) = (0, EVENT_DISABLE_TIMING | if sleeps { EVENT_BLOCKING_SYNC } else { 0 });
+        // SAFETY: it writes one handle.
+        unsafe { on_gpu!(driver, new_event(&mut handle, flags)) }.map(|()| Self { driver, handle })
     }
 
     /// Moves it to the end of what the stream now holds.
     pub fn record(&self, stream: Stream) -> Result<()> {
-        self.driver.record(self.raw, stream)
+        // SAFETY: the event and the stream are valid.
+        unsafe { on_gpu!(self.driver, record_event(self.handle, stream.0)) }
     }
 
     pub fn is_reached(&self) -> Result<bool> {
-        self.driver.is_reached(self.raw)
+        let (Driver { vendor, context }, mut is_reached) = (self.driver, false);
+        let (name, query) = vendor.common().query_event;
+        // SAFETY: the event is valid.
+        vendor.enter(context, &mut || match unsafe { query(self.handle) } {
+            NOT_READY => {
+                vendor.take_error(NOT_READY);
+                Ok(())
+            }
+            status => vendor.check(name, status).map(|()| is_reached = true),
+        })?;
+        Ok(is_reached)
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.driver.wait(self.raw)
+        // SAFETY: the event is valid.
+        unsafe { on_gpu!(self.driver, wait_for_event(self.handle)) }
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        _ = self.driver.destroy_event(self.raw);
+        // SAFETY: the event is valid. One that is still to be reached is released once it is.
+        _ = unsafe { on_gpu!(self.driver, destroy_event(self.handle)) };
     }
 }

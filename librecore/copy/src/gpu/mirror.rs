@@ -10,8 +10,9 @@ use recore_common::streaming::CACHE_LINE;
 use recore_common::{Result, require};
 
 use super::device::Device;
-use super::driver::{Event, MemoryKind};
+use super::driver::Event;
 use super::pinned::PinnedBuffer;
+use super::vendor::MemoryKind;
 use crate::copier::Stream;
 use crate::request::{AddressRange, Block};
 
@@ -162,7 +163,7 @@ impl Mirror {
     /// Gives a function for any thread that copies the outputs, after all that the stream holds now, and
     /// returns when they are on the GPU. The stream need not last until then.
     pub fn deliver_later(mut self) -> Result<impl FnOnce() -> Result<()> + Send + use<>> {
-        let earlier_work = Event::sleeping(&*self.device.driver)?;
+        let earlier_work = Event::new(self.device.driver, true)?;
         if !self.outputs.is_empty() {
             earlier_work.record(self.stream)?;
         }
@@ -186,18 +187,13 @@ impl Mirror {
         stream: Stream,
         sides: fn(usize, usize) -> (usize, usize),
     ) -> Result<()> {
-        let (driver, start, layout) = (&self.device.driver, self.buffer.address(), &self.layout);
+        let (driver, start, layout) = (self.device.driver, self.buffer.address(), &self.layout);
         let copy = |range: &StridedRange| {
             let offset = layout.offset(range.address).expect("a range lies within its arrays");
             let (to, from) = sides(start + offset, range.address);
             let first = Block { to, from, bytes: range.width };
             // SAFETY: one side is as promised to `new`. The other is in the buffer, which its event protects.
-            unsafe {
-                match range.rows {
-                    1 => driver.copy(first, stream),
-                    rows => driver.copy_rows(first, rows, range.pitch, stream),
-                }
-            }
+            unsafe { driver.copy(first, range.rows, range.pitch, stream) }
         };
         self.buffer.queue(stream, || ranges.iter().try_for_each(copy))
     }

@@ -1,20 +1,20 @@
 //! CUDA and HIP, loaded at first use.
 //!
-//! `driver` is all that a vendor supplies, and nothing else here names one. Copies go on the caller's stream.
+//! `cuda` and `hip` each implement `vendor`, and nothing else differs by vendor.
+//! Copies go on the caller's stream.
 //! The host waits only for events on that stream, never for the whole device.
 
-mod allocation;
 mod copier;
 mod cuda;
 mod device;
 mod driver;
 mod hip;
-mod library;
 mod mirror;
 mod pinned;
 mod plan;
+mod vendor;
 
-pub use allocation::Allocation;
 pub(crate) use copier::GpuCopier;
 pub use device::{Device, VENDORS};
+pub use driver::Allocation;
 pub use mirror::{Array, Mirror};

@@ -27,17 +27,12 @@ struct PoolEntry {
 pub struct PinnedPool(Mutex<Vec<PoolEntry>>);
 
 impl PinnedPool {
-    pub fn lease(
-        &'static self,
-        driver: &'static dyn Driver,
-        bytes: usize,
-        stream: Stream,
-    ) -> Result<PinnedBuffer> {
+    pub fn lease(&'static self, driver: Driver, bytes: usize, stream: Stream) -> Result<PinnedBuffer> {
         let bytes = bytes.max(SMALLEST).next_power_of_two();
         let buffer = match self.take(bytes, stream)? {
             Some(buffer) => buffer,
             None => {
-                let event = Event::spinning(driver)?;
+                let event = Event::new(driver, false)?;
                 PoolEntry { address: driver.allocate_pinned(bytes)?, bytes, event, stream }
             }
         };

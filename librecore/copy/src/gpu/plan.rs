@@ -6,8 +6,8 @@ use std::fmt::Display;
 use recore_common::{Result, error};
 
 use super::device::Device;
-use super::driver::MemoryKind;
 use super::pinned::IN_FLIGHT;
+use super::vendor::MemoryKind;
 use crate::request::{AddressRange, Block, CopyKind, CopyList, IndexedRows};
 
 /// Two are in use at once: one on the bus, and one that the host fills or drains.

@@ -63,11 +63,8 @@ impl Descriptor {
             let (access, rest) = bytes.strip_prefix(MAGIC)?.split_first()?;
             let (len, id) = rest.split_first_chunk()?;
             let (len, id) = (u64::from_le_bytes(*len), u128::from_le_bytes(id.try_into().ok()?));
-            Some(Self {
-                id,
-                len,
-                access: *[Access::Local, Access::Read, Access::Write].get(usize::from(*access))?,
-            })
+            let access = *[Access::Local, Access::Read, Access::Write].get(usize::from(*access))?;
+            Some(Self { id, len, access })
         };
         parsed().ok_or_else(|| {
             error!(InvalidArgument, "these {} bytes are no descriptor of this release's", bytes.len())
@@ -81,19 +78,14 @@ impl Descriptor {
         mut ranges: impl Iterator<Item = (u64, u64)>,
     ) -> Result<()> {
         match (self.access, direction) {
-            (Access::Local, _) => {
-                bail!(Denied, "the region is not open to peers: its access is local");
-            }
+            (Access::Local, _) => bail!(Denied, "the region is not open to peers: its access is local"),
             (Access::Read, Direction::Write) => bail!(Denied, "the region is read-only"),
             _ => {}
         }
-        match ranges.find(|&range| !fits(range, self.len)) {
-            Some((offset, len)) => Err(error!(
-                Denied,
-                "{len} bytes at offset {offset} lie outside the remote region of {}", self.len
-            )),
-            None => Ok(()),
+        if let Some((offset, len)) = ranges.find(|&range| !fits(range, self.len)) {
+            bail!(Denied, "{len} bytes at offset {offset} lie outside the remote region of {}", self.len);
         }
+        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Memory that two processes share. It is in a file with no name, which goes with its last user.
 //!
-//! After the region's bytes, at the next multiple of 64, the file has a u32 that is 1 once the region is closed.
+//! After the region's bytes, at the next multiple of 64, is a u32 that is 1 once the region is closed.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -76,7 +76,7 @@ impl Mapping {
     }
 
     fn is_closed(&self) -> &AtomicU32 {
-        // SAFETY: the word is aligned, and mapped for as long as this is. A relaxed load may be of read-only memory.
+        // SAFETY: the word is aligned, and stays mapped. A relaxed load may be of read-only memory.
         unsafe { AtomicU32::from_ptr((self.address() + self.len.next_multiple_of(64)) as *mut u32) }
     }
 
@@ -91,8 +91,8 @@ impl Mapping {
         let (here, size) = (self.pages.as_mut_ptr(), self.pages.len());
         let replace = || {
             let mut copy = MmapMut::map_anon(size)?;
-            // SAFETY: the copy is as large as this mapping, which it replaces in one step, and whose bytes are
-            // never behind a reference. Once it has moved, `self.pages` owns it.
+            // SAFETY: the copy is as large as this mapping, which it replaces in one step, and whose bytes
+            // are never behind a reference. Once it has moved, `self.pages` owns it.
             unsafe {
                 copy.as_mut_ptr().copy_from_nonoverlapping(here, size);
                 mremap_fixed(copy.as_mut_ptr().cast(), size, size, MremapFlags::MAYMOVE, here.cast())?;

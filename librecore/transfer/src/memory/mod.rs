@@ -6,8 +6,14 @@
 //! - Whatever holds a guard while it waits for the peer has a deadline. At that the connection ends, which is
 //!   the only way to be sure that no bytes come later.
 
-pub mod descriptor;
-pub mod mapping;
-pub mod region;
-pub mod table;
-pub mod transfer;
+mod descriptor;
+mod mapping;
+mod region;
+mod table;
+mod transfer;
+
+pub use descriptor::{Access, Descriptor, Direction, Extent, MAX_EXTENTS, fits};
+pub use mapping::Mapping;
+pub use region::{Region, RegionGuard};
+pub use table::{OwnedRegion, RegionTable, Revoke};
+pub use transfer::{Outcome, Transfer};

@@ -141,7 +141,7 @@ impl RegionGuard {
             let local = self.host_pointer(extent.local, extent.len);
             let remote = remote.pointer(extent.remote, extent.len, direction == Direction::Write);
             let (from, to) = if direction == Direction::Read { (remote, local) } else { (local, remote) };
-            // SAFETY: both ranges are checked and mapped. Bytes that a peer changes meanwhile are only copied.
+            // SAFETY: both ranges are checked and mapped. Bytes that a peer changes are only copied.
             unsafe { std::ptr::copy(from, to, extent.len as usize) };
         }
         fence(SeqCst);

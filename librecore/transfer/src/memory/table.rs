@@ -13,7 +13,7 @@ use super::mapping::Mapping;
 use super::region::{Backing, Region, RegionGuard};
 
 /// A connection, which tells its peer when a region closes.
-pub(crate) trait Revoke: Send + Sync {
+pub trait Revoke: Send + Sync {
     fn revoke(&self, region: u128);
 }
 
@@ -35,7 +35,8 @@ impl RegionTable {
         len: usize,
         access: Access,
     ) -> Result<OwnedRegion> {
-        check_range(address, len).map(|()| self.add(address, len, access, Backing::Host, None))
+        check_range(address, len)?;
+        Ok(self.add(Region::new(address, len, access, Backing::Host, None)))
     }
 
     /// Registers memory of a GPU, which the CPU never touches. `export` gives its dma-buf, which
@@ -49,25 +50,18 @@ impl RegionTable {
     ) -> Result<OwnedRegion> {
         check_range(address, len)?;
         let (file, offset) = export()?;
-        Ok(self.add(address, len, access, Backing::Device(file, offset), None))
+        Ok(self.add(Region::new(address, len, access, Backing::Device(file, offset), None)))
     }
 
     /// Registers new zeros, which a peer on this host can map.
     pub fn allocate(self: &Arc<Self>, len: usize, access: Access) -> Result<OwnedRegion> {
         require!(len > 0, "a region must not be empty");
         let (mapping, file) = Mapping::new(len, access)?;
-        Ok(self.add(mapping.address(), len, access, Backing::Shared(mapping), file))
+        Ok(self.add(Region::new(mapping.address(), len, access, Backing::Shared(mapping), file)))
     }
 
-    fn add(
-        self: &Arc<Self>,
-        address: usize,
-        len: usize,
-        access: Access,
-        memory: Backing,
-        file: Option<OwnedFd>,
-    ) -> OwnedRegion {
-        let region = Arc::new(Region::new(address, len, access, memory, file));
+    fn add(self: &Arc<Self>, region: Region) -> OwnedRegion {
+        let region = Arc::new(region);
         self.open.lock().unwrap().insert(region.descriptor().id, region.clone());
         OwnedRegion { region, regions: self.clone(), closing: Mutex::default() }
     }

@@ -6,59 +6,33 @@ use recore_common::{Future, Result, error};
 
 use super::descriptor::{Direction, Extent};
 use super::region::RegionGuard;
-use crate::net::connection_state::RequestGuard;
+use crate::net::DeadlineGuard;
 
 /// Dropping it completes its future, so it must live for as long as anything may touch the local region.
 pub struct Transfer {
-    direction: Direction,
-    local: RegionGuard,
+    pub direction: Direction,
+    pub local: RegionGuard,
     /// At least one, and none is empty. Each lies in the local region.
-    extents: Vec<Extent>,
+    pub extents: Vec<Extent>,
     /// Last, so that the guard above is dropped before the future completes.
-    outcome: Outcome,
+    pub outcome: Outcome,
 }
 
-impl Transfer {
-    pub fn new(
-        direction: Direction,
-        local: RegionGuard,
-        extents: Vec<Extent>,
-        request: RequestGuard,
-    ) -> Self {
-        let outcome = Outcome { future: Arc::default(), result: OnceLock::new(), _request: request };
-        Self { direction, local, extents, outcome }
-    }
+pub struct Outcome {
+    future: Arc<Future>,
+    result: OnceLock<Result<()>>,
+    _request: DeadlineGuard,
+}
 
-    pub fn future(&self) -> Arc<Future> {
-        self.outcome.future.clone()
-    }
-
-    pub fn direction(&self) -> Direction {
-        self.direction
-    }
-
-    pub fn local(&self) -> &RegionGuard {
-        &self.local
-    }
-
-    pub fn extents(&self) -> &[Extent] {
-        &self.extents
+impl Outcome {
+    pub fn new(future: &Arc<Future>, request: DeadlineGuard) -> Self {
+        Self { future: future.clone(), result: OnceLock::new(), _request: request }
     }
 
     /// Only the first result counts.
-    pub fn set_result(&self, result: Result<()>) {
-        _ = self.outcome.result.set(result);
+    pub fn set(&self, result: Result<()>) {
+        _ = self.result.set(result);
     }
-
-    pub fn finish(self, result: Result<()>) {
-        self.set_result(result);
-    }
-}
-
-struct Outcome {
-    future: Arc<Future>,
-    result: OnceLock<Result<()>>,
-    _request: RequestGuard,
 }
 
 impl Drop for Outcome {

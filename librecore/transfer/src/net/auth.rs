@@ -79,8 +79,8 @@ impl Auth {
         }
     }
 
-    /// The token never crosses the network. The client proves it first, so an attacker gets no proof to crack.
-    /// Returns whether it was the `read_token`.
+    /// The token never crosses the network. The client proves it first, so an attacker gets no proof to
+    /// crack. Returns whether it was the `read_token`.
     pub(super) fn prove_token(&self, handshake: &mut Handshake, nonces: [&String; 2]) -> Result<bool> {
         let proof = |side: &str, token: &str| {
             let mac = Hmac::<Sha256>::new_from_slice(token.as_bytes()).expect("a key may have any length");

@@ -27,7 +27,7 @@ fn cost(message_bytes: usize) -> usize {
 pub struct ConnectionState {
     peer: String,
     timeout: Duration,
-    watchdog: Arc<Watchdog>,
+    watchdog: Watchdog,
     state: Mutex<Inner>,
     changed: Condvar,
 }
@@ -54,47 +54,32 @@ struct Inner {
     last: Option<u64>,
 }
 
-/// Held while a request is in flight.
-pub struct RequestGuard {
-    _permit: RequestPermit,
-    _deadline: DeadlineGuard,
+/// Held during a wait for the peer. Dropping it says that the peer was in time.
+pub struct DeadlineGuard {
+    connection: Arc<ConnectionState>,
+    number: u64,
+    /// Whether it counts towards `MAX_REQUESTS`.
+    is_request: bool,
 }
-
-/// One of `MAX_REQUESTS`.
-struct RequestPermit(Arc<ConnectionState>);
-
-impl Drop for RequestPermit {
-    fn drop(&mut self) {
-        let mut state = self.0.lock();
-        state.requests -= 1;
-        if state.requests + 1 == MAX_REQUESTS {
-            self.0.changed.notify_all();
-        }
-    }
-}
-
-/// Dropping it says that the peer was in time.
-pub struct DeadlineGuard(Arc<ConnectionState>, u64);
 
 impl Drop for DeadlineGuard {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
-        if state.waits.first() == Some(&self.1) {
-            state.oldest_deadline = (state.waits.len() > 1).then(|| Instant::now() + self.0.timeout);
+        let mut state = self.connection.lock();
+        if state.waits.first() == Some(&self.number) {
+            state.oldest_deadline = (state.waits.len() > 1).then(|| Instant::now() + self.connection.timeout);
         }
-        state.waits.remove(&self.1);
+        state.waits.remove(&self.number);
+        state.requests -= usize::from(self.is_request);
+        if self.is_request && state.requests + 1 == MAX_REQUESTS {
+            self.connection.changed.notify_all();
+        }
     }
 }
 
 impl ConnectionState {
-    pub fn new(peer: &str, timeout: Duration, watchdog: Arc<Watchdog>) -> Arc<Self> {
-        Arc::new(Self {
-            peer: peer.into(),
-            timeout,
-            watchdog,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        })
+    pub fn new(peer: &str, timeout: Duration, watchdog: Watchdog) -> Arc<Self> {
+        let (state, changed) = Default::default();
+        Arc::new(Self { peer: peer.into(), timeout, watchdog, state, changed })
     }
 
     pub fn peer(&self) -> &str {
@@ -144,30 +129,28 @@ impl ConnectionState {
 
     /// Ends the connection unless the guard is dropped in time.
     pub fn start_deadline(self: &Arc<Self>) -> DeadlineGuard {
-        let mut state = self.lock();
+        self.guard(&mut self.lock(), false)
+    }
+
+    /// As `start_deadline`, but first blocks while `MAX_REQUESTS` are in flight.
+    pub fn start_request(self: &Arc<Self>) -> Result<DeadlineGuard> {
+        let mut state = self.wait(Duration::MAX, |state| state.requests < MAX_REQUESTS);
+        state.end.clone().map_or_else(|| Ok(self.guard(&mut state, true)), Err)
+    }
+
+    fn guard(self: &Arc<Self>, state: &mut Inner, is_request: bool) -> DeadlineGuard {
+        state.requests += usize::from(is_request);
         state.wait_count += 1;
-        let number = state.wait_count;
-        state.waits.insert(number);
+        state.waits.insert(state.wait_count);
         let deadline = *state.oldest_deadline.get_or_insert_with(|| Instant::now() + self.timeout);
-        let has_timer = std::mem::replace(&mut state.has_timer, true);
-        drop(state);
-        if !has_timer {
+        if !std::mem::replace(&mut state.has_timer, true) {
             self.watchdog.schedule(deadline, self);
         }
-        DeadlineGuard(self.clone(), number)
+        DeadlineGuard { connection: self.clone(), number: state.wait_count, is_request }
     }
 
     pub fn protocol_error(&self, rule: &str) -> Error {
         protocol_error(&self.peer, rule)
-    }
-
-    /// Blocks while `MAX_REQUESTS` are in flight. Each of those has a deadline.
-    pub fn start_request(self: &Arc<Self>) -> Result<RequestGuard> {
-        let mut state = self.wait(Duration::MAX, |state| state.requests < MAX_REQUESTS);
-        state.end.clone().map_or(Ok(()), Err)?;
-        state.requests += 1;
-        drop(state);
-        Ok(RequestGuard { _permit: RequestPermit(self.clone()), _deadline: self.start_deadline() })
     }
 
     /// Waits until there is credit for a message of this size.
@@ -206,7 +189,7 @@ impl ConnectionState {
         self.end_if_complete(state);
     }
 
-    /// The next message, and any credit that is now due to the peer. Messages that have arrived can be received after the end.
+    /// The next message, even after the end, and any credit that is now due to the peer.
     pub fn receive(&self, time: Duration) -> Result<(Vec<u8>, Option<usize>)> {
         let mut state = self.wait(time, |state| !state.inbox.is_empty());
         let none = || error!(Pending, "no message has come from {}", self.peer);
@@ -221,7 +204,7 @@ impl ConnectionState {
         self.lock().sent_count
     }
 
-    /// The peer is closing, and waits for this side to end the connection once it has all of `count` messages.
+    /// The peer is closing. This side ends the connection once it has all `count` messages.
     pub fn expect_last(&self, count: u64) {
         let mut state = self.lock();
         state.last = Some(count);
@@ -237,9 +220,8 @@ impl ConnectionState {
 
     /// After a goodbye.
     pub fn wait_for_end(&self) -> Result<()> {
-        let timed_out =
-            || error!(Deadline, "{} did not answer, and may not have its last messages", self.peer);
-        self.wait(self.timeout, |_| false).end.as_ref().map(drop).ok_or_else(timed_out)
+        let late = || error!(Deadline, "{} did not answer, and may not have its last messages", self.peer);
+        self.wait(self.timeout, |_| false).end.as_ref().map(drop).ok_or_else(late)
     }
 }
 

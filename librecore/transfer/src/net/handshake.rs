@@ -38,7 +38,7 @@ pub struct Handshake {
     stream: NonBlocking<TcpStream>,
     peer: String,
     is_client: bool,
-    is_for_channel: bool,
+    pub(super) is_for_channel: bool,
     deadline: Instant,
     waiter: Waiter,
     /// From a `pause`, for the next step to report.
@@ -67,10 +67,6 @@ impl Handshake {
 
     pub fn for_channel(self) -> Self {
         Self { is_for_channel: true, waiter: Waiter::new(self.is_client), ..self }
-    }
-
-    pub fn is_for_channel(&self) -> bool {
-        self.is_for_channel
     }
 
     pub fn is_client(&self) -> bool {
@@ -156,7 +152,7 @@ impl Handshake {
                 }
             }
         }
-        // A peer may have written its last step and then died, and so caused the failure. One more step shows that.
+        // The cause may be a peer that died after writing its last step. One more step shows that.
         self.confirm(Ok(()))?;
         Err(failure.expect("there was a candidate"))
     }

@@ -27,7 +27,7 @@ pub fn greet(
 ) -> Result<(Vec<Transport>, bool)> {
     let nonce = format!("{:032x}", super::unguessable());
     let transports = candidates.iter().map(Transport::to_string).collect();
-    let mine = Hello { versions: vec![VERSION], nonce, transports, channel: handshake.is_for_channel() };
+    let mine = Hello { versions: vec![VERSION], nonce, transports, channel: handshake.is_for_channel };
     let theirs: Hello = handshake.exchange(Ok(&mine))?;
     if !theirs.versions.contains(&VERSION) {
         bail!(Unavailable, "{} has only protocol versions {:?}", handshake.peer(), theirs.versions);

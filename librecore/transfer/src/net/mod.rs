@@ -1,21 +1,34 @@
 //! Sockets, handshakes, authentication and deadlines: what channels and connections have in common.
 
-pub mod auth;
-pub mod connection_state;
-pub mod dial;
-pub mod errors;
+mod auth;
+mod connection_state;
+mod dial;
+mod errors;
 mod fork;
-pub mod handshake;
-pub mod hello;
-pub mod listener;
-pub mod nonblocking;
+mod handshake;
+mod hello;
+mod listener;
+mod nonblocking;
 mod peer_user;
-pub mod socket;
+mod socket;
 pub mod tls;
-pub mod transport;
+mod transport;
 pub mod unix;
-pub mod wait;
-pub mod watchdog;
+mod wait;
+mod watchdog;
+
+pub use auth::Auth;
+pub use connection_state::{ConnectionState, DeadlineGuard, MAX_MESSAGE_BYTES, MAX_REQUESTS};
+pub use dial::dial;
+pub use errors::{disconnected, io_failure, protocol_error};
+pub use handshake::{Handshake, PassedOver};
+pub use hello::greet;
+pub use listener::Listener;
+pub use nonblocking::NonBlocking;
+pub use socket::{Socket, not_at_end};
+pub use transport::Transport;
+pub use wait::{Waiter, poll};
+pub use watchdog::{Timer, Watchdog};
 
 /// For nonces and for regions' ids.
 pub fn unguessable() -> u128 {

@@ -1,5 +1,5 @@
-//! Which user is at the other end of a TCP connection on loopback. TCP has no `SO_PEERCRED`, so this looks up the
-//! peer's socket. Only an established one counts, since the kernel gives root as the owner of one that has closed.
+//! The user at the other end of a TCP connection on loopback. TCP has no `SO_PEERCRED`, so this looks up the
+//! peer's socket. Only an established one counts, since the kernel says that root owns a closed one.
 
 use std::fs::read_to_string;
 use std::net::{IpAddr, SocketAddr, TcpStream};

@@ -63,9 +63,7 @@ impl Tls {
 
     pub fn accept(&self) -> Result<Connection> {
         let missing = || error!(InvalidArgument, "to listen, tls needs a certificate and a key");
-        ServerConnection::new(self.listener.clone().ok_or_else(missing)?)
-            .map(Into::into)
-            .map_err(cannot_start)
+        started(ServerConnection::new(self.listener.clone().ok_or_else(missing)?))
     }
 
     pub fn connect(&self, address: &str) -> Result<Connection> {
@@ -73,9 +71,7 @@ impl Tls {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let host = if host.is_empty() { "127.0.0.1" } else { host };
         let name = self.name.clone().map_or_else(|| server_name(host), Ok)?;
-        ClientConnection::new(self.client.clone().ok_or_else(missing)?, name)
-            .map(Into::into)
-            .map_err(cannot_start)
+        started(ClientConnection::new(self.client.clone().ok_or_else(missing)?, name))
     }
 }
 
@@ -146,8 +142,8 @@ fn unusable(path: &Path, cause: impl Display) -> Error {
     error!(InvalidArgument, "tls cannot use {}: {cause}", path.display())
 }
 
-fn cannot_start(cause: rustls::Error) -> Error {
-    error!(Unavailable, "cannot start TLS: {cause}")
+fn started(side: Result<impl Into<Connection>, rustls::Error>) -> Result<Connection> {
+    side.map(Into::into).map_err(|cause| error!(Unavailable, "cannot start TLS: {cause}"))
 }
 
 /// If it was TLS that ended a handshake, why. No retry would cure it.

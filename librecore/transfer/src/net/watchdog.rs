@@ -1,8 +1,9 @@
 //! An endpoint's timer thread. It ends connections at their deadlines, and trims idle channels.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar, Mutex, Weak};
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use recore_common::{Result, spawn};
 
@@ -11,72 +12,38 @@ pub trait Timer: Send + Sync {
     fn fire(&self, now: Instant) -> Option<Instant>;
 }
 
-#[derive(Default)]
-struct State {
-    /// Each is here at most once, and may reschedule itself when it fires.
-    timers: BTreeMap<Instant, Vec<Weak<dyn Timer>>>,
-    has_stopped: bool,
-}
-
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-pub struct Watchdog(Arc<Shared>);
+/// The thread ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct Watchdog(Sender<(Instant, Weak<dyn Timer>)>);
 
 impl Watchdog {
     pub fn start() -> Result<Self> {
-        let shared = Arc::<Shared>::default();
-        let watchdog = Self(shared.clone());
-        spawn("recore-watchdog", move || shared.run()).map(|_| watchdog)
+        let (sender, receiver) = channel();
+        spawn("recore-watchdog", move || run(&receiver)).map(|_| Self(sender))
     }
 
     /// It does not keep the timer alive.
     pub fn schedule(&self, time: Instant, timer: &Arc<impl Timer + 'static>) {
-        self.0.schedule(time, Arc::downgrade(timer) as _);
+        _ = self.0.send((time, Arc::downgrade(timer) as _));
     }
 }
 
-impl Shared {
-    fn schedule(&self, time: Instant, timer: Weak<dyn Timer>) {
-        self.state.lock().unwrap().timers.entry(time).or_default().push(timer);
-        self.changed.notify_one();
-    }
-
-    /// Timers fire outside the lock, so that a slow one holds up no caller.
-    fn run(&self) {
-        while let Some(due) = self.next() {
-            for timer in due {
+fn run(scheduled: &Receiver<(Instant, Weak<dyn Timer>)>) {
+    let mut timers: BTreeMap<Instant, Vec<Weak<dyn Timer>>> = BTreeMap::new();
+    loop {
+        while let Some(due) = timers.first_entry().filter(|first| *first.key() <= Instant::now()) {
+            for timer in due.remove() {
                 if let Some(time) = timer.upgrade().and_then(|timer| timer.fire(Instant::now())) {
-                    self.schedule(time, timer);
+                    timers.entry(time).or_default().push(timer);
                 }
             }
         }
-    }
-
-    /// Waits until some are due, or it has stopped.
-    fn next(&self) -> Option<Vec<Weak<dyn Timer>>> {
-        let mut state = self.state.lock().unwrap();
-        while !state.has_stopped {
-            let now = Instant::now();
-            state = match state.timers.first_entry() {
-                Some(first) if *first.key() <= now => return Some(first.remove()),
-                Some(first) => {
-                    let time = *first.key() - now;
-                    self.changed.wait_timeout(state, time).unwrap().0
-                }
-                None => self.changed.wait(state).unwrap(),
-            };
+        match scheduled
+            .recv_timeout(timers.keys().next().map_or(Duration::MAX, |time| *time - Instant::now()))
+        {
+            Ok((time, timer)) => timers.entry(time).or_default().push(timer),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
         }
-        None
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        self.0.state.lock().unwrap().has_stopped = true;
-        self.0.changed.notify_one();
     }
 }

@@ -15,10 +15,9 @@ use super::probe::{Probe, ProbeTarget};
 use super::rails::{self, Rail};
 use super::settings::Settings;
 use super::transfers::{CHUNK, Transfers};
-use super::verbs::abi::{IBV_MTU_256, IBV_MTU_4096, ibv_device_attr};
-use super::verbs::{CompletionQueue, Path, QueuePair};
-use crate::net::connection_state::ConnectionState;
-use crate::net::handshake::Handshake;
+use super::verbs::abi::{IBV_MTU_256, IBV_MTU_4096, ibv_device_attr, ibv_qp_attr};
+use super::verbs::{CompletionQueue, QueuePair};
+use crate::net::{ConnectionState, Handshake};
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
@@ -32,6 +31,7 @@ struct Offer {
 struct PeerInfo {
     numbers: Vec<u32>,
     first_packet: u32,
+    /// How many reads may be under way at it.
     reads: u8,
     probe: ProbeTarget,
 }
@@ -64,14 +64,17 @@ pub fn establish(
 
     let local = LocalQueues::new(port, peer, pair_count, settings);
     let (local, peer_info) = handshake.exchange_summary(local, |local| local.peer_info.clone())?;
-    let path = Path {
-        address: port.address_of(peer, settings),
-        mtu,
-        ack_timeout: settings.ack_timeout,
-        retries: settings.retries,
-        reads: peer_info.reads.min(local.peer_info.reads).max(1),
-        first_sent: local.peer_info.first_packet,
-        first_received: peer_info.first_packet,
+    let reads = peer_info.reads.min(local.peer_info.reads).max(1);
+    let path = ibv_qp_attr {
+        ah_attr: port.address_of(peer, settings),
+        path_mtu: mtu,
+        timeout: settings.ack_timeout,
+        retry_cnt: settings.retries,
+        max_rd_atomic: reads,
+        max_dest_rd_atomic: reads,
+        sq_psn: local.peer_info.first_packet,
+        rq_psn: peer_info.first_packet,
+        ..<_>::default()
     };
     let on_path = |cause| {
         let ends = [&port.rail, peer].map(|rail| format!("{} ({})", rail.device, rail.gid.to_canonical()));
@@ -81,10 +84,8 @@ pub fn establish(
     handshake.confirm(connect(&pairs, &peer_info.numbers, &path).map_err(on_path))?;
 
     let deadline = handshake.deadline();
-    let tried = local
-        .probe
-        .read(peer_info.probe, &pairs, &local.completions, || handshake.pause(deadline))
-        .map_err(on_path);
+    let pause = || handshake.pause(deadline);
+    let tried = local.probe.read(peer_info.probe, &pairs, &local.completions, pause).map_err(on_path);
     let info = json!({
         "device": port.rail.device,
         "port": port.rail.port,
@@ -116,7 +117,7 @@ fn choose(mine: &Offer, theirs: &Offer, is_client: bool) -> Result<(usize, usize
     })
 }
 
-fn connect(pairs: &[&QueuePair], peers: &[u32], path: &Path) -> Result<()> {
+fn connect(pairs: &[&QueuePair], peers: &[u32], path: &ibv_qp_attr) -> Result<()> {
     if pairs.len() != peers.len() {
         bail!(Disconnected, "the peer made {} queue pairs, not {}", peers.len(), pairs.len());
     }

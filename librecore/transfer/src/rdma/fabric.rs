@@ -11,8 +11,7 @@ use super::link::Link;
 use super::port::Port;
 use super::settings::Settings;
 use super::verbs::Device;
-use crate::net::connection_state::ConnectionState;
-use crate::net::handshake::Handshake;
+use crate::net::{ConnectionState, Handshake};
 
 /// Ports are looked up anew for each connection, since links come and go.
 pub struct Fabric {

@@ -1,4 +1,4 @@
-//! A connection's queue pairs at work. Callers post what fits, and a thread posts the rest as the queues drain.
+//! A connection's queue pairs. Callers post what fits, and a thread posts the rest as the queues drain.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -12,9 +12,8 @@ use super::settings::Completion;
 use super::transfers::Transfers;
 use super::verbs::abi::ibv_wc;
 use super::verbs::{CompletionQueue, QueuePair, Registration, RemoteRegion, iova};
-use crate::memory::region::Region;
-use crate::memory::transfer::Transfer;
-use crate::net::connection_state::ConnectionState;
+use crate::memory::{Region, Transfer};
+use crate::net::ConnectionState;
 
 pub struct Queues {
     pub transfers: Transfers,
@@ -67,16 +66,16 @@ impl Link {
 
     /// Never blocks. A region that cannot be registered fails only this transfer.
     pub fn start(&self, transfer: Transfer, remote: RemoteRegion) {
-        let keys = match Registration::keys_of(transfer.local(), self.shared.completions.device()) {
+        let keys = match Registration::keys_of(&transfer.local, self.shared.completions.device()) {
             Ok(keys) => keys,
-            Err(cause) => return transfer.finish(Err(cause)),
+            Err(cause) => return transfer.outcome.set(Err(cause)),
         };
         let posted = match &mut *self.shared.lock() {
             Ok(Queues { transfers, .. }) => {
                 transfers.push(transfer, keys.local, remote);
                 transfers.post()
             }
-            Err(cause) => return transfer.finish(Err(cause.clone())),
+            Err(cause) => return transfer.outcome.set(Err(cause.clone())),
         };
         posted.unwrap_or_else(|cause| self.shared.fail(&cause));
     }
@@ -162,7 +161,7 @@ impl Shared {
         let posted = handled.and_then(|()| messages.post()).and_then(|()| transfers.post());
         // Those that we wake will want the lock.
         drop(state);
-        finished.into_iter().for_each(|transfer| transfer.finish(Ok(())));
+        finished.into_iter().for_each(|transfer| transfer.outcome.set(Ok(())));
         arrivals.into_iter().for_each(|message| self.connection.deliver(message));
         posted
     }

@@ -12,7 +12,7 @@ use recore_common::{Result, bail};
 
 use super::verbs::abi::{IBV_ACCESS_LOCAL_WRITE, ibv_wc};
 use super::verbs::{Device, Opcode, QueuePair, RegisteredBuffer, WorkRequest};
-use crate::net::connection_state::MAX_MESSAGE_BYTES;
+use crate::net::MAX_MESSAGE_BYTES;
 
 const FRAGMENT: usize = 16 << 10;
 pub const SEND_SLOTS: u32 = 16;

@@ -8,19 +8,15 @@ use std::time::{Duration, Instant};
 use recore_common::{Error, Result, Status};
 
 use super::{Fabric, Link, RemoteRegion, Settings};
-use crate::memory::descriptor::Direction::{self, Read, Write};
-use crate::memory::descriptor::{Access, Extent};
-use crate::memory::table::{OwnedRegion, RegionTable};
-use crate::memory::transfer::Transfer;
-use crate::net::connection_state::{ConnectionState, MAX_MESSAGE_BYTES};
-use crate::net::handshake::Handshake;
-use crate::net::watchdog::Watchdog;
+use crate::memory::Direction::{self, Read, Write};
+use crate::memory::{Access, Extent, Outcome, OwnedRegion, RegionTable, Transfer};
+use crate::net::{ConnectionState, Handshake, MAX_MESSAGE_BYTES, Watchdog};
 
 const LONG: Duration = Duration::from_secs(120);
 const LEN: u64 = 8192;
 
 fn new_state() -> Arc<ConnectionState> {
-    ConnectionState::new("the peer", LONG, Watchdog::start().unwrap().into())
+    ConnectionState::new("the peer", LONG, Watchdog::start().unwrap())
 }
 
 struct End {
@@ -48,9 +44,9 @@ impl End {
             vec![Extent { local: 0, remote: offset, len: 100 }, Extent { local: 0, remote: 0, len: 1 }];
         // From another connection, so that the link itself must refuse a transfer once it has failed.
         let request = new_state().start_request().unwrap();
-        let transfer = Transfer::new(direction, local.acquire().unwrap(), extents, request);
-        let future = transfer.future();
-        self.link.start(transfer, remote);
+        let future = Arc::default();
+        let outcome = Outcome::new(&future, request);
+        self.link.start(Transfer { direction, local: local.acquire().unwrap(), extents, outcome }, remote);
         future.wait(LONG)
     }
 }

@@ -11,8 +11,7 @@ use recore_common::{Error, Result};
 
 use super::verbs::abi::ibv_sge;
 use super::verbs::{Opcode, QueuePair, RemoteRegion, WorkRequest, iova};
-use crate::memory::descriptor::Direction;
-use crate::memory::transfer::Transfer;
+use crate::memory::{Direction, Transfer};
 
 /// The most bytes in a chain, so that a large transfer spreads over the queues.
 pub const CHUNK: u32 = 256 << 10;
@@ -91,7 +90,7 @@ impl Transfers {
             });
             queue.requests += requests.len();
             queue.bytes += bytes;
-            if pending.extent == pending.transfer.extents().len() {
+            if pending.extent == pending.transfer.extents.len() {
                 self.waiting.pop_front();
             }
             queue.pair.post(number, &requests)?;
@@ -112,14 +111,14 @@ impl Transfers {
     pub fn abort(self, cause: &Error) {
         let posted = self.queues.iter().flat_map(|queue| &queue.chains).map(|chain| &chain.transfer);
         for transfer in posted.chain(self.waiting.iter().map(|pending| &pending.transfer)) {
-            transfer.set_result(Err(cause.clone()));
+            transfer.outcome.set(Err(cause.clone()));
         }
     }
 }
 
 impl PendingTransfer {
     fn next_chain(&mut self, most_requests: usize, mut bytes_left: u32) -> Vec<WorkRequest> {
-        let (local, extents) = (self.transfer.local(), self.transfer.extents());
+        let Transfer { direction, local, extents, .. } = &*self.transfer;
         let mut chain = Vec::with_capacity(most_requests.min(extents.len() - self.extent));
         while let Some(extent) =
             extents.get(self.extent).filter(|_| bytes_left > 0 && chain.len() < most_requests)
@@ -127,7 +126,7 @@ impl PendingTransfer {
             let length = (extent.len - self.offset).min(bytes_left.into()) as u32;
             // The address comes from the peer, whose adapter will check the sum.
             let address = self.remote.address.wrapping_add(extent.remote + self.offset);
-            let operation = match self.transfer.direction() {
+            let operation = match direction {
                 Direction::Read => Opcode::Read { address, key: self.remote.key },
                 Direction::Write => Opcode::Write { address, key: self.remote.key },
             };

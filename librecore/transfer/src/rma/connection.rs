@@ -4,18 +4,16 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use recore_common::{Future, Result, contain_panic, error, require, spawn};
+use recore_common::{Future, Result, bail, contain_panic, require, spawn};
 use serde_json::{Value, json};
 
+use super::frame::{Header, Kind};
 use super::multiplexer::{Multiplexer, Route};
 use super::reader::Reader;
-use crate::memory::descriptor::{Descriptor, Direction, Extent, MAX_EXTENTS, fits};
-use crate::memory::table::{OwnedRegion, RegionTable};
-use crate::memory::transfer::Transfer;
-use crate::net::connection_state::{ConnectionState, MAX_MESSAGE_BYTES};
-use crate::net::handshake::PassedOver;
-use crate::net::socket::Socket;
-use crate::net::transport::Transport;
+use crate::memory::{
+    Descriptor, Direction, Extent, MAX_EXTENTS, Outcome, OwnedRegion, RegionTable, Transfer, fits,
+};
+use crate::net::{ConnectionState, MAX_MESSAGE_BYTES, PassedOver};
 use crate::rdma;
 
 /// Either side may start transfers and send messages, from any threads. Dropping it closes it.
@@ -26,15 +24,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn start(
-        regions: Arc<RegionTable>,
-        transport: Transport,
-        passed_over: PassedOver,
-        state: Arc<ConnectionState>,
-        socket: Socket,
-        link: Option<rdma::Link>,
-    ) -> Result<Self> {
-        let mux = Multiplexer::new(regions, transport, state, socket, link)?;
+    pub(crate) fn start(mux: Arc<Multiplexer>, passed_over: PassedOver) -> Result<Self> {
         let (writer, reader) = (mux.clone(), mux.clone());
         // The peer's last messages may be unread when a send fails, so only the reader ends the connection.
         let write = move || _ = writer.outbox.drain(&writer.socket).inspect_err(|_| writer.socket.shutdown());
@@ -68,7 +58,7 @@ impl Connection {
         self.mux.state.check().is_ok() || self.mux.state.has_messages()
     }
 
-    /// Starts a transfer. It waits only if too many are in flight, or for the peer's reply at a descriptor's first use.
+    /// Blocks only if too many are in flight, or for the peer's reply at a descriptor's first use.
     pub fn start_transfer(
         &self,
         direction: Direction,
@@ -89,7 +79,7 @@ impl Connection {
             return Ok(Arc::new(Future::finished()));
         }
         let route = self.mux.route(remote.id)?;
-        if let Some(true_descriptor) = route.descriptor() {
+        if let Route::Mapped(true_descriptor, _) | Route::Rdma(true_descriptor, _) = &route {
             true_descriptor.check(direction, remote_ranges(&extents))?;
         }
         if let Route::Mapped(_, mapping) = &route {
@@ -97,8 +87,9 @@ impl Connection {
             return state.check().map(|()| Arc::new(Future::finished()));
         }
 
-        let transfer = Transfer::new(direction, local, extents, state.start_request()?);
-        let future = transfer.future();
+        let future = Arc::default();
+        let transfer =
+            Transfer { direction, local, extents, outcome: Outcome::new(&future, state.start_request()?) };
         match (route, link) {
             (Route::Rdma(_, remote), Some(link)) => link.start(transfer, remote),
             _ => self.mux.start_transfer(transfer, remote.id),
@@ -113,7 +104,7 @@ impl Connection {
         self.mux.state.take_credit(len, time)?;
         match &self.mux.link {
             Some(link) => link.send(message.to_vec()),
-            None => self.mux.send(message),
+            None => self.mux.post(Header::of(Kind::Message).encode_counted(message)),
         }
         Ok(())
     }
@@ -121,7 +112,9 @@ impl Connection {
     /// The next message, or `Status::Pending` after `time`.
     pub fn receive(&self, time: Duration) -> Result<Vec<u8>> {
         let (message, credit) = self.mux.state.receive(time)?;
-        credit.inspect(|&credit| self.mux.return_credit(credit));
+        credit.inspect(|&it| {
+            self.mux.post(Header { count: it as u32, ..Header::of(Kind::Credit) }.encode(&[]))
+        });
         Ok(message)
     }
 
@@ -130,7 +123,7 @@ impl Connection {
         let (mut threads, state) = (self.threads.lock().unwrap(), &self.mux.state);
         let mut delivered = Ok(());
         if state.sent_count() > 0 {
-            self.mux.say_goodbye();
+            self.mux.post(Header { ticket: state.sent_count(), ..Header::of(Kind::Goodbye) }.encode(&[]));
             delivered = state.wait_for_end();
         }
         state.close();
@@ -153,11 +146,8 @@ fn check_local(regions: &Arc<RegionTable>, local: &OwnedRegion, extents: &[Exten
     require!(local.is_of(regions), "the local region is another endpoint's");
     require!(extents.len() <= MAX_EXTENTS, "a batch has at most {MAX_EXTENTS} pieces; got {}", extents.len());
     let size = local.descriptor().len;
-    match extents.iter().find(|extent| !fits((extent.local, extent.len), size)) {
-        Some(Extent { local, len, .. }) => Err(error!(
-            InvalidArgument,
-            "{len} bytes at offset {local} lie outside the local region of {size}"
-        )),
-        None => Ok(()),
+    if let Some(Extent { local, len, .. }) = extents.iter().find(|it| !fits((it.local, it.len), size)) {
+        bail!(InvalidArgument, "{len} bytes at offset {local} lie outside the local region of {size}");
     }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::memory::descriptor::Access;
+use crate::memory::Access;
 use crate::rdma;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,15 +45,8 @@ impl Header {
     }
 
     pub fn encode(self, rest: &[u8]) -> Vec<u8> {
-        let Self { kind, count, ticket, region } = self;
-        [
-            &(kind as u32).to_le_bytes(),
-            &count.to_le_bytes(),
-            &ticket.to_le_bytes()[..],
-            &region.to_le_bytes(),
-            rest,
-        ]
-        .concat()
+        let (kind, count) = ((self.kind as u32).to_le_bytes(), self.count.to_le_bytes());
+        [&kind, &count, &self.ticket.to_le_bytes()[..], &self.region.to_le_bytes(), rest].concat()
     }
 
     /// With `count` set to the length of `rest`.

@@ -1,6 +1,6 @@
 //! Remote memory access: one-sided reads and writes of a peer's regions, and messages.
 //!
-//! Every connection has a socket, which can carry all of these. Shared memory and RDMA are fast paths beside it.
+//! A connection's socket can carry all of these. Shared memory and RDMA are fast paths beside it.
 
 mod connection;
 mod frame;
@@ -10,3 +10,4 @@ mod reader;
 mod vectored;
 
 pub use connection::Connection;
+pub use multiplexer::Multiplexer;

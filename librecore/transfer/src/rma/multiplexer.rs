@@ -12,13 +12,8 @@ use recore_common::{Error, Result};
 use super::frame::{self, Header, Kind};
 use super::outbox::{Outbox, OutgoingFrame};
 use super::vectored::RegionRanges;
-use crate::memory::descriptor::{Descriptor, Direction};
-use crate::memory::mapping::Mapping;
-use crate::memory::table::{RegionTable, Revoke};
-use crate::memory::transfer::Transfer;
-use crate::net::connection_state::ConnectionState;
-use crate::net::socket::Socket;
-use crate::net::transport::Transport;
+use crate::memory::{Descriptor, Direction, Mapping, RegionTable, Revoke, Transfer};
+use crate::net::{ConnectionState, Socket, Transport};
 use crate::rdma;
 
 /// How a peer's region is reached. A fast path comes with the region's true descriptor.
@@ -30,15 +25,6 @@ pub enum Route {
     Rdma(Descriptor, rdma::RemoteRegion),
 }
 
-impl Route {
-    pub fn descriptor(&self) -> Option<Descriptor> {
-        match self {
-            Self::Socket => None,
-            Self::Mapped(descriptor, _) | Self::Rdma(descriptor, _) => Some(*descriptor),
-        }
-    }
-}
-
 pub enum Request {
     Transfer(Arc<Transfer>),
     Resolve(u128, Sender<Result<Route>>),
@@ -47,7 +33,7 @@ pub enum Request {
 impl Request {
     pub fn fail(self, cause: Error) {
         match self {
-            Self::Transfer(transfer) => transfer.set_result(Err(cause)),
+            Self::Transfer(transfer) => transfer.outcome.set(Err(cause)),
             Self::Resolve(_, reply_to) => _ = reply_to.send(Err(cause)),
         }
     }
@@ -134,26 +120,13 @@ impl Multiplexer {
     pub fn start_transfer(&self, transfer: Transfer, region: u128) {
         let transfer = Arc::new(transfer);
         let Some(ticket) = self.await_reply(Request::Transfer(transfer.clone())) else { return };
-        let (kind, body) = match transfer.direction() {
+        let (kind, body) = match transfer.direction {
             Direction::Read => (Kind::Read, None),
             Direction::Write => (Kind::Write, Some(local_ranges(&transfer))),
         };
-        let ranges =
-            frame::encode_ranges(transfer.extents().iter().map(|extent| (extent.remote, extent.len)));
-        let head = Header { kind, count: transfer.extents().len() as u32, ticket, region }.encode(&ranges);
+        let ranges = frame::encode_ranges(transfer.extents.iter().map(|it| (it.remote, it.len)));
+        let head = Header { kind, count: transfer.extents.len() as u32, ticket, region }.encode(&ranges);
         self.post(OutgoingFrame { head, body, _held: Some(transfer), ..OutgoingFrame::default() });
-    }
-
-    pub fn send(&self, message: &[u8]) {
-        self.post(Header::of(Kind::Message).encode_counted(message));
-    }
-
-    pub fn return_credit(&self, credit: usize) {
-        self.post(Header { count: credit as u32, ..Header::of(Kind::Credit) }.encode(&[]));
-    }
-
-    pub fn say_goodbye(&self) {
-        self.post(Header { ticket: self.state.sent_count(), ..Header::of(Kind::Goodbye) }.encode(&[]));
     }
 }
 
@@ -166,8 +139,5 @@ impl Revoke for Multiplexer {
 }
 
 pub fn local_ranges(transfer: &Transfer) -> RegionRanges {
-    RegionRanges::new(
-        transfer.local().clone(),
-        transfer.extents().iter().map(|extent| (extent.local, extent.len)),
-    )
+    RegionRanges::new(transfer.local.clone(), transfer.extents.iter().map(|it| (it.local, it.len)))
 }

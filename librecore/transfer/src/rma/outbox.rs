@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex};
 
 use super::vectored::{self, RegionRanges};
-use crate::net::socket::Socket;
+use crate::net::Socket;
 
 /// A body up to this size costs less to send than to hand over.
 const SMALL_BYTES: u64 = 64 << 10;

@@ -12,12 +12,8 @@ use super::frame::{self, Header, Kind, RANGE_BYTES, Resolved};
 use super::multiplexer::{Multiplexer, Request, Route, local_ranges};
 use super::outbox::OutgoingFrame;
 use super::vectored::{self, RegionRanges};
-use crate::memory::descriptor::{Descriptor, Direction, MAX_EXTENTS};
-use crate::memory::mapping::Mapping;
-use crate::memory::region::RegionGuard;
-use crate::net::connection_state::{MAX_MESSAGE_BYTES, MAX_REQUESTS};
-use crate::net::errors::io_failure;
-use crate::net::transport::Transport;
+use crate::memory::{Descriptor, Direction, MAX_EXTENTS, Mapping, RegionGuard};
+use crate::net::{MAX_MESSAGE_BYTES, MAX_REQUESTS, Transport, io_failure};
 
 /// Small frames share a system call. Most of a large one goes straight to its destination.
 const BUFFER_BYTES: usize = 16 << 10;
@@ -176,10 +172,10 @@ impl<'a> Reader<'a> {
                 ));
             }
             Request::Transfer(transfer) => {
-                let is_read = transfer.direction() == Direction::Read;
+                let is_read = transfer.direction == Direction::Read;
                 let result = if is_read { self.fill(local_ranges(&transfer)) } else { Ok(()) };
                 let result = result.map_err(|cause| state.end(cause));
-                transfer.set_result(result.clone());
+                transfer.outcome.set(result.clone());
                 result?;
             }
             Request::Resolve(id, reply_to) => {

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-use crate::memory::region::RegionGuard;
-use crate::net::socket::{Socket, not_at_end};
+use crate::memory::RegionGuard;
+use crate::net::{Socket, not_at_end};
 
 /// The kernel's limit for one call.
 const MAX_VECTORS: usize = 1024;

@@ -11,13 +11,8 @@ pub const WINDOW: usize = 4;
 
 /// The methods are as `Channel` describes them. Lengths are checked before they reach it.
 pub trait ChannelIo: Send {
-    fn reserve_frame(&mut self, len: usize, deadline: Instant) -> Result<&mut [u8]>;
-    /// Comes only after a `reserve_frame` that succeeded, with its length.
-    fn send(&mut self, len: usize, deadline: Instant) -> Result<()>;
     fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()>;
-    fn receive(&mut self, deadline: Instant) -> Result<&[u8]>;
     fn receive_owned(&mut self, deadline: Instant) -> Result<Frame>;
-    fn release(&mut self);
     fn check(&mut self) -> Result<()>;
     /// Returns a function that ends the connection, which wakes both sides' waits.
     fn shutdown_handle(&self) -> Box<dyn Fn() + Send + Sync>;

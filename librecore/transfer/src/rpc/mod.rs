@@ -6,7 +6,6 @@
 //! - Every length and counter from the peer is read once, and checked before it is used.
 //! - A send that fails may have sent part of a frame, so nothing is sent after it.
 
-mod buffered;
 mod channel;
 mod frame;
 mod io;
@@ -15,7 +14,7 @@ mod shm;
 mod spin;
 mod tcp;
 
-pub use channel::{Channel, Closer};
+pub use channel::{Channel, ChannelKind, Closer};
 pub use frame::{Frame, MAX_FRAME_BYTES};
-pub use io::{ChannelIo, WINDOW};
-pub use {buffered::Buffered, rdma::Rdma, shm::Shm, tcp::Tcp};
+pub use io::WINDOW;
+pub use {rdma::Rdma, shm::Shm, tcp::Tcp};

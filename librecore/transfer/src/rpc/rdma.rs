@@ -1,16 +1,13 @@
-//! Frames as a connection's messages. Its threads always read, and its credit holds more than `WINDOW` frames.
+//! Frames as a connection's messages. Its threads always read, and its credit exceeds `WINDOW` frames.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Status, error, spawn};
 
-use super::buffered::CopyingIo;
 use super::frame::{Frame, is_frame_len};
-use super::io::{no_frame, send_timed_out};
-use crate::net::connection_state::ConnectionState;
-use crate::net::errors::disconnected;
-use crate::net::wait::Waiter;
+use super::io::{ChannelIo, no_frame, send_timed_out};
+use crate::net::{ConnectionState, Waiter, disconnected};
 use crate::rma::Connection;
 
 pub struct Rdma {
@@ -50,13 +47,13 @@ fn as_disconnected(cause: Error) -> Error {
     }
 }
 
-impl CopyingIo for Rdma {
-    fn send(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
+impl ChannelIo for Rdma {
+    fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
         let sent = self.retry(deadline, |connection, time| connection.send(frame, time))?;
         sent.ok_or_else(|| send_timed_out(self.state.peer()))
     }
 
-    fn receive(&mut self, deadline: Instant) -> Result<Frame> {
+    fn receive_owned(&mut self, deadline: Instant) -> Result<Frame> {
         let message =
             self.retry(deadline, Connection::receive)?.ok_or_else(|| no_frame(self.state.peer()))?;
         if !is_frame_len(message.len()) {
@@ -65,7 +62,7 @@ impl CopyingIo for Rdma {
         Frame::copy_of(&message).map_err(|cause| self.state.end(cause))
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&mut self) -> Result<()> {
         self.state.check().map_err(as_disconnected)
     }
 

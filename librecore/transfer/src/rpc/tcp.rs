@@ -9,14 +9,10 @@ use std::time::{Duration, Instant};
 use recore_common::Result;
 use rustix::event::PollFlags;
 
-use super::buffered::CopyingIo;
 use super::frame::{Frame, is_frame_len};
-use super::io::{WINDOW, no_frame, send_timed_out};
+use super::io::{ChannelIo, WINDOW, no_frame, send_timed_out};
 use super::spin::Spinner;
-use crate::net::errors::{disconnected, io_failure, protocol_error};
-use crate::net::nonblocking::NonBlocking;
-use crate::net::socket::Socket;
-use crate::net::wait::{Waiter, poll};
+use crate::net::{NonBlocking, Socket, Waiter, disconnected, io_failure, poll, protocol_error};
 
 /// A frame of up to 8 KiB comes with its length in one call. The rest of a longer one is not staged.
 const STAGE_BYTES: usize = (8 << 10) + 128;
@@ -62,7 +58,7 @@ impl Tcp {
         }
     }
 
-    /// Moves staged bytes to their frame, and returns it once it is complete. A bad length stays, to fail again.
+    /// Moves staged bytes to their frame, and returns it when complete. A bad length stays, to fail again.
     fn unstage(&mut self) -> Result<Option<Frame>> {
         if let (None, Some(&head)) = (&self.arriving, self.stage[self.staged.clone()].first_chunk()) {
             let Some(len) = usize::try_from(u64::from_le_bytes(head)).ok().filter(|&len| is_frame_len(len))
@@ -91,8 +87,8 @@ impl Tcp {
     }
 }
 
-impl CopyingIo for Tcp {
-    fn send(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
+impl ChannelIo for Tcp {
+    fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
         let head = (frame.len() as u64).to_le_bytes();
         let mut parts = &mut [IoSlice::new(&head), IoSlice::new(frame)][..];
         loop {
@@ -112,7 +108,7 @@ impl CopyingIo for Tcp {
         }
     }
 
-    fn receive(&mut self, deadline: Instant) -> Result<Frame> {
+    fn receive_owned(&mut self, deadline: Instant) -> Result<Frame> {
         if let Some(frame) = self.inbox.pop_front() {
             return Ok(frame);
         }
@@ -126,7 +122,7 @@ impl CopyingIo for Tcp {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&mut self) -> Result<()> {
         if self.stream.socket().has_ended() { Err(disconnected(&self.peer)) } else { Ok(()) }
     }
 

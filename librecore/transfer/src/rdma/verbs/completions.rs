@@ -36,15 +36,9 @@ impl CompletionQueue {
                 (Owned::new(queue, library.ibv_destroy_cq)?, channel)
             };
             let (is_interrupted, interruption) = (false.into(), eventfd(0, EventfdFlags::CLOEXEC)?);
-            io::Result::Ok(Arc::new(Self {
-                is_interrupted,
-                interruption,
-                queue,
-                channel,
-                device: device.clone(),
-            }))
+            io::Result::Ok(Self { is_interrupted, interruption, queue, channel, device: device.clone() })
         };
-        create().map_err(device.failed_to("create a completion queue"))
+        create().map(Arc::new).map_err(device.failed_to("create a completion queue"))
     }
 
     pub fn device(&self) -> &Arc<Device> {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use recore_common::{Error, Result, Status, error};
+use recore_common::{Error, Result, error};
 use rustix::process::{Resource, getrlimit};
 
 use super::abi::*;
@@ -124,31 +124,23 @@ impl Device {
 }
 
 pub(super) fn no_list(cause: &io::Error) -> Error {
-    Error::new(
-        Status::Unavailable,
-        match cause.raw_os_error() {
-            Some(libc::ENOSYS) => {
-                "the kernel's RDMA driver is missing; load ib_uverbs and the adapter's module".into()
-            }
-            _ => format!("libibverbs cannot list the RDMA devices: {cause}"),
-        },
-    )
+    if cause.raw_os_error() == Some(libc::ENOSYS) {
+        return error!(
+            Unavailable,
+            "the kernel's RDMA driver is missing; load ib_uverbs and the adapter's module"
+        );
+    }
+    error!(Unavailable, "libibverbs cannot list the RDMA devices: {cause}")
 }
 
 pub(super) fn no_device(wanted: Option<&str>, usable: &[String], sysfs: &Path) -> Error {
-    let kernel_has_one = sysfs.read_dir().is_ok_and(|mut devices| devices.next().is_some());
-    Error::new(
-        Status::Unavailable,
-        match wanted {
-            Some(name) if !usable.is_empty() => {
-                format!("there is no RDMA device {name:?}, only {}", usable.join(", "))
-            }
-            _ if kernel_has_one => {
-                "the kernel has an RDMA device that libibverbs cannot use; install its provider \
-                                (ibverbs-providers), and give a container /dev/infiniband"
-                    .into()
-            }
-            _ => "there is no RDMA device; `rdma link` should list one".into(),
-        },
-    )
+    match wanted.filter(|_| !usable.is_empty()) {
+        Some(name) => error!(Unavailable, "there is no RDMA device {name:?}, only {}", usable.join(", ")),
+        None if sysfs.read_dir().is_ok_and(|mut devices| devices.next().is_some()) => error!(
+            Unavailable,
+            "the kernel has an RDMA device that libibverbs cannot use; install its provider \
+             (ibverbs-providers), and give a container /dev/infiniband"
+        ),
+        None => error!(Unavailable, "there is no RDMA device; `rdma link` should list one"),
+    }
 }

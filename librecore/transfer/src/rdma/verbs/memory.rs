@@ -18,8 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::Device;
 use super::abi::*;
 use super::library::Owned;
-use crate::memory::descriptor::{Access, Descriptor};
-use crate::memory::region::Region;
+use crate::memory::{Access, Descriptor, Region};
 
 #[derive(Clone, Copy)]
 pub struct Keys {
@@ -34,8 +33,8 @@ pub struct RemoteRegion {
     pub key: u32,
 }
 
-/// What requests call the region's first byte. Adapters soon reuse a key, and programs an address, so a request
-/// for a closed region could otherwise reach a later one. The offset in a huge page stays.
+/// What requests call the region's first byte. Adapters soon reuse a key, and programs an address, so a
+/// request for a closed region could otherwise reach a later one. The offset in a huge page stays.
 pub fn iova(region: &Region) -> u64 {
     const HUGE_PAGE: u64 = 2 << 20;
     region.descriptor().id as u64 % (1 << 46) / HUGE_PAGE * HUGE_PAGE + region.address() as u64 % HUGE_PAGE
@@ -126,7 +125,7 @@ impl Registration {
 pub struct RegisteredBuffer {
     // Dropped in this order.
     registration: Registration,
-    /// Whole pages, so that pinning them pins nothing of the heap's. A forked child neither uses nor drops them.
+    /// Whole pages, so that none of the heap is pinned. A forked child neither uses nor drops them.
     pages: MmapRaw,
 }
 

@@ -12,4 +12,4 @@ mod tests;
 pub use completions::CompletionQueue;
 pub use device::{Device, SYSFS};
 pub use memory::{RegisteredBuffer, Registration, RemoteRegion, iova};
-pub use queue_pair::{Opcode, Path, QueuePair, WorkRequest};
+pub use queue_pair::{Opcode, QueuePair, WorkRequest};

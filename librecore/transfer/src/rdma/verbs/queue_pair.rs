@@ -30,18 +30,6 @@ pub struct WorkRequest {
     pub local: ibv_sge,
 }
 
-/// What all the queue pairs of a connection have in common.
-pub struct Path {
-    pub address: ibv_ah_attr,
-    pub mtu: u32,
-    pub ack_timeout: u8,
-    pub retries: u8,
-    /// How many reads each side may have under way at the other.
-    pub reads: u8,
-    pub first_sent: u32,
-    pub first_received: u32,
-}
-
 /// Once this is dropped, the adapter has done with all its requests.
 pub struct QueuePair {
     // Dropped in this order.
@@ -52,6 +40,7 @@ pub struct QueuePair {
 impl QueuePair {
     pub fn new(completions: &Arc<CompletionQueue>, port: u8, sends: u32, receives: u32) -> Result<Self> {
         let (device, queue) = (&completions.device, completions.queue.get());
+        let library = device.library;
         let cap = ibv_qp_cap {
             max_send_wr: sends,
             max_recv_wr: receives,
@@ -63,10 +52,7 @@ impl QueuePair {
             ibv_qp_init_attr { send_cq: queue, recv_cq: queue, cap, qp_type: IBV_QPT_RC, ..<_>::default() };
         // SAFETY: the domain and the completion queue are alive, and are kept so.
         let pair = unsafe {
-            Owned::new(
-                (device.library.ibv_create_qp)(device.domain.get(), &mut shape),
-                device.library.ibv_destroy_qp,
-            )
+            Owned::new((library.ibv_create_qp)(device.domain.get(), &mut shape), library.ibv_destroy_qp)
         };
         let pair = pair.map_err(device.failed_to("create a queue pair"))?;
         let pair = Self { pair, completions: completions.clone() };
@@ -74,12 +60,8 @@ impl QueuePair {
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let attributes =
             ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: port, qp_access_flags, ..<_>::default() };
-        pair.modify(
-            attributes,
-            IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-            "set up a queue pair",
-        )?;
-        Ok(pair)
+        let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        pair.modify(attributes, mask, "set up a queue pair").map(|()| pair)
     }
 
     pub fn number(&self) -> u32 {
@@ -87,33 +69,19 @@ impl QueuePair {
         unsafe { (*self.pair.get()).qp_num }
     }
 
-    pub fn connect(&self, path: &Path, peer: u32) -> Result<()> {
-        let attributes = ibv_qp_attr {
-            qp_state: IBV_QPS_RTR,
-            ah_attr: path.address,
-            path_mtu: path.mtu,
-            dest_qp_num: peer,
-            rq_psn: path.first_received,
-            sq_psn: path.first_sent,
-            max_dest_rd_atomic: path.reads,
-            max_rd_atomic: path.reads,
-            min_rnr_timer: RECEIVER_DELAY,
-            rnr_retry: RECEIVER_RETRIES,
-            timeout: path.ack_timeout,
-            retry_cnt: path.retries,
-            ..<_>::default()
-        };
+    /// `path` has what a connection's queue pairs have in common: the route, timeouts and first packets.
+    pub fn connect(&self, path: &ibv_qp_attr, dest_qp_num: u32) -> Result<()> {
+        let (min_rnr_timer, rnr_retry) = (RECEIVER_DELAY, RECEIVER_RETRIES);
+        let attributes =
+            ibv_qp_attr { qp_state: IBV_QPS_RTR, dest_qp_num, min_rnr_timer, rnr_retry, ..*path };
         let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
         self.modify(attributes, route | receiving, "find a route to the peer")?;
 
         let sending = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC;
         let retrying = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
-        self.modify(
-            ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes },
-            sending | retrying,
-            "start a queue pair",
-        )
+        let attributes = ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes };
+        self.modify(attributes, sending | retrying, "start a queue pair")
     }
 
     /// Moves to the error state, in which the adapter serves neither side.

@@ -1,4 +1,4 @@
-//! Waits for a shared counter to change. The Unix socket only wakes a side that sleeps, and shows the peer's end.
+//! Waits for a shared counter to change. The socket only wakes a sleeper, and shows that the peer has gone.
 //!
 //! A side sets its flag and then reads the counter; the other sets the counter and then reads the flag. All
 //! four are sequentially consistent, so one of them sees the other, and no wake-up is lost. A counter's store
@@ -14,9 +14,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::net::errors::{disconnected, protocol_error};
-use crate::net::socket::Socket;
-use crate::net::wait::{Waiter, poll};
+use crate::net::{Socket, Waiter, disconnected, poll, protocol_error};
 use crate::rpc::spin::Spinner;
 
 pub struct Doorbell {
@@ -44,8 +42,8 @@ impl Doorbell {
         }
     }
 
-    /// The counter's value once it is not `stale`, or none at the deadline. A change counts though the peer has gone.
-    pub fn wait_for_change(
+    /// The counter's value once it is not `stale`, even if the peer has gone. None at the deadline.
+    pub fn wait(
         &mut self,
         counter: &AtomicU32,
         stale: u32,

@@ -6,7 +6,6 @@ mod slots;
 mod tests;
 mod trim;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -16,11 +15,7 @@ use rustix::event::PollFlags;
 
 use super::frame::{Frame, is_frame_len};
 use super::io::{ChannelIo, no_frame, send_timed_out};
-use crate::net::errors::disconnected;
-use crate::net::handshake::Handshake;
-use crate::net::socket::Socket;
-use crate::net::wait::{Waiter, poll};
-use crate::net::watchdog::Watchdog;
+use crate::net::{Handshake, Socket, Waiter, Watchdog, disconnected, poll};
 use doorbell::Doorbell;
 use slots::{ENTRIES, SLOTS, Slots};
 use trim::Trimmer;
@@ -46,7 +41,7 @@ impl Shm {
         handshake: &mut Handshake,
         socket: Socket,
         waiter: Waiter,
-        watchdog: Arc<Watchdog>,
+        watchdog: Watchdog,
     ) -> Result<Self> {
         let unshared = || error!(Unavailable, "the channel's memory could not be passed on");
         let slots = if handshake.is_client() {
@@ -62,33 +57,19 @@ impl Shm {
         Ok(Self::new(handshake.confirm(slots)?, socket, handshake.peer(), waiter, watchdog))
     }
 
-    fn new(slots: Slots, socket: Socket, peer: &str, waiter: Waiter, watchdog: Arc<Watchdog>) -> Self {
+    fn new(slots: Slots, socket: Socket, peer: &str, waiter: Waiter, watchdog: Watchdog) -> Self {
         let doorbell = Doorbell::new(socket, peer, waiter);
         let trimmer = Trimmer::new(slots.share_outgoing(), watchdog);
-        Self {
-            slots,
-            doorbell,
-            trimmer,
-            sent: 0,
-            used: [0; ENTRIES],
-            reserved: 0,
-            received: 0,
-            is_borrowed: false,
-        }
+        let (sent, used, reserved, received, is_borrowed) = Default::default();
+        Self { slots, doorbell, trimmer, sent, used, reserved, received, is_borrowed }
     }
-}
 
-impl ChannelIo for Shm {
-    fn reserve_frame(&mut self, len: usize, deadline: Instant) -> Result<&mut [u8]> {
+    pub fn reserve_frame(&mut self, len: usize, deadline: Instant) -> Result<&mut [u8]> {
         self.release();
         self.doorbell.check()?;
-        let (counters, when_full) = (self.slots.outgoing(), self.sent.wrapping_sub(SLOTS as u32));
-        let released = self.doorbell.wait_for_change(
-            &counters.released.0,
-            when_full,
-            &counters.sender_sleeps.0,
-            deadline,
-        )?;
+        let (shared, when_full) = (self.slots.outgoing(), self.sent.wrapping_sub(SLOTS as u32));
+        let released =
+            self.doorbell.wait(&shared.released.0, when_full, &shared.sender_sleeps.0, deadline)?;
         let held = self.sent.wrapping_sub(released.ok_or_else(|| send_timed_out(&self.doorbell.peer))?);
         if held as usize >= SLOTS {
             return Err(self.doorbell.fail("it released frames that were not sent"));
@@ -101,31 +82,22 @@ impl ChannelIo for Shm {
         Ok(self.slots.outgoing_frame(self.reserved, len))
     }
 
-    fn send(&mut self, len: usize, _: Instant) -> Result<()> {
+    pub fn send(&mut self, len: usize) -> Result<()> {
         self.release();
         self.doorbell.check()?;
-        let (counters, at) = (self.slots.outgoing(), self.sent as usize % ENTRIES);
-        counters.sent.0.entries[at].store((len << 8 | self.reserved) as u32, Relaxed);
+        let (shared, at) = (self.slots.outgoing(), self.sent as usize % ENTRIES);
+        shared.sent.0.entries[at].store((len << 8 | self.reserved) as u32, Relaxed);
         (self.used[at], self.sent) = (self.reserved, self.sent.wrapping_add(1));
-        self.doorbell.publish(&counters.sent.0.count, self.sent, &counters.receiver_sleeps.0)
+        self.doorbell.publish(&shared.sent.0.count, self.sent, &shared.receiver_sleeps.0)
     }
 
-    fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
-        copy_for_another_core(self.reserve_frame(frame.len(), deadline)?, frame);
-        self.send(frame.len(), deadline)
-    }
-
-    fn receive(&mut self, deadline: Instant) -> Result<&[u8]> {
+    pub fn receive(&mut self, deadline: Instant) -> Result<&[u8]> {
         self.release();
-        let counters = self.slots.incoming();
-        let sent = self.doorbell.wait_for_change(
-            &counters.sent.0.count,
-            self.received,
-            &counters.receiver_sleeps.0,
-            deadline,
-        )?;
+        let shared = self.slots.incoming();
+        let sent =
+            self.doorbell.wait(&shared.sent.0.count, self.received, &shared.receiver_sleeps.0, deadline)?;
         let waiting = sent.ok_or_else(|| no_frame(&self.doorbell.peer))?.wrapping_sub(self.received);
-        let entry = counters.sent.0.entries[self.received as usize % ENTRIES].load(Relaxed) as usize;
+        let entry = shared.sent.0.entries[self.received as usize % ENTRIES].load(Relaxed) as usize;
         let (len, slot) = (entry >> 8, entry & 255);
         if waiting as usize > SLOTS || slot >= SLOTS || !is_frame_len(len) {
             return Err(self.doorbell.fail("a frame's count, slot or length is out of range"));
@@ -134,19 +106,26 @@ impl ChannelIo for Shm {
         Ok(self.slots.incoming_frame(slot, len))
     }
 
+    pub fn release(&mut self) {
+        if std::mem::take(&mut self.is_borrowed) {
+            let shared = self.slots.incoming();
+            _ = self.doorbell.publish(&shared.released.0, self.received, &shared.sender_sleeps.0);
+        }
+    }
+}
+
+impl ChannelIo for Shm {
+    fn send_from(&mut self, frame: &[u8], deadline: Instant) -> Result<()> {
+        copy_for_another_core(self.reserve_frame(frame.len(), deadline)?, frame);
+        self.send(frame.len())
+    }
+
     fn receive_owned(&mut self, deadline: Instant) -> Result<Frame> {
         // A frame that there is no memory for stays the next.
         let frame = Frame::copy_of(self.receive(deadline)?)
             .inspect_err(|_| (self.received, self.is_borrowed) = (self.received.wrapping_sub(1), false));
         self.release();
         frame
-    }
-
-    fn release(&mut self) {
-        if std::mem::take(&mut self.is_borrowed) {
-            let counters = self.slots.incoming();
-            _ = self.doorbell.publish(&counters.released.0, self.received, &counters.sender_sleeps.0);
-        }
     }
 
     fn check(&mut self) -> Result<()> {

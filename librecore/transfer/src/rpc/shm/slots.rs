@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use recore_common::{Result, error};
 use rustix::mm::{Advice, madvise};
 
-use crate::memory::descriptor::Access;
-use crate::memory::mapping::Mapping;
+use crate::memory::{Access, Mapping};
 use crate::rpc::frame::MAX_FRAME_BYTES;
 use crate::rpc::io::WINDOW;
 
@@ -83,8 +82,8 @@ impl Slots {
 
     pub fn outgoing_frame(&mut self, slot: usize, len: usize) -> &mut [u8] {
         // SAFETY: the range is mapped, and the borrow makes this the only reference to it here. A peer that
-        // breaks the protocol could change the bytes under it, which Rust does not allow for. Only a process of
-        // the same user can, and a server copies each frame out before it parses it.
+        // breaks the protocol could change the bytes under it, which Rust does not allow for. Only a process
+        // of the same user can, and a server copies each frame out before it parses it.
         unsafe { slice::from_raw_parts_mut(self.start(self.side, slot, len), len) }
     }
 
@@ -112,8 +111,8 @@ impl Outgoing {
     pub fn discard(&self, slot: usize, from: usize) {
         let (start, page) = (self.0.start(self.0.side, slot, from).addr(), rustix::param::page_size());
         let (first, end) = ((start + from).next_multiple_of(page), (start + MAX_FRAME_BYTES) / page * page);
-        // SAFETY: the pages lie within the slot, and stay mapped. A frame is in them only if the peer released it
-        // before it was sent, which is no worse than the peer's writing zeros there.
+        // SAFETY: the pages lie within the slot, and stay mapped. A frame is in them only if the peer
+        // released it before it was sent, which is no worse than the peer's writing zeros there.
         _ = unsafe { madvise(first as *mut _, end - first, Advice::LinuxRemove) };
     }
 }

@@ -9,14 +9,12 @@ use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 
 use super::Shm;
 use super::slots::{SLOTS, Slots};
-use crate::net::socket::Socket;
-use crate::net::wait::Waiter;
-use crate::net::watchdog::Watchdog;
+use crate::net::{Socket, Waiter, Watchdog};
 use crate::rpc::frame::MAX_FRAME_BYTES;
 use crate::rpc::io::ChannelIo;
 
 fn side_of(slots: Slots, socket: UnixStream) -> Shm {
-    Shm::new(slots, Socket::local(socket), "the peer", Waiter::new(false), Watchdog::start().unwrap().into())
+    Shm::new(slots, Socket::local(socket), "the peer", Waiter::new(false), Watchdog::start().unwrap())
 }
 
 /// A listener's side, and its client's parts.
@@ -89,7 +87,7 @@ fn idle_slots_are_given_back_but_not_those_with_frames() {
         let borrowed = client.receive(now).unwrap();
         shrinks_to(3);
         assert!(borrowed == frame && client.receive(now).unwrap() == frame);
-        client.send(frame.len(), now).unwrap();
+        client.send(frame.len()).unwrap();
         assert!(server.receive(now).unwrap() == frame);
         server.release();
         shrinks_to(0);

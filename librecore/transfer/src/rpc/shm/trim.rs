@@ -1,13 +1,13 @@
 //! Gives back the pages that large frames touched, once their slots have been idle for a while.
 //!
-//! Each side trims only the slots that it sends in, and only those that the receiver has released, so the peer
+//! Each side trims only its outgoing slots, and only those that the receiver has released, so the peer
 //! takes no part. The sender records a large frame under the lock before it writes, so no frame is trimmed.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::slots::{Outgoing, SLOTS};
-use crate::net::watchdog::{Timer, Watchdog};
+use crate::net::{Timer, Watchdog};
 
 /// The start of a slot is never trimmed, so a frame that fits there takes no lock.
 const KEPT_BYTES: usize = 4096;
@@ -16,7 +16,7 @@ const PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Trimmer {
     shared: Arc<Shared>,
-    watchdog: Arc<Watchdog>,
+    watchdog: Watchdog,
 }
 
 struct Shared {
@@ -34,7 +34,7 @@ struct LastFrame {
 }
 
 impl Trimmer {
-    pub fn new(outgoing: Outgoing, watchdog: Arc<Watchdog>) -> Self {
+    pub fn new(outgoing: Outgoing, watchdog: Watchdog) -> Self {
         Self { shared: Arc::new(Shared { outgoing, last_frames: Mutex::default() }), watchdog }
     }
 
