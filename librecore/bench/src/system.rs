@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use recore_common::{Result, cgroup, error};
-use recore_engine::Buffer;
+use recore_engine::AlignedBuffer;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Empty if the kernel has no such file.
@@ -79,8 +79,8 @@ pub fn check_room(bytes: u64, flags: &str) -> Result<()> {
 }
 
 /// Memory whose pages exist, near the calling thread's CPU.
-pub fn touched(bytes: usize) -> Result<Buffer> {
-    let mut buffer = Buffer::new(bytes)?;
+pub fn touched(bytes: usize) -> Result<AlignedBuffer> {
+    let mut buffer = AlignedBuffer::new(bytes)?;
     buffer.bytes().fill(1);
     Ok(buffer)
 }

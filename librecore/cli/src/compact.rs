@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::{Args, value_parser};
+use recore_engine::Backend;
 
 use crate::store::Writing;
 use crate::terminal::{say, spinner};
@@ -23,7 +24,7 @@ impl Compact {
         // Opening already removes files, so they are measured first.
         let (before, spinner) = (size(&self.store.path), spinner("compacting"));
         let engine = self.store.open(false, self.keep)?;
-        engine.compact()?;
+        engine.checkpoints()?.compact()?;
         engine.close(false)?;
         drop(spinner);
         say(format!("Compacted from {before} bytes to {} bytes.", size(&self.store.path)))

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use recore_engine::LocalDisk;
+use recore_engine::{LocalDisk, StoreBuilder};
 
 use crate::store::Reading;
 use crate::terminal::{say, spinner};
@@ -20,7 +20,7 @@ pub struct CopyCheckpoint {
 impl CopyCheckpoint {
     pub fn run(self) -> Result<()> {
         let (snapshot, spinner) = (self.store.whole_snapshot()?, spinner("copying"));
-        snapshot.copy_to(LocalDisk::new(&self.dest))?;
+        StoreBuilder::copy(&snapshot, LocalDisk::new(&self.dest))?;
         drop(spinner);
         say(format!("Copied checkpoint {} to {}.", snapshot.checkpoint().id, self.dest.display()))
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use recore_engine::{Description, Keys, Lookup, MatrixMut, Missing, Saved, SavedRows};
+use recore_engine::{Backend, Description, Keys, Lookup, MatrixMut, Missing, SavedRows, SavedTableReader};
 use safetensors::Dtype;
 
 use crate::formats::{self, npy};
@@ -97,7 +97,7 @@ impl Export {
         }
     }
 
-    fn write_dense(&self, table: Saved, output: &Output, is_npy: bool) -> Result<u64> {
+    fn write_dense(&self, table: SavedTableReader, output: &Output, is_npy: bool) -> Result<u64> {
         let (description, length) = (table.description(), self.dense_length(table)?);
         let width = description.width;
         output.check_room(u128::from(length) * 4 * width as u128)?;
@@ -127,7 +127,7 @@ impl Export {
     }
 
     /// A length that is above every key.
-    fn dense_length(&self, table: Saved) -> Result<u64> {
+    fn dense_length(&self, table: SavedTableReader) -> Result<u64> {
         let mut largest = None;
         read(table, "reading keys", |batch| {
             largest = largest.max(batch.keys.iter().copied().max());
@@ -155,7 +155,7 @@ impl Export {
     }
 }
 
-fn write_npy(table: Saved, rows: &Output, keys: &Output) -> Result<u64> {
+fn write_npy(table: SavedTableReader, rows: &Output, keys: &Output) -> Result<u64> {
     ensure!(rows.path != keys.path, Usage("FILE and --keys must be different files"));
     let (count, width) = (table.row_count(), table.description().width);
     let start = |output, header: Vec<u8>, width, value_bytes: usize| {
@@ -168,7 +168,7 @@ fn write_npy(table: Saved, rows: &Output, keys: &Output) -> Result<u64> {
     write_keyed(table, keys, rows, None)
 }
 
-fn write_safetensors(table: Saved, output: &Output, with_state: bool) -> Result<u64> {
+fn write_safetensors(table: SavedTableReader, output: &Output, with_state: bool) -> Result<u64> {
     let (description, count) = (table.description(), table.row_count());
     let (width, state_width) = (description.width, if with_state { description.state_width() } else { 0 });
     output.check_room(u128::from(count) * (8 + 4 * (width + state_width)) as u128)?;
@@ -181,7 +181,7 @@ fn write_safetensors(table: Saved, output: &Output, with_state: bool) -> Result<
     write_keyed(table, place(0, 1), place(1, width), with_state.then(|| place(2, state_width)))
 }
 
-fn write_keyed(table: Saved, keys: Place, rows: Place, state: Option<Place>) -> Result<u64> {
+fn write_keyed(table: SavedTableReader, keys: Place, rows: Place, state: Option<Place>) -> Result<u64> {
     let mut done = 0;
     read(table, "exporting", |batch| {
         keys.put(done, batch.keys)?;
@@ -196,7 +196,7 @@ fn write_keyed(table: Saved, keys: Place, rows: Place, state: Option<Place>) -> 
 /// Fills the matrix with what an empty table of the same settings reads as.
 fn write_initial_rows(description: &Description, matrix: Place, length: u64) -> Result<()> {
     let (engine, width, bar) = (in_memory()?, description.width, progress("filling", length));
-    let empty = engine.create_table(&description.name, width, description.schema.settings, false)?;
+    let empty = engine.create_table(&description.name, width, description.schema.settings.into(), false)?;
     let (chunk, mut rows) = (CHUNK_BYTES / (8 + 4 * width), Vec::new());
     for start in (0..length).step_by(chunk) {
         let keys: Vec<u64> = (start..length).take(chunk).collect();
@@ -214,7 +214,11 @@ fn write_initial_rows(description: &Description, matrix: Place, length: u64) -> 
     Ok(())
 }
 
-fn read(table: Saved, verb: &'static str, mut take: impl FnMut(SavedRows) -> Result<()>) -> Result<()> {
+fn read(
+    table: SavedTableReader,
+    verb: &'static str,
+    mut take: impl FnMut(SavedRows) -> Result<()>,
+) -> Result<()> {
     let bar = progress(verb, table.row_count());
     table.read(|batch| {
         bar.inc(batch.keys.len() as u64);

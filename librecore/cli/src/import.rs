@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use recore_engine::{
-    DType, Engine, Inherits, Keys, Label, Matrix, Optimizer, Schema, Settings, Table, Write,
+    Backend, DType, Engine, Inherits, Keys, Label, Matrix, Mutation, Optimizer, Schema, Settings,
+    TableHandle, Write,
 };
 use serde_json::{Map, Value};
 
@@ -108,7 +109,7 @@ impl Import {
     /// Returns the line that tells of its success.
     fn import(&self, engine: &Engine, survey: &Survey) -> Result<String> {
         // A trainer keeps its place in the data there.
-        let metadata = engine.current_checkpoint().and_then(|head| head.label.metadata);
+        let metadata = engine.checkpoints()?.current()?.and_then(|head| head.label.metadata);
         let table = self.prepare(engine, survey)?;
         let bar = progress("importing", survey.rows);
         for (at, path) in self.files.iter().enumerate() {
@@ -116,25 +117,25 @@ impl Import {
                 .with_context(|| format!("cannot import {}", path.display()))?;
         }
         drop(bar);
-        let (_spinner, rows) = (spinner("saving"), table.row_count()?);
-        let checkpoint = engine.checkpoint(Label { name: None, metadata }, drop)?;
+        let (_spinner, rows) = (spinner("saving"), engine.table_stats(&table)?.rows);
+        let mut id = 0;
+        engine.checkpoints()?.take(Label { name: None, metadata }, &mut |new| id = new.id)?;
         Ok(format!(
-            "Imported {}. Table {:?} has {rows} in checkpoint {}.",
+            "Imported {}. Table {:?} has {rows} in checkpoint {id}.",
             count(survey.rows, "row"),
-            self.table,
-            checkpoint.id
+            self.table
         ))
     }
 
     /// The table to write to.
-    fn prepare(&self, engine: &Engine, &Survey { width, origin, .. }: &Survey) -> Result<Arc<Table>> {
+    fn prepare(&self, engine: &Engine, &Survey { width, origin, .. }: &Survey) -> Result<Arc<TableHandle>> {
         let name = &self.table;
-        if let Some(table) = engine.table(name).filter(|_| !self.replace) {
+        if let Some(table) = engine.tables().get(name).filter(|_| !self.replace) {
             ensure!(self.append, "table {name:?} already exists; pass --append or --replace");
             ensure!(table.width() == width, "table {name:?} has width {}, not {width}", table.width());
-            return Ok(engine.create_table(name, width, self.over(table.settings())?, true)?);
+            return Ok(engine.create_table(name, width, self.over(table.settings())?.into(), true)?);
         }
-        engine.drop_table(name)?;
+        engine.apply(Mutation::DropTable(name))?;
         let settings = self.over(origin.map(|it| it.settings).unwrap_or_default())?;
         let mut schema = Schema::from(settings);
         if !self.sets("optimizer") {
@@ -144,9 +145,12 @@ impl Import {
         let table = engine.create_table(name, width, schema, false)?;
         if let Some(origin) = origin {
             // Before the rows, whose age under `ttl_steps` counts from the step that writes them.
-            engine.set_steps(&table, origin.steps)?;
+            engine.apply(Mutation::SetSteps(&table, origin.steps))?;
             if settings.optimizer == origin.settings.optimizer && !self.sets("optimizer") {
-                origin.lr.filter(|&lr| lr != schema.lr).map_or(Ok(()), |lr| table.set_lr(lr))?;
+                origin
+                    .lr
+                    .filter(|&lr| lr != schema.lr)
+                    .map_or(Ok(()), |lr| engine.apply(Mutation::SetRate(&table, lr)).map(drop))?;
             }
         }
         Ok(table)
@@ -168,7 +172,13 @@ impl Import {
         Ok(settings)
     }
 
-    fn write(&self, engine: &Engine, table: &Arc<Table>, source: &Source, bar: &ProgressBar) -> Result<()> {
+    fn write(
+        &self,
+        engine: &Engine,
+        table: &Arc<TableHandle>,
+        source: &Source,
+        bar: &ProgressBar,
+    ) -> Result<()> {
         let (width, state_width) = (table.width(), table.state_width());
         let takes_state = takes_state(table, source, bar)?;
         let chunk_bytes = (CHUNK_BYTES as u64).min(self.store.memory / BUDGET_SHARE);
@@ -180,7 +190,7 @@ impl Import {
             let rows = Matrix::new("rows", &rows, None, (keys.len(), width))?;
             let state = state.as_ref().map(|it| Matrix::new("state", it, None, (keys.len(), state_width)));
             let write = Write::new(table.clone(), Keys::new(&keys, None, None)?, rows, state.transpose()?)?;
-            engine.write(vec![write])?;
+            engine.apply(Mutation::Write(vec![write]))?;
             bar.inc(keys.len() as u64);
         }
         Ok(())
@@ -188,7 +198,7 @@ impl Import {
 }
 
 /// State means something only to the kind of optimizer that made it, even where another's has its width.
-fn takes_state(table: &Table, source: &Source, bar: &ProgressBar) -> Result<bool> {
+fn takes_state(table: &TableHandle, source: &Source, bar: &ProgressBar) -> Result<bool> {
     let (settings, has, needed) = (table.settings(), source.state_width(), table.state_width() as u64);
     if has == 0 || settings.dtype == DType::Int8 {
         return Ok(false);

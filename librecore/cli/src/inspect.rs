@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use clap::Args;
-use recore_engine::{Catalog, Checkpoint, Place, Saved, Settings, Snapshot};
+use recore_engine::{Catalog, Checkpoint, CheckpointReader, SavedTableReader, Settings, ShardId};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -61,9 +61,9 @@ impl Inspect {
         if self.json {
             return print_json(&catalog, snapshot?.as_ref());
         }
-        if let Some(Place { index, count: count @ 2.. }) = catalog.shard.as_ref().map(|shard| shard.place) {
+        if let Some(ShardId { index, count: count @ 2.. }) = catalog.shard.as_ref().map(|shard| shard.id) {
             let aside =
-                if catalog.aside.is_empty() { "" } else { " It also has rows that it saved by itself." };
+                if catalog.prepared.is_empty() { "" } else { " It also has rows that it saved by itself." };
             say(format!("This is shard {index} of {count}.{aside}"))?;
         }
         // The list comes even if the head is damaged: it shows what there is to roll back to.
@@ -74,13 +74,13 @@ impl Inspect {
     }
 }
 
-fn print_json(catalog: &Catalog, snapshot: Option<&Snapshot>) -> Result<()> {
+fn print_json(catalog: &Catalog, snapshot: Option<&CheckpointReader>) -> Result<()> {
     let report = Report {
         keep: catalog.keep,
         head: catalog.head,
         checkpoints: catalog.checkpoints.iter().map(CheckpointReport::new).collect(),
         checkpoint: snapshot.map(|it| it.checkpoint().id),
-        tables: snapshot.into_iter().flat_map(Snapshot::tables).map(TableReport::new).collect(),
+        tables: snapshot.into_iter().flat_map(CheckpointReader::tables).map(TableReport::new).collect(),
     };
     say(one_line(&serde_json::to_string(&report)?))
 }
@@ -98,7 +98,7 @@ fn print_checkpoints(catalog: &Catalog) -> Result<()> {
     columns(["CHECKPOINT", "NAME", "TIME", "METADATA"], rows)
 }
 
-fn print_tables(snapshot: &Snapshot) -> Result<()> {
+fn print_tables(snapshot: &CheckpointReader) -> Result<()> {
     let row = |it: TableReport| {
         let settings = serde_json::json!(it.settings);
         let word = |value: &serde_json::Value| value.as_str().unwrap_or("?").to_owned();
@@ -125,7 +125,7 @@ impl<'a> CheckpointReport<'a> {
 }
 
 impl<'a> TableReport<'a> {
-    fn new(table: Saved<'a>) -> Self {
+    fn new(table: SavedTableReader<'a>) -> Self {
         let (it, rows, live_bytes) = (table.description(), table.row_count(), table.live_bytes());
         Self {
             name: &it.name,

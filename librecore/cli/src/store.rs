@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use recore_common::{Result, Workers};
-use recore_engine::{Catalog, Directory, Engine, Kernels, LocalDisk, Snapshot, check_not_of_shards};
+use recore_engine::{
+    Catalog, CheckpointReader, DirectoryOptions, Engine, Exec, LocalDisk, check_not_of_shards,
+};
 
 /// A store to read. It may have a writer.
 #[derive(Args)]
@@ -20,18 +22,18 @@ pub struct Reading {
 impl Reading {
     pub fn catalog(&self) -> Result<Catalog> {
         check_not_of_shards(&self.path)?;
-        Snapshot::list(LocalDisk::new(&self.path))
+        CheckpointReader::list(LocalDisk::new(&self.path))
     }
 
     /// As `snapshot`, for work that would silently miss other shards' rows.
-    pub fn whole_snapshot(&self) -> Result<Snapshot> {
-        self.catalog()?.check_whole(self.path.display())?;
+    pub fn whole_snapshot(&self) -> Result<CheckpointReader> {
+        self.catalog()?.check_unsharded(self.path.display())?;
         self.snapshot()
     }
 
     /// The checkpoint that was asked for, or else the head.
-    pub fn snapshot(&self) -> Result<Snapshot> {
-        Snapshot::open(LocalDisk::new(&self.path), self.checkpoint.as_deref())
+    pub fn snapshot(&self) -> Result<CheckpointReader> {
+        CheckpointReader::open(LocalDisk::new(&self.path), self.checkpoint.as_deref())
     }
 }
 
@@ -58,20 +60,24 @@ impl Writing {
     pub fn open(&self, create: bool, keep: Option<u32>) -> Result<Engine> {
         check_not_of_shards(&self.path)?;
         let index_on_ssd = self.index == IndexPlace::Ssd;
-        let directory =
-            Directory { create, keep, index_on_ssd, ..Directory::new(LocalDisk::new(&self.path)) };
-        Engine::open(workers()?, Some(self.memory), Kernels::chosen()?, directory)
+        let directory = DirectoryOptions {
+            create,
+            keep,
+            index_on_ssd,
+            ..DirectoryOptions::new(LocalDisk::new(&self.path))
+        };
+        Engine::new(exec()?, Some(self.memory), Some(directory))
     }
 }
 
 /// An empty store without a directory.
 pub fn in_memory() -> Result<Engine> {
-    Ok(Engine::new(workers()?, None, Kernels::chosen()?))
+    Engine::new(exec()?, None, None)
 }
 
-fn workers() -> Result<Arc<Workers>> {
+fn exec() -> Result<Exec> {
     // The disk sets the pace, so more would only take cores from a trainer.
-    Workers::new(recore_common::cores().min(8)).map(Arc::new)
+    Workers::new(recore_common::cores().min(8)).map(Arc::new).and_then(Exec::new)
 }
 
 fn budget(size: &str) -> Result<u64, &'static str> {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use clap::Args;
 use recore_common::Error;
-use recore_engine::{Checkpoint, LocalDisk, Snapshot};
+use recore_engine::{Checkpoint, CheckpointReader, LocalDisk};
 
 use crate::store::Reading;
 use crate::terminal::{count, progress, say};
@@ -48,7 +48,7 @@ impl Verify {
     }
 
     fn check(&self, Checkpoint { id, uid, .. }: &Checkpoint, findings: &mut Findings) -> Result<()> {
-        match Snapshot::open(LocalDisk::new(&self.store.path), Some(uid)) {
+        match CheckpointReader::open(LocalDisk::new(&self.store.path), Some(uid)) {
             Ok(snapshot) => {
                 let bar = progress("verifying", snapshot.segment_bytes());
                 let faults =

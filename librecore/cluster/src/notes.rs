@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Result, error};
-use recore_engine::{Catalog, Place, Shard, random};
+use recore_common::{Result, error, random};
+use recore_engine::{Catalog, ShardEntry, ShardId};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::{Outcome, Rollback};
@@ -56,22 +56,22 @@ impl Notes {
 
     /// `None` for a store that no server has had.
     pub fn of(catalog: &Catalog) -> Result<Option<Self>> {
-        let parse = |shard: &Shard| {
-            let notes = Self::deserialize(&shard.notes).ok().filter(|notes| notes.place() == shard.place);
+        let parse = |shard: &ShardEntry| {
+            let notes = Self::deserialize(&shard.metadata).ok().filter(|notes| notes.place() == shard.id);
             notes.ok_or_else(|| error!(Damaged, "the catalog's notes on its shard are malformed"))
         };
         catalog.shard.as_ref().map(parse).transpose()
     }
 
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> ShardId {
         let index = self.members.iter().position(|&id| id == self.id);
-        index.map_or(Place::ALONE, |index| Place { index, count: self.members.len() })
+        index.map_or(ShardId::ALONE, |index| ShardId { index, count: self.members.len() })
     }
 
-    pub fn to_shard(&self) -> Shard {
-        Shard {
-            place: self.place(),
-            notes: serde_json::to_value(self).expect("its keys are text or numbers"),
+    pub fn to_shard(&self) -> ShardEntry {
+        ShardEntry {
+            id: self.place(),
+            metadata: serde_json::to_value(self).expect("its keys are text or numbers"),
         }
     }
 }

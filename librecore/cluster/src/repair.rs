@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use recore_common::{Result, bail, error, require};
+use recore_common::{Result, bail, error, random, require};
 use recore_engine::{
-    Catalog, LocalDisk, PARTITIONS, Repair, Repaired, Snapshot, check_not_of_shards, random, shard_of,
+    Catalog, CheckpointReader, LocalDisk, PARTITIONS, Repair, Repaired, check_not_of_shards, shard_of,
 };
 use serde::Serialize;
 
@@ -91,7 +91,7 @@ fn partitions(repair: &Repair) -> Result<Option<(usize, usize, u32)>> {
 
 /// Gives the directory its place in the sibling's store, and that store's list of checkpoints and head.
 fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
-    let theirs = Snapshot::list(LocalDisk::new(sibling))?;
+    let theirs = CheckpointReader::list(LocalDisk::new(sibling))?;
     let other = Notes::of(&theirs)?.filter(|notes| notes.members.len() > 1);
     let not_a_shard = || error!(InvalidArgument, "{} is no shard of a store", sibling.display());
     let other = other.ok_or_else(not_a_shard)?;
@@ -129,7 +129,7 @@ fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
     let head = checkpoints.iter().map(|it| it.id).rfind(|&id| Some(id) <= theirs.head);
     let head = head.or(checkpoints.last().map(|it| it.id));
     let catalog: &mut Catalog = &mut repair.catalog;
-    (catalog.checkpoints, catalog.aside, catalog.head, catalog.keep) =
+    (catalog.checkpoints, catalog.prepared, catalog.head, catalog.keep) =
         (checkpoints, aside, head, theirs.keep);
     catalog.shard = Some(notes.to_shard());
     Ok(theirs.head)

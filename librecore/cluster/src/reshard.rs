@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{
-    Assembly, Catalog, Checkpoint, Description, Dropped, Label, LocalDisk, PARTITIONS, Records, Snapshot,
-    check_not_of_shards,
+    Catalog, Checkpoint, CheckpointReader, Description, DropCounts, Label, LocalDisk, PARTITIONS, RecordKind,
+    StoreBuilder, check_not_of_shards,
 };
 
 use crate::notes::Notes;
@@ -34,35 +34,37 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
     if let Some(stopped) = stopped {
         let open = |source: &Source| {
             let uid = source.notes.resume.as_ref().or(catalog.head().map(|it| &it.uid));
-            Snapshot::open(LocalDisk::new(source.path), uid.map(String::as_str))
+            CheckpointReader::open(LocalDisk::new(source.path), uid.map(String::as_str))
         };
         kept.insert(stopped.id, (stopped, sources.iter().map(open).collect::<Result<_>>()?));
     }
     for other in &catalog.checkpoints {
-        let open = |source: &Source| Snapshot::open(LocalDisk::new(source.path), Some(&other.uid));
+        let open = |source: &Source| CheckpointReader::open(LocalDisk::new(source.path), Some(&other.uid));
         match sources.iter().map(open).collect() {
             // A running server has just dropped it, or a directory is from before it.
             Err(Error { status: Status::NotFound, .. }) if other.id != head.id => {}
             snapshots => _ = kept.insert(other.id, (other.clone(), snapshots?)),
         }
     }
-    let (checkpoints, snapshots): (Vec<Checkpoint>, Vec<Vec<Snapshot>>) = kept.into_values().unzip();
-    let joined = |shards: &Vec<Snapshot>| join_tables(shards.iter().map(Snapshot::descriptions).collect());
+    let (checkpoints, snapshots): (Vec<Checkpoint>, Vec<Vec<CheckpointReader>>) = kept.into_values().unzip();
+    let joined = |shards: &Vec<CheckpointReader>| {
+        join_tables(shards.iter().map(CheckpointReader::descriptions).collect())
+    };
     let mut tables = snapshots.iter().map(joined).collect::<Result<Vec<_>>>()?;
 
     let mut assemblies = Vec::new();
     for path in targets {
-        assemblies.push(Assembly::with_tables(LocalDisk::new(path), tables.clone())?);
+        assemblies.push(StoreBuilder::with_tables(LocalDisk::new(path), tables.clone())?);
         // Shards' counts are summed, so only the first has them.
-        tables.iter_mut().flatten().for_each(|table| table.dropped = Dropped::default());
+        tables.iter_mut().flatten().for_each(|table| table.dropped = DropCounts::default());
     }
     for source in 0..sources.len() {
         let own = Vec::from_iter(snapshots.iter().map(|shards| &shards[source]));
-        Assembly::deal(&mut assemblies, &own).map_err(|cause| name_damaged(cause, &own))?;
+        StoreBuilder::distribute(&mut assemblies, &own).map_err(|cause| name_damaged(cause, &own))?;
     }
 
     (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id + u64::from(has_stopped));
-    (catalog.checkpoints, catalog.aside) = (checkpoints, Vec::new());
+    (catalog.checkpoints, catalog.prepared) = (checkpoints, Vec::new());
     let mut all: Vec<Notes> = targets.iter().map(|_| Notes::new()).collect();
     let members: Vec<u64> = all.iter().map(|notes| notes.id).collect();
     // Shard 0 comes last: until it is there, the others are no store.
@@ -76,13 +78,13 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
 
 /// Whether the directory's server has changes that no file holds, or had when it was killed.
 pub fn has_unsaved_changes(path: &Path) -> bool {
-    let notes = Snapshot::list(LocalDisk::new(path)).and_then(|catalog| Notes::of(&catalog));
+    let notes = CheckpointReader::list(LocalDisk::new(path)).and_then(|catalog| Notes::of(&catalog));
     notes.is_ok_and(|notes| notes.is_some_and(|it| it.has_unsaved_changes))
 }
 
-fn name_damaged(cause: Error, snapshots: &[&Snapshot]) -> Error {
-    let is_damaged = |it: &&&Snapshot| {
-        it.tables().any(|table| Records::ALL.iter().any(|&kind| table.records(kind, |_| Ok(())).is_err()))
+fn name_damaged(cause: Error, snapshots: &[&CheckpointReader]) -> Error {
+    let is_damaged = |it: &&&CheckpointReader| {
+        it.tables().any(|table| RecordKind::ALL.iter().any(|&kind| table.records(kind, |_| Ok(())).is_err()))
     };
     match cause {
         Error { status: Status::Damaged, .. } => {
@@ -99,7 +101,7 @@ fn name_damaged(cause: Error, snapshots: &[&Snapshot]) -> Error {
 fn in_order(paths: &[PathBuf]) -> Result<Vec<Source<'_>>> {
     let mut sources = Vec::new();
     for path in paths {
-        let catalog = Snapshot::list(LocalDisk::new(path))
+        let catalog = CheckpointReader::list(LocalDisk::new(path))
             .map_err(|it| check_not_of_shards(path).err().unwrap_or(it))?;
         sources.push(Source { path, notes: Notes::of(&catalog)?.unwrap_or_else(Notes::new), catalog });
     }
@@ -155,7 +157,7 @@ pub fn join_tables(mut shards: Vec<Vec<Description>>) -> Result<Vec<Description>
         tables
             .iter_mut()
             .find(|table| table.name == other.name)
-            .map_or(Ok(()), |table| table.absorb(other))?;
+            .map_or(Ok(()), |table| table.merge(other))?;
     }
     Ok(tables)
 }

@@ -59,28 +59,22 @@ impl StreamingWriter {
         Self { bypasses_cache: bypasses_cache && cfg!(target_arch = "x86_64"), simd }
     }
 
+    /// As it was made, on x86-64.
+    #[inline(always)]
+    pub fn bypasses_cache(&self) -> bool {
+        self.bypasses_cache
+    }
+
     /// Copies a short row. It bypasses the cache if it is a multiple of 64 bytes long, and aligned to 16.
     #[inline(always)]
     pub fn copy_row(&self, target: &mut [f32], source: &[f32]) {
         assert!(target.len() == source.len());
-        // SAFETY: the lengths are equal, and a shared and an exclusive slice cannot overlap.
-        unsafe { self.copy_row_from(target, source.as_ptr()) }
-    }
-
-    /// As `copy_row`. It makes no reference to the source, which a seqlock's writer may be changing.
-    ///
-    /// # Safety
-    /// `source` is readable for `target.len()` floats, which lie outside `target`.
-    #[inline(always)]
-    pub unsafe fn copy_row_from(&self, target: &mut [f32], source: *const f32) {
-        let (len, bytes, to) = (target.len(), size_of_val(target), target.as_mut_ptr());
-        // SAFETY: the caller's promise, and what `stream` needs is checked.
-        unsafe {
-            if self.bypasses_cache && bytes.is_multiple_of(CACHE_LINE) && to.addr().is_multiple_of(16) {
-                self.stream(to.cast(), source.cast(), bytes, |_| ());
-            } else {
-                copy_nonoverlapping(source, to, len);
-            }
+        let (bytes, to) = (size_of_val(target), target.as_mut_ptr());
+        if self.bypasses_cache && bytes.is_multiple_of(CACHE_LINE) && to.addr().is_multiple_of(16) {
+            // SAFETY: the lengths are equal, the slices cannot overlap, and what `stream` needs is checked.
+            unsafe { self.stream(to.cast(), source.as_ptr().cast(), bytes, |_| ()) }
+        } else {
+            target.copy_from_slice(source);
         }
     }
 

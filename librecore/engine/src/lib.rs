@@ -1,75 +1,57 @@
 //! Embedding tables, in memory and on disk. Knows no socket and no GPU.
 //!
-//! An [`Engine`] holds [`Table`]s and runs calls on them. Every call checks its arguments, reads its cold
-//! rows and reserves its memory before it changes a row, so a refused call changes nothing.
+//! An [`Engine`] is the [`Backend`] whose rows are in this process. Every call checks its arguments, reads its
+//! cold rows and reserves its memory before it changes a row, so a refused call changes nothing.
+//!
+//! The modules are listed from the lowest layer up, and each imports only those before it.
 
-mod accumulate;
-mod block;
-mod change;
-mod checkpoint;
-mod configure;
-mod description;
-mod engine;
-mod gradients;
-mod groups;
-mod home;
-mod index;
-mod init;
-mod keras;
-mod kernels;
-mod keys;
-mod lifetime;
-mod lookup;
-mod matrix;
-mod memory;
-mod merge;
-mod norm;
-mod optimizer;
-mod piece;
-mod reader;
-mod rows;
-mod rule;
-mod scan;
+mod util;
+
 mod schema;
-mod settings;
-mod shard;
+
+mod batch;
+mod optim;
+
+mod index;
 mod storage;
-mod store;
-mod sync;
+
+mod backend;
+mod memtable;
+mod resources;
+
+mod cold;
+mod scan;
+
 mod table;
-mod threads;
-mod tier;
-mod tiles;
-mod update;
-mod write;
 
-use recore_common::workers;
+mod ops;
 
-pub use checkpoint::{Assembly, Directory, DirectoryStats, Repair, Repaired, Saved, SavedRows, Snapshot};
-pub use description::Description;
-pub use engine::Engine;
-pub use gradients::{Batch, Gradients, admit};
-pub use index::mix;
-pub use init::Init;
-pub use kernels::Kernels;
-pub use kernels::convert::{DType, Format, Rounding};
-pub use kernels::math::{add_scaled, set_scaled};
-pub use keys::{Bags, Keys, MAX_KEYS, Pooling};
-pub use lifetime::Dropped;
-pub use lookup::{Lookup, Missing};
-pub use matrix::{Matrix, MatrixMut};
-pub use memory::{Buffer, with_room};
-pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
-pub use piece::Outputs;
-pub use scan::{Position, Scan, Scanned};
-pub use schema::{Inherits, Offer, OptimizerStep, Schema, is_default};
-pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};
-pub use shard::{PARTITIONS, Place, Shard, check_not_of_shards, shard_of};
-pub use storage::{
-    Access, Catalog, Checkpoint, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, Reads, Records, Request,
-    Ring, random,
+mod db;
+
+#[cfg(test)]
+#[path = "../tests/loom/mod.rs"]
+mod loom_tests;
+
+pub use backend::{Backend, Checkpoints, JsonObject, ScanCursor, Shards, TableWriter};
+pub use batch::{
+    Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
+    Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_mask,
+    check_norm_order, count_keys, discard_pending, pending_norm, read_pending, scale_pending, terms_of,
+    use_pending,
 };
-pub use store::{Backend, Embedded, Options, Writer, parse_bytes};
-pub use table::{Table, TableStats};
-pub use update::Step;
-pub use write::Write;
+pub use db::{Directory, DirectoryOptions, DirectoryStats, Engine, Options, parse_bytes};
+pub use scan::Scan;
+pub use schema::{
+    Adagrad, Adam, Description, DropCounts, Evict, Ftrl, Inherits, Init, MAX_WIDTH, NonFinite, Offer,
+    Optimizer, OptimizerStep, PARTITIONS, RmsProp, Schema, SchemaEdit, Settings, Sgd, ShardId, TableStats,
+    shard_of, table_replaced,
+};
+pub use storage::{
+    Catalog, Checkpoint, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, OpenMode,
+    ReadRequest, Reads, RecordKind, Repair, Repaired, Ring, SavedRows, SavedTableReader, ShardEntry,
+    StoreBuilder, check_not_of_shards,
+};
+pub use util::{
+    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, try_filled,
+    try_with_capacity,
+};

@@ -2,60 +2,30 @@
 
 use std::sync::Arc;
 
-use recore_common::{Result, bail, require};
-use serde::{Deserialize, Serialize};
+use recore_common::{Result, require};
 
-use crate::index::Hash;
-use crate::rows::Rows;
-use crate::tier::Purpose;
-use crate::{Engine, Keys, Lookup, MatrixMut, Missing, Table};
-
-/// Where a scan goes on from. The default is the beginning.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Position {
-    /// The shards before this one are done.
-    pub shard: usize,
-    /// In the index. It keeps its meaning when segments split.
-    at: u32,
-    /// Part of the index's salt, without which `at` means nothing.
-    order: Option<u16>,
-}
-
-impl Position {
-    /// The beginning of a shard.
-    pub fn of_shard(shard: usize) -> Self {
-        Self { shard, ..Self::default() }
-    }
-}
-
-/// Where a scan finds a table's rows.
-pub trait Scanned {
-    /// Appends some thousands of keys at most, and returns the position after them unless it is the end.
-    fn list_keys(&self, table: &Table, from: Position, keys: &mut Vec<u64>) -> Result<Option<Position>>;
-
-    /// A lookup that counts as no use of its rows, so that cold ones stay cold.
-    fn look(&self, parts: Vec<Lookup>) -> Result<()>;
-}
+use crate::backend::{Backend, ScanCursor};
+use crate::batch::{Keys, Lookup, MatrixMut, Missing, TableHandle};
 
 /// A walk through a table, in no particular order.
 ///
 /// It gives once every key that has a row throughout, and at most once those that come or go meanwhile.
 pub struct Scan {
-    table: Arc<Table>,
-    position: Option<Position>,
+    table: Arc<TableHandle>,
+    cursor: Option<ScanCursor>,
     listed: Vec<u64>,
 }
 
 impl Scan {
     /// Starts at the beginning.
-    pub fn new(table: Arc<Table>) -> Self {
-        Self { table, position: Some(Position::default()), listed: Vec::new() }
+    pub fn new(table: Arc<TableHandle>) -> Self {
+        Self { table, cursor: Some(ScanCursor::default()), listed: Vec::new() }
     }
 
     /// Fills the buffers from the front, and returns how many rows that was: zero only at the end.
     pub fn next(
         &mut self,
-        store: &(impl Scanned + ?Sized),
+        store: &dyn Backend,
         keys: &mut [u64],
         rows: &mut [f32],
         mut state: Option<&mut [f32]>,
@@ -63,8 +33,8 @@ impl Scan {
         require!(!keys.is_empty(), "a scan needs room for at least one key");
         let (width, state_width) = (self.table.width(), self.table.state_width());
         loop {
-            while let Some(position) = self.position.filter(|_| self.listed.len() < keys.len()) {
-                self.position = store.list_keys(&self.table, position, &mut self.listed)?;
+            while let Some(cursor) = self.cursor.filter(|_| self.listed.len() < keys.len()) {
+                self.cursor = store.list_keys(&self.table, cursor, &mut self.listed)?;
             }
             let count = self.listed.len().min(keys.len());
             let batch = &self.listed[self.listed.len() - count..];
@@ -77,7 +47,8 @@ impl Scan {
                     MatrixMut::new("state", state, (keys.len(), state_width))?.take_rows(count),
                 )?;
             }
-            store.look(vec![lookup.with_found(&mut found)?])?;
+            lookup.is_scan = true;
+            store.lookup(vec![lookup.with_found(&mut found)?])?;
 
             // Close the gaps of rows that were deleted after they were listed.
             let mut kept = 0;
@@ -96,38 +67,5 @@ impl Scan {
                 return Ok(kept);
             }
         }
-    }
-}
-
-impl Scanned for Engine {
-    fn look(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.lookup_for(Purpose::Look, parts)
-    }
-
-    fn list_keys(&self, table: &Table, from: Position, keys: &mut Vec<u64>) -> Result<Option<Position>> {
-        let order = Some(table.salt as u16);
-        if from.order.is_some() && from.order != order {
-            let name = table.name();
-            bail!(Unavailable, "table {name:?} was reopened during the scan; start again");
-        }
-        let (_pass, contents) = (self.enter(), table.contents()?);
-        let end = contents.read().unwrap().keys_from(from.at, keys)?;
-        Ok(end.map(|at| Position { at, order, ..from }))
-    }
-}
-
-impl Rows {
-    /// Appends the keys of some positions from `start` on, once each, and returns the position after them.
-    pub(crate) fn keys_from(&self, start: u32, listed: &mut Vec<u64>) -> Result<Option<u32>> {
-        let mut keys = Vec::new();
-        let mut end = self.index.keys_from(start, &mut keys);
-        if !self.cold.is_unused() {
-            end = self.cold.keys_from(start, end, &mut keys)?;
-            keys.retain(|&key| end.is_none_or(|end| Hash::new(key, self.index.salt()).position() < end));
-            keys.sort_unstable();
-            keys.dedup();
-        }
-        listed.append(&mut keys);
-        Ok(end)
     }
 }

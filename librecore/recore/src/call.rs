@@ -1,7 +1,7 @@
 //! One call on any number of a store's tables.
 
 use recore_common::Result;
-use recore_engine::{Backend, Gradients, Lookup, Write};
+use recore_engine::{Backend, Gradients, Lookup, Mutation, Write, accumulate};
 
 /// It borrows its inputs for `'i` and its outputs for `'o`.
 pub enum Call<'i, 'o> {
@@ -15,9 +15,13 @@ impl<'o> Call<'_, 'o> {
     pub fn run(self, backend: &dyn Backend) -> Result<()> {
         match self {
             Self::Read(parts) => backend.lookup(parts),
-            Self::Write(parts) => backend.write(parts),
-            Self::Update(parts) => backend.update(parts),
-            Self::Accumulate(parts) => backend.accumulate(parts),
+            Self::Write(parts) => backend.apply(Mutation::Write(parts)).map(drop),
+            Self::Update(parts) => backend.apply(Mutation::Update(parts)).map(drop),
+            Self::Accumulate(parts) => {
+                backend.check_writable()?;
+                // The other ranks must hear of a gradient that is not finite, so a rank keeps it for the step.
+                accumulate(backend.exec(), parts, backend.shards().is_some_and(|it| it.is_rank()))
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Result, error, interrupt, require};
-use recore_engine::{Backend, Checkpoint, Label, LocalDisk, Snapshot};
+use recore_engine::{Checkpoint, CheckpointReader, Checkpoints, Label, LocalDisk};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -36,7 +36,7 @@ pub struct Listing {
 }
 
 pub fn list_at(path: &str) -> Result<Listing> {
-    let catalog = Snapshot::list(LocalDisk::new(path))?;
+    let catalog = CheckpointReader::list(LocalDisk::new(path))?;
     Ok(Listing {
         head: catalog.head,
         checkpoints: catalog.checkpoints.into_iter().map(Listed::from).collect(),
@@ -61,12 +61,12 @@ impl Store {
     /// Returns once the checkpoint's instant has passed. It holds the calls made before, and none after.
     pub fn start_checkpoint(&self, label: Label) -> Result<(Arc<Future>, Listed)> {
         let span = Span::always(Layer::Binding, "checkpoint");
-        self.enter()?.check_can_checkpoint()?;
+        self.enter()?.checkpoints()?.check_can_take()?;
         let ((begun, instant), backend) = (channel(), self.backend.clone());
         let context = span.context();
         let future = self.checkpoints.submit(move || {
             Span::resume(context, Layer::Client, "queue")
-                .around(|| backend.checkpoint(label, &mut |new| _ = begun.send(new)))
+                .around(|| backend.checkpoints()?.take(label, &mut |new| _ = begun.send(new)))
         })?;
         let checkpoint = loop {
             match instant.recv_timeout(interrupt::INTERVAL) {
@@ -80,9 +80,9 @@ impl Store {
             }
         };
         // The background thread reports any failure, when it meets the same.
-        let backend = self.backend.clone();
+        let engine = self.engine.clone();
         self.checkpoints.submit(move || {
-            _ = backend.engine().compact_after_checkpoint();
+            _ = engine.map(|engine| engine.directory()?.compact_after_checkpoint());
             Ok(())
         })?;
         Ok((future, checkpoint.into()))
@@ -91,18 +91,18 @@ impl Store {
     /// Those that are complete, oldest first.
     pub fn list_checkpoints(&self) -> Result<Vec<Listed>> {
         self.check_open()?;
-        Ok(self.backend.checkpoints()?.into_iter().map(Listed::from).collect())
+        Ok(self.backend.checkpoints()?.catalog()?.checkpoints.into_iter().map(Listed::from).collect())
     }
 
     pub fn current_checkpoint(&self) -> Result<Option<Listed>> {
         self.check_open()?;
-        Ok(self.backend.current_checkpoint()?.map(Listed::from))
+        Ok(self.backend.checkpoints().map_or(Ok(None), |it| it.current())?.map(Listed::from))
     }
 
-    /// The backend, once the calls and checkpoints made so far have ended.
-    fn settled(&self) -> Result<&dyn Backend> {
+    /// Once the calls and checkpoints made so far have ended.
+    fn settled(&self) -> Result<&dyn Checkpoints> {
         self.drain(&self.checkpoints)?;
-        self.enter()
+        self.enter()?.checkpoints()
     }
 
     pub fn roll_back(&self, which: &str) -> Result<()> {
@@ -110,16 +110,16 @@ impl Store {
     }
 
     pub fn refresh(&self) -> Result<bool> {
-        self.enter()?.refresh()
+        self.enter()?.checkpoints()?.refresh()
     }
 
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
-        self.settled()?.drop_checkpoint(which)
+        self.settled()?.remove(which)
     }
 
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {
         require!(!path.is_empty(), "the path to copy to is empty");
-        self.settled()?.copy_checkpoint(which, LocalDisk::new(path))
+        self.settled()?.copy(which, LocalDisk::new(path))
     }
 
     pub fn compact(&self) -> Result<()> {

@@ -1,20 +1,23 @@
 //! What a framework's layer and optimizer give a table that has no settings of its own.
 
 use recore_common::{Result, bail, require};
-use recore_engine::{Adam, Backend, Offer, Optimizer, OptimizerStep, Table};
+use recore_engine::{
+    Adam, Backend, Mutation, Offer, Optimizer, OptimizerStep, SchemaEdit, Shards, TableHandle,
+};
 
 /// Says whether the table inherits its optimizer. It is called at every step, so it asks no server unless the
 /// offer would change something.
-pub fn take(store: &dyn Backend, table: &Table, mut offer: Offer) -> Result<bool> {
+pub fn take(store: &dyn Backend, table: &TableHandle, mut offer: Offer) -> Result<bool> {
     if let Some(step) = offer.step.filter(|_| table.schema().inherits.optimizer) {
         judge(store, table, step, &mut offer)?;
     }
-    let changes = |offer| table.schema().offered(table.name(), offer).map(|it| it != table.schema());
-    if offer.init.is_some() && changes(offer)? && store.row_count(table)? > 0 {
+    let changes =
+        |offer| table.schema().edited(table.name(), &SchemaEdit::Offer(offer)).map(|it| it != table.schema());
+    if offer.init.is_some() && changes(offer)? && store.table_stats(table)?.rows > 0 {
         offer.init = None;
     }
     if changes(offer)? {
-        store.configure(table, &|old| old.offered(table.name(), offer))?;
+        store.apply(Mutation::Configure(table, SchemaEdit::Offer(offer)))?;
     }
     if let Some(step) = offer.step {
         table.schedule(
@@ -28,7 +31,7 @@ pub fn take(store: &dyn Backend, table: &Table, mut offer: Offer) -> Result<bool
 }
 
 /// Works out whether the optimizer is new to the table, and whether the table's state is that optimizer's.
-fn judge(store: &dyn Backend, table: &Table, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
+fn judge(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
     let (name, last) = (table.name(), table.last_followed().filter(|last| last.id == step.id));
     offer.again = last.is_some();
     let Some(rule) = &mut offer.optimizer else {
@@ -48,7 +51,12 @@ fn judge(store: &dyn Backend, table: &Table, step: OptimizerStep, offer: &mut Of
     if !is_next {
         let seen = store.describe(table)?.optimizer_steps();
         // Other clients may be training it, each with an optimizer of its own.
-        if store.writers(table)?.iter().all(|it| !it.is_connected || Some(it.client) == store.client()) {
+        let is_alone = |shards: &dyn Shards| {
+            shards
+                .writers(table)
+                .map(|all| all.iter().all(|it| !it.is_connected || it.client == shards.client_id()))
+        };
+        if store.shards().map_or(Ok(true), is_alone)? {
             offer.restart = step.number == 0 && seen > 0;
             let goes_on = !offer.restart && matches!(table.settings().optimizer, Optimizer::Adam(_));
             offset = Some(step.number.wrapping_sub(if goes_on { seen } else { 0 }) as i64);

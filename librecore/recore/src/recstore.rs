@@ -29,7 +29,7 @@ pub fn shared() -> Result<Shared> {
     crate::tracing::prepare()?;
     let home = || default::find(default::NAME).and_then(|store| store.enter().map(|_| store.backend.clone()));
     let client = Arc::new(Client::for_operators(home, registry::workers(Options::default().threads())?)?);
-    Ok(shared.insert(Shared { store: Store::new(NAME.into(), client.clone(), true)?, client }).clone())
+    Ok(shared.insert(Shared { store: Store::new(NAME.into(), client.clone(), None)?, client }).clone())
 }
 
 pub fn set_server(host: &str, port: Option<u16>) -> Result<()> {
@@ -46,7 +46,7 @@ pub fn table(width: usize) -> Result<Table> {
         (shared()?, Settings { optimizer: DEFAULT_OPTIMIZER, ..Settings::default() });
     if client.has_servers() {
         let name = format!("{width}/{TABLE}");
-        let is_registered = store.backend.engine().table(&name).is_some();
+        let is_registered = store.backend.tables().get(&name).is_some();
         return if is_registered {
             store.table(&name)
         } else {

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use recore_cluster::{Client, JsonObject};
 use recore_common::trace::{self, Layer, MemoryGauge, Span};
 use recore_common::{Error, Future, Queue, Result, bail, error, interrupt, require};
-use recore_engine::{self as engine, Backend, Description, Embedded, Offer, Options, Schema};
+use recore_engine::{
+    Backend, Description, Directory, Engine, Mutation, Offer, Options, Schema, SchemaEdit, TableHandle,
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -16,7 +18,8 @@ use crate::{exit, offer, registry};
 pub struct Store {
     name: String,
     pub(crate) backend: Arc<dyn Backend>,
-    is_remote: bool,
+    /// The backend, if its rows are in this process.
+    pub(crate) engine: Option<Arc<Engine>>,
     queue: Queue,
     /// Apart from the calls, which go on while one is written.
     pub(crate) checkpoints: Queue,
@@ -29,7 +32,7 @@ pub struct Store {
 #[derive(Clone)]
 pub struct Table {
     pub store: Arc<Store>,
-    pub local: Arc<engine::Table>,
+    pub local: Arc<TableHandle>,
 }
 
 impl Store {
@@ -37,21 +40,24 @@ impl Store {
         let name = take_name(&mut options)?;
         let options: Options = serde_json::from_value(options.into())
             .map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))?;
-        Self::new(name, Arc::new(Embedded::open(&options, registry::workers(options.threads())?)?), false)
+        let engine = Arc::new(Engine::open(&options, registry::workers(options.threads())?)?);
+        Self::new(name, engine.clone(), Some(engine))
     }
 
     pub fn connect(mut options: JsonObject) -> Result<Arc<Self>> {
         let (name, workers) = (take_name(&mut options)?, registry::workers(Options::default().threads())?);
         if options.get("transport").is_some_and(|transport| transport == "grpc") {
-            return Self::new(name, Arc::new(recore_recstore::Client::connect(options, workers)?), true);
+            return Self::new(name, Arc::new(recore_recstore::Client::connect(options, workers)?), None);
         }
-        Self::new(name, Arc::new(Client::connect(options, workers)?), true)
+        Self::new(name, Arc::new(Client::connect(options, workers)?), None)
     }
 
-    pub fn new(name: String, backend: Arc<dyn Backend>, is_remote: bool) -> Result<Arc<Self>> {
-        let (watched, label) = (backend.clone(), name.clone());
+    pub fn new(name: String, backend: Arc<dyn Backend>, engine: Option<Arc<Engine>>) -> Result<Arc<Self>> {
+        let (watched, label, is_local) = (backend.clone(), name.clone(), engine.is_some());
         let watch = MemoryGauge::new(move || {
-            let mut shards = watched.engine().check_open().and_then(|()| watched.memory())?;
+            watched.tables().check_open()?;
+            let mut shards = watched.shards().map_or_else(Vec::new, |it| it.poll_stats());
+            shards.extend(is_local.then(|| watched.stats()).transpose()?);
             for stats in &mut shards {
                 let label = stats.get("path").cloned().unwrap_or(label.as_str().into());
                 stats.entry("store").or_insert(label);
@@ -62,7 +68,7 @@ impl Store {
             watch,
             name,
             backend,
-            is_remote,
+            engine,
             queue: Queue::default(),
             checkpoints: Queue::default(),
             closed: AtomicBool::new(false),
@@ -97,7 +103,7 @@ impl Store {
 
     /// Only a wait for servers may be interrupted.
     pub(crate) fn check_interrupt(&self) -> Result<()> {
-        if self.is_remote { interrupt::check() } else { Ok(()) }
+        if self.engine.is_none() { interrupt::check() } else { Ok(()) }
     }
 
     pub fn run(&self, call: Call) -> Result<()> {
@@ -119,8 +125,8 @@ impl Store {
         self.queue.submit(move || {
             let span = Span::resume(context, Layer::Client, "queue");
             // It was made before any failure was known, so it must not pass for a second try.
-            if changes {
-                backend.check_finished()?;
+            if let Some(shards) = backend.shards().filter(|_| changes) {
+                shards.check_finished()?;
             }
             span.around(|| call.run(&*backend).and_then(|()| then()))
         })
@@ -130,7 +136,9 @@ impl Store {
         self.check_open()?;
         self.drain(&self.queue).and_then(|()| self.drain(&self.checkpoints))?;
         let calls = self.queue.flush();
-        calls.and(self.checkpoints.flush()).and_then(|()| self.backend.flush())
+        calls
+            .and(self.checkpoints.flush())
+            .and_then(|()| self.backend.shards().map_or(Ok(()), |it| it.flush()))
     }
 
     /// Finishes the asynchronous calls, checkpoints any changes if it `saves`, and frees the tables. If that
@@ -148,16 +156,20 @@ impl Store {
         self.queue.flush().and(self.checkpoints.flush())
     }
 
+    fn written_directory(&self) -> Option<&Directory> {
+        self.engine.as_ref().filter(|engine| engine.check_writable().is_ok())?.directory().ok()
+    }
+
     /// The directory that it writes to, if it is embedded and has one.
     pub fn path(&self) -> Option<String> {
-        self.backend.engine().written_path()
+        self.written_directory().map(Directory::path)
     }
 
     /// Finishes the asynchronous calls, and checkpoints any changes to a directory. The store stays open.
     pub fn save_changes(&self) -> Result<()> {
         self.check_open()?;
         let (calls, checkpoints) = (self.queue.flush(), self.checkpoints.flush());
-        self.path().map_or(Ok(()), |_| self.backend.engine().save_changes()).and(calls).and(checkpoints)
+        self.written_directory().map_or(Ok(()), Directory::save_changes).and(calls).and(checkpoints)
     }
 
     pub fn create_table(
@@ -175,12 +187,14 @@ impl Store {
         self.check_open()?;
         Ok(Table {
             store: self.clone(),
-            local: self.backend.table(name)?.ok_or_else(|| self.no_table(name))?,
+            local: self.backend.open_table(name)?.ok_or_else(|| self.no_table(name))?,
         })
     }
 
     pub fn drop_table(&self, name: &str) -> Result<()> {
-        self.enter()?.drop_table(name)?.then_some(()).ok_or_else(|| self.no_table(name))
+        (self.enter()?.apply(Mutation::DropTable(name))?.count > 0)
+            .then_some(())
+            .ok_or_else(|| self.no_table(name))
     }
 
     fn no_table(&self, name: &str) -> Error {
@@ -221,18 +235,20 @@ fn take_name(options: &mut JsonObject) -> Result<String> {
 
 impl Table {
     /// Runs `body` once the asynchronous calls before this one have run.
-    pub fn enter<R>(&self, body: impl FnOnce(&dyn Backend, &engine::Table) -> Result<R>) -> Result<R> {
+    pub fn enter<R>(&self, body: impl FnOnce(&dyn Backend, &TableHandle) -> Result<R>) -> Result<R> {
         body(self.store.enter()?, self.check_alive()?)
     }
 
     /// As it is now, or as it last was if it has gone.
     pub fn describe(&self) -> Result<Description> {
-        self.check_alive()
-            .map_or_else(|_| Ok(self.local.describe()), |table| self.store.backend.describe(table))
+        self.check_alive().map_or_else(
+            |_| Ok(self.local.describe_without_rows()),
+            |table| self.store.backend.describe(table),
+        )
     }
 
     pub fn configure(&self, fields: &JsonObject) -> Result<()> {
-        self.enter(|store, table| store.configure(table, &|old| old.configured(table.name(), fields)))
+        self.enter(|store, table| store.apply(Mutation::Configure(table, SchemaEdit::Set(fields))).map(drop))
     }
 
     pub fn offer(&self, offer: Offer) -> Result<bool> {
@@ -249,7 +265,7 @@ impl Table {
     }
 
     /// The table, for calls that need not wait their turn.
-    pub fn check_alive(&self) -> Result<&Arc<engine::Table>> {
+    pub fn check_alive(&self) -> Result<&Arc<TableHandle>> {
         self.store.check_open()?;
         self.local.check_alive().map(|()| &self.local)
     }

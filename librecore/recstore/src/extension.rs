@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bytemuck::{cast_slice, cast_slice_mut};
 use recore_common::Result;
 use recore_engine::{
-    Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Optimizer, Position, Settings, Write,
+    Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Optimizer, ScanCursor, Settings, Write,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ pub enum Ask {
     /// Gives a `Survey`.
     Survey,
     /// Gives a `Listing` of the rows of that width, or with none, of the notes.
-    List { width: Option<usize>, from: Position },
+    List { width: Option<usize>, from: ScanCursor },
     /// Gives the note.
     Note { key: u64 },
     /// Sets the note unless there is one, and gives the one that stands.
@@ -45,11 +45,11 @@ pub struct Survey {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Listing {
     pub keys: Vec<u64>,
-    pub next: Option<Position>,
+    pub next: Option<ScanCursor>,
 }
 
 pub fn note(store: &dyn Backend, key: u64) -> Result<u64> {
-    let Some(table) = store.table(NOTES)? else { return Ok(0) };
+    let Some(table) = store.open_table(NOTES)? else { return Ok(0) };
     let (keys, mut value) = ([key], [0]);
     let out = MatrixMut::new("a note", cast_slice_mut(&mut value), (1, NOTE_WIDTH))?;
     store.lookup(vec![Lookup::new(table, Keys::new(&keys, None, None)?, Missing::Zeros, out)?])?;
@@ -61,13 +61,14 @@ impl Space {
         Ok(match ask {
             Ask::Survey => {
                 // A table that fails here has just been dropped.
-                let counts =
-                    tables(store).into_iter().filter_map(|it| Some((it.width(), store.row_count(&it).ok()?)));
+                let counts = tables(store)
+                    .into_iter()
+                    .filter_map(|it| Some((it.width(), store.table_stats(&it).ok()?.rows)));
                 json!(Survey { optimizer: self.optimizer, rows: counts.collect() })
             }
             Ask::List { width, from } => {
                 let mut listing = Listing::default();
-                if let Some(table) = store.table(&width.map_or(NOTES.into(), table_name))? {
+                if let Some(table) = store.open_table(&width.map_or(NOTES.into(), table_name))? {
                     listing.next = store.list_keys(&table, from, &mut listing.keys)?;
                 }
                 json!(listing)
@@ -75,7 +76,10 @@ impl Space {
             Ask::Note { key } => note(store, key)?.into(),
             Ask::Claim { key, value } => self.claim(store, key, value)?.into(),
             Ask::Forget { key } => {
-                store.table(NOTES)?.map(|table| store.delete(&table, &[key])).transpose()?;
+                store
+                    .open_table(NOTES)?
+                    .map(|table| store.apply(Mutation::Delete(&table, &[key])).map(|it| it.count))
+                    .transpose()?;
                 0.into()
             }
         })
@@ -89,6 +93,9 @@ impl Space {
         let (table, keys, values) =
             (store.create_table(NOTES, NOTE_WIDTH, Settings::default().into(), true)?, [key], [value]);
         let row = Matrix::new("a note", cast_slice(&values), None, (1, NOTE_WIDTH))?;
-        store.write(vec![Write::new(table, Keys::new(&keys, None, None)?, row, None)?]).map(|()| value)
+        store
+            .apply(Mutation::Write(vec![Write::new(table, Keys::new(&keys, None, None)?, row, None)?]))
+            .map(drop)
+            .map(|()| value)
     }
 }

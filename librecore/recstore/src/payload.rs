@@ -1,7 +1,7 @@
 //! RecStore's rows as bytes: a count, each item's end, and the items, each a key, a width and floats.
 
 use recore_common::{Result, require};
-use recore_engine::{MAX_WIDTH, with_room};
+use recore_engine::{MAX_WIDTH, try_with_capacity};
 
 const HEAD_BYTES: usize = 12;
 
@@ -26,7 +26,7 @@ pub fn parse_keys(bytes: &[u8]) -> Result<Vec<u64>> {
         "keys must be one or more of 8 bytes each; got {} bytes",
         bytes.len()
     );
-    let mut parsed = with_room(keys.len())?;
+    let mut parsed = try_with_capacity(keys.len())?;
     parsed.extend(keys.iter().map(|&key| u64::from_le_bytes(key)));
     Ok(parsed)
 }
@@ -44,7 +44,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Item<'_>>> {
         bytes.len()
     );
     let (ends, all) = rest.split_at(4 * count as usize);
-    let (mut items, mut start) = (with_room(count as usize)?, 0);
+    let (mut items, mut start) = (try_with_capacity(count as usize)?, 0);
     for (at, &end) in ends.as_chunks().0.iter().enumerate() {
         let end = i32::from_le_bytes(end);
         let item = usize::try_from(end).ok().and_then(|end| all.get(start..end)).and_then(parse_item);
@@ -74,7 +74,7 @@ pub fn size(items: usize, floats: usize) -> usize {
 pub fn encode(items: &[Item]) -> Result<Vec<u8>> {
     let size = size(items.len(), items.iter().map(Item::width).sum());
     require!(i32::try_from(size).is_ok(), "a payload has less than 2 GiB; ask for fewer keys");
-    let (mut bytes, mut end) = (with_room(size)?, 0);
+    let (mut bytes, mut end) = (try_with_capacity(size)?, 0);
     bytes.extend((items.len() as u32).to_le_bytes());
     for item in items {
         end += (HEAD_BYTES + item.row.len()) as u32;

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, RwLock};
 use bytemuck::{cast_slice, cast_slice_mut};
 use recore_common::{Result, require};
 use recore_engine::{
-    Backend, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Optimizer, Settings, Sgd, Table, Write,
-    mix, with_room,
+    Backend, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Optimizer, Settings, Sgd,
+    TableHandle, Write, mix, try_with_capacity,
 };
 
 use crate::extension::NOTES;
@@ -71,11 +71,11 @@ pub fn table_name(width: usize) -> String {
     format!("{PREFIX}{width}")
 }
 
-pub fn tables(store: &dyn Backend) -> Vec<Arc<Table>> {
-    let is_ours = |table: &Arc<Table>| {
+pub fn tables(store: &dyn Backend) -> Vec<Arc<TableHandle>> {
+    let is_ours = |table: &Arc<TableHandle>| {
         table.name().strip_prefix(PREFIX).is_some_and(|it| it.parse() == Ok(table.width()))
     };
-    store.engine().tables().into_iter().filter(is_ours).collect()
+    store.tables().all().into_iter().filter(is_ours).collect()
 }
 
 fn has_one_width(items: &[Item]) -> bool {
@@ -87,7 +87,7 @@ fn key_of(name: &str) -> u64 {
     name.bytes().fold(name.len() as u64, |hash, byte| mix(hash ^ u64::from(byte)))
 }
 
-fn mask(store: &dyn Backend, table: &Table, keys: &[u64]) -> Result<Vec<u8>> {
+fn mask(store: &dyn Backend, table: &TableHandle, keys: &[u64]) -> Result<Vec<u8>> {
     let mut found = vec![0; keys.len()];
     store.contains(table, keys, &mut found).map(|()| found)
 }
@@ -115,9 +115,9 @@ impl Space {
         }
     }
 
-    fn table(&self, store: &dyn Backend, width: usize) -> Result<Arc<Table>> {
+    fn table(&self, store: &dyn Backend, width: usize) -> Result<Arc<TableHandle>> {
         let name = table_name(width);
-        if let Some(table) = store.table(&name)?.filter(|table| table.width() == width) {
+        if let Some(table) = store.open_table(&name)?.filter(|table| table.width() == width) {
             return Ok(table);
         }
         require!(tables(store).len() < MAX_WIDTHS, "a store has rows of at most {MAX_WIDTHS} widths");
@@ -139,8 +139,11 @@ impl Space {
         drop(shared);
         let (_alone, result) = (self.moving.write().unwrap(), body());
         // An empty table would slow every later call.
-        for table in tables(store).iter().filter(|table| !self.is_shared && table.row_count() == Ok(0)) {
-            _ = store.drop_table(table.name());
+        for table in tables(store)
+            .iter()
+            .filter(|table| !self.is_shared && store.table_stats(table).is_ok_and(|it| it.rows == 0))
+        {
+            _ = store.apply(Mutation::DropTable(table.name()));
         }
         result
     }
@@ -163,7 +166,7 @@ impl Space {
             }
             charge(4 * places.len() * table.width())?;
             let own: Vec<u64> = places.iter().map(|&at| keys[at]).collect();
-            let (mut rows, mut found) = (with_room(own.len() * table.width())?, vec![0; own.len()]);
+            let (mut rows, mut found) = (try_with_capacity(own.len() * table.width())?, vec![0; own.len()]);
             rows.resize(own.len() * table.width(), 0.0);
             let out = MatrixMut::new("rows", &mut rows, (own.len(), table.width()))?;
             let lookup = Lookup::new(table.clone(), Keys::new(&own, None, None)?, Missing::Zeros, out)?;
@@ -195,10 +198,10 @@ impl Space {
             let (keys, rows) = Batch::parts(batch)?;
             Write::new(self.table(store, width)?, keys, rows, None)
         };
-        store.write(batches.range(1..).map(write).collect::<Result<_>>()?)?;
+        store.apply(Mutation::Write(batches.range(1..).map(write).collect::<Result<_>>()?))?;
         for table in tables(store) {
             let mut moved = batches.iter().filter(|(width, _)| **width != table.width());
-            moved.try_for_each(|(_, batch)| store.delete(&table, &batch.keys).map(drop))?;
+            moved.try_for_each(|(_, batch)| store.apply(Mutation::Delete(&table, &batch.keys)).map(drop))?;
         }
         Ok(())
     }
@@ -226,8 +229,8 @@ impl Space {
                     let lr = lr.unwrap_or(table.lr());
                     Gradients::new(table, keys, grads)?.at_rate(lr)
                 };
-                let result = store.update(round.iter().map(part).collect::<Result<_>>()?);
-                result.map_err(|cause| if at > 0 { cause.part_way() } else { cause })
+                let result = store.apply(Mutation::Update(round.iter().map(part).collect::<Result<_>>()?));
+                result.map(drop).map_err(|cause| if at > 0 { cause.part_way() } else { cause })
             })
         })
     }
@@ -255,13 +258,15 @@ impl Space {
         fill: impl FnOnce(&dyn Fn(&[Item]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
         let _alone = self.moving.write().unwrap();
-        tables(store).iter().try_for_each(|table| store.drop_table(table.name()).map(drop))?;
+        tables(store)
+            .iter()
+            .try_for_each(|table| store.apply(Mutation::DropTable(table.name())).map(drop))?;
         fill(&|items| self.write(store, items))
     }
 
     /// Drops all rows, and the notes about them.
     pub fn clear(&self, store: &dyn Backend) -> Result<()> {
-        self.replace(store, |_| store.drop_table(NOTES).map(drop))
+        self.replace(store, |_| store.apply(Mutation::DropTable(NOTES)).map(drop))
     }
 
     pub fn register(&self, store: &dyn Backend, name: &str) -> Result<()> {
@@ -270,10 +275,10 @@ impl Space {
             Batch { keys: vec![key_of(name)], rows: vec![1.0] },
         );
         let (keys, rows) = batch.parts()?;
-        store.write(vec![Write::new(table, keys, rows, None)?])
+        store.apply(Mutation::Write(vec![Write::new(table, keys, rows, None)?])).map(drop)
     }
 
     pub fn is_registered(&self, store: &dyn Backend, name: &str) -> Result<bool> {
-        store.table(NAMES)?.map_or(Ok(false), |table| Ok(mask(store, &table, &[key_of(name)])? == [1]))
+        store.open_table(NAMES)?.map_or(Ok(false), |table| Ok(mask(store, &table, &[key_of(name)])? == [1]))
     }
 }

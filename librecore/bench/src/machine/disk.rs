@@ -10,8 +10,8 @@ use std::{fs, io};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use recore_common::{Error, Result, Status, bail, error, require};
-use recore_engine::{Access, Buffer, Disk, File, LocalDisk, Reads, Request, mix, random};
+use recore_common::{Error, Result, Status, bail, error, random, require};
+use recore_engine::{AlignedBuffer, Disk, File, LocalDisk, OpenMode, ReadRequest, Reads, mix};
 use rustix::fs::{FallocateFlags, fallocate, statfs, statvfs};
 use rustix::io::Errno;
 
@@ -76,7 +76,7 @@ impl Target {
     fn existing(path: &Path) -> Result<Self> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let file = LocalDisk::new(Path::new(".").join(path).with_file_name(""))
-            .open(&name, Access::Read { direct: true });
+            .open(&name, OpenMode::Read { direct: true });
         let file = direct(path, file)?;
         let bytes = file.size().map_err(|cause| failed(path, cause))?;
         Ok(Self { file, blocks: bytes as usize / BLOCK, written_in: None })
@@ -91,8 +91,8 @@ impl Target {
         let fits = room.is_none_or(|room| (blocks * BLOCK) as u64 <= room / 2);
         require!(fits, "{blocks} MiB is over half of the free space in {}; lower --size", path.display());
 
-        disk.open(&name, Access::Create).map_err(failed)?;
-        let [writer, file] = [Access::Amend { direct: true }, Access::Read { direct: true }]
+        disk.open(&name, OpenMode::Create).map_err(failed)?;
+        let [writer, file] = [OpenMode::Amend { direct: true }, OpenMode::Read { direct: true }]
             .map(|access| disk.open(&name, access));
         // With no name, it goes even if the process is killed.
         disk.remove(&name).map_err(failed)?;
@@ -141,7 +141,7 @@ impl Target {
         let (begun, is_over) = (Instant::now(), plan.timer(1));
         let (mut count, mut ended) = (0, begun);
         let request = |number: usize| {
-            Ok(Request {
+            Ok(ReadRequest {
                 file: self.file.clone(),
                 offset: mix(seed ^ number as u64) % places * len as u64,
                 len,
@@ -166,10 +166,10 @@ fn in_order(
     work: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync,
 ) -> Result<(usize, Duration)> {
     // Apart, they are on small pages, as fio's are. A device takes huge ones in fewer pieces.
-    let mut buffers = (0..DEPTH).map(|_| Buffer::new(BLOCK)).collect::<Result<Vec<_>>>()?;
+    let mut buffers = (0..DEPTH).map(|_| AlignedBuffer::new(BLOCK)).collect::<Result<Vec<_>>>()?;
     buffers.iter_mut().for_each(|buffer| SmallRng::seed_from_u64(random()).fill_bytes(buffer.bytes()));
     let (next, begun) = (AtomicUsize::new(0), Instant::now());
-    let counts = together(buffers.iter_mut().map(Buffer::bytes), |bytes| {
+    let counts = together(buffers.iter_mut().map(AlignedBuffer::bytes), |bytes| {
         let blocks =
             std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&block| !is_past_end(block));
         let count: io::Result<usize> = blocks.map(|block| work(block, bytes).map(|()| 1)).sum();

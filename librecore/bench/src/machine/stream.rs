@@ -8,7 +8,7 @@ use std::sync::Barrier;
 use std::time::Instant;
 
 use recore_common::Result;
-use recore_engine::{Buffer, Kernels};
+use recore_engine::{AlignedBuffer, Kernels};
 
 use super::memory::Seat;
 use crate::system;
@@ -70,7 +70,7 @@ pub fn measure(seats: &[Seat], bytes: usize) -> Result<[f64; 4]> {
 }
 
 /// When each kernel of each run began and ended.
-fn run(mut arrays: [Buffer; 3], barrier: &Barrier) -> [[Range<Instant>; 4]; RUNS] {
+fn run(mut arrays: [AlignedBuffer; 3], barrier: &Barrier) -> [[Range<Instant>; 4]; RUNS] {
     let [a, b, c] = arrays.each_mut().map(|array| bytemuck::cast_slice_mut::<_, f64>(array.bytes()));
     let kernels = Kernels::best();
     a.fill(1.0);

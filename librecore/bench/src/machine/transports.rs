@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use recore_common::{Future, Result, spawn};
-use recore_engine::Buffer;
+use recore_engine::AlignedBuffer;
 use recore_transfer::{Access, Connection, Direction, Endpoint, Extent, OwnedRegion};
 use serde_json::json;
 
@@ -43,7 +43,7 @@ pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
 
 fn measure(plan: &Plan, transport: &str, size: usize) -> Result<Vec<f64>> {
     // The token keeps the machine's other users off the port.
-    let options = json!({"transport": transport, "token": format!("{:016x}", recore_engine::random())});
+    let options = json!({"transport": transport, "token": format!("{:016x}", recore_common::random())});
     let endpoint = || Endpoint::new(serde_json::from_value(options.clone()).expect("they are options"));
     let (near, far) = (endpoint()?, endpoint()?);
     let mut figures = vec![round_trip(plan, &near, &far, size)?];
@@ -94,7 +94,7 @@ fn round_trip(plan: &Plan, near: &Arc<Endpoint>, far: &Arc<Endpoint>, size: usiz
 struct Own {
     // Dropped in this order.
     region: OwnedRegion,
-    _buffer: Buffer,
+    _buffer: AlignedBuffer,
 }
 
 impl Own {

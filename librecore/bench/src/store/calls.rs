@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use recore_common::Result;
 use recore_engine::{
-    Backend, Bags, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Pooling, Table, Write,
+    Backend, Bags, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Pooling, TableHandle, Write,
 };
 
 use super::workload::{Generator, Workload};
@@ -22,14 +22,14 @@ pub struct Traffic {
 /// A table, with room for a batch.
 pub struct Calls<'a> {
     backend: &'a dyn Backend,
-    table: &'a Arc<Table>,
+    table: &'a Arc<TableHandle>,
     offsets: Vec<i64>,
     input: Vec<f32>,
     output: Vec<f32>,
 }
 
 impl<'a> Calls<'a> {
-    pub fn new(backend: &'a dyn Backend, table: &'a Arc<Table>, batch: usize) -> Self {
+    pub fn new(backend: &'a dyn Backend, table: &'a Arc<TableHandle>, batch: usize) -> Self {
         let offsets = (0..batch).step_by(BAG).chain([batch]).map(|offset| offset as i64).collect();
         let input: Vec<_> = (0..batch * table.width()).map(|at| (at % 201) as f32 / 100.0 - 1.0).collect();
         Self { backend, table, offsets, output: input.clone(), input }
@@ -52,7 +52,10 @@ impl<'a> Calls<'a> {
         }
         if workload == Workload::Train {
             let grads = Matrix::new("grads", &self.input[..len], None, shape)?;
-            return self.backend.update(vec![Gradients::new(self.table.clone(), keys, grads)?]);
+            return self
+                .backend
+                .apply(Mutation::Update(vec![Gradients::new(self.table.clone(), keys, grads)?]))
+                .map(drop);
         }
         let modified = self.input.iter_mut().zip(&self.output[..batch.modified * width]);
         modified.for_each(|(new, old)| *new = -old);
@@ -65,7 +68,14 @@ impl<'a> Calls<'a> {
         }
         let width = self.table.width();
         let rows = Matrix::new("rows", &self.input[..keys.len() * width], None, (keys.len(), width))?;
-        self.backend.write(vec![Write::new(self.table.clone(), Keys::new(keys, None, None)?, rows, None)?])
+        self.backend
+            .apply(Mutation::Write(vec![Write::new(
+                self.table.clone(),
+                Keys::new(keys, None, None)?,
+                rows,
+                None,
+            )?]))
+            .map(drop)
     }
 
     pub fn count(&self, workload: Workload, batch: &Generator, traffic: &mut Traffic) {
@@ -85,9 +95,9 @@ impl<'a> Calls<'a> {
 #[test]
 fn each_workload_does_its_work_on_the_table() {
     use recore_common::Workers;
-    use recore_engine::Embedded;
+    use recore_engine::Engine;
 
-    let store = Embedded::open(&<_>::default(), Arc::new(Workers::new(1).unwrap())).unwrap();
+    let store = Engine::open(&<_>::default(), Arc::new(Workers::new(1).unwrap())).unwrap();
     for (name, workload) in super::workload::WORKLOADS {
         let table = store.create_table(name, 4, recore_engine::Settings::default().into(), false).unwrap();
         let (mut calls, mut batch) = (Calls::new(&store, &table, 90), Generator::new(50, 0));
@@ -98,7 +108,7 @@ fn each_workload_does_its_work_on_the_table() {
         let rows_out = if ["pool", "train"].contains(&name) { 5 } else { batch.reads.len() };
         assert_eq!(calls.output.iter().filter(|value| value.is_finite()).count(), 4 * rows_out, "{name}");
         assert_eq!(
-            (table.row_count().unwrap(), table.steps()),
+            (store.table_stats(&table).unwrap().rows, table.steps()),
             (batch.rows, (name == "train").into()),
             "{name}"
         );

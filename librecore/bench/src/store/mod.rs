@@ -7,8 +7,8 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use recore_cluster::Client;
-use recore_common::{Error, Result, Workers, require};
-use recore_engine::{Backend, Embedded, Optimizer, Settings, Table, random};
+use recore_common::{Error, Result, Workers, random, require};
+use recore_engine::{Backend, Engine, Mutation, Optimizer, Settings, TableHandle};
 use serde_json::json;
 
 use crate::case::{Case, Column};
@@ -41,7 +41,7 @@ pub struct Store<'a> {
     transport: Option<String>,
     name: String,
     /// Made and filled by the first case.
-    table: OnceCell<Result<Arc<Table>>>,
+    table: OnceCell<Result<Arc<TableHandle>>>,
 }
 
 impl<'a> Store<'a> {
@@ -50,7 +50,7 @@ impl<'a> Store<'a> {
         let backend: Box<dyn Backend> = if plan.servers.is_empty() {
             let options =
                 serde_json::from_value(json!({"memory": system::spare_bytes()})).expect("they are options");
-            Box::new(Embedded::open(&options, workers)?)
+            Box::new(Engine::open(&options, workers)?)
         } else {
             let mut options = plan.connect.clone();
             for name in options.keys() {
@@ -89,11 +89,13 @@ impl<'a> Store<'a> {
     }
 
     pub fn drop_table(&self) -> Result<()> {
-        let dropped = self.table.get().map_or(Ok(false), |_| self.backend.drop_table(&self.name));
+        let dropped = self.table.get().map_or(Ok(false), |_| {
+            self.backend.apply(Mutation::DropTable(&self.name)).map(|it| it.count > 0)
+        });
         dropped.map(drop).map_err(|cause| cause.within(&format!("the table {} is left to drop", self.name)))
     }
 
-    fn fill(&self) -> Result<Arc<Table>> {
+    fn fill(&self) -> Result<Arc<TableHandle>> {
         let Plan { rows, width, batch, .. } = *self.plan;
         let rows_here = 2 * batch as u64 + if self.transport.is_none() { rows } else { 0 };
         system::check_room(rows_here * (4 * width as u64 + 32), "--rows, --width or --batch")?;

@@ -4,43 +4,72 @@ use std::sync::Arc;
 
 use recore_common::{Result, bail, error};
 use recore_engine::{
-    Backend, Checkpoint, Description, Disk, Engine, Gradients, Label, Lookup, Position, Scanned, Schema,
-    Table, TableStats, Write, Writer,
+    Applied, Backend, Catalog, Checkpoint, Checkpoints, Description, Disk, Exec, Label, Lookup, Mutation,
+    ScanCursor, Shards, TableHandle, TableMap, TableStats, TableWriter, pending_norm,
 };
 use serde_json::{Map, Value};
 
 use super::Client;
 use crate::wire::{Alter, Ask, Kind, Listing};
 
-impl Scanned for Client {
-    fn list_keys(&self, table: &Table, from: Position, keys: &mut Vec<u64>) -> Result<Option<Position>> {
+impl Backend for Client {
+    fn tables(&self) -> &TableMap {
+        &self.tables
+    }
+
+    fn exec(&self) -> &Exec {
+        &self.exec
+    }
+
+    fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
+        self.find(name)
+    }
+
+    fn describe(&self, table: &TableHandle) -> Result<Description> {
+        self.refresh_table(table)
+    }
+
+    fn table_stats(&self, table: &TableHandle) -> Result<TableStats> {
         self.call(|| {
             table.check_alive()?;
-            let listing: Listing =
-                self.ask_one(&mut self.lane(), from.shard, &Ask::List { table: table.name().into(), from })?;
-            keys.extend(listing.keys);
-            let next_shard =
-                || Some(from.shard + 1).filter(|shard| self.shards().contains(shard)).map(Position::of_shard);
-            Ok(listing.next.filter(|next| next.shard == from.shard).or_else(next_shard))
+            let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
+            Ok(self.total(table.name(), shards).expect("there is a shard"))
         })
-    }
-
-    fn look(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.call(|| self.read(parts, true))
-    }
-}
-
-impl Backend for Client {
-    fn engine(&self) -> &Engine {
-        &self.engine
     }
 
     fn stats(&self) -> Result<Map<String, Value>> {
         self.store_stats()
     }
 
-    fn memory(&self) -> Result<Vec<Map<String, Value>>> {
-        Ok(self.poll_shards())
+    fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
+        self.call(|| self.read(parts))
+    }
+
+    fn contains(&self, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
+        self.call(|| self.read_keys(Kind::Contains, table, keys, found))
+    }
+
+    fn prefetch(&self, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()> {
+        let is_of_use = self.greetings().iter().any(|it| it.is_tiered);
+        self.call(|| self.read_keys(Kind::Prefetch, table, if is_of_use { keys } else { &[] }, &mut []))
+    }
+
+    fn list_keys(
+        &self,
+        table: &TableHandle,
+        from: ScanCursor,
+        keys: &mut Vec<u64>,
+    ) -> Result<Option<ScanCursor>> {
+        self.call(|| {
+            table.check_alive()?;
+            let listing: Listing =
+                self.ask_one(&mut self.lane(), from.shard, &Ask::List { table: table.name().into(), from })?;
+            keys.extend(listing.keys);
+            let next_shard = || {
+                Some(from.shard + 1).filter(|shard| self.shards().contains(shard)).map(ScanCursor::of_shard)
+            };
+            Ok(listing.next.filter(|next| next.shard == from.shard).or_else(next_shard))
+        })
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -48,6 +77,82 @@ impl Backend for Client {
             bail!(ReadOnly, "the token allows only reading, so the store cannot be changed");
         }
         Ok(())
+    }
+
+    fn apply(&self, mutation: Mutation) -> Result<Applied> {
+        if let Mutation::SetRate(table, lr) = mutation {
+            // The next step or checkpoint brings it to the servers.
+            return table.set_lr(lr).map(|_| Applied::default());
+        }
+        self.call(|| match mutation {
+            Mutation::Write(parts) => self.write_rows(&parts).map(Into::into),
+            Mutation::Update(parts) => self.take_steps(&parts).map(Into::into),
+            Mutation::Step { tables, keeps } => self.step_gathered(tables, keeps).map(Into::into),
+            Mutation::Delete(table, keys) => self.delete_rows(table, keys).map(Into::into),
+            Mutation::Clear(table) => {
+                table.check_alive()?;
+                self.alter(&Alter::Clear { name: table.name().into() }).map(|_| table.clear_pending().into())
+            }
+            Mutation::SetSteps(table, steps) => {
+                table.set_steps(steps)?;
+                self.alter(&Alter::SetSteps { name: table.name().into(), steps }).map(|_| Applied::default())
+            }
+            Mutation::CreateTable { name, width, schema, exist_ok } => {
+                self.create(name, width, schema, exist_ok).map(Into::into)
+            }
+            Mutation::Configure(table, edit) => self.reconfigure(table, Some(&edit)).map(Into::into),
+            Mutation::DropTable(name) => self.remove(name).map(Into::into),
+            Mutation::SkipStep(_) | Mutation::SetRate(..) => {
+                bail!(InvalidArgument, "only a shard skips a step")
+            }
+        })
+    }
+
+    fn close(&self, saves: bool) -> Result<()> {
+        if saves {
+            self.finish_all()?;
+            // Servers that have gone must not keep a client from closing.
+            _ = self.send_rates();
+        }
+        self.tables.close();
+        self.disconnect();
+        Ok(())
+    }
+
+    fn checkpoints(&self) -> Result<&dyn Checkpoints> {
+        Ok(self)
+    }
+
+    fn shards(&self) -> Option<&dyn Shards> {
+        Some(self)
+    }
+}
+
+impl Shards for Client {
+    fn client_id(&self) -> u64 {
+        self.id
+    }
+
+    fn writers(&self, table: &TableHandle) -> Result<Vec<TableWriter>> {
+        let shards: Vec<Vec<TableWriter>> =
+            self.ask_all(&mut self.lane(), &Ask::Writers { table: table.name().into() })?;
+        Ok(shards.concat())
+    }
+
+    fn poll_stats(&self) -> Vec<Map<String, Value>> {
+        self.poll_shards()
+    }
+
+    fn is_rank(&self) -> bool {
+        self.options.ranks.is_some()
+    }
+
+    fn gradient_norm(&self, tables: &[Arc<TableHandle>], order: f64) -> Result<f64> {
+        let scale = self.options.gradient_scale.unwrap_or(1.0).abs();
+        match self.options.ranks {
+            Some(_) => self.call(|| self.joint_norm(tables, order)),
+            None => pending_norm(&self.exec, tables, order).map(|norm| f64::from(norm as f32 * scale)),
+        }
     }
 
     fn check_finished(&self) -> Result<()> {
@@ -63,132 +168,22 @@ impl Backend for Client {
             self.send_rates()
         })
     }
+}
 
-    fn close(&self, saves: bool) -> Result<()> {
-        if saves {
-            self.finish_all()?;
-            // Servers that have gone must not keep a client from closing.
-            _ = self.send_rates();
-        }
-        self.engine.close(false).map(|()| self.disconnect())
-    }
-
-    fn create_table(&self, name: &str, width: usize, schema: Schema, exist_ok: bool) -> Result<Arc<Table>> {
-        self.call(|| self.create(name, width, schema, exist_ok))
-    }
-
-    fn table(&self, name: &str) -> Result<Option<Arc<Table>>> {
-        self.find(name)
-    }
-
-    fn drop_table(&self, name: &str) -> Result<bool> {
-        self.call(|| self.remove(name))
-    }
-
-    fn configure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
-        self.call(|| self.reconfigure(table, edit))
-    }
-
-    fn describe(&self, table: &Table) -> Result<Description> {
-        self.refresh_table(table)
-    }
-
-    fn table_stats(&self, table: &Table) -> Result<TableStats> {
-        self.call(|| {
-            table.check_alive()?;
-            let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
-            Ok(self.total(table.name(), shards).expect("there is a shard"))
-        })
-    }
-
-    fn client(&self) -> Option<u64> {
-        Some(self.id)
-    }
-
-    fn writers(&self, table: &Table) -> Result<Vec<Writer>> {
-        let shards: Vec<Vec<Writer>> =
-            self.ask_all(&mut self.lane(), &Ask::Writers { table: table.name().into() })?;
-        Ok(shards.concat())
-    }
-
-    fn row_count(&self, table: &Table) -> Result<u64> {
-        self.table_stats(table).map(|stats| stats.rows)
-    }
-
-    fn steps(&self, table: &Table) -> Result<u64> {
-        self.table_stats(table).map(|stats| stats.steps)
-    }
-
-    fn set_steps(&self, table: &Table, steps: u64) -> Result<()> {
-        self.engine.set_steps(table, steps)?;
-        self.call(|| self.alter(&Alter::SetSteps { name: table.name().into(), steps })).map(drop)
-    }
-
-    fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.call(|| self.read(parts, false))
-    }
-
-    fn contains(&self, table: &Table, keys: &[u64], found: &mut [u8]) -> Result<()> {
-        self.call(|| self.read_keys(Kind::Contains, table, keys, found))
-    }
-
-    fn prefetch(&self, table: &Arc<Table>, keys: &[u64]) -> Result<()> {
-        let is_of_use = self.greetings().iter().any(|it| it.is_tiered);
-        self.call(|| self.read_keys(Kind::Prefetch, table, if is_of_use { keys } else { &[] }, &mut []))
-    }
-
-    fn write(&self, parts: Vec<Write>) -> Result<()> {
-        self.call(|| self.write_rows(&parts))
-    }
-
-    fn update(&self, parts: Vec<Gradients>) -> Result<()> {
-        self.call(|| self.take_steps(&parts))
-    }
-
-    fn accumulate(&self, parts: Vec<Gradients>) -> Result<()> {
-        self.check_writable()?;
-        match self.options.ranks {
-            // The other ranks must hear of a gradient that is not finite, so it is kept for the step.
-            Some(_) => self.engine.gather(parts, |_, _| Ok(())),
-            None => self.engine.accumulate(parts),
-        }
-    }
-
-    fn step(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
-        self.call(|| self.step_gathered(tables, keeps))
-    }
-
-    fn gradient_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
-        let scale = self.options.gradient_scale.unwrap_or(1.0).abs();
-        match self.options.ranks {
-            Some(_) => self.call(|| self.joint_norm(tables, order)),
-            None => self.engine.gradient_norm(tables, order).map(|norm| f64::from(norm as f32 * scale)),
-        }
-    }
-
-    fn delete(&self, table: &Table, keys: &[u64]) -> Result<u64> {
-        self.call(|| self.delete_rows(table, keys))
-    }
-
-    fn clear(&self, table: &Table) -> Result<()> {
-        table.check_alive()?;
-        self.call(|| self.alter(&Alter::Clear { name: table.name().into() }))?;
-        self.engine.clear(table)
-    }
-
-    fn check_can_checkpoint(&self) -> Result<()> {
+impl Checkpoints for Client {
+    fn check_can_take(&self) -> Result<()> {
         self.check_directories().and(self.check_writable())
     }
 
-    fn checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
+    fn take(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
         self.call(|| self.take_checkpoint(label, begun))
     }
 
-    fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
-        Ok(self.catalog()?.checkpoints)
+    fn catalog(&self) -> Result<Catalog> {
+        self.catalog()
     }
 
-    fn current_checkpoint(&self) -> Result<Option<Checkpoint>> {
+    fn current(&self) -> Result<Option<Checkpoint>> {
         self.check_directories().map_or(Ok(None), |()| Ok(self.catalog()?.head().cloned()))
     }
 
@@ -200,11 +195,11 @@ impl Backend for Client {
         Err(error!(InvalidArgument, "a store on servers is always up to date, so it has nothing to refresh"))
     }
 
-    fn drop_checkpoint(&self, which: &str) -> Result<()> {
+    fn remove(&self, which: &str) -> Result<()> {
         self.drop_listed(which)
     }
 
-    fn copy_checkpoint(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+    fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
         self.download(which, disk)
     }
 

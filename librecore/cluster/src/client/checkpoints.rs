@@ -9,7 +9,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::{Error, Result, Status, bail, error, interrupt, require};
-use recore_engine::{Assembly, Backend, Catalog, Checkpoint, Description, Disk, Label, Records};
+use recore_engine::{
+    Catalog, Checkpoint, Checkpoints, Description, Disk, Label, RecordKind, Shards, StoreBuilder,
+};
 use recore_transfer::Channel;
 
 use super::Client;
@@ -177,7 +179,7 @@ impl Client {
             locked.statuses.extend(statuses);
         }
         // A damaged leader's list may lack checkpoints that its directory will have again, once that is mended.
-        if self.check_can_checkpoint().is_ok() && locked.statuses[0].damage.is_none() {
+        if self.check_can_take().is_ok() && locked.statuses[0].damage.is_none() {
             locked.follow(locked.catalog()?.clone())?;
         }
         Ok(locked)
@@ -201,7 +203,7 @@ impl Client {
     }
 
     pub(super) fn take_checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
-        self.check_can_checkpoint().and(self.check_whole())?;
+        self.check_can_take().and(self.check_whole())?;
         self.check_finished().and_then(|()| self.send_rates())?;
         let (mut cut, changes) = (None, self.changes());
         self.locked(|locked| {
@@ -225,7 +227,7 @@ impl Client {
     }
 
     pub(super) fn roll_back_to(&self, which: &str) -> Result<()> {
-        self.check_can_checkpoint()?;
+        self.check_can_take()?;
         self.locked(|locked| {
             let checkpoint = locked.catalog()?.find(which)?.clone();
             locked.all(&Ask::Verify { uid: checkpoint.uid.clone() })?;
@@ -249,13 +251,13 @@ impl Client {
     }
 
     pub(super) fn drop_listed(&self, which: &str) -> Result<()> {
-        self.check_can_checkpoint()?;
+        self.check_can_take()?;
         let uid = self.catalog()?.find(which)?.uid.clone();
         self.locked(|locked| locked.lead(&Ask::DropCheckpoint { uid: uid.clone() }))
     }
 
     pub(super) fn compact_shards(&self) -> Result<()> {
-        self.check_can_checkpoint()?;
+        self.check_can_take()?;
         if self.ask_all::<ShardStatus>(&mut self.lane(), &Ask::Status)?.iter().any(|it| it.is_changed) {
             self.take_checkpoint(Label::default(), &mut drop)?;
         }
@@ -268,12 +270,12 @@ impl Client {
         let head =
             || catalog.head().cloned().ok_or_else(|| error!(NotFound, "the store has no checkpoint yet"));
         let checkpoint = which.map_or_else(head, |which| catalog.find(which).cloned())?;
-        let (mut lane, mut assembly, uid) = (self.lane(), Assembly::new(disk)?, &checkpoint.uid);
+        let (mut lane, mut assembly, uid) = (self.lane(), StoreBuilder::new(disk)?, &checkpoint.uid);
         for table in
             crate::reshard::join_tables(self.ask_all(&mut lane, &Ask::DescribeSaved { uid: uid.clone() })?)?
         {
             assembly.add_table(table.clone())?;
-            for kind in Records::ALL {
+            for kind in RecordKind::ALL {
                 let body = wire::to_json(&Ask::Export { uid: uid.clone(), table: table.name.clone(), kind });
                 self.exchange(
                     &mut lane,
@@ -288,8 +290,8 @@ impl Client {
 struct Download<'a> {
     body: Vec<u8>,
     table: &'a Description,
-    kind: Records,
-    assembly: &'a mut Assembly,
+    kind: RecordKind,
+    assembly: &'a mut StoreBuilder,
 }
 
 impl Exchange for Download<'_> {

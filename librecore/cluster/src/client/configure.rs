@@ -5,20 +5,21 @@
 use std::time::Instant;
 
 use recore_common::{Error, Result, Status};
-use recore_engine::{Description, Schema, Table};
+use recore_engine::{Description, SchemaEdit, TableHandle};
 
 use super::Client;
 use crate::wire::{Alter, Ask};
 
 impl Client {
     /// It also finishes a change that reached only some shards.
-    pub(super) fn reconfigure(&self, table: &Table, edit: &dyn Fn(Schema) -> Result<Schema>) -> Result<()> {
+    pub(super) fn reconfigure(&self, table: &TableHandle, edit: Option<&SchemaEdit>) -> Result<()> {
         let (_alone, deadline, name) = (self.naming.lock().unwrap(), self.deadline(), table.name());
         loop {
             let shards: Vec<Option<Description>> = self.ask_all(&mut self.lane(), &Ask::describe(name))?;
             self.adopt(name, shards[0].as_ref()).and_then(|_| table.check_alive())?;
             shards[0].as_ref().map_or(Ok(()), |it| self.take_rate_unless_own(table, it.schema))?;
-            let (old, schema) = (table.schema(), edit(table.schema())?);
+            let old = table.schema();
+            let schema = edit.map_or(Ok(old), |edit| old.edited(name, edit))?;
             if schema == old && shards.iter().flatten().all(|it| it.schema.revision >= old.revision) {
                 return Ok(());
             }
@@ -32,11 +33,11 @@ impl Client {
     }
 
     /// As shard 0 has it, which `table` then does too.
-    pub(super) fn refresh_table(&self, table: &Table) -> Result<Description> {
+    pub(super) fn refresh_table(&self, table: &TableHandle) -> Result<Description> {
         let _alone = self.naming.lock().unwrap();
         let described = self.describe_remote(table.name())?;
         self.adopt(table.name(), described.as_ref())?;
-        let own = table.describe();
+        let own = table.describe_without_rows();
         Ok(match described.filter(|_| table.check_alive().is_ok()) {
             Some(described) => Description { schema: own.schema, ..described },
             None => own,
@@ -47,7 +48,7 @@ impl Client {
     /// the shards that have given no result yet.
     pub(super) fn with_current_settings(
         &self,
-        tables: &[&Table],
+        tables: &[&TableHandle],
         mut send: impl FnMut(&mut [Option<u64>]) -> Result<()>,
     ) -> Result<Vec<u64>> {
         let (mut results, deadline) = (vec![None; self.shards().len()], self.deadline());
@@ -65,7 +66,7 @@ impl Client {
                 }
                 result => return result.map(|()| results.into_iter().flatten().collect()),
             }
-            tables.iter().try_for_each(|table| self.reconfigure(table, &Ok)).map_err(
+            tables.iter().try_for_each(|table| self.reconfigure(table, None)).map_err(
                 |cause| match cause {
                     Error { status: Status::NotFound, .. } => cause,
                     _ if results.iter().any(Option::is_some) => cause.part_way(),

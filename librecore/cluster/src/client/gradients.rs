@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
-use recore_common::{Error, Result, Status, bail};
+use recore_common::{Error, Result, Status};
 use recore_engine::{
-    DType, Format, Gradients, Rounding, Step, Table, add_scaled, admit, set_scaled, with_room,
+    DType, Format, Gradients, Rounding, Step, TableHandle, Term, check_norm_order, discard_pending, terms_of,
+    use_pending,
 };
 use recore_transfer::Frame;
 
@@ -19,7 +20,7 @@ use crate::wire::{Flags, Head, Header, Kind, MAX_FRAME_BYTES, PieceMut};
 /// One table's gradients.
 enum Form<'a> {
     /// One for each distinct key, from each mention's gradient and weight.
-    Merged(Arc<Routing>, Vec<(&'a [f32], f32)>),
+    Merged(Arc<Routing>, Vec<Term<'a>>),
     /// As they came, for each shard; and the gradients of all the batches, one after another.
     Bagged(Vec<Bagged>, Vec<&'a [f32]>),
 }
@@ -31,20 +32,15 @@ impl Client {
         let batches = if is_left_out { &[] } else { &step.batches[..] };
         let keys: Vec<_> = batches.iter().map(|batch| &batch.keys).collect();
         let kept = if let [only] = keys[..] { self.routings.take(only) } else { None };
-        let routing = kept.map_or_else(|| Routing::new(&keys, shards, true).map(Arc::new), Ok)?;
+        let routing =
+            kept.map_or_else(|| Routing::new(&keys, shards, Some(step.table.salt())).map(Arc::new), Ok)?;
         let scale = self.options.gradient_scale.unwrap_or(1.0);
 
         // The form decides how several ranks' sums are rounded, so theirs must not depend on the shards.
         let spread = self.options.ranks.as_ref().map_or(shards, |seat| seat.size as usize);
         let bagged_rows: usize = keys.iter().map(|keys| Bagged::rows_of(keys, spread)).sum();
-        if bagged_rows >= routing.keys.len() && !step.table.settings().needs_each_mention() {
-            let mut terms = with_room(keys.iter().map(|keys| keys.ids.len()).sum())?;
-            for batch in batches {
-                batch.keys.for_each_term(0..batch.keys.rows(), batch.scale * scale, |_, row, weight| {
-                    terms.push((batch.grads.row(row, width), weight));
-                });
-            }
-            return Ok(Form::Merged(routing, terms));
+        if bagged_rows >= routing.keys.len() && !step.table.settings().needs_each_occurrence() {
+            return Ok(Form::Merged(routing, terms_of(batches, scale)?));
         }
         let (mut bags, mut grads, mut mentions) = (Bagged::for_shards(shards), Vec::new(), 0);
         for batch in batches {
@@ -62,7 +58,7 @@ impl Client {
     fn is_finite(&self, step: &Step) -> Result<bool> {
         let scale = f64::from(self.options.gradient_scale.unwrap_or(1.0).abs());
         match &self.options.ranks {
-            None if scale <= 1.0 => self.engine.is_finite(step),
+            None if scale <= 1.0 => step.is_finite(&self.exec),
             // Only one shard would see that the ranks' sum is infinite, so none may come near it.
             ranks => {
                 let size = ranks.as_ref().map_or(1, |seat| seat.size);
@@ -85,7 +81,7 @@ impl Client {
             let (tag, is_scheduled) = (step.table.tag(), step.table.lr() != step.table.schema().lr);
             let is_finite = self.is_finite(step)?;
             // A rank that is refused must still tell the others.
-            let is_taken = match admit(step.table, is_finite) {
+            let is_taken = match step.table.accepts_step(is_finite) {
                 Err(_) if self.options.ranks.is_some() => false,
                 is_taken => is_taken?,
             };
@@ -109,7 +105,7 @@ impl Client {
             };
             let packed = Packed::new(kind, (0..forms.len()).map(share).collect(), MAX_FRAME_BYTES);
             packed.to_frames(|share, rows, piece| {
-                self.engine.kernels().run_at(
+                self.exec.kernels.run_at(
                     heads[share.part].format(),
                     #[inline(always)]
                     |format| forms[share.part].fill(shard, rows, format, piece),
@@ -121,7 +117,7 @@ impl Client {
 
     pub(super) fn take_steps(&self, parts: &[Gradients]) -> Result<()> {
         let (steps, tables) =
-            (self.engine.steps_of(parts), Vec::from_iter(parts.iter().map(Gradients::table)));
+            (Step::of_parts(&self.exec, parts), Vec::from_iter(parts.iter().map(Gradients::table)));
         let rates: Vec<f64> = steps.iter().map(|step| step.table.lr()).collect();
         let send = |results: &mut [Option<u64>]| {
             let mut steps = steps.clone();
@@ -135,9 +131,9 @@ impl Client {
     }
 
     /// A step that was left unfinished has used up its gradients, so the same call again finishes it.
-    pub(super) fn step_gathered(&self, tables: &[Arc<Table>], keeps: bool) -> Result<()> {
+    pub(super) fn step_gathered(&self, tables: &[Arc<TableHandle>], keeps: bool) -> Result<()> {
         let send = |results: &mut [Option<u64>]| {
-            self.engine.use_gathered(tables, keeps, |steps| {
+            use_pending(tables, keeps, |steps| {
                 let mut names: Vec<String> = steps.iter().map(|step| step.table.name().into()).collect();
                 names.sort_unstable();
                 let is_empty = steps.iter().all(|step| step.batches.is_empty());
@@ -150,19 +146,16 @@ impl Client {
         };
         let result = self.with_current_settings(&borrowed(tables), send);
         if let Err(Error { status: Status::Incomplete, .. }) = result {
-            self.engine.discard(tables)?;
+            discard_pending(tables)?;
         }
         result.map(drop)
     }
 
     /// Of all the ranks' gradients together.
-    pub(super) fn joint_norm(&self, tables: &[Arc<Table>], order: f64) -> Result<f64> {
-        if order.is_nan() || order <= 0.0 {
-            bail!(InvalidArgument, "a norm's order must be positive, or infinity; got {order}");
-        }
+    pub(super) fn joint_norm(&self, tables: &[Arc<TableHandle>], order: f64) -> Result<f64> {
+        check_norm_order(order)?;
         let norms = self.with_current_settings(&borrowed(tables), |results| {
-            let change =
-                self.engine.view_gathered(tables, |steps| self.encode(steps, Some(order), results))?;
+            let change = use_pending(tables, true, |steps| self.encode(steps, Some(order), results))?;
             note(self.change_each(change)?, results)
         })?;
         let norms: Vec<f64> = norms.into_iter().map(f64::from_bits).collect();
@@ -176,7 +169,7 @@ impl Client {
     }
 }
 
-fn borrowed(tables: &[Arc<Table>]) -> Vec<&Table> {
+fn borrowed(tables: &[Arc<TableHandle>]) -> Vec<&TableHandle> {
     tables.iter().map(|table| &**table).collect()
 }
 
@@ -200,11 +193,11 @@ impl Form<'_> {
                 }
                 Self::Merged(routing, terms) => {
                     let sum = if is_narrow { &mut wide[..width] } else { bytemuck::cast_slice_mut(cell) };
-                    let (grad, weight) = terms[routing.first(row)];
-                    set_scaled(sum, weight, &grad[..width]);
-                    for (grad, weight) in routing.mentions(row).skip(1).map(|at| terms[at]) {
-                        add_scaled(sum, weight, &grad[..width]);
-                    }
+                    routing.dedup.as_ref().expect("equal keys share a slot").sum(
+                        routing.first(row),
+                        terms,
+                        sum,
+                    );
                     if is_narrow {
                         format.encode(&wide, cell, Rounding::Nearest);
                     }

@@ -4,8 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use recore_common::{Error, Result, Status};
-use recore_engine::random;
+use recore_common::{Error, Result, Status, random};
 use recore_transfer::Channel;
 
 use super::Client;

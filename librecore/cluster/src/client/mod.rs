@@ -1,6 +1,6 @@
 //! A store whose rows are on servers.
 //!
-//! It has an engine of its own, whose tables stay empty. They check calls, and keep the learning rates and the
+//! Its table handles check calls, and keep the learning rates and the
 //! gradients that await a step. So a call is refused here, before any shard hears of it, wherever it can be.
 
 mod backend;
@@ -25,8 +25,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, Status, Workers, bail, error, require};
-use recore_engine::{DType, Engine, Kernels, PARTITIONS, random};
+use recore_common::{Error, Result, Status, Workers, bail, error, random, require};
+use recore_engine::{DType, Exec, PARTITIONS, TableMap};
 use recore_transfer::Endpoint;
 use serde::Deserialize;
 
@@ -43,7 +43,8 @@ pub struct Client {
     id: u64,
     /// As `Rollback::by`.
     party: String,
-    engine: Engine,
+    tables: TableMap,
+    exec: Exec,
     endpoint: Arc<Endpoint>,
     options: Options,
     timeout: Duration,
@@ -97,7 +98,8 @@ impl Client {
         let client = Self {
             id,
             party,
-            engine: Engine::new(workers, None, Kernels::chosen()?),
+            tables: TableMap::default(),
+            exec: Exec::new(workers)?,
             endpoint,
             options,
             timeout,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use recore_common::Result;
-use recore_engine::Table;
+use recore_engine::TableHandle;
 use recore_transfer::Frame;
 
 use super::routing::{Bagged, Routing};
@@ -16,7 +16,7 @@ const OVERHEAD: usize = 512;
 pub struct Share<'a> {
     /// Which part.
     pub part: usize,
-    table: &'a Table,
+    table: &'a TableHandle,
     head: Head,
     /// Its rows are these slots of the part's routing, or else bags, from 0.
     pub rows: Range<usize>,
@@ -31,11 +31,17 @@ pub struct Slice {
 }
 
 impl<'a> Share<'a> {
-    pub fn of_slots(part: usize, table: &'a Table, head: Head, routing: &'a Routing, shard: usize) -> Self {
+    pub fn of_slots(
+        part: usize,
+        table: &'a TableHandle,
+        head: Head,
+        routing: &'a Routing,
+        shard: usize,
+    ) -> Self {
         Self { part, table, head, rows: routing.slots(shard), keys: &routing.keys, bags: None }
     }
 
-    pub fn of_bags(part: usize, table: &'a Table, mut head: Head, bags: &'a Bagged) -> Self {
+    pub fn of_bags(part: usize, table: &'a TableHandle, mut head: Head, bags: &'a Bagged) -> Self {
         let has_weights = bags.weights.iter().any(|&weight| weight != 1.0);
         head.flags = head.flags.with(Flags::BAGS, true).with(Flags::WEIGHTS, has_weights);
         Self { part, table, head, rows: 0..bags.rows.len(), keys: &bags.keys, bags: Some(bags) }

@@ -6,15 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
+use recore_common::Result;
 use recore_common::trace::{Layer, Span};
-use recore_common::{Result, require};
-use recore_engine::{Bags, DType, Format, Kernels, Keys, Lookup, Missing, Outputs, Table, add_scaled};
+use recore_engine::{
+    DType, Format, Kernels, Keys, Lookup, Missing, Outputs, TableHandle, add_scaled, check_mask, try_filled,
+};
 use recore_transfer::{Channel, WINDOW};
 
 use super::Client;
 use super::exchange::Exchange;
 use super::pack::{Packed, Share};
-use super::routing::{Bagged, Routing, filled};
+use super::routing::{Bagged, Routing};
 use crate::wire::{Answer, Flags, Head, Header, Kind, MAX_FRAME_BYTES, malformed};
 
 /// A reply is cut no smaller than this: the cost of a frame would outweigh the overlap.
@@ -88,26 +90,21 @@ impl<F: FnMut(usize, usize, Range<usize>, Format, Answer<&[u8]>)> Exchange for R
     }
 }
 
-/// Unless each bag is one key as it stands.
-fn bags_to_pool<'a>(keys: &'a Keys) -> Option<&'a Bags<'a>> {
-    keys.bags.as_ref().filter(|bags| !bags.are_single_keys(0..keys.rows()))
-}
-
 impl Client {
     fn pack<'a>(&self, kind: Kind, mut shares: Vec<Share<'a>>) -> Packed<'a> {
         shares.retain(|share| !share.rows.is_empty());
         let total: usize = shares.iter().map(|share| share.bytes(kind, share.rows.clone())).sum();
         // With more calls than cores, other calls fill the waits.
-        let overlap = if self.busy.load(Relaxed) > self.engine.threads() { 1 } else { WINDOW };
+        let overlap = if self.busy.load(Relaxed) > self.exec.workers.threads() { 1 } else { WINDOW };
         let frames = (total / LEAST_FRAME_BYTES).clamp(1, overlap).max(total.div_ceil(MAX_FRAME_BYTES));
         // A little more than an even share, or the last few rows would take a frame of their own.
         Packed::new(kind, shares, total / frames + total / frames / 16)
     }
 
-    fn plan(&self, keys: &Keys) -> Result<Plan> {
-        let routing = Arc::new(Routing::new(&[keys], self.shards().len(), true)?);
+    fn plan(&self, Lookup { table, keys, .. }: &Lookup) -> Result<Plan> {
+        let routing = Arc::new(Routing::new(&[keys], self.shards().len(), Some(table.salt()))?);
         self.routings.keep(keys, &routing);
-        let Some(bags) = bags_to_pool(keys) else { return Ok(Plan::Copied(routing)) };
+        let Some(bags) = keys.bags_to_pool(0..keys.rows()) else { return Ok(Plan::Copied(routing)) };
         if Bagged::rows_of(keys, self.shards().len()) >= routing.keys.len() {
             return Ok(Plan::Pooled(routing));
         }
@@ -118,13 +115,12 @@ impl Client {
         Ok(Plan::Summed(shards))
     }
 
-    /// A scan only `looks`, and its rows are exact.
-    pub(super) fn read(&self, parts: Vec<Lookup>, looks: bool) -> Result<()> {
-        let head = |Lookup { table, missing, out, .. }: &Lookup| {
+    pub(super) fn read(&self, parts: Vec<Lookup>) -> Result<()> {
+        let head = |Lookup { table, missing, out, is_scan, .. }: &Lookup| {
             let flags =
-                Flags::default().with(Flags::LOOK, looks).with(Flags::ZEROS, *missing == Missing::Zeros);
+                Flags::default().with(Flags::LOOK, *is_scan).with(Flags::ZEROS, *missing == Missing::Zeros);
             let flags = flags.with(Flags::FOUND, out.found.is_some());
-            let dtype = if looks || out.state.is_some() { DType::F32 } else { self.options.wire };
+            let dtype = if *is_scan || out.state.is_some() { DType::F32 } else { self.options.wire };
             let head = Head::new(table, flags, dtype);
             table
                 .check_alive()
@@ -132,7 +128,7 @@ impl Client {
         };
         let heads = parts.iter().map(head).collect::<Result<Vec<_>>>()?;
         let plans: Vec<_> = Span::child(Layer::Client, "route")
-            .around(|| parts.iter().map(|part| self.plan(&part.keys)).collect())?;
+            .around(|| parts.iter().map(|part| self.plan(part)).collect())?;
         let (inputs, mut outputs): (Vec<_>, Vec<_>) =
             parts.into_iter().map(|it| ((it.table, it.keys), it.out)).unzip();
 
@@ -141,7 +137,7 @@ impl Client {
         let floats = |part: usize| plans[part].staged_rows() * inputs[part].0.width();
         let needed: usize = (0..plans.len()).map(floats).sum();
         if scratch.len() < needed {
-            scratch = filled(0.0, needed)?;
+            scratch = try_filled(0.0, needed)?;
         }
         let mut rest = &mut scratch[..];
         let mut staged: Vec<_> =
@@ -156,7 +152,7 @@ impl Client {
             };
             self.pack(Kind::Read, (0..plans.len()).map(share).collect())
         };
-        let kernels = self.engine.kernels();
+        let kernels = self.exec.kernels;
         let take = |shard, part: usize, rows: Range<usize>, format: Format, answer: Answer<&[u8]>| {
             match &plans[part] {
                 Plan::Copied(routing) => scatter(kernels, routing, rows, format, answer, &mut outputs[part]),
@@ -186,16 +182,20 @@ impl Client {
     }
 
     /// `found` is for `Kind::Contains`.
-    pub(super) fn read_keys(&self, kind: Kind, table: &Table, keys: &[u64], found: &mut [u8]) -> Result<()> {
+    pub(super) fn read_keys(
+        &self,
+        kind: Kind,
+        table: &TableHandle,
+        keys: &[u64],
+        found: &mut [u8],
+    ) -> Result<()> {
         let wants_mask = kind == Kind::Contains;
-        require!(
-            !wants_mask || found.len() == keys.len(),
-            "found has {} entries for {} keys",
-            found.len(),
-            keys.len()
-        );
+        if wants_mask {
+            check_mask(found, keys.len())?;
+        }
         table.check_alive()?;
-        let routing = Routing::new(&[&Keys::new(keys, None, None)?], self.shards().len(), true)?;
+        let routing =
+            Routing::new(&[&Keys::new(keys, None, None)?], self.shards().len(), Some(table.salt()))?;
         let head = Head::new(table, Flags::default().with(Flags::FOUND, wants_mask), DType::F32);
         let shards = self
             .shards()
@@ -244,13 +244,13 @@ fn scatter(
 fn finish(
     kernels: Kernels,
     plan: &Plan,
-    table: &Table,
+    table: &TableHandle,
     keys: &Keys,
     staged: &[f32],
     out: &mut Outputs,
 ) -> Result<()> {
     let (width, format) = (table.width(), Format::new(DType::F32, table.width()));
-    let Some(bags) = bags_to_pool(keys) else {
+    let Some(bags) = keys.bags_to_pool(0..keys.rows()) else {
         let padding = keys
             .padding
             .into_iter()
@@ -265,39 +265,24 @@ fn finish(
         }
         return Ok(());
     };
-    (0..keys.rows()).for_each(|bag| out.rows.row(bag, width).fill(0.0));
     match plan {
         Plan::Summed(shards) => kernels.run_at(
             format,
             #[inline(always)]
             |Format { width, .. }| {
+                (0..keys.rows()).for_each(|bag| out.rows.row(bag, width).fill(0.0));
                 for (&bag, sum) in shards.iter().flat_map(|bags| &bags.rows).zip(staged.chunks_exact(width)) {
                     add_scaled(out.rows.row(bag, width), 1.0, sum);
                 }
+                (0..keys.rows()).for_each(|bag| keys.average(bags, bag, out.rows.row(bag, width)));
             },
         ),
         Plan::Pooled(routing) | Plan::Copied(routing) => {
-            let mut rows = filled(None, keys.ids.len())?;
+            let mut rows = try_filled(None, keys.ids.len())?;
             for (slot, row) in staged.chunks_exact(width).enumerate() {
                 routing.mentions(slot).for_each(|at| rows[at] = Some(row));
             }
-            kernels.run_at(
-                format,
-                #[inline(always)]
-                |Format { width, .. }| {
-                    for bag in 0..keys.rows() {
-                        for at in bags.keys_of(bag..bag + 1) {
-                            let Some(row) = rows[at] else { continue };
-                            add_scaled(out.rows.row(bag, width), bags.weight(at), &row[..width]);
-                        }
-                    }
-                },
-            );
-        }
-    }
-    for bag in 0..keys.rows() {
-        if let Some(divisor) = keys.divisor(bags, bags.keys_of(bag..bag + 1)) {
-            out.rows.row(bag, width).iter_mut().for_each(|value| *value /= divisor);
+            keys.pool_rows(kernels, bags, &rows, &mut out.rows);
         }
     }
     Ok(())

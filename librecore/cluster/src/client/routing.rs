@@ -4,10 +4,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Result, require};
-use recore_engine::{Keys, MAX_KEYS, mix, random, shard_of, with_room};
+use recore_common::Result;
+use recore_engine::{Dedup, Keys, count_keys, mix, shard_of, try_filled, try_with_capacity};
 
-const NONE: u32 = u32::MAX;
 const PADDING: u16 = u16::MAX;
 
 /// A bag with more keys than this for one shard travels as several.
@@ -24,50 +23,36 @@ pub struct Routing {
     starts: Vec<usize>,
     /// For each slot.
     first: Vec<u32>,
-    /// For each mention: the next of the same key, unless equal keys were kept apart.
-    next: Vec<u32>,
+    /// `None` if equal keys were kept apart.
+    pub dedup: Option<Dedup>,
     /// For each mention.
     shards: Vec<u16>,
 }
 
-pub fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
-    let mut items = with_room(count)?;
-    items.resize(count, value);
-    Ok(items)
-}
-
 impl Routing {
-    /// Of several parts' keys, one after another. If it `merges`, equal keys share a slot.
-    pub fn new(parts: &[&Keys], shard_count: usize, merges: bool) -> Result<Self> {
-        let count: usize = parts.iter().map(|part| part.ids.len()).sum();
-        require!(
-            count <= MAX_KEYS,
-            "a call or step takes at most {MAX_KEYS} keys for one table; got {count}"
-        );
-        let (mut shards, mut joined) =
-            (with_room(count)?, with_room(if parts.len() > 1 { count } else { 0 })?);
-        for Keys { ids, padding, .. } in parts {
-            let shard =
-                |&key: &u64| if *padding == Some(key) { PADDING } else { shard_of(key, shard_count) as u16 };
-            shards.extend(ids.iter().map(shard));
-            joined.extend_from_slice(if parts.len() > 1 { ids } else { &[] });
+    /// Of several parts' keys, one after another. With a `salt` to hash by, equal keys share a slot.
+    pub fn new(parts: &[&Keys], shard_count: usize, salt: Option<u64>) -> Result<Self> {
+        let mut shards = try_with_capacity(count_keys(parts.iter().copied())?)?;
+        for part in parts {
+            shards.extend(
+                part.without_padding()
+                    .map(|key| key.map_or(PADDING, |key| shard_of(key, shard_count) as u16)),
+            );
         }
-        let ids: &[u64] = if let [only] = parts { &only.ids } else { &joined };
-        let (next, is_repeat) =
-            if merges { link_equal(ids, &shards)? } else { (Vec::new(), filled(false, count)?) };
-
-        let firsts = || (0..count).filter(|&at| shards[at] != PADDING && !is_repeat[at]);
-        let mut starts = vec![0; shard_count + 2];
-        firsts().for_each(|at| starts[usize::from(shards[at]) + 2] += 1);
-        (2..starts.len()).for_each(|shard| starts[shard] += starts[shard - 1]);
-        let distinct = starts.pop().unwrap_or_default();
-        let (mut keys, mut first) = (filled(0, distinct)?, filled(0, distinct)?);
-        for at in firsts() {
-            let slot = &mut starts[usize::from(shards[at]) + 1];
-            (keys[*slot], first[*slot]) = (ids[at], at as u32);
-            *slot += 1;
-        }
-        Ok(Self { keys, starts, first, next, shards })
+        let dedup = salt.map(|salt| Dedup::of_parts(parts, salt)).transpose()?;
+        let (starts, keys, first) = match &dedup {
+            Some(dedup) => by_shard(&shards, shard_count, || {
+                dedup.keys().iter().enumerate().map(|(at, &key)| (dedup.first(at), key))
+            }),
+            None => by_shard(&shards, shard_count, || {
+                parts
+                    .iter()
+                    .flat_map(|part| part.without_padding())
+                    .enumerate()
+                    .filter_map(|(at, key)| Some((at, key?)))
+            }),
+        }?;
+        Ok(Self { keys, starts, first, dedup, shards })
     }
 
     pub fn slots(&self, shard: usize) -> Range<usize> {
@@ -82,8 +67,7 @@ impl Routing {
     /// In input order.
     #[inline(always)]
     pub fn mentions(&self, slot: usize) -> impl Iterator<Item = usize> {
-        let next = |&at: &u32| self.next.get(at as usize).copied().filter(|&next| next != NONE);
-        std::iter::successors(Some(self.first[slot]), next).map(|at| at as usize)
+        self.dedup.as_ref().expect("equal keys share a slot").starting_at(self.first(slot))
     }
 
     /// `None` for padding.
@@ -100,23 +84,23 @@ impl Routing {
     }
 }
 
-/// For each mention: the next of the same key, and whether there was one before.
-fn link_equal(ids: &[u64], shards: &[u16]) -> Result<(Vec<u32>, Vec<bool>)> {
-    let (mut next, mut is_repeat) = (filled(NONE, ids.len())?, filled(false, ids.len())?);
-    // Sparse for a small call, where a wrong guess about a branch costs more than the memory does.
-    let places = (ids.len() * if ids.len() < 8192 { 8 } else { 2 }).next_power_of_two();
-    let (mut latest, salt) = (filled(NONE, places)?, random());
-    for (at, &key) in ids.iter().enumerate().filter(|&(at, _)| shards[at] != PADDING) {
-        let mut place = mix(key ^ salt) as usize & (places - 1);
-        while latest[place] != NONE && ids[latest[place] as usize] != key {
-            place = (place + 1) & (places - 1);
-        }
-        if latest[place] != NONE {
-            (next[latest[place] as usize], is_repeat[at]) = (at as u32, true);
-        }
-        latest[place] = at as u32;
-    }
-    Ok((next, is_repeat))
+/// A counting sort of mentions and their keys. Gives `Routing`'s `starts`, `keys` and `first`.
+fn by_shard<I: Iterator<Item = (usize, u64)>>(
+    shards: &[u16],
+    shard_count: usize,
+    firsts: impl Fn() -> I,
+) -> Result<(Vec<usize>, Vec<u64>, Vec<u32>)> {
+    let mut starts = vec![0; shard_count + 2];
+    firsts().for_each(|(at, _)| starts[usize::from(shards[at]) + 2] += 1);
+    (2..starts.len()).for_each(|shard| starts[shard] += starts[shard - 1]);
+    let distinct = starts.pop().unwrap_or_default();
+    let (mut keys, mut first) = (try_filled(0, distinct)?, try_filled(0, distinct)?);
+    firsts().for_each(|(at, key)| {
+        let slot = &mut starts[usize::from(shards[at]) + 1];
+        (keys[*slot], first[*slot]) = (key, at as u32);
+        *slot += 1;
+    });
+    Ok((starts, keys, first))
 }
 
 /// The routings of the latest reads, for the backward pass.
@@ -201,7 +185,7 @@ mod tests {
     fn a_step_gets_the_routing_of_its_read_and_no_other() {
         let (routings, ids): (_, Vec<u64>) = (Routings::default(), (0..100).map(|at| at % 30).collect());
         let keys = Keys::new(&ids, None, None).unwrap();
-        let read = Arc::new(Routing::new(&[&keys], 3, true).unwrap());
+        let read = Arc::new(Routing::new(&[&keys], 3, Some(1)).unwrap());
         assert_eq!(read.keys.len(), 30);
         assert!(routings.take(&keys).is_none());
 

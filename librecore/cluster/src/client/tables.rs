@@ -1,10 +1,10 @@
-//! The client's empty tables, kept in step with the servers' own.
+//! The client's table handles, kept in step with the servers' own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use recore_common::Result;
-use recore_engine::{Description, Schema, Table, TableStats};
+use recore_engine::{Description, Schema, TableHandle, TableStats, discard_pending};
 use serde_json::{Map, Value, json};
 
 use super::Client;
@@ -13,23 +13,27 @@ use crate::wire::{self, Alter, Ask};
 
 impl Client {
     /// Gives the client's table for the servers' one of that name, and ends any that stood for another.
-    pub(super) fn adopt(&self, name: &str, described: Option<&Description>) -> Result<Option<Arc<Table>>> {
+    pub(super) fn adopt(
+        &self,
+        name: &str,
+        described: Option<&Description>,
+    ) -> Result<Option<Arc<TableHandle>>> {
         described.map_or(Ok(()), Description::check)?;
-        if let Some((table, described)) = self.engine.table(name).zip(described)
+        if let Some((table, described)) = self.tables.get(name).zip(described)
             && table.width() == described.width
             && table.schema().is_of_same_table(&described.schema)
         {
             return self.catch_up(&table, described.schema).map(|()| Some(table));
         }
-        self.engine.drop_table(name)?;
+        self.tables.remove(name);
         self.agreed_rates.lock().unwrap().remove(name);
         let Some(&Description { width, schema, .. }) = described else { return Ok(None) };
-        let table = self.engine.create_table(name, width, schema, false)?;
+        let table = self.tables.create(&Description::new(name, width, schema), false)?;
         self.take_schema(&table, schema).map(|()| Some(table))
     }
 
     /// A base rate that was set here, and that the servers have yet to hear of, stays.
-    fn catch_up(&self, table: &Table, schema: Schema) -> Result<()> {
+    fn catch_up(&self, table: &TableHandle, schema: Schema) -> Result<()> {
         let own = table.schema();
         if (own.revision, own.settings) == (schema.revision, schema.settings) {
             return Ok(());
@@ -45,19 +49,19 @@ impl Client {
     }
 
     /// Another client may have set the base rate, which raises no revision. A change must not undo that.
-    pub(super) fn take_rate_unless_own(&self, table: &Table, schema: Schema) -> Result<()> {
+    pub(super) fn take_rate_unless_own(&self, table: &TableHandle, schema: Schema) -> Result<()> {
         let (own, agreed) = (table.schema(), self.agreed_rates.lock().unwrap().get(table.name()).copied());
         if agreed == Some(own.lr) && own.lr != schema.lr { self.take_schema(table, schema) } else { Ok(()) }
     }
 
     /// It is what the servers have.
-    pub(super) fn take_schema(&self, table: &Table, schema: Schema) -> Result<()> {
+    pub(super) fn take_schema(&self, table: &TableHandle, schema: Schema) -> Result<()> {
         self.agreed_rates.lock().unwrap().insert(table.name().into(), schema.lr);
         table.set_schema(schema)
     }
 
-    pub(super) fn find(&self, name: &str) -> Result<Option<Arc<Table>>> {
-        if let Some(table) = self.engine.table(name).filter(|_| self.is_confirmed(name)) {
+    pub(super) fn find(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
+        if let Some(table) = self.tables.get(name).filter(|_| self.is_confirmed(name)) {
             return Ok(Some(table));
         }
         let (_alone, mut lane) = (self.naming.lock().unwrap(), self.lane());
@@ -86,7 +90,7 @@ impl Client {
         width: usize,
         schema: Schema,
         exist_ok: bool,
-    ) -> Result<Arc<Table>> {
+    ) -> Result<Arc<TableHandle>> {
         let new = Description::new(name, width, schema);
         new.check()?;
         let _alone = self.naming.lock().unwrap();
@@ -96,7 +100,7 @@ impl Client {
         let create = Alter::CreateTable { name: name.into(), width, settings, inherits, exist_ok };
         if found.iter().all(Option::is_some) && self.unfinished().is_empty() {
             self.adopt(name, found[0].as_ref())?;
-            return self.engine.create_table(name, width, schema, exist_ok);
+            return self.tables.create(&new, exist_ok);
         }
         if found[0].is_none() {
             self.adopt(name, None)?;
@@ -110,35 +114,35 @@ impl Client {
         self.adopt(name, Some(&made.unwrap_or(new))).map(|table| table.expect("it was described"))
     }
 
-    pub(super) fn remove(&self, name: &str) -> Result<bool> {
+    pub(super) fn remove(&self, name: &str) -> Result<u64> {
         let _alone = self.naming.lock().unwrap();
-        let existed = self.alter(&Alter::DropTable { name: name.into() })? != 0;
+        let existed = self.alter(&Alter::DropTable { name: name.into() })?;
         self.adopt(name, None).map(|_| existed)
     }
 
     /// After a rollback.
     pub(super) fn reload_tables(&self) -> Result<()> {
         let _alone = self.naming.lock().unwrap();
-        for name in self.engine.tables().iter().map(|table| table.name()) {
+        for name in self.tables.all().iter().map(|table| table.name()) {
             let described = self.describe_remote(name)?;
             if let Some((table, described)) = self.adopt(name, described.as_ref())?.zip(described) {
                 self.take_schema(&table, described.schema)?;
                 table.forget_optimizers();
-                self.engine.discard(&[table])?;
+                discard_pending(&[table])?;
             }
         }
         Ok(())
     }
 
     /// A step is about to give the servers this rate.
-    pub(super) fn note_rate(&self, table: &Table, lr: f64) {
+    pub(super) fn note_rate(&self, table: &TableHandle, lr: f64) {
         let mut agreed = self.agreed_rates.lock().unwrap();
         agreed.get(table.name()).is_some_and(|&it| it != lr).then(|| agreed.remove(table.name()));
     }
 
     /// A step brings a base rate with it. This sends those that have been set since, for checkpoints.
     pub(super) fn send_rates(&self) -> Result<()> {
-        let (tables, agreed) = (self.engine.tables(), self.agreed_rates.lock().unwrap().clone());
+        let (tables, agreed) = (self.tables.all(), self.agreed_rates.lock().unwrap().clone());
         let rates = tables.iter().map(|table| (table.name().to_owned(), table.schema().lr));
         let changed: BTreeMap<String, f64> =
             rates.filter(|(name, lr)| agreed.get(name) != Some(lr)).collect();
@@ -156,11 +160,10 @@ impl Client {
         shards: impl IntoIterator<Item = TableStats>,
     ) -> Option<TableStats> {
         let mut total = shards.into_iter().reduce(|mut total, shard| {
-            total.absorb(&shard);
+            total.merge(&shard);
             total
         })?;
-        let own = self.engine.table(name).and_then(|table| table.stats().ok());
-        total.pending_keys = own.map_or(0, |own| own.pending_keys);
+        total.pending_keys = self.tables.get(name).map_or(0, |table| table.pending_keys() as u64);
         Some(total)
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 use recore_common::Result;
 use recore_common::trace::{Layer, Span};
-use recore_engine::{DType, Keys, Table, Write};
+use recore_engine::{DType, Keys, TableHandle, Write};
 
 use super::Client;
 use super::change::Change;
@@ -15,7 +15,7 @@ impl Client {
     pub(super) fn write_rows(&self, parts: &[Write]) -> Result<()> {
         let span = Span::child(Layer::Client, "pack");
         let route = |part: &Write| {
-            part.table.check_alive().and(Routing::new(&[&part.keys], self.shards().len(), false))
+            part.table.check_alive().and(Routing::new(&[&part.keys], self.shards().len(), None))
         };
         let routings = parts.iter().map(route).collect::<Result<Vec<_>>>()?;
         let frames = |shard| {
@@ -42,9 +42,9 @@ impl Client {
         self.change(Change::new(Kind::Write, frames)).map(drop)
     }
 
-    pub(super) fn delete_rows(&self, table: &Table, keys: &[u64]) -> Result<u64> {
+    pub(super) fn delete_rows(&self, table: &TableHandle, keys: &[u64]) -> Result<u64> {
         table.check_alive()?;
-        let routing = Routing::new(&[&Keys::new(keys, None, None)?], self.shards().len(), false)?;
+        let routing = Routing::new(&[&Keys::new(keys, None, None)?], self.shards().len(), None)?;
         let frames = |shard| {
             let share =
                 Share::of_slots(0, table, Head::new(table, Flags::default(), DType::F32), &routing, shard);

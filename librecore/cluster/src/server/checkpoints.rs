@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use recore_common::{Future, Result, bail, contain_panic, error, require, spawn};
-use recore_engine::{Backend, Catalog, Checkpoint, Description, Records};
+use recore_engine::{Backend, Catalog, Checkpoint, Description, Mutation, RecordKind};
 
 use super::shard::Shard;
 use crate::wire::{Held, Numbers, Rollback, to_json};
@@ -51,7 +51,7 @@ impl Steps {
     pub fn hold(&mut self, shard: &Shard) -> Result<Held> {
         self.finish_saving()?;
         // Its failures are the background thread's to report.
-        _ = shard.engine().compact_after_checkpoint();
+        _ = shard.store.directory().and_then(|it| it.compact_after_checkpoint());
         self.is_holding = true;
         Ok(shard.ledger.hold())
     }
@@ -68,7 +68,7 @@ impl Steps {
 
     pub fn cut(&mut self, shard: &Arc<Shard>, checkpoint: Checkpoint, targets: &Numbers) -> Result<()> {
         self.check_holding().and(shard.check_whole())?;
-        check_leap(&shard.engine().catalog()?, checkpoint.id)?;
+        check_leap(&shard.catalog()?, checkpoint.id)?;
         if !shard.ledger.catch_up(targets, CATCH_UP) {
             self.release(shard);
             bail!(
@@ -94,7 +94,7 @@ impl Steps {
 
     pub fn await_saved(&mut self, shard: &Shard, uid: &str) -> Result<()> {
         self.finish_saving()?;
-        let is_there = shard.engine().catalog()?.all().any(|it| it.uid == uid);
+        let is_there = shard.catalog()?.all().any(|it| it.uid == uid);
         is_there.then_some(()).ok_or_else(|| {
             error!(Unavailable, "the checkpoint failed here, or a later one took its place; take another")
         })
@@ -109,7 +109,7 @@ impl Steps {
 
     pub fn drop_leftover(&self, shard: &Shard, table: &str) -> Result<()> {
         self.check_holding().and_then(|()| shard.begin_change())?;
-        shard.store.drop_table(table).map(drop)
+        shard.store.apply(Mutation::DropTable(table)).map(drop)
     }
 
     pub fn prepare_rollback(&mut self, shard: &Shard) -> Result<()> {
@@ -145,7 +145,7 @@ fn check_leap(catalog: &Catalog, id: u64) -> Result<()> {
 /// This is the instant at which a checkpoint of all the shards comes to exist.
 pub fn commit(shard: &Shard, uid: &str) -> Result<Catalog> {
     shard.relist(|catalog| {
-        match catalog.aside.iter().position(|it| it.uid == uid).map(|at| catalog.aside.remove(at)) {
+        match catalog.prepared.iter().position(|it| it.uid == uid).map(|at| catalog.prepared.remove(at)) {
             Some(staged) => catalog.put(staged),
             None => _ = catalog.find(uid)?,
         }
@@ -155,18 +155,18 @@ pub fn commit(shard: &Shard, uid: &str) -> Result<Catalog> {
 }
 
 pub fn restage(shard: &Shard, from: Option<&str>, new: Checkpoint, tables: Vec<Description>) -> Result<()> {
-    check_leap(&shard.engine().catalog()?, new.id)?;
-    shard.engine().restate(from, new, tables, shard.setting_aside())
+    check_leap(&shard.catalog()?, new.id)?;
+    shard.store.directory()?.derive(from, new, tables, shard.setting_aside())
 }
 
 pub fn keep(shard: &Shard, uid: &str) -> Result<Catalog> {
-    shard.relist(|catalog| catalog.list_aside(uid))?;
+    shard.relist(|catalog| catalog.list_prepared(uid))?;
     shard.listed()
 }
 
 /// A shard that lacks the leader's head keeps its own list, so that it can be rolled back to one that both have.
 pub fn follow(shard: &Shard, leader: &Catalog) -> Result<()> {
-    let mut catalog = shard.engine().catalog()?;
+    let mut catalog = shard.catalog()?;
     check_leap(&catalog, leader.next_id)?;
     let before = to_json(&catalog);
     if let Some(head) = leader.head().filter(|head| catalog.all().all(|own| own.uid != head.uid)) {
@@ -178,18 +178,18 @@ pub fn follow(shard: &Shard, leader: &Catalog) -> Result<()> {
 
 /// Dropping one that has gone already succeeds.
 pub fn drop_checkpoint(shard: &Shard, uid: &str) -> Result<Catalog> {
-    if shard.engine().catalog()?.checkpoints.iter().any(|it| it.uid == uid) {
-        shard.store.drop_checkpoint(uid)?;
+    if shard.catalog()?.checkpoints.iter().any(|it| it.uid == uid) {
+        shard.store.checkpoints()?.remove(uid)?;
     }
     shard.listed()
 }
 
 /// So that no shard begins a rollback that another cannot make.
 pub fn verify(shard: &Shard, uid: &str) -> Result<()> {
-    if shard.engine().catalog()?.all().all(|it| it.uid != uid) {
+    if shard.catalog()?.all().all(|it| it.uid != uid) {
         bail!(Damaged, "its directory lacks that checkpoint; roll the store back to another");
     }
-    let snapshot = shard.engine().snapshot(Some(uid))?;
-    let mut all = snapshot.tables().flat_map(|table| Records::ALL.map(|kind| (table, kind)));
+    let snapshot = shard.store.directory()?.reader(Some(uid))?;
+    let mut all = snapshot.tables().flat_map(|table| RecordKind::ALL.map(|kind| (table, kind)));
     all.try_for_each(|(table, kind)| table.records(kind, |_| Ok(())))
 }

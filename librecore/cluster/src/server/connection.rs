@@ -6,8 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
-use recore_common::{Error, Result, Status, bail, contain_panic, error, require};
-use recore_engine::{Position, Records, Scanned, random};
+use recore_common::{Error, Result, Status, bail, contain_panic, error, random, require};
+use recore_engine::{Backend, Mutation, RecordKind, ScanCursor};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
@@ -76,7 +76,7 @@ impl<'a> Connection<'a> {
             knows_session: shard.ledger.arrive(hello.session, hello.finished),
             is_read_only: channel.is_read_only(),
             has_directory: shard.has_directory,
-            is_tiered: shard.engine().is_tiered(),
+            is_tiered: shard.store.is_tiered(),
             max_call_bytes: server.staging.max_call_bytes,
             rollbacks: Some(notes.rollbacks),
             applied: shard.ledger.applied(hello.session),
@@ -279,26 +279,29 @@ impl<'a> Connection<'a> {
                 if watches {
                     shard.watchers.add(*self.watch.get_or_insert_with(random), self.channel.closer());
                 }
-                json(
-                    shard
-                        .check_undamaged()
-                        .map(|()| shard.engine().table(&name).map(|table| table.describe())),
-                )
+                json(shard.check_undamaged().and_then(|()| {
+                    shard.store.tables().get(&name).map(|it| shard.store.describe(&it)).transpose()
+                }))
             }
             Ask::Glance { if_just_started } => {
                 json(Ok(shard.check_whole().ok().and_then(|()| shard.ledger.glance(if_just_started))))
             }
             Ask::TableStats { table: name } => {
-                json(shard.check_whole().and_then(|()| shard.table(&name)?.stats()))
+                json(shard.check_whole().and_then(|()| shard.store.table_stats(&*shard.table(&name)?)))
             }
             Ask::Writers { table } => json(Ok(shard.writers.of(&table, shard.notes().place().index))),
             Ask::List { table, from } => json(self.list(&table, from)),
             Ask::SetRates { rates } => json(self.check_writable().and_then(|()| {
-                let tables = rates.iter().filter_map(|(name, &lr)| Some((shard.engine().table(name)?, lr)));
+                let tables =
+                    rates.iter().filter_map(|(name, &lr)| Some((shard.store.tables().get(name)?, lr)));
                 let mut stale = tables.filter(|(table, lr)| table.lr() != *lr);
-                stale.try_for_each(|(table, lr)| shard.begin_change().and_then(|()| table.set_lr(lr)))
+                stale.try_for_each(|(table, lr)| {
+                    shard
+                        .begin_change()
+                        .and_then(|()| shard.store.apply(Mutation::SetRate(&table, lr)).map(drop))
+                })
             })),
-            Ask::DescribeSaved { uid } => json(shard.engine().snapshot(Some(&uid)).map(|snapshot| {
+            Ask::DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid)).map(|snapshot| {
                 snapshot.tables().map(|table| table.description().clone()).collect::<Vec<_>>()
             })),
             Ask::Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
@@ -324,11 +327,11 @@ impl<'a> Connection<'a> {
             Ask::Accept { gone, tally } => self.locked(|steps| steps.accept(shard, &gone, tally)),
             Ask::DropLeftover { table } => self.locked(|steps| steps.drop_leftover(shard, &table)),
             Ask::Verify { uid } => self.locked(|_| checkpoints::verify(shard, &uid)),
-            Ask::Compact => self.locked(|_| shard.engine().compact_head()),
+            Ask::Compact => self.locked(|_| shard.store.checkpoints()?.compact()),
         }
     }
 
-    fn list(&self, name: &str, from: Position) -> Result<Listing> {
+    fn list(&self, name: &str, from: ScanCursor) -> Result<Listing> {
         let shard = &self.server.shard;
         shard.check_whole()?;
         let (table, mut listing) = (shard.table(name)?, Listing { keys: Vec::new(), next: Some(from) });
@@ -338,8 +341,8 @@ impl<'a> Connection<'a> {
         Ok(listing)
     }
 
-    fn export(&mut self, uid: &str, name: &str, kind: Records) -> Result<()> {
-        let snapshot = self.server.shard.engine().snapshot(Some(uid))?;
+    fn export(&mut self, uid: &str, name: &str, kind: RecordKind) -> Result<()> {
+        let snapshot = self.server.shard.store.directory()?.reader(Some(uid))?;
         let table = snapshot.tables().find(|table| table.description().name == name);
         let Some(table) = table else { return Ok(()) };
         let at_once = (MAX_FRAME_BYTES - Header::BYTES) / kind.bytes(table.description());

@@ -39,7 +39,7 @@ impl Server {
         if recovers && shard.check_whole().is_err() {
             let _turn = shard.turn.lock().unwrap();
             shard.check_undamaged()?;
-            let head = shard.engine().catalog()?.head().cloned();
+            let head = shard.catalog()?.head().cloned();
             let to = head.as_ref().map_or(0, |head| head.id);
             let record = Rollback { epoch: shard.epoch() + 1, to, by: String::new(), undid_nothing: false };
             shard.roll_back(head.as_ref().map(|head| head.uid.as_str()), Some(record))?;

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use recore_common::trace::MemoryGauge;
 use recore_common::{Error, Result, Status, contain_panic, require, spawn};
-use recore_engine::parse_bytes;
+use recore_engine::{Backend, parse_bytes};
 use recore_transfer::{Channel, Closer, Endpoint, Listener};
 use serde_json::Value;
 
@@ -99,7 +99,7 @@ impl Server {
         let (shard, address) = (shared.shard.clone(), shared.listener.address().to_string());
         tracing::info!(address, directory = shared.directory, "started");
         let watch = MemoryGauge::new(move || {
-            let mut stats = shard.engine().check_open().and_then(|()| shard.stats())?;
+            let mut stats = shard.store.tables().check_open().and_then(|()| shard.stats())?;
             stats.insert("address".into(), address.as_str().into());
             Ok(vec![stats])
         });

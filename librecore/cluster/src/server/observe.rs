@@ -81,7 +81,7 @@ impl Server {
 
     /// Its shard's, with its "connections", and the "checkpoint_time" of its head.
     pub fn stats(&self) -> Result<JsonObject> {
-        let (shared, head) = (&self.shared, self.shared.shard.engine().catalog().ok());
+        let (shared, head) = (&self.shared, self.shared.shard.catalog().ok());
         let connections = shared.connections.lock().unwrap().len() + shared.guests.load(Relaxed);
         let mut stats = shared.shard.stats()?;
         stats.insert("connections".into(), connections.into());

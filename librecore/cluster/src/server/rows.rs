@@ -7,21 +7,17 @@ use bytemuck::cast_slice_mut;
 use recore_common::trace::{self, Span};
 use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{
-    Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, NonFinite, Pooling,
-    Rounding, Scanned, Schema, Table, Write, admit,
+    Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, NonFinite,
+    Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, table_replaced,
 };
 
 use super::ledger::Request;
 use super::shard::Shard;
 use crate::wire::{self, Alter, Answer, Flags, Kind, Piece, Pieces, decode_rows};
 
-fn replaced(table: &str) -> Error {
-    error!(NotFound, "table {table:?} has other settings now, or was dropped, and another has its name")
-}
-
 /// A piece, with its table.
 struct Part<'a> {
-    table: Arc<Table>,
+    table: Arc<TableHandle>,
     piece: Piece<'a>,
 }
 
@@ -33,7 +29,7 @@ impl<'a> Part<'a> {
         let is_its_tag = [0, table.tag()].contains(&head.tag) || !is_gradient && head.tag == table.identity();
         let state_fits = !head.flags.has(Flags::STATE) || table.state_width() == head.state_width as usize;
         if !(is_its_tag && state_fits && table.width() == head.width as usize) {
-            return Err(replaced(piece.table));
+            return Err(table_replaced(piece.table));
         }
         Ok(Self { table, piece })
     }
@@ -120,16 +116,14 @@ fn look_up(shard: &Shard, parts: &[Part], answers: &mut [Answer<&mut [u8]>], is_
         let mut lookup =
             part.lookup(wide.as_deref_mut().unwrap_or_else(|| cast_slice_mut(rows)), state, found)?;
         lookup.is_for_another_core = is_shared && !is_narrow(part);
+        lookup.is_scan = part.has(Flags::LOOK);
         Ok(lookup)
     });
     let lookups = lookups.collect::<Result<_>>()?;
-    match parts.iter().any(|part| part.has(Flags::LOOK)) {
-        true => shard.store.look(lookups)?,
-        false => shard.store.lookup(lookups)?,
-    }
+    shard.store.lookup(lookups)?;
     for ((part, answer), wide) in parts.iter().zip(answers).zip(wide) {
         let Some(wide) = wide else { continue };
-        shard.engine().kernels().run_at(
+        shard.store.exec().kernels.run_at(
             Format::new(part.piece.head.format().dtype, wide.len()),
             #[inline(always)]
             |format| format.encode(&wide, answer.rows, Rounding::Nearest),
@@ -192,7 +186,7 @@ fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
     if kind == Kind::Delete {
         return delete(shard, &parts);
     }
-    let kernels = shard.engine().kernels();
+    let kernels = shard.store.exec().kernels;
     let rows = parts
         .iter()
         .map(|Part { piece, .. }| decode_rows(kernels, piece.head.format(), piece.rows))
@@ -212,7 +206,13 @@ fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
 fn delete(shard: &Shard, parts: &[Part]) -> Result<u64> {
     let Some(first) = parts.first() else { return Ok(0) };
     require!(parts.iter().all(|part| part.piece.table == first.piece.table), "a deletion has one table");
-    shard.store.delete(&first.table, &parts.iter().map(|part| part.piece.keys).collect::<Vec<_>>().concat())
+    shard
+        .store
+        .apply(Mutation::Delete(
+            &first.table,
+            &parts.iter().map(|part| part.piece.keys).collect::<Vec<_>>().concat(),
+        ))
+        .map(|it| it.count)
 }
 
 fn write<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
@@ -221,7 +221,7 @@ fn write<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
             part.has(Flags::STATE).then(|| Matrix::new("state", part.piece.state, None, part.state_shape()));
         Write::new(part.table.clone(), part.keys()?, rows, state.transpose()?)
     };
-    shard.store.write(parts.into_iter().map(write).collect::<Result<_>>()?)
+    shard.store.apply(Mutation::Write(parts.into_iter().map(write).collect::<Result<_>>()?)).map(drop)
 }
 
 /// Every shard hears of a gradient that is not finite, whichever has its key, so all do the same about it.
@@ -231,16 +231,16 @@ fn update<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> 
         let (.., is_finite) = steps.entry(part.piece.table).or_insert((&part.table, part.piece.head, true));
         *is_finite &= !part.has(Flags::NON_FINITE);
     }
-    steps.values().try_for_each(|&(table, _, is_finite)| admit(table, is_finite).map(drop))?;
+    steps.values().try_for_each(|&(table, _, is_finite)| table.accepts_step(is_finite).map(drop))?;
     let is_skipped = |name: &str| !steps[name].2 && steps[name].0.settings().nonfinite == NonFinite::Skip;
     let taken = parts.into_iter().filter(|(part, _)| !is_skipped(part.piece.table)).map(|(part, grads)| {
         Gradients::new(part.table.clone(), part.keys()?, grads)?.at_rate(steps[part.piece.table].1.rate)
     });
-    shard.store.update(taken.collect::<Result<_>>()?)?;
+    shard.store.apply(Mutation::Update(taken.collect::<Result<_>>()?))?;
     steps.iter().try_for_each(|(name, &(table, head, _))| match is_skipped(name) {
-        true => shard.engine().skip_step(table),
+        true => shard.store.apply(Mutation::SkipStep(table)).map(drop),
         false if head.flags.has(Flags::SCHEDULED) || head.rate == table.lr() => Ok(()),
-        false => table.set_lr(head.rate),
+        false => shard.store.apply(Mutation::SetRate(table, head.rate)).map(drop),
     })
 }
 
@@ -252,7 +252,7 @@ fn norm<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<f64> {
     let gradients =
         parts.into_iter().map(|(part, grads)| Gradients::new(part.table.clone(), part.keys()?, grads));
     let gradients = gradients.collect::<Result<Vec<_>>>()?;
-    shard.engine().norm(shard.engine().steps_of(&gradients), order)
+    Step::norm(shard.store.exec(), &Step::of_parts(shard.store.exec(), &gradients), order)
 }
 
 /// Shard 0 gets a table's creation, configuration or removal first, and settles any race. The others only follow.
@@ -265,14 +265,17 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
             let create = |exist_ok| store.create_table(&name, width, schema, exist_ok);
             match create(exist_ok || follows) {
                 Err(Error { status: Status::AlreadyExists, .. }) if follows => {
-                    store.drop_table(&name).and_then(|_| create(false))
+                    store.apply(Mutation::DropTable(&name)).and_then(|_| create(false))
                 }
                 result => result,
             }?;
         }
         Alter::Configure { name, schema } => {
-            let edit = |own| later_of(&name, own, schema, follows);
-            match shard.table(&name).and_then(|table| store.configure(&table, &edit)) {
+            let edit = SchemaEdit::Revision { schema, is_follower: follows };
+            match shard
+                .table(&name)
+                .and_then(|table| store.apply(Mutation::Configure(&table, edit)).map(drop))
+            {
                 // The others will not hear of this, so it must not count as applied.
                 Err(Error { status: Status::NotFound, message: why }) if !follows => {
                     Err(error!(AlreadyExists, "{why}"))
@@ -282,27 +285,17 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
         }
         Alter::DropTable { name } => {
             shard.writers.forget(&name);
-            let existed = store.drop_table(&name)?;
+            let existed = store.apply(Mutation::DropTable(&name))?.count > 0;
             existed.then(|| shard.watchers.end_all());
             return Ok(existed.into());
         }
         Alter::Clear { name } => {
-            store.clear(&*shard.table(&name)?)?;
+            store.apply(Mutation::Clear(&*shard.table(&name)?))?;
             shard.writers.record(client, [name.as_str()]);
         }
-        Alter::SetSteps { name, steps } => store.set_steps(&*shard.table(&name)?, steps)?,
+        Alter::SetSteps { name, steps } => {
+            store.apply(Mutation::SetSteps(&*shard.table(&name)?, steps)).map(drop)?
+        }
     }
     Ok(0)
-}
-
-fn later_of(name: &str, own: Schema, new: Schema, follows: bool) -> Result<Schema> {
-    let version =
-        |it: Schema| (it.revision, it.restarts, it.settings, it.inherits.optimizer, it.inherits.init);
-    match new.revision.checked_sub(own.revision) {
-        _ if new.identity() != own.identity() => Err(replaced(name)),
-        Some(1) => Ok(new),
-        Some(2..) if follows => Ok(new),
-        _ if follows || version(new) == version(own) => Ok(own),
-        _ => Err(error!(AlreadyExists, "another client keeps configuring table {name:?}")),
-    }
 }

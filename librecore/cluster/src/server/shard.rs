@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Error, Result, Status, Workers, error, require};
+use recore_common::{Error, Result, Status, Workers, error, random, require};
 use recore_engine::{
-    Backend, Catalog, Checkpoint, Embedded, Engine, Label, LocalDisk, Options, PARTITIONS, Snapshot, Table,
-    random,
+    Backend, Catalog, Checkpoint, CheckpointReader, Engine, Label, LocalDisk, Mutation, Options, PARTITIONS,
+    TableHandle,
 };
 
 use super::ledger::Ledger;
@@ -16,7 +16,7 @@ use crate::notes::Notes;
 use crate::wire::{MAX_ROLLBACKS, Rollback, ShardStatus, StopSave, epoch_after, lost_updates};
 
 pub struct Shard {
-    pub store: Embedded,
+    pub store: Engine,
     pub ledger: Ledger,
     pub writers: Writers,
     pub watchers: Watchers,
@@ -46,7 +46,7 @@ struct State {
 
 impl Shard {
     pub fn open(mut options: Options) -> Result<Self> {
-        let catalog = match options.path.as_ref().map(|path| Snapshot::list(LocalDisk::new(path))) {
+        let catalog = match options.path.as_ref().map(|path| CheckpointReader::list(LocalDisk::new(path))) {
             None | Some(Err(Error { status: Status::NotFound, .. })) => None,
             Some(catalog) => Some(catalog?),
         };
@@ -70,13 +70,13 @@ impl Shard {
             Some(uid) if notes.members.len() > 1 && notes.resume.is_none() && !is_listed(uid) => {
                 Err(error!(Damaged, "its directory lacks the store's head"))
             }
-            _ => Embedded::open(&options, workers.clone()),
+            _ => Engine::open(&options, workers.clone()),
         };
         let (store, damage) = match opened {
             Err(Error { status: Status::Damaged, message: cause }) => {
                 // A smaller `keep` must not end the checkpoints that it may have to go back to.
                 (options.checkpoint, options.keep, options.loads_nothing) = (None, None, true);
-                (Embedded::open(&options, workers)?, Some(describe_damage(&cause)))
+                (Engine::open(&options, workers)?, Some(describe_damage(&cause)))
             }
             store => (store?, None),
         };
@@ -96,12 +96,12 @@ impl Shard {
         shard.edit(|_, _| Ok(())).map(|()| shard)
     }
 
-    pub fn engine(&self) -> &Engine {
-        self.store.engine()
+    pub fn catalog(&self) -> Result<Catalog> {
+        self.store.checkpoints()?.catalog()
     }
 
-    pub fn table(&self, name: &str) -> Result<Arc<Table>> {
-        self.engine().table(name).ok_or_else(|| error!(NotFound, "table {name:?} was dropped"))
+    pub fn table(&self, name: &str) -> Result<Arc<TableHandle>> {
+        self.store.tables().get(name).ok_or_else(|| error!(NotFound, "table {name:?} was dropped"))
     }
 
     pub fn check_whole(&self) -> Result<()> {
@@ -144,15 +144,15 @@ impl Shard {
 
     /// The catalog, without what is only this shard's.
     pub fn listed(&self) -> Result<Catalog> {
-        let mut catalog = self.engine().catalog()?;
-        (catalog.aside, catalog.shard) = (Vec::new(), None);
+        let mut catalog = self.catalog()?;
+        (catalog.prepared, catalog.shard) = (Vec::new(), None);
         Ok(catalog)
     }
 
     /// As a greeting gives them.
     pub fn head_and_latest(&self) -> (u64, u64) {
-        let (Ok(catalog), resume) = (self.engine().catalog(), self.notes().resume) else { return (0, 0) };
-        let staged = catalog.aside.iter().filter(|it| Some(&it.uid) != resume.as_ref()).map(|it| it.id);
+        let (Ok(catalog), resume) = (self.catalog(), self.notes().resume) else { return (0, 0) };
+        let staged = catalog.prepared.iter().filter(|it| Some(&it.uid) != resume.as_ref()).map(|it| it.id);
         (catalog.head.unwrap_or(0), staged.fold(catalog.next_id.saturating_sub(1), u64::max))
     }
 
@@ -181,7 +181,7 @@ impl Shard {
         let mut notes = state.notes.clone();
         match self.has_directory {
             false => edit(&mut notes, None)?,
-            true => self.engine().edit_catalog(|catalog| {
+            true => self.store.directory()?.edit_catalog(|catalog| {
                 edit(&mut notes, Some(catalog))?;
                 if self.damage().is_none() {
                     notes.head = catalog.head().map(|head| head.uid.clone());
@@ -190,7 +190,7 @@ impl Shard {
                 Ok(())
             })?,
         }
-        self.engine().set_place(notes.place());
+        self.store.set_shard(notes.place());
         state.notes = notes;
         Ok(())
     }
@@ -270,27 +270,27 @@ impl Shard {
         let mut state = self.state.lock().unwrap();
         state.cut = Some((checkpoint.uid.clone(), state.changes));
         drop(state);
-        self.engine().checkpoint_as(checkpoint, begun, self.setting_aside())
+        self.store.directory()?.take_as(checkpoint, begun, self.setting_aside())
     }
 
     /// Puts a checkpoint in place of any other that awaits its commit, and after what was saved at a stop.
     pub fn setting_aside(&self) -> impl FnOnce(&mut Catalog, Checkpoint) {
         let resume = self.notes().resume;
         move |catalog, new| {
-            catalog.aside.retain(|it| Some(&it.uid) == resume.as_ref());
-            catalog.aside.push(new);
+            catalog.prepared.retain(|it| Some(&it.uid) == resume.as_ref());
+            catalog.prepared.push(new);
         }
     }
 
     /// Changes the list of checkpoints. If the last cut becomes the head, the changes before it are saved.
     pub fn relist(&self, edit: impl FnOnce(&mut Catalog) -> Result<()>) -> Result<()> {
-        self.engine().check_can_checkpoint()?;
+        self.store.checkpoints()?.check_can_take()?;
         let mut state = self.state.lock().unwrap();
         let (mut cut, changes) = (state.cut.clone(), state.changes);
         self.edit_in(&mut state, |notes, catalog| {
             let catalog = catalog.expect("it has a directory");
             // It may have been cut before a crash, so only its place tells that it is newer than `resume`.
-            let newest = catalog.aside.last().map(|it| it.uid.clone());
+            let newest = catalog.prepared.last().map(|it| it.uid.clone());
             edit(catalog)?;
             let head = catalog.head().map(|it| it.uid.clone());
             cut.take_if(|(uid, _)| head.as_ref() != Some(uid));
@@ -327,21 +327,25 @@ impl Shard {
     /// To that checkpoint, or else to no tables. The caller holds changes.
     pub fn roll_back(&self, uid: Option<&str>, record: Option<Rollback>) -> Result<()> {
         match uid {
-            Some(uid) => self.store.roll_back(uid)?,
+            Some(uid) => self.store.checkpoints()?.roll_back(uid)?,
             None => {
                 let Notes { head, resume, .. } = self.notes();
                 require!(
                     head.or(resume).is_none(),
                     "the server has saved rows, which that would delete; recover with a client of its own release"
                 );
-                self.engine().tables().iter().try_for_each(|it| self.store.drop_table(it.name()).map(drop))?
+                self.store
+                    .tables()
+                    .all()
+                    .iter()
+                    .try_for_each(|it| self.store.apply(Mutation::DropTable(it.name())).map(drop))?
             }
         }
         let mut state = self.state.lock().unwrap();
         state.cut = None;
         self.edit_in(&mut state, |notes, catalog| {
             // A checkpoint that was cut before must not be committed now.
-            catalog.into_iter().for_each(|catalog| catalog.aside.clear());
+            catalog.into_iter().for_each(|catalog| catalog.prepared.clear());
             (notes.has_unsaved_changes, notes.resume, notes.tally) = (false, None, 0);
             notes.head = uid.map(Into::into);
             notes.rollbacks.extend(record);
@@ -370,7 +374,7 @@ impl Shard {
             match notes.has_unsaved_changes {
                 true => self.save_for_restart(notes)?,
                 false => {
-                    self.engine().save_changes()?;
+                    self.store.directory()?.save_changes()?;
                     self.edit_in(&mut state, |old, _| {
                         *old = notes;
                         Ok(())
@@ -386,20 +390,20 @@ impl Shard {
     fn save_for_restart(&self, mut notes: Notes) -> Result<()> {
         // The manifest then has the tally too, for a repair that finds no catalog.
         let tally = (notes.members.len() > 1).then(|| notes.tally.to_string());
-        let new = Checkpoint::new(self.engine().catalog()?.next_id, Label::new(None, tally.as_deref())?);
+        let new = Checkpoint::new(self.catalog()?.next_id, Label::new(None, tally.as_deref())?);
         let place = |catalog: &mut Catalog, new: Checkpoint| {
             start_from_head(&mut notes, catalog);
             if notes.members.len() > 1 {
                 notes.resume = Some(new.uid.clone());
-                catalog.aside.push(new);
+                catalog.prepared.push(new);
             } else {
-                catalog.aside.clear();
+                catalog.prepared.clear();
                 catalog.put(new);
             }
             notes.has_unsaved_changes = false;
             catalog.shard = Some(notes.to_shard());
         };
-        self.engine().checkpoint_as(new, || {}, place)
+        self.store.directory()?.take_as(new, || {}, place)
     }
 }
 
@@ -409,5 +413,5 @@ fn describe_damage(cause: &str) -> String {
 
 fn start_from_head(notes: &mut Notes, catalog: &mut Catalog) {
     let resume = notes.resume.take();
-    catalog.aside.retain(|it| Some(&it.uid) != resume.as_ref());
+    catalog.prepared.retain(|it| Some(&it.uid) != resume.as_ref());
 }

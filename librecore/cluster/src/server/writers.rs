@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use recore_engine::Writer;
+use recore_engine::TableWriter;
 
 use crate::notes::LastChanges;
 
@@ -53,11 +53,15 @@ impl Writers {
         self.changes.lock().unwrap().remove(table);
     }
 
-    pub fn of(&self, table: &str, shard: usize) -> Vec<Writer> {
+    pub fn of(&self, table: &str, shard: usize) -> Vec<TableWriter> {
         let writers = self.changes.lock().unwrap().get(table).cloned().unwrap_or_default();
         let connections = self.connections.lock().unwrap();
-        let writer =
-            |(client, time)| Writer { client, shard, time, is_connected: connections.contains_key(&client) };
+        let writer = |(client, time)| TableWriter {
+            client,
+            shard,
+            time,
+            is_connected: connections.contains_key(&client),
+        };
         writers.into_iter().map(writer).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use recore_engine::{
-    Catalog, Checkpoint, Description, Inherits, Position, Records, Schema, Settings, is_default,
+    Catalog, Checkpoint, Description, Inherits, RecordKind, ScanCursor, Schema, Settings, is_default,
 };
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +39,7 @@ pub enum Ask {
     /// Gives a `Listing`.
     List {
         table: String,
-        from: Position,
+        from: ScanCursor,
     },
     SetRates {
         rates: BTreeMap<String, f64>,
@@ -59,7 +59,7 @@ pub enum Ask {
     Export {
         uid: String,
         table: String,
-        kind: Records,
+        kind: RecordKind,
     },
 
     /// Waits for the connection's turn at the requests below. Gives a `ShardStatus`.
@@ -246,5 +246,5 @@ pub struct StopSave {
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
     pub keys: Vec<u64>,
-    pub next: Option<Position>,
+    pub next: Option<ScanCursor>,
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use recore_common::Result;
-use recore_engine::{DType, Format, Kernels, MAX_WIDTH, Table, with_room};
+use recore_engine::{DType, Format, Kernels, MAX_WIDTH, TableHandle, try_with_capacity};
 
 use super::{Header, Kind, MAX_FRAME_BYTES, malformed};
 
@@ -82,7 +82,7 @@ fn split<const N: usize>(mut frame: &mut [u8], mut done: usize, ranges: [Range<u
 
 impl Head {
     /// With no keys.
-    pub fn new(table: &Table, flags: Flags, dtype: DType) -> Self {
+    pub fn new(table: &TableHandle, flags: Flags, dtype: DType) -> Self {
         Self {
             width: table.width() as u32,
             state_width: table.state_width() as u32,
@@ -267,7 +267,7 @@ pub fn decode_rows(kernels: Kernels, format: Format, cells: &[u8]) -> Result<Cow
     if format.dtype == DType::F32 {
         return Ok(cast_slice(cells).into());
     }
-    let mut rows = with_room(cells.len() / 2)?;
+    let mut rows = try_with_capacity(cells.len() / 2)?;
     rows.resize(cells.len() / 2, 0.0);
     kernels.run_at(
         Format::new(format.dtype, rows.len()),

@@ -2,7 +2,9 @@
 
 use std::thread;
 
-use recore_engine::{Backend, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Write};
+use recore_engine::{
+    Backend, Description, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Write,
+};
 use serde_json::{Value, json};
 
 use crate::frames::HEADER_BYTES;
@@ -121,13 +123,16 @@ fn the_client_speaks_version_1() {
         });
 
         let client = connect(&[address], json!({"timeout": 60})).unwrap();
-        let table = client.engine().create_table("t", 2, recore_engine::Settings::default(), false).unwrap();
+        let table = client
+            .tables()
+            .create(&Description::new("t", 2, recore_engine::Settings::default()), false)
+            .unwrap();
         let keys = |keys| Keys::new(keys, None, None).unwrap();
         let rows = |rows: &'static [f32]| Matrix::new("rows", rows, None, (rows.len() / 2, 2)).unwrap();
         let write = Write::new(table.clone(), keys(&[1, 2]), rows(&[1.0, 2.0, 3.0, 4.0]), None);
-        client.write(vec![write.unwrap()]).unwrap();
+        client.apply(Mutation::Write(vec![write.unwrap()])).unwrap();
         let gradients = Gradients::new(table.clone(), keys(&[2]), rows(&[2.0, -2.0])).unwrap();
-        client.update(vec![gradients.at_rate(0.5).unwrap()]).unwrap();
+        client.apply(Mutation::Update(vec![gradients.at_rate(0.5).unwrap()])).unwrap();
         let (mut out, mut found) = ([9.0; 4], [9; 2]);
         let matrix = MatrixMut::new("out", &mut out, (2, 2)).unwrap();
         let lookup = Lookup::new(table, keys(&[2, 3]), Missing::Initial, matrix).unwrap();

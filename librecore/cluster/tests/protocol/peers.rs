@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use recore_cluster::{Client, JsonObject, Server};
 use recore_common::{Error, Result, Status, Workers};
-use recore_engine::{Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Settings, Table, Write, mix};
+use recore_engine::{
+    Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Settings, TableHandle, Write, mix,
+};
 use recore_transfer::{Channel, Endpoint};
 use serde_json::{Value, json};
 
@@ -48,7 +50,7 @@ pub fn settings() -> Settings {
 /// A client that does nothing wrong, with a table of its own.
 pub struct Bystander {
     pub client: Client,
-    table: Arc<Table>,
+    table: Arc<TableHandle>,
     rows: Vec<f32>,
 }
 
@@ -75,8 +77,10 @@ impl Bystander {
 
         (1..).zip(&mut self.rows).for_each(|(at, value)| *value = (mix(*value as u64 + at) >> 40) as f32);
         let rows = Matrix::new("rows", &self.rows, None, Self::SHAPE).unwrap();
-        self.client.write(vec![Write::new(self.table.clone(), keys(), rows, None).unwrap()]).unwrap();
-        assert_eq!(self.client.row_count(&self.table), Ok(Self::KEYS.len() as u64));
+        self.client
+            .apply(Mutation::Write(vec![Write::new(self.table.clone(), keys(), rows, None).unwrap()]))
+            .unwrap();
+        assert_eq!(self.client.table_stats(&self.table).map(|it| it.rows), Ok(Self::KEYS.len() as u64));
     }
 }
 

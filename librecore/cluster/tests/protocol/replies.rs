@@ -9,8 +9,8 @@ use fastrand::Rng;
 use recore_cluster::{Client, Server};
 use recore_common::{Error, Result, Status};
 use recore_engine::{
-    Backend, Bags, Gradients, Keys, Label, LocalDisk, Lookup, Matrix, MatrixMut, Missing, Pooling, Scan,
-    Table, Write,
+    Backend, Bags, Checkpoints, Gradients, Keys, Label, LocalDisk, Lookup, Matrix, MatrixMut, Missing,
+    Mutation, Pooling, Scan, Shards, TableHandle, Write,
 };
 use recore_transfer::{Channel, Listener};
 use serde_json::json;
@@ -60,11 +60,18 @@ fn relay(mut client: Channel, mut server: Channel, mut rng: Rng, countdown: &Ato
 const KEYS: [u64; 12] = [0, 1, 2, 3, 4, 5, 6, 7, 7, 9, 1 << 63, u64::MAX];
 
 /// Any of the calls that have a reply. A spoiled description may have given the table another width.
-fn call(rng: &mut Rng, client: &Client, table: Arc<Table>) -> Result<()> {
+fn call(rng: &mut Rng, client: &Client, table: Arc<TableHandle>) -> Result<()> {
     let (shape, state_shape) = ((KEYS.len(), table.width()), (KEYS.len(), table.state_width()));
     let (mut rows, mut state) = (vec![1.0; shape.0 * shape.1], vec![0.0; shape.0 * state_shape.1]);
     let (keys, mut found) = (Keys::new(&KEYS, None, None)?, [0; KEYS.len()]);
-    let newest = || client.checkpoints().map(|all| all.last().map(|it| it.uid.clone()).unwrap_or_default());
+    let newest = || {
+        client
+            .checkpoints()
+            .unwrap()
+            .catalog()
+            .map(|it| it.checkpoints)
+            .map(|all| all.last().map(|it| it.uid.clone()).unwrap_or_default())
+    };
     match rng.u8(..18) {
         0 => {
             let lookup =
@@ -79,20 +86,33 @@ fn call(rng: &mut Rng, client: &Client, table: Arc<Table>) -> Result<()> {
             client.lookup(vec![Lookup::new(table, Keys::new(&KEYS, Some(bags), None)?, Missing::Zeros, out)?])
         }
         2 => client.contains(&table, &KEYS, &mut found),
-        3 => client.write(vec![Write::new(table, keys, Matrix::new("rows", &rows, None, shape)?, None)?]),
-        4 => client.update(vec![Gradients::new(table, keys, Matrix::new("grads", &rows, None, shape)?)?]),
+        3 => client
+            .apply(Mutation::Write(vec![Write::new(
+                table,
+                keys,
+                Matrix::new("rows", &rows, None, shape)?,
+                None,
+            )?]))
+            .map(drop),
+        4 => client
+            .apply(Mutation::Update(vec![Gradients::new(
+                table,
+                keys,
+                Matrix::new("grads", &rows, None, shape)?,
+            )?]))
+            .map(drop),
         5 => client.gradient_norm(&[table], 2.0).map(drop),
-        6 => client.delete(&table, &KEYS[..6]).map(drop),
+        6 => client.apply(Mutation::Delete(&table, &KEYS[..6])).map(drop),
         7 => Scan::new(table).next(client, &mut KEYS.clone(), &mut rows, Some(&mut state)).map(drop),
         8 => client.table_stats(&table).map(drop),
         9 => client.stats().map(drop),
         10 => client.create_table("other", WIDTH, settings().into(), true).map(drop),
-        11 => client.drop_table("other").map(drop),
-        12 => client.checkpoint(Label::default(), &mut drop),
+        11 => client.apply(Mutation::DropTable("other")).map(drop),
+        12 => client.take(Label::default(), &mut drop),
         13 => client.roll_back(&newest()?),
         14 => pick(rng, &[Client::flush, Client::compact])(client),
-        15 => client.current_checkpoint().map(drop),
-        _ => client.copy_checkpoint(None, LocalDisk::new(tempfile::tempdir().unwrap().path())),
+        15 => client.current().map(drop),
+        _ => client.copy(None, LocalDisk::new(tempfile::tempdir().unwrap().path())),
     }
 }
 
@@ -114,7 +134,9 @@ fn visit(rng: &mut Rng, tally: &mut Tally, spoilers: &[Spoiler], countdown: &Ato
     for _ in 0..10 {
         let most = pick(rng, &[3, 3, 16]);
         countdown.store(rng.i32(0..most), Relaxed);
-        note(client.table("t").and_then(|table| table.map_or(Ok(()), |table| call(rng, &client, table))));
+        note(
+            client.open_table("t").and_then(|table| table.map_or(Ok(()), |table| call(rng, &client, table))),
+        );
     }
 }
 
@@ -139,9 +161,12 @@ fn bad_replies_are_errors() {
         let table = client.create_table("t", WIDTH, settings().into(), false).unwrap();
         let rows = Matrix::new("rows", &[1.0; KEYS.len() * WIDTH], None, (KEYS.len(), WIDTH)).unwrap();
         client
-            .write(vec![Write::new(table, Keys::new(&KEYS, None, None).unwrap(), rows, None).unwrap()])
+            .apply(Mutation::Write(vec![
+                Write::new(table, Keys::new(&KEYS, None, None).unwrap(), rows, None).unwrap(),
+            ]))
+            .map(drop)
             .unwrap();
-        client.checkpoint(Label::default(), &mut drop).unwrap();
+        client.take(Label::default(), &mut drop).unwrap();
 
         let countdown = &AtomicI32::new(-1);
         thread::scope(|scope| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use recore_cluster::Server;
 use recore_common::{Error, Status};
-use recore_engine::{Backend, Checkpoint, Label};
+use recore_engine::{Backend, Checkpoint, Checkpoints, Label};
 use recore_transfer::Endpoint;
 use serde_json::{Value, json};
 
@@ -183,7 +183,7 @@ fn the_requests_are_understood_until_they_are_spoiled() {
         let server = serve(json!({"path": directory.path()}));
         let client = connect(&[server.address()], json!({})).unwrap();
         client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
-        client.checkpoint(Label::default(), &mut drop).unwrap();
+        client.take(Label::default(), &mut drop).unwrap();
         let mut raw = Raw::open(&endpoint("tcp", TOKEN), &server);
         let members = raw.ask(hello(1)).unwrap()["members"].take();
         let mut script = Script::new(&mut raw, TARGET, members);
@@ -209,7 +209,7 @@ fn bad_requests_harm_no_other_client() {
         let server = serve(json!({"path": directory.path()}));
         let mut bystander = Bystander::new(connect(&[server.address()], json!({})).unwrap());
         bystander.client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
-        bystander.client.checkpoint(Label::default(), &mut drop).unwrap();
+        bystander.client.take(Label::default(), &mut drop).unwrap();
         let transport = pick(rng, &TRANSPORTS);
         let (writer, reader) = (endpoint(transport, TOKEN), endpoint(transport, READ_TOKEN));
         // A real client would connect again, and hide the loss of its connection.
@@ -221,7 +221,7 @@ fn bad_requests_harm_no_other_client() {
             bystander.check();
             assert_eq!(witness.ask(json!({"describe": {"table": "absent"}})), Ok(Value::Null));
         }
-        assert_eq!(bystander.client.checkpoints().unwrap().len(), 1);
+        assert_eq!(bystander.client.checkpoints().unwrap().catalog().unwrap().checkpoints.len(), 1);
     });
 }
 
@@ -233,14 +233,14 @@ fn bad_checkpoints_and_rollbacks_leave_a_store_that_opens() {
         let server = serve(json!({"path": directory.path()}));
         let client = connect(&[server.address()], json!({})).unwrap();
         client.create_table(TARGET, WIDTH, settings().into(), false).unwrap();
-        client.checkpoint(Label::default(), &mut drop).unwrap();
+        client.take(Label::default(), &mut drop).unwrap();
         let writer = endpoint(pick(rng, &TRANSPORTS), TOKEN);
         (0..20).for_each(|_| visit(rng, tally, (&writer, &server), TARGET, true));
         server.close(rng.bool()).unwrap();
 
         let server = serve(json!({"path": directory.path()}));
         let mut bystander = Bystander::new(connect(&[server.address()], json!({"recover": true})).unwrap());
-        bystander.client.checkpoint(Label::default(), &mut drop).unwrap();
+        bystander.client.take(Label::default(), &mut drop).unwrap();
         bystander.check();
     });
 }
@@ -264,7 +264,11 @@ fn no_request_uses_up_the_ids_of_checkpoints() {
         }
         drop(raw);
         assert_eq!(
-            client.checkpoint(Label::default(), &mut drop).and_then(|_| client.checkpoints()).unwrap()[0].id,
+            client
+                .take(Label::default(), &mut drop)
+                .and_then(|_| client.checkpoints().unwrap().catalog().map(|it| it.checkpoints))
+                .unwrap()[0]
+                .id,
             1
         );
     });
@@ -303,7 +307,7 @@ fn every_byte_of_a_header_and_a_head_is_checked() {
             for byte in [3, 0xff] {
                 let mut frame = bag.alone(kind, 1);
                 frame[at] = byte;
-                let result = Raw::greet(&writer, &server, recore_engine::random()).call(&frame);
+                let result = Raw::greet(&writer, &server, recore_common::random()).call(&frame);
                 // The attempt, the number, the rate and the width of unsent state may be anything, and the flags were 3 already.
                 let is_free = (4..24).contains(&at) || (36..38).contains(&at) || (at, byte) == (40, 3);
                 assert!(is_free || result.is_err(), "{byte} at {at} of kind {kind}");

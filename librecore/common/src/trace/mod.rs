@@ -12,6 +12,6 @@ mod recorder;
 mod sampling;
 mod span;
 
-pub use format::{Attributes, Layer, TableAccess, TableAccess as Part, microseconds};
+pub use format::{Attributes, Layer, TableAccess, microseconds};
 pub use recorder::{MemoryGauge, Options, after_fork, start, start_from_environment, stop};
 pub use span::{Context, Span, context};

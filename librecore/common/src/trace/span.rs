@@ -85,12 +85,6 @@ impl Span {
         Self::resume(None, layer, name)
     }
 
-    /// As `child`, under the name that the engine still uses.
-    #[inline]
-    pub fn part(layer: Layer, name: &'static str) -> Self {
-        Self::child(layer, name)
-    }
-
     /// A child that may overlap its siblings, and so does not become the current span.
     #[inline]
     pub fn concurrent(layer: Layer, name: &'static str) -> Self {

@@ -1,14 +1,15 @@
-//! One cache line of the index: five entries, and the sequence lock that guards them and their rows.
+//! One cache line of the index: five entries, and the seqlock that guards them and their rows.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sync::{AtomicU32, AtomicU64, back_off, fence};
+use crate::util::Kernels;
+use crate::util::sync::{AtomicU32, AtomicU64, back_off, fence};
 
 /// Fewer under test, where loom explores every load.
 pub const ENTRIES: usize = if cfg!(test) { 2 } else { 5 };
 
-/// From the low bit: five that mark entries in use, the lock, six that count passers, twenty of version.
-/// A passer is a key that found the bucket full and lives further on. The version wraps: a reader or
+/// From the low bit: five that mark entries in use, the lock, six that count overflows, twenty of version.
+/// An overflow is a key that found the bucket full and lives further on. The version wraps: a reader or
 /// writer would be misled only if it stalled, within one block of keys, for an exact multiple of 2^20 changes to one bucket.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Word(u32);
@@ -16,8 +17,8 @@ pub struct Word(u32);
 impl Word {
     const USED: u32 = (1 << ENTRIES) - 1;
     const LOCKED: u32 = 1 << 5;
-    const PASSER: u32 = 1 << 6;
-    const PASSERS: u32 = 63 * Self::PASSER;
+    const OVERFLOW: u32 = 1 << 6;
+    const OVERFLOWS: u32 = 63 * Self::OVERFLOW;
     const VERSION: u32 = 1 << 12;
 
     pub fn is_full(self) -> bool {
@@ -30,8 +31,8 @@ impl Word {
         (used != 0).then_some(used.trailing_zeros() as usize)
     }
 
-    pub fn has_passers(self) -> bool {
-        self.0 & Self::PASSERS != 0
+    pub fn has_overflows(self) -> bool {
+        self.0 & Self::OVERFLOWS != 0
     }
 
     #[inline(always)]
@@ -51,7 +52,7 @@ pub struct Bucket {
 impl Bucket {
     /// The word, once no one holds the lock.
     #[inline(always)]
-    pub fn settled(&self) -> Word {
+    pub fn read_begin(&self) -> Word {
         let word = Word(self.word.load(Acquire));
         if word.is_locked() { self.wait() } else { word }
     }
@@ -69,9 +70,9 @@ impl Bucket {
         }
     }
 
-    /// Whether all that was read since `settled` gave `word` belongs to that one version.
+    /// Whether all that was read since `read_begin` gave `word` belongs to that one version.
     #[inline(always)]
-    pub fn is_still(&self, word: Word) -> bool {
+    pub fn validate(&self, word: Word) -> bool {
         fence(Acquire);
         self.word.load(Relaxed) == word.0
     }
@@ -82,21 +83,55 @@ impl Bucket {
         (0..ENTRIES).fold(0, |equal, at| equal | u32::from(self.keys[at].load(Relaxed) == key) << at)
     }
 
+    /// As `equal_keys`, but bits past the last entry mean nothing.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn equal_keys_with(&self, kernels: Kernels, key: u64) -> u32 {
+        #[cfg(all(target_arch = "x86_64", not(any(test, miri, thread_sanitizer))))]
+        if kernels != Kernels::BASELINE {
+            use std::arch::x86_64::*;
+            let mut line = [0u64; 8];
+            // SAFETY: a bucket is one line of atomics, its keys first, and the processor has these instructions.
+            // A load that overlaps a writer can only pick a wrong entry among those in use, whose slot is loaded
+            // atomically and is mapped. The bucket's version then shows the overlap.
+            return unsafe {
+                crate::util::racy_load(
+                    kernels,
+                    std::ptr::from_ref(self).cast(),
+                    bytemuck::bytes_of_mut(&mut line),
+                );
+                if kernels.has_avx512() {
+                    return _mm512_cmpeq_epi64_mask(
+                        _mm512_loadu_si512(line.as_ptr().cast()),
+                        _mm512_set1_epi64(key as i64),
+                    )
+                    .into();
+                }
+                let ([low, high], key): ([__m256i; 2], _) =
+                    (bytemuck::cast(line), _mm256_set1_epi64x(key as i64));
+                let low = _mm256_movemask_pd(_mm256_castsi256_pd(_mm256_cmpeq_epi64(low, key)));
+                (low | _mm256_movemask_pd(_mm256_castsi256_pd(_mm256_cmpeq_epi64(high, key))) << 4) as u32
+            };
+        }
+        _ = kernels;
+        self.equal_keys(key)
+    }
+
     fn entry_of(&self, key: u64, word: Word) -> Option<usize> {
         word.first_used(self.equal_keys(key))
     }
 
     #[inline(always)]
-    pub fn find(&self, key: u64, word: Word) -> Option<Sighting<'_>> {
-        self.sight(self.equal_keys(key), word)
+    pub fn find(&self, key: u64, word: Word) -> Option<OptimisticRead<'_>> {
+        self.first_hit(self.equal_keys(key), word)
     }
 
     /// The first of these entries that is in use. Further bits are ignored.
     #[inline(always)]
-    pub fn sight(&self, entries: u32, word: Word) -> Option<Sighting<'_>> {
+    pub fn first_hit(&self, entries: u32, word: Word) -> Option<OptimisticRead<'_>> {
         let at = word.first_used(entries)?;
         // Acquire: the slot may be newer than `word`, and its memory must be mapped even then.
-        Some(Sighting { bucket: self, word, slot: self.slots[at].load(Acquire) })
+        Some(OptimisticRead { bucket: self, word, slot: self.slots[at].load(Acquire) })
     }
 
     /// The keys and slots in use. They change only under their stripe's mutex, which the caller holds.
@@ -108,50 +143,55 @@ impl Bucket {
     }
 
     #[inline(always)]
-    fn try_lock(&self, word: Word) -> Option<Locked<'_>> {
+    fn try_lock(&self, word: Word) -> Option<BucketGuard<'_>> {
         self.word.compare_exchange(word.0, word.0 | Word::LOCKED, Acquire, Relaxed).ok()?;
         // A reader that sees any write made from here on also sees the lock.
         fence(Release);
-        Some(Locked { bucket: self, word: Word(word.0.wrapping_add(Word::VERSION)) })
+        Some(BucketGuard { bucket: self, word: Word(word.0.wrapping_add(Word::VERSION)) })
     }
 
-    pub fn lock(&self) -> Locked<'_> {
+    pub fn lock(&self) -> BucketGuard<'_> {
         loop {
-            if let Some(locked) = self.try_lock(self.settled()) {
+            if let Some(locked) = self.try_lock(self.read_begin()) {
                 return locked;
             }
         }
     }
 }
 
-/// A key seen without a lock. The slot, and what is read from it, count only if it `is_current` afterwards.
+/// A key seen without a lock. The slot, and what is read from it, count only if it `is_valid` afterwards.
 #[derive(Clone, Copy)]
-pub struct Sighting<'a> {
+pub struct OptimisticRead<'a> {
     bucket: &'a Bucket,
     word: Word,
-    pub slot: u32,
+    slot: u32,
 }
 
-impl<'a> Sighting<'a> {
+impl<'a> OptimisticRead<'a> {
     #[inline(always)]
-    pub fn is_current(self) -> bool {
-        self.bucket.is_still(self.word)
+    pub fn slot(self) -> u32 {
+        self.slot
     }
 
-    /// Locks the bucket if the sighting is current.
     #[inline(always)]
-    pub fn try_lock(self) -> Option<Held<'a>> {
-        self.bucket.try_lock(self.word).map(|bucket| Held { bucket, slot: self.slot })
+    pub fn is_valid(self) -> bool {
+        self.bucket.validate(self.word)
+    }
+
+    /// Locks the bucket if the read is still valid.
+    #[inline(always)]
+    pub fn try_lock(self) -> Option<SlotGuard<'a>> {
+        self.bucket.try_lock(self.word).map(|bucket| SlotGuard { bucket, slot: self.slot })
     }
 }
 
-/// Sole access to a key's slot.
-pub struct Held<'a> {
-    pub(super) bucket: Locked<'a>,
+/// Exclusive access to a key's slot.
+pub struct SlotGuard<'a> {
+    pub(super) bucket: BucketGuard<'a>,
     pub(super) slot: u32,
 }
 
-impl Held<'_> {
+impl SlotGuard<'_> {
     #[inline(always)]
     pub fn slot(&self) -> u32 {
         self.slot
@@ -159,12 +199,12 @@ impl Held<'_> {
 }
 
 /// A locked bucket, and the word that unlocking it will publish.
-pub struct Locked<'a> {
+pub struct BucketGuard<'a> {
     bucket: &'a Bucket,
     word: Word,
 }
 
-impl Locked<'_> {
+impl BucketGuard<'_> {
     pub fn is_full(&self) -> bool {
         self.word.is_full()
     }
@@ -189,18 +229,18 @@ impl Locked<'_> {
     }
 
     pub fn clear(&mut self) {
-        self.word.0 &= !(Word::USED | Word::PASSERS);
+        self.word.0 &= !(Word::USED | Word::OVERFLOWS);
     }
 
     /// A count that has reached its top stays there, which costs only longer searches.
-    pub fn count_passers(&mut self, change: i32) {
-        if self.word.0 & Word::PASSERS != Word::PASSERS {
-            self.word.0 = self.word.0.wrapping_add_signed(change * Word::PASSER as i32);
+    pub fn count_overflows(&mut self, change: i32) {
+        if self.word.0 & Word::OVERFLOWS != Word::OVERFLOWS {
+            self.word.0 = self.word.0.wrapping_add_signed(change * Word::OVERFLOW as i32);
         }
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for BucketGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.bucket.word.store(self.word.0, Release);

@@ -4,38 +4,30 @@
 //! of which segments make up one checkpoint, and the catalog lists the manifests. Replacing the catalog
 //! is the only step that changes what the directory holds. `docs/format.md` gives the bytes.
 
-mod appender;
-mod catalog;
+mod builder;
 mod checksum;
-mod disk;
-mod envelope;
-mod files;
-mod garbage;
-mod history;
-mod layout;
-mod local;
-mod manifest;
-mod reads;
-mod reserve;
-mod ring;
-mod salvage;
+mod fs;
+mod reader;
+mod repair;
 mod segment;
-mod shared;
+mod shard_sets;
+mod version;
 
-pub use appender::{Appender, Run};
-pub use catalog::{Catalog, Checkpoint, Label};
-pub use disk::{Access, Disk, File, Lease, Lock};
-pub use files::{Files, IoStats, random};
-pub use garbage::Pinned;
-pub use history::{History, Loaded};
-pub use layout::{Address, Layout, Part};
-pub use local::LocalDisk;
-pub use manifest::{COUNTER_BYTES, Manifest, Records, SavedTable};
-pub use reads::{Reads, Request};
-pub use reserve::{Loan, Reserve, Use};
-pub use ring::Ring;
-pub use salvage::{Salvaged, key_of};
-pub use segment::{CHECKSUM_BYTES, Segment, Selection, batch_records};
-pub use shared::SharedAppender;
+pub use builder::{StoreBuilder, streams_of};
+pub use checksum::{Flip, find_flip, leading_change};
+pub use fs::{
+    Disk, File, Files, IoStats, LOCK_FILE, Lease, Loan, LocalDisk, Lock, Numbered, OpenMode, ReadRequest,
+    Reads, Ring, SegmentId, SpaceUse, batch_records, is_full,
+};
+pub use reader::{CheckpointReader, SavedRows, SavedTableReader};
+pub use repair::{Repair, Repaired};
+pub use segment::{
+    Appended, Appender, Salvaged, Segment, SegmentMeta, SegmentSet, Selection, SharedAppender, key_of,
+};
+pub use shard_sets::check_not_of_shards;
+pub use version::{
+    COUNTER_BYTES, Catalog, Checkpoint, Label, Manifest, OpenCheckpoint, PinnedSegments, RecordKind,
+    SavedTable, ShardEntry, VersionSet,
+};
 
 const _: () = assert!(cfg!(target_endian = "little"), "records are copied to files as they lie in memory");

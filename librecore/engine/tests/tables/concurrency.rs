@@ -54,20 +54,20 @@ fn checkpoints_evictions_and_compaction_go_on_beside_calls() {
             (tempfile::tempdir().unwrap(), Settings { optimizer: SGD, ..Settings::default() });
         let disk = LocalDisk::new(folder.path());
         let open = |directory| {
-            Fixture::open(Directory { index_on_ssd, ..directory }, memory, 2, WIDTH, settings).unwrap()
+            Fixture::open(DirectoryOptions { index_on_ssd, ..directory }, memory, 2, WIDTH, settings).unwrap()
         };
-        let table = open(Directory::new(disk.clone()));
+        let table = open(DirectoryOptions::new(disk.clone()));
         table.write(keys(&Vec::from_iter(0..HOT)), &[0.0; HOT as usize * WIDTH]);
         table.checkpoint().unwrap();
         let follower = Fixture::open(reader(disk.clone()), None, 1, WIDTH, settings).unwrap();
         race(&table, new_a_step, || {
             table.checkpoint().unwrap();
-            table.engine.compact_a_little().unwrap();
-            assert_eq!(follower.engine.refresh(), Ok(true));
+            table.engine.directory().unwrap().compact_round().unwrap();
+            assert_eq!(follower.engine.directory().unwrap().refresh(), Ok(true));
             assert_steps(&follower, follower.table.steps(), new_a_step);
         });
         table.engine.close(true).unwrap();
-        assert_steps(&open(Directory::new(disk.clone())), TRAINERS * STEPS, new_a_step);
+        assert_steps(&open(DirectoryOptions::new(disk.clone())), TRAINERS * STEPS, new_a_step);
     }
 }
 
@@ -114,7 +114,10 @@ fn race(table: &Fixture, new_a_step: u64, mut meanwhile: impl FnMut() + Send) {
         scope.spawn(|| {
             until_trained(&mut || {
                 table.write(keys(&churned), &churned_rows);
-                assert_eq!(table.engine.delete(&table.table, &churned), Ok(300));
+                assert_eq!(
+                    table.engine.apply(Mutation::Delete(&table.table, &churned)).map(|it| it.count),
+                    Ok(300)
+                );
             });
         });
         scope.spawn(|| {
@@ -133,7 +136,7 @@ fn race(table: &Fixture, new_a_step: u64, mut meanwhile: impl FnMut() + Send) {
     });
 
     assert_steps(table, TRAINERS * STEPS, new_a_step);
-    assert_eq!(table.table.row_count(), Ok(HOT + TRAINERS * STEPS * new_a_step));
+    assert_eq!(table.stats().rows, HOT + TRAINERS * STEPS * new_a_step);
 }
 
 /// The checkpoint has written its first batch when eviction empties those slots, and moves the last rows there.
@@ -141,7 +144,7 @@ fn race(table: &Fixture, new_a_step: u64, mut meanwhile: impl FnMut() + Send) {
 fn a_checkpoint_misses_no_row_that_moves_behind_it() {
     let (disk, width, ids) = (FakeDisk::default(), 4096, Vec::from_iter(0..700));
     let open = |directory| Fixture::open(directory, Some(10 << 20), 1, width, Settings::default()).unwrap();
-    let (store, rows) = (open(Directory::new(disk.shared())), noise(1, 700 * width));
+    let (store, rows) = (open(DirectoryOptions::new(disk.shared())), noise(1, 700 * width));
     store.write(keys(&ids[..600]), &rows[..600 * width]);
     store.lookup(keys(&ids[100..600]));
     let (writes, first_write) = channel();
@@ -155,10 +158,13 @@ fn a_checkpoint_misses_no_row_that_moves_behind_it() {
         scope.spawn(|| store.checkpoint().unwrap());
         first_write.recv().unwrap();
         drop(first_write);
-        let other = store.engine.create_table("other", width, Settings::default(), false).unwrap();
+        let other = store.engine.create_table("other", width, Settings::default().into(), false).unwrap();
         let new = store.matrix(&keys(&ids[600..]), &rows[600 * width..]);
-        store.engine.write(vec![Write::new(other, keys(&ids[600..]), new, None).unwrap()]).unwrap();
+        store
+            .engine
+            .apply(Mutation::Write(vec![Write::new(other, keys(&ids[600..]), new, None).unwrap()]))
+            .unwrap();
     });
-    assert!(store.table.stats().unwrap().rows_in_memory < 590);
+    assert!(store.stats().rows_in_memory < 590);
     assert!(open(reader(disk.shared())).lookup(keys(&ids[..600])) == rows[..600 * width]);
 }

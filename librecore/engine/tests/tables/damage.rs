@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Error, Result, Status, Workers};
+use recore_common::{Error, Result, Status};
 use recore_engine::*;
 use serde_json::{Value, json};
 
 use crate::fake_disk::FakeDisk;
-use crate::{Contents, Fixture, keys, noise, scramble};
+use crate::{Contents, Fixture, checkpoint, exec, keys, noise, scramble};
 
 const WIDTH: usize = 3;
 const HEADER: usize = 32;
@@ -27,7 +27,7 @@ fn settings() -> Settings {
 fn sample() -> (Files, Contents) {
     let disk = FakeDisk::default();
     let store = Fixture::open(
-        Directory { keep: Some(1), ..Directory::new(disk.shared()) },
+        DirectoryOptions { keep: Some(1), ..DirectoryOptions::new(disk.shared()) },
         None,
         1,
         WIDTH,
@@ -37,7 +37,7 @@ fn sample() -> (Files, Contents) {
     store.write(keys(&[1, 2, 3, 4, 5, 6]), &noise(1, 6 * WIDTH));
     store.checkpoint().unwrap();
     store.update(keys(&[2, 7, 8, 8]), &noise(2, 4 * WIDTH));
-    store.engine.checkpoint(Label::new(Some("name"), Some("{\"step\": 1}")).unwrap(), drop).unwrap();
+    checkpoint(&store.engine, Label::new(Some("name"), Some("{\"step\": 1}")).unwrap()).unwrap();
     let mut files = disk.files();
     files.retain(|name, _| name != "lock" && name != "reserve");
     (files, store.scan(10))
@@ -46,20 +46,19 @@ fn sample() -> (Files, Contents) {
 /// Opens the files, and uses all that was read from them.
 fn read(files: Files, memory: Option<u64>) -> Result<Vec<Contents>> {
     let disk = FakeDisk::holding(files);
-    let engine =
-        Engine::open(Workers::new(1)?.into(), memory, Kernels::best(), Directory::new(disk.shared()))?;
+    let engine = Engine::new(exec(1, Kernels::best()), memory, Some(DirectoryOptions::new(disk.shared())))?;
     let (mut store, mut all) =
-        (Fixture { table: engine.create_table("\u{1}", 1, settings(), true)?, engine }, vec![]);
-    for table in store.engine.tables().into_iter().skip(1) {
+        (Fixture { table: engine.create_table("\u{1}", 1, settings().into(), true)?, engine }, vec![]);
+    for table in store.engine.tables().all().into_iter().skip(1) {
         store.table = table;
         all.push(store.try_scan(10)?);
-        store.engine.step(std::slice::from_ref(&store.table), false)?;
+        store.engine.apply(Mutation::Step { tables: std::slice::from_ref(&store.table), keeps: false })?;
     }
     store.engine.close(true).map(|()| all)
 }
 
 fn verify(files: Files) -> Vec<Error> {
-    Snapshot::open(FakeDisk::holding(files).shared(), None)
+    CheckpointReader::open(FakeDisk::holding(files).shared(), None)
         .map_or_else(|cause| vec![cause], |it| it.verify(|_| true, drop))
 }
 

@@ -1,21 +1,18 @@
 //! Small rows against the `half` crate, on every kernel set.
 
-use std::sync::Arc;
-
 use half::{bf16, f16};
-use recore_common::Workers;
 use recore_engine::*;
 
-use crate::{Fixture, keys, noise, scramble};
+use crate::{Fixture, exec, keys, noise, scramble};
 
 fn table(kernels: Kernels, dtype: DType, width: usize) -> Fixture {
-    let engine = Engine::new(Arc::new(Workers::new(1).unwrap()), None, kernels);
+    let engine = Engine::new(exec(1, kernels), None, None).unwrap();
     let settings = Settings {
         dtype,
         optimizer: Optimizer::Sgd(Sgd { lr: 1.0, ..Sgd::default() }),
         ..Settings::default()
     };
-    Fixture { table: engine.create_table("t", width, settings, false).unwrap(), engine }
+    Fixture { table: engine.create_table("t", width, settings.into(), false).unwrap(), engine }
 }
 
 #[test]

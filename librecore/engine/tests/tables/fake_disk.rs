@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
-use recore_engine::{Access, Disk, File, Lease, Lock};
+use recore_engine::{Disk, File, Lease, Lock, OpenMode};
 
 use crate::scramble;
 
@@ -76,7 +76,7 @@ impl FakeDisk {
     /// As another program would.
     pub fn fill_with(&self, name: &str) {
         _ = self.remove(name);
-        self.open(name, Access::Create).unwrap().allocate(0..self.free_bytes()).unwrap();
+        self.open(name, OpenMode::Create).unwrap().allocate(0..self.free_bytes()).unwrap();
     }
 
     /// As the medium would, whether or not the bytes were synced.
@@ -152,8 +152,8 @@ impl Disk for FakeDisk {
         Ok(self.0.lock().unwrap().names.keys().cloned().collect())
     }
 
-    fn open(&self, name: &str, access: Access) -> io::Result<Arc<dyn File>> {
-        if access == Access::Create {
+    fn open(&self, name: &str, access: OpenMode) -> io::Result<Arc<dyn File>> {
+        if access == OpenMode::Create {
             match self.find(name) {
                 Ok(inode) => {
                     let inode = &mut *inode.lock().unwrap();

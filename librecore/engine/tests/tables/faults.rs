@@ -9,7 +9,7 @@ use recore_engine::*;
 
 use crate::fake_disk::FakeDisk;
 use crate::map::{Batch, INITIAL, Map, Sums};
-use crate::{Contents, Fixture, keys, noise, scramble};
+use crate::{Contents, Fixture, checkpoint, keys, noise, scramble};
 
 const WIDTH: usize = 16;
 
@@ -27,7 +27,13 @@ type Tier = (Option<u64>, bool);
 const TIERS: [Tier; 3] = [(None, false), (Some(30_000), false), (Some(30_000), true)];
 
 fn open(disk: &FakeDisk, (memory, index_on_ssd): Tier) -> Result<Fixture> {
-    Fixture::open(Directory { index_on_ssd, ..Directory::new(disk.shared()) }, memory, 1, WIDTH, settings())
+    Fixture::open(
+        DirectoryOptions { index_on_ssd, ..DirectoryOptions::new(disk.shared()) },
+        memory,
+        1,
+        WIDTH,
+        settings(),
+    )
 }
 
 /// What the store may open as: the last checkpoint that succeeded, and any that were tried since.
@@ -42,8 +48,11 @@ fn assert_opens_at_a_checkpoint(disk: &FakeDisk, allowed: &Allowed) {
         found.0,
         found.1.len()
     );
-    for checkpoint in store.engine.catalog().unwrap().checkpoints {
-        assert_eq!(store.engine.snapshot(Some(&checkpoint.uid)).unwrap().verify(|_| true, drop), []);
+    for checkpoint in store.engine.directory().unwrap().catalog().unwrap().checkpoints {
+        assert_eq!(
+            store.engine.directory().unwrap().reader(Some(&checkpoint.uid)).unwrap().verify(|_| true, drop),
+            []
+        );
     }
 }
 
@@ -74,13 +83,16 @@ fn train(store: &Fixture, map: &mut Map, refusals: &mut u64) {
     let batch =
         Batch { ids: ids(400, 0), offsets: None, weights: None, pooling: Pooling::Sum, padding: None, seed };
     let (grads, mut sums) = (noise(seed, 400 * WIDTH), Sums::new());
-    again(refusals, || store.engine.update(store.gradients(batch.keys(), &grads)));
+    again(refusals, || store.engine.apply(Mutation::Update(store.gradients(batch.keys(), &grads))).map(drop));
     map.gather(&mut sums, &batch, &grads);
     map.step(sums);
     again(refusals, || store.try_write(keys(&ids(50, 100)), &grads[..50 * WIDTH]));
     map.write(&ids(50, 100), &grads);
     assert_eq!(
-        again(refusals, || store.engine.delete(&store.table, &ids(20, 200))),
+        again(refusals, || store
+            .engine
+            .apply(Mutation::Delete(&store.table, &ids(20, 200)))
+            .map(|it| it.count)),
         map.delete(&ids(20, 200))
     );
 }
@@ -98,7 +110,7 @@ impl Life {
             let at_instant = (self.map.steps, self.map.contents());
             self.allowed.lock().unwrap().push(at_instant.clone());
             let meanwhile = |_| train(&self.store, &mut self.map, &mut self.refusals);
-            match self.store.engine.checkpoint(Label::default(), meanwhile) {
+            match self.store.engine.checkpoints().unwrap().take(Label::default(), &mut { meanwhile }) {
                 Ok(_) => return *self.allowed.lock().unwrap() = vec![at_instant],
                 Err(cause) => assert!(matches!(cause, Error { status: Status::Disk, .. }), "{cause:?}"),
             }
@@ -114,16 +126,18 @@ impl Life {
             Self { store, map: Map::new(WIDTH, settings(), 0.5), allowed: allowed.clone(), refusals };
         train(&life.store, &mut life.map, &mut life.refusals);
         let (first, label) = (life.map.clone(), Label::new(Some("first"), None).unwrap());
-        life.commit(first.clone(), |store| store.engine.checkpoint(label.clone(), drop).map(drop));
+        life.commit(first.clone(), |store| checkpoint(&store.engine, label.clone()).map(drop));
         let mut compactions = 0;
         for _ in 0..4 {
             life.checkpoint_while_training();
-            compactions += u64::from(again(&mut life.refusals, || life.store.engine.compact_a_little()));
+            compactions += u64::from(again(&mut life.refusals, || {
+                life.store.engine.directory().unwrap().compact_round()
+            }));
         }
         assert!(compactions > 0 || life.refusals > 0);
-        life.commit(life.map.clone(), |store| store.engine.compact());
+        life.commit(life.map.clone(), |store| store.engine.directory().unwrap().compact());
         assert!(life.store.scan(1000) == life.map.contents());
-        life.commit(first.clone(), |store| store.engine.roll_back("first"));
+        life.commit(first.clone(), |store| store.engine.directory().unwrap().roll_back("first"));
         life.map = first;
         train(&life.store, &mut life.map, &mut life.refusals);
         life.commit(life.map.clone(), |store| store.engine.close(true));

@@ -3,11 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use recore_common::{Error, Result, Status, Workers};
+use recore_common::{Error, Result, Status};
 use recore_engine::*;
 
 use crate::fake_disk::FakeDisk;
-use crate::{Fixture, keys, reader, scramble};
+use crate::{Fixture, exec, keys, reader, scramble};
 
 const KEYS: u64 = 3000;
 const TABLES: [(&str, usize); 2] = [("narrow", 8), ("wide", 120)];
@@ -70,7 +70,7 @@ fn version(key: u64, values: &[f32]) -> u32 {
     values[0] as u32
 }
 
-fn saved_state(snapshot: Result<Snapshot>) -> Result<State> {
+fn saved_state(snapshot: Result<CheckpointReader>) -> Result<State> {
     let mut state = State::new();
     for table in snapshot?.tables() {
         let (rows, width) =
@@ -87,7 +87,7 @@ fn saved_state(snapshot: Result<Snapshot>) -> Result<State> {
 
 fn live_state(engine: Engine) -> (Engine, Result<State>) {
     let (mut engine, mut state) = (engine, Ok(State::new()));
-    for table in engine.tables() {
+    for table in engine.tables().all() {
         let store = Fixture { engine, table };
         let rows =
             store.try_scan(500).map(|all| all.iter().map(|(&key, it)| (key, version(key, it))).collect());
@@ -118,8 +118,8 @@ struct History<'a> {
     tally: &'a mut Tally,
 }
 
-fn open(memory: Option<u64>, directory: Directory) -> Result<Engine> {
-    Engine::open(Workers::new(1)?.into(), memory, Kernels::best(), directory)
+fn open(memory: Option<u64>, directory: DirectoryOptions) -> Result<Engine> {
+    Engine::new(exec(1, Kernels::best()), memory, Some(directory))
 }
 
 impl History<'_> {
@@ -162,47 +162,55 @@ impl History<'_> {
         (first..KEYS).step_by(stride as usize).take(count as usize).map(|key| key + 1).collect()
     }
 
+    fn directory(&self) -> &Directory {
+        self.engine().directory().unwrap()
+    }
+
     fn write(&mut self) -> Result<()> {
         let ((name, width), ids) = (TABLES[self.draw(4).min(1) as usize], self.some_keys());
-        let table = self.engine().create_table(name, width, Settings::default(), true)?;
+        let table = self.engine().create_table(name, width, Settings::default().into(), true)?;
         self.model.now.entry(name.into()).or_default();
         let version = self.draws as u32;
         let rows: Vec<f32> = ids.iter().flat_map(|&key| row(key, version, width)).collect();
         let rows = Matrix::new("rows", &rows, None, (ids.len(), width))?;
-        self.engine().write(vec![Write::new(table, keys(&ids), rows, None)?])?;
+        self.engine().apply(Mutation::Write(vec![Write::new(table, keys(&ids), rows, None)?]))?;
         self.model.now.get_mut(name).unwrap().extend(ids.into_iter().map(|key| (key, version)));
         Ok(())
     }
 
     fn delete(&mut self, name: &str, ids: &[u64]) {
-        let deleted = self.engine().delete(&self.engine().table(name).unwrap(), ids).unwrap();
+        let deleted = self
+            .engine()
+            .apply(Mutation::Delete(&self.engine().tables().get(name).unwrap(), ids))
+            .unwrap()
+            .count;
         let rows = self.model.now.get_mut(name).unwrap();
         assert_eq!(deleted, ids.iter().filter_map(|key| rows.remove(key)).count() as u64);
     }
 
     fn checkpoint(&mut self, name: Option<&str>) -> Result<()> {
-        let saved = self.engine().checkpoint(Label::new(name, None)?, drop)?;
+        let saved = crate::checkpoint(self.engine(), Label::new(name, None)?)?;
         self.model.save(saved.id, name.map(Into::into));
         Ok(())
     }
 
     /// After a call that takes a checkpoint if there are changes.
     fn note_any_save(&mut self) {
-        let head = Snapshot::list(self.disk.shared()).unwrap().head;
+        let head = CheckpointReader::list(self.disk.shared()).unwrap().head;
         if let Some(id) = head.filter(|&id| Some(id) > self.model.kept.keys().last().copied()) {
             self.model.save(id, None);
         }
     }
 
     fn compact(&mut self) -> Result<()> {
-        let result = self.engine().compact();
+        let result = self.directory().compact();
         self.note_any_save();
         result
     }
 
     /// Says whether it went.
     fn drop_checkpoint(&mut self, id: u64) -> Result<bool> {
-        let result = self.engine().drop_checkpoint(&id.to_string());
+        let result = self.directory().remove(&id.to_string());
         if Some(id) != self.model.head {
             result.unwrap();
             self.model.kept.remove(&id);
@@ -210,7 +218,7 @@ impl History<'_> {
         }
         if result.is_ok() {
             // The next is saved beside it if that fits after all, and else in its place, which leaves the others.
-            let listed = self.engine().catalog()?.checkpoints;
+            let listed = self.directory().catalog()?.checkpoints;
             let (new, mut others) = (listed.last().unwrap().id, self.model.kept.clone());
             others.remove(&id);
             self.model.save(new, None);
@@ -244,7 +252,8 @@ impl History<'_> {
         let keep = Some(1 + self.draw(4) as u32).filter(|_| self.draw(3) == 0);
         let (memory, index_on_ssd) = self.tier();
         let checkpoint = at.map(|id| id.to_string());
-        let directory = Directory { checkpoint, keep, index_on_ssd, ..Directory::new(self.disk.shared()) };
+        let directory =
+            DirectoryOptions { checkpoint, keep, index_on_ssd, ..DirectoryOptions::new(self.disk.shared()) };
         self.engine = Some(match open(memory, directory) {
             Err(Error { status: Status::Disk, message: cause }) => panic!("it does not open: {cause}"),
             opened => opened?,
@@ -260,7 +269,7 @@ impl History<'_> {
     fn follow(&mut self) -> Result<()> {
         let memory = self.tier().0;
         let reader = self.reader.take().map_or_else(|| open(memory, reader(self.disk.shared())), Ok)?;
-        reader.refresh()?;
+        reader.checkpoints()?.refresh()?;
         let (reader, state) = live_state(reader);
         assert!(state? == self.model.head.map(|id| self.model.kept[&id].state.clone()).unwrap_or_default());
         self.reader = Some(reader).filter(|_| self.draw(2) == 0);
@@ -301,16 +310,16 @@ impl History<'_> {
                 self.delete(&table, &ids);
             }
             (16, Some(table), _) => {
-                assert_eq!(self.engine().drop_table(&table), Ok(true));
+                assert_eq!(self.engine().apply(Mutation::DropTable(&table)).map(|it| it.count > 0), Ok(true));
                 self.model.now.remove(&table);
             }
             (17..=21, ..) => self.checkpoint(None)?,
             (22, ..) => self.checkpoint(Some(["a", "b"][self.draws as usize % 2]))?,
             // Readers would make it wait for them.
             (23 | 24, ..) if self.reader.is_none() => self.compact()?,
-            (25 | 26, ..) => _ = self.engine().compact_a_little()?,
+            (25 | 26, ..) => _ = self.directory().compact_round()?,
             (27, _, Some(id)) => {
-                match self.engine().roll_back(&id.to_string()) {
+                match self.directory().roll_back(&id.to_string()) {
                     Err(Error { status: Status::Disk, message: cause }) => {
                         panic!("it does not roll back: {cause}")
                     }
@@ -327,7 +336,8 @@ impl History<'_> {
             (35 | 36, ..) => self.damage(),
             (37, _, Some(id)) => {
                 assert!(
-                    saved_state(self.engine().snapshot(Some(&id.to_string())))? == self.model.kept[&id].state
+                    saved_state(self.directory().reader(Some(&id.to_string())))?
+                        == self.model.kept[&id].state
                 );
             }
             _ => self.check_rows()?,
@@ -342,7 +352,7 @@ impl History<'_> {
     }
 
     fn check_list(&self) {
-        let catalog = Snapshot::list(self.disk.shared()).unwrap();
+        let catalog = CheckpointReader::list(self.disk.shared()).unwrap();
         let listed = Vec::from_iter(catalog.checkpoints.into_iter().map(|it| (it.id, it.label.name)));
         assert_eq!(listed, Vec::from_iter(self.model.kept.iter().map(|(&id, it)| (id, it.name.clone()))));
         assert_eq!(catalog.head, self.model.head);
@@ -401,9 +411,11 @@ impl History<'_> {
                 .model
                 .kept
                 .keys()
-                .any(|id| saved_state(self.engine().snapshot(Some(&id.to_string()))).is_err());
+                .any(|id| saved_state(self.directory().reader(Some(&id.to_string()))).is_err());
             if has_met && self.checkpoint(None).is_ok() {
-                assert!(saved_state(Snapshot::open(self.disk.shared(), None)).unwrap() == self.model.now);
+                assert!(
+                    saved_state(CheckpointReader::open(self.disk.shared(), None)).unwrap() == self.model.now
+                );
                 self.count("heals");
             }
         }
@@ -417,7 +429,7 @@ impl History<'_> {
         assert!(self.disk.files() == before);
         let (expected, none) = (self.model.kept.clone(), Repaired::default());
         for (id, kept) in &mut self.model.kept {
-            kept.state = saved_state(Snapshot::open(dest.shared(), Some(&id.to_string()))).unwrap();
+            kept.state = saved_state(CheckpointReader::open(dest.shared(), Some(&id.to_string()))).unwrap();
             assert!(kept.state.keys().eq(expected[id].state.keys()));
             for (name, rows) in &kept.state {
                 let told = found.iter().find(|it| (it.checkpoint, &it.table) == (*id, name)).unwrap_or(&none);

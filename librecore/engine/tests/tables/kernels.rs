@@ -116,8 +116,8 @@ fn output_too_large_for_the_cache_equals_small_reads() {
     };
     assert!(table.lookup(Keys::new(&ids, Some(weighted), None).unwrap()) == expected);
 
-    table.engine.accumulate(table.gradients(keys(&ids), &expected)).unwrap();
-    table.table.set_lr(1.0).unwrap();
-    table.engine.step(std::slice::from_ref(&table.table), false).unwrap();
+    accumulate(table.engine.exec(), table.gradients(keys(&ids), &expected), false).unwrap();
+    _ = table.engine.apply(Mutation::SetRate(&table.table, 1.0)).unwrap();
+    table.engine.apply(Mutation::Step { tables: std::slice::from_ref(&table.table), keeps: false }).unwrap();
     assert!(table.lookup(keys(&ids)).iter().all(|&value| value == 0.0));
 }

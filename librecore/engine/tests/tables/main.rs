@@ -21,14 +21,23 @@ use recore_engine::*;
 /// A table, with calls that take and return plain vectors.
 struct Fixture {
     engine: Engine,
-    table: Arc<Table>,
+    table: Arc<TableHandle>,
 }
 
 /// Each key's values, followed by its state.
 type Contents = HashMap<u64, Vec<f32>>;
 
-fn reader(disk: Arc<dyn Disk>) -> Directory {
-    Directory { read_only: true, ..Directory::new(disk) }
+fn reader(disk: Arc<dyn Disk>) -> DirectoryOptions {
+    DirectoryOptions { read_only: true, ..DirectoryOptions::new(disk) }
+}
+
+fn exec(threads: usize, kernels: Kernels) -> Exec {
+    Exec { workers: Arc::new(Workers::new(threads).unwrap()), kernels }
+}
+
+fn checkpoint(engine: &Engine, label: Label) -> Result<Checkpoint> {
+    let mut taken = None;
+    engine.checkpoints()?.take(label, &mut |new| taken = Some(new)).map(|()| taken.unwrap())
 }
 
 fn keys(ids: &[u64]) -> Keys<'_> {
@@ -48,26 +57,34 @@ fn noise(seed: u64, count: usize) -> Vec<f32> {
 
 impl Fixture {
     fn new(threads: usize, kernels: Kernels, width: usize, optimizer: Optimizer, init: Init) -> Self {
-        let engine = Engine::new(Arc::new(Workers::new(threads).unwrap()), None, kernels);
-        let table =
-            engine.create_table("t", width, Settings { optimizer, init, ..Settings::default() }, false);
+        let engine = Engine::new(exec(threads, kernels), None, None).unwrap();
+        let table = engine.create_table(
+            "t",
+            width,
+            Settings { optimizer, init, ..Settings::default() }.into(),
+            false,
+        );
         Self { engine, table: table.unwrap() }
     }
 
     /// The table "t" of a store on this disk, made if it is not there.
     fn open(
-        directory: Directory,
+        directory: DirectoryOptions,
         memory: Option<u64>,
         threads: usize,
         width: usize,
         settings: Settings,
     ) -> Result<Self> {
-        let engine = Engine::open(Arc::new(Workers::new(threads)?), memory, Kernels::best(), directory)?;
-        Ok(Self { table: engine.create_table("t", width, settings, true)?, engine })
+        let engine = Engine::new(exec(threads, Kernels::best()), memory, Some(directory))?;
+        Ok(Self { table: engine.create_table("t", width, settings.into(), true)?, engine })
+    }
+
+    fn stats(&self) -> TableStats {
+        self.engine.table_stats(&self.table).unwrap()
     }
 
     fn checkpoint(&self) -> Result<Checkpoint> {
-        self.engine.checkpoint(Label::default(), drop)
+        checkpoint(&self.engine, Label::default())
     }
 
     fn lookup(&self, keys: Keys) -> Vec<f32> {
@@ -90,7 +107,9 @@ impl Fixture {
 
     fn try_write(&self, keys: Keys, rows: &[f32]) -> Result<()> {
         let rows = self.matrix(&keys, rows);
-        self.engine.write(vec![Write::new(self.table.clone(), keys, rows, None).unwrap()])
+        self.engine
+            .apply(Mutation::Write(vec![Write::new(self.table.clone(), keys, rows, None).unwrap()]))
+            .map(drop)
     }
 
     fn gradients<'a>(&self, keys: Keys<'a>, grads: &'a [f32]) -> Vec<Gradients<'a>> {
@@ -99,7 +118,7 @@ impl Fixture {
     }
 
     fn update(&self, keys: Keys, grads: &[f32]) {
-        self.engine.update(self.gradients(keys, grads)).unwrap();
+        self.engine.apply(Mutation::Update(self.gradients(keys, grads))).unwrap();
     }
 
     fn scan(&self, batch: usize) -> Contents {

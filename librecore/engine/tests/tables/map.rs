@@ -67,7 +67,7 @@ pub struct Map {
     pub lr: f32,
     pub steps: u64,
     pub gathered: Sums,
-    pub dropped: Dropped,
+    pub dropped: DropCounts,
     rows: HashMap<u64, Row>,
     waiting: HashMap<u64, u64>,
     calls: u64,

@@ -1,14 +1,11 @@
 //! Random sequences of calls, against a plain map: in memory, with checkpoints, and with cold rows.
 
-use std::sync::Arc;
-
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use recore_common::Workers;
 use recore_engine::*;
 
 use crate::map::{Batch, INITIAL, Map, Sums};
-use crate::{Fixture, keys, noise, reader, scramble};
+use crate::{Fixture, exec, keys, noise, reader, scramble};
 
 const KEEP: usize = 3;
 
@@ -134,41 +131,44 @@ fn apply(op: &Op, real: &Fixture, map: &mut Map) {
             map.step(sums);
         }
         Op::Accumulate(batch) => {
-            real.engine.accumulate(real.gradients(batch.keys(), &grads_for(batch))).unwrap();
+            accumulate(real.engine.exec(), real.gradients(batch.keys(), &grads_for(batch)), false).unwrap();
             let mut sums = std::mem::take(&mut map.gathered);
             map.gather(&mut sums, batch, &grads_for(batch));
             let largest =
                 sums.values().flat_map(|it| &it.0).fold(0.0, |largest, value| value.abs().max(largest));
-            assert_eq!(real.engine.gradient_norm(&tables, f64::INFINITY), Ok(largest.into()));
+            assert_eq!(pending_norm(real.engine.exec(), &tables, f64::INFINITY), Ok(largest.into()));
             map.gathered = sums;
         }
         Op::Delete(batch) => {
             let mut found = vec![9; batch.ids.len()];
             real.engine.contains(&real.table, &batch.ids, &mut found).unwrap();
             assert!(batch.ids.iter().zip(found).all(|(&key, found)| u8::from(map.contains(key)) == found));
-            assert_eq!(real.engine.delete(&real.table, &batch.ids), Ok(map.delete(&batch.ids)));
+            assert_eq!(
+                real.engine.apply(Mutation::Delete(&real.table, &batch.ids)).map(|it| it.count),
+                Ok(map.delete(&batch.ids))
+            );
         }
         Op::Prefetch(batch) => real.engine.prefetch(&real.table, &batch.ids).unwrap(),
         Op::Step => {
-            real.engine.step(&tables, false).unwrap();
+            real.engine.apply(Mutation::Step { tables: &tables, keeps: false }).unwrap();
             let sums = std::mem::take(&mut map.gathered);
             map.step(sums);
         }
         Op::Discard => {
-            real.engine.discard(&tables).unwrap();
+            discard_pending(&tables).unwrap();
             map.gathered.clear();
         }
         &Op::SetLr(lr) => {
-            real.table.set_lr(lr.into()).unwrap();
+            _ = real.engine.apply(Mutation::SetRate(&real.table, lr.into())).unwrap();
             map.lr = lr;
         }
         &Op::Scan(size) => assert!(real.scan(size) == map.contents()),
         Op::Clear => {
-            real.engine.clear(&real.table).unwrap();
+            real.engine.apply(Mutation::Clear(&real.table)).unwrap();
             map.clear();
         }
     }
-    let stats = real.table.stats().unwrap();
+    let stats = real.stats();
     assert_eq!((stats.rows, stats.steps, stats.dropped), (map.len(), map.steps, map.dropped));
     assert_eq!(real.table.lr(), f64::from(map.lr));
 }
@@ -185,12 +185,12 @@ struct Stored {
 
 impl Stored {
     fn note_checkpoint(&mut self, map: Map) {
-        let id = self.real.engine.current_checkpoint().unwrap().id;
+        let id = self.real.engine.directory().unwrap().current().unwrap().unwrap().id;
         self.saved.push((id, Map::without_gradients(map)));
     }
 
     fn at_head(&self) -> Map {
-        let head = self.real.engine.catalog().unwrap().head;
+        let head = self.real.engine.directory().unwrap().catalog().unwrap().head;
         self.saved.iter().rfind(|(id, _)| Some(*id) == head).unwrap().1.clone()
     }
 
@@ -201,11 +201,11 @@ impl Stored {
             Event::Checkpoint(ops) => {
                 let at_instant = self.map.clone();
                 let meanwhile = |_| ops.iter().for_each(|op| apply(op, &self.real, &mut self.map));
-                engine.checkpoint(Label::default(), meanwhile).unwrap();
+                engine.checkpoints().unwrap().take(Label::default(), &mut { meanwhile }).unwrap();
                 return self.note_checkpoint(at_instant);
             }
             &Event::Reopen { saves } => {
-                self.misses += engine.directory_stats().unwrap().misses;
+                self.misses += engine.directory().unwrap().stats().misses;
                 engine.close(saves).unwrap();
                 self.real = (self.open)(false);
                 if saves {
@@ -214,19 +214,19 @@ impl Stored {
                 self.map = self.at_head();
             }
             Event::RollBack(back) => {
-                let kept = engine.catalog().unwrap().checkpoints;
-                engine.roll_back(&kept[back % kept.len()].id.to_string()).unwrap();
+                let kept = engine.directory().unwrap().catalog().unwrap().checkpoints;
+                engine.directory().unwrap().roll_back(&kept[back % kept.len()].id.to_string()).unwrap();
                 self.map = self.at_head();
             }
-            Event::CompactALittle => _ = engine.compact_a_little().unwrap(),
+            Event::CompactALittle => _ = engine.directory().unwrap().compact_round().unwrap(),
             Event::Compact => {
-                engine.compact().unwrap();
+                engine.directory().unwrap().compact().unwrap();
                 self.note_checkpoint(self.map.clone());
             }
             Event::Follow => {
                 let mut head = self.at_head();
                 let follower = self.follower.get_or_insert_with(|| (self.open)(true));
-                follower.engine.refresh().unwrap();
+                follower.engine.directory().unwrap().refresh().unwrap();
                 let ids = head.contents().into_keys().step_by(3).collect();
                 let some = Batch {
                     ids,
@@ -263,8 +263,9 @@ fn for_cases(cases: u32, check: impl Fn(usize, usize, Settings, Vec<Event>)) {
 #[test]
 fn a_table_in_memory_behaves_as_a_map() {
     for_cases(150, |width, threads, settings, events| {
-        let engine = Engine::new(Arc::new(Workers::new(threads).unwrap()), None, Kernels::best());
-        let real = Fixture { table: engine.create_table("t", width, settings, false).unwrap(), engine };
+        let engine = Engine::new(exec(threads, Kernels::best()), None, None).unwrap();
+        let real =
+            Fixture { table: engine.create_table("t", width, settings.into(), false).unwrap(), engine };
         let mut map = Map::new(width, settings, 0.5);
         let ops = events.iter().filter_map(|event| if let Event::Call(op) = event { Some(op) } else { None });
         ops.chain([&Op::Scan(64)]).for_each(|op| apply(op, &real, &mut map));
@@ -285,9 +286,10 @@ fn check_stored(room: Option<u64>, index_on_ssd: bool) -> u64 {
             let directory = if read_only {
                 reader(disk.clone())
             } else {
-                Directory { keep: Some(KEEP as u32), ..Directory::new(disk.clone()) }
+                DirectoryOptions { keep: Some(KEEP as u32), ..DirectoryOptions::new(disk.clone()) }
             };
-            Fixture::open(Directory { index_on_ssd, ..directory }, memory, threads, width, settings).unwrap()
+            Fixture::open(DirectoryOptions { index_on_ssd, ..directory }, memory, threads, width, settings)
+                .unwrap()
         });
         let (real, map) = (open(false), Map::new(width, settings, 0.5));
         let mut stored = Stored { open, real, follower: None, map, saved: Vec::new(), misses: 0 };
@@ -327,8 +329,11 @@ fn rows_survive_splits_and_deleted_space_is_reused() {
         assert!(real.lookup(keys(&ids)) == rows);
         let scanned = real.scan(10_000);
         assert!(scanned.len() == ids.len() && scanned.iter().all(|(key, row)| *row == row_of(key)));
-        bytes.push(real.table.stats().unwrap().bytes);
-        assert_eq!(real.engine.delete(&real.table, &ids), Ok(ids.len() as u64));
+        bytes.push(real.stats().bytes);
+        assert_eq!(
+            real.engine.apply(Mutation::Delete(&real.table, &ids)).map(|it| it.count),
+            Ok(ids.len() as u64)
+        );
     }
     assert!(bytes[0] < 700_000 * (8 + 40) && bytes[2] < bytes[0] * 11 / 10, "{bytes:?}");
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Result, Status};
-use recore_engine::{Backend, Table};
+use recore_engine::{Backend, Mutation, discard_pending, pending_norm, read_pending, scale_pending};
 
 use super::pointers::{In, Out};
 use super::status::guard;
@@ -15,7 +15,7 @@ use crate::call::try_map;
 fn on_tables<T: Default>(
     tables: In<In<TableHandle>>,
     count: usize,
-    body: impl FnOnce(&dyn Backend, &[Arc<Table>]) -> Result<T>,
+    body: impl FnOnce(&dyn Backend, &[Arc<recore_engine::TableHandle>]) -> Result<T>,
 ) -> Result<T> {
     let tables = try_map(tables.buffer("tables", count)?.get(), In::get)?;
     let Some(first) = tables.first() else { return Ok(T::default()) };
@@ -24,8 +24,9 @@ fn on_tables<T: Default>(
 }
 
 /// Its keys are those that the tables have gathered.
-fn span(name: &'static str, tables: &[Arc<Table>]) -> Span {
-    let part = |table: &Arc<Table>| table.part(table.pending_keys(), table.pending_keys());
+fn span(name: &'static str, tables: &[Arc<recore_engine::TableHandle>]) -> Span {
+    let part =
+        |table: &Arc<recore_engine::TableHandle>| table.part(table.pending_keys(), table.pending_keys());
     Span::call(Layer::Binding, name).with(|it| it.tables = tables.iter().map(part).collect())
 }
 
@@ -35,7 +36,7 @@ fn span(name: &'static str, tables: &[Arc<Table>]) -> Span {
 pub extern "C" fn recore_step(tables: In<In<TableHandle>>, table_count: usize) -> Status {
     guard(|| {
         on_tables(tables, table_count, |store, tables| {
-            span("step", tables).around(|| store.step(tables, false))
+            span("step", tables).around(|| store.apply(Mutation::Step { tables, keeps: false }).map(drop))
         })
     })
 }
@@ -45,7 +46,7 @@ pub extern "C" fn recore_step(tables: In<In<TableHandle>>, table_count: usize) -
 pub extern "C" fn recore_apply_gradients(tables: In<In<TableHandle>>, table_count: usize) -> Status {
     guard(|| {
         on_tables(tables, table_count, |store, tables| {
-            span("step", tables).around(|| store.step(tables, true))
+            span("step", tables).around(|| store.apply(Mutation::Step { tables, keeps: true }).map(drop))
         })
     })
 }
@@ -67,14 +68,16 @@ pub extern "C" fn recore_table_gradients(
     guard(|| {
         let (keys, grads) = (keys.buffer("keys", key_count)?.get(), grads.buffer("grads", grads_len)?.get());
         let (table, occurrences) = (table.get()?, occurrences.buffer("occurrences", occurrences_len)?.get());
-        count.set("count", || table.store.enter()?.engine().gradients(&table.local, keys, occurrences, grads))
+        count.set("count", || {
+            table.store.enter().and_then(|_| read_pending(&table.local, keys, occurrences, grads))
+        })
     })
 }
 
 /// Drops the gradients that the tables have gathered.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_discard(tables: In<In<TableHandle>>, table_count: usize) -> Status {
-    guard(|| on_tables(tables, table_count, |store, tables| store.engine().discard(tables)))
+    guard(|| on_tables(tables, table_count, |_, tables| discard_pending(tables)))
 }
 
 /// Multiplies the gradients that the tables have gathered so far, as clipping and loss scaling do.
@@ -84,7 +87,7 @@ pub extern "C" fn recore_scale_gradients(
     table_count: usize,
     factor: f64,
 ) -> Status {
-    guard(|| on_tables(tables, table_count, |store, tables| store.engine().scale_gradients(tables, factor)))
+    guard(|| on_tables(tables, table_count, |_, tables| scale_pending(tables, factor)))
 }
 
 /// Gives the norm of all gradients that the tables have gathered, with those of equal keys summed.
@@ -99,7 +102,10 @@ pub extern "C" fn recore_gradient_norm(
     guard(|| {
         norm.set("norm", || {
             on_tables(tables, table_count, |store, tables| {
-                span("norm", tables).around(|| store.gradient_norm(tables, order))
+                span("norm", tables).around(|| match store.shards() {
+                    Some(shards) => shards.gradient_norm(tables, order),
+                    None => pending_norm(store.exec(), tables, order),
+                })
             })
         })
     })

@@ -3,6 +3,7 @@
 use std::ffi::c_char;
 
 use recore_common::Status;
+use recore_engine::Mutation;
 use serde_json::json;
 
 use super::pointers::{In, Out};
@@ -36,8 +37,8 @@ pub extern "C" fn recore_table_info(table: In<TableHandle>, json: Out<*mut c_cha
         let (handle, store) = (table.get()?, &table.get()?.store.backend);
         let table = handle.describe()?;
         let info = json!({
-            "client": store.client(),
-            "writers": handle.check_alive().map_or(Ok(Vec::new()), |table| store.writers(table))?,
+            "client": store.shards().map(|it| it.client_id()),
+            "writers": store.shards().zip(handle.check_alive().ok()).map_or(Ok(Vec::new()), |(it, table)| it.writers(table))?,
             "base_lr": table.schema.lr,
             "inherits": table.schema.inherits,
             "optimizer_steps": table.optimizer_steps(),
@@ -82,7 +83,7 @@ pub extern "C" fn recore_table_lr(table: In<TableHandle>, lr: Out<f64>) -> Statu
 /// Sets the base rate, which checkpoints keep, for the calls made from now on. It ends any schedule.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status {
-    guard(|| table.get()?.check_alive()?.set_lr(lr))
+    guard(|| table.get()?.store.backend.apply(Mutation::SetRate(table.get()?.check_alive()?, lr)).map(drop))
 }
 
 /// For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its

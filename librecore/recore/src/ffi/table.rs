@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::sync::{Arc, Mutex};
 
 use recore_common::Status;
-use recore_engine::Scan;
+use recore_engine::{Mutation, Scan};
 
 use super::part::{GradientPart, Part, Parts, ReadPart, WritePart};
 use super::pointers::{Handle, In, Out, Owned};
@@ -50,19 +50,26 @@ pub extern "C" fn recore_table_stats(table: In<TableHandle>, json: Out<*mut c_ch
 /// Gives the number of keys that have a row.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_len(table: In<TableHandle>, rows: Out<u64>) -> Status {
-    guard(|| rows.set("rows", || table.get()?.enter(|store, table| store.row_count(table))))
+    guard(|| rows.set("rows", || table.get()?.enter(|store, table| Ok(store.table_stats(table)?.rows))))
 }
 
 /// Gives the number of steps taken.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_steps(table: In<TableHandle>, steps: Out<u64>) -> Status {
-    guard(|| steps.set("steps", || table.get()?.enter(|store, table| store.steps(table))))
+    guard(|| {
+        steps.set("steps", || {
+            table.get()?.enter(|store, table| match store.shards() {
+                Some(_) => Ok(store.table_stats(table)?.steps),
+                None => Ok(table.steps()),
+            })
+        })
+    })
 }
 
 /// Sets the step count, which Adam, lr_decay and ttl_steps use. Set it before restoring rows and state.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_set_steps(table: In<TableHandle>, steps: u64) -> Status {
-    guard(|| table.get()?.enter(|store, table| store.set_steps(table, steps)))
+    guard(|| table.get()?.enter(|store, table| store.apply(Mutation::SetSteps(table, steps)).map(drop)))
 }
 
 /// Reads one row for each key. A key without a row reads as its initial row, and is not added.
@@ -159,7 +166,9 @@ pub extern "C" fn recore_table_delete(
     guard(|| {
         let (keys, table) = (keys.buffer("keys", key_count)?.get(), table.get()?);
         deleted.set("deleted", || {
-            table.span("delete", keys).around(|| table.enter(|store, table| store.delete(table, keys)))
+            table.span("delete", keys).around(|| {
+                table.enter(|store, table| store.apply(Mutation::Delete(table, keys)).map(|it| it.count))
+            })
         })
     })
 }
@@ -173,7 +182,7 @@ pub extern "C" fn recore_table_prefetch(table: In<TableHandle>, keys: In<u64>, k
 /// Deletes every row and gathered gradient, and returns their memory. The step count stays.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_clear(table: In<TableHandle>) -> Status {
-    guard(|| table.get()?.enter(|store, table| store.clear(table)))
+    guard(|| table.get()?.enter(|store, table| store.apply(Mutation::Clear(table)).map(drop)))
 }
 
 /// Starts a scan of the table.

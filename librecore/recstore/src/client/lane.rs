@@ -6,7 +6,7 @@ use std::pin::pin;
 use bytemuck::cast_slice;
 use futures_util::future::join_all;
 use recore_common::{Error, Result, Status, error, interrupt, require};
-use recore_engine::{Optimizer, Position};
+use recore_engine::{Optimizer, ScanCursor};
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
@@ -160,7 +160,7 @@ impl Link {
             return Ok(None);
         }
         for width in self.ask::<Survey>(Ask::Survey).await?.rows.into_keys() {
-            let (mut seen, mut position) = (0, Some(Position::default()));
+            let (mut seen, mut position) = (0, Some(ScanCursor::default()));
             while let Some(from) = position.filter(|_| seen < SAMPLED_KEYS) {
                 let Listing { keys, next } = self.ask(Ask::List { width: Some(width), from }).await?;
                 (seen, position) = (seen + keys.len(), next);

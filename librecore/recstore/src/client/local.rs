@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use recore_common::Result;
-use recore_engine::{Backend, Lookup, Optimizer, Position};
+use recore_engine::{Backend, Kernels, Lookup, Optimizer, ScanCursor};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -25,13 +25,13 @@ impl Local {
     /// A store on servers knows only the tables that it has asked for.
     fn store_with(&self, width: usize) -> Result<Arc<dyn Backend>> {
         let store = (self.home)()?;
-        store.table(&table_name(width)).map(|_| store)
+        store.open_table(&table_name(width)).map(|_| store)
     }
 
     fn whole_store(&self) -> Result<Arc<dyn Backend>> {
         let store = (self.home)()?;
         for name in store.stats()?["tables"].as_object().into_iter().flat_map(|tables| tables.keys()) {
-            store.table(name)?;
+            store.open_table(name)?;
         }
         Ok(store)
     }
@@ -61,14 +61,14 @@ impl Place for Local {
     }
 
     /// While all rows have the part's width, it is an ordinary read.
-    fn lookup(&self, mut part: Lookup) -> Result<()> {
+    fn lookup(&self, mut part: Lookup, kernels: Kernels) -> Result<()> {
         let store = self.store_with(part.table.width())?;
         match &tables(&*store)[..] {
             [only] if only.width() == part.table.width() => {
                 part.table = only.clone();
                 store.lookup(vec![part])
             }
-            _ => rows::read(self, part),
+            _ => rows::read(self, part, kernels),
         }
     }
 
@@ -113,7 +113,7 @@ impl Place for Local {
         Ok(vec![self.ask(&*self.whole_store()?, Ask::Survey)?])
     }
 
-    fn list(&self, width: Option<usize>, from: Position) -> Result<Listing> {
+    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<Listing> {
         self.ask(&*(self.home)()?, Ask::List { width, from })
     }
 }

@@ -1,6 +1,6 @@
 //! RecStore's one key space, as a store.
 //!
-//! Its tables are views: empty tables of an engine of its own, which check calls and gather gradients. All show
+//! Its tables are views: handles, which check calls and keep pending gradients. All show
 //! the same keys, each at its own width.
 
 mod backend;
@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use recore_cluster::JsonObject;
 use recore_common::{Error, Result, Workers, error, require};
-use recore_engine::{Backend, Engine, Kernels, Lookup, Optimizer, PARTITIONS, Position};
+use recore_engine::{Backend, Exec, Kernels, Lookup, Optimizer, PARTITIONS, ScanCursor, TableMap};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -54,16 +54,17 @@ trait Place: Send + Sync {
     fn note(&self, ask: Ask) -> Result<u64>;
     /// One for each shard.
     fn survey(&self) -> Result<Vec<Survey>>;
-    fn list(&self, width: Option<usize>, from: Position) -> Result<Listing>;
+    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<Listing>;
 
-    fn lookup(&self, part: Lookup) -> Result<()> {
-        rows::read(self, part)
+    fn lookup(&self, part: Lookup, kernels: Kernels) -> Result<()> {
+        rows::read(self, part, kernels)
     }
 }
 
 /// A store in RecStore's terms.
 pub struct Client {
-    engine: Engine,
+    views: TableMap,
+    exec: Exec,
     place: RwLock<Arc<dyn Place>>,
     /// The process's own, for RecStore's operators, has any number of views: "WIDTH/NAME", and the notes.
     /// Any other has one, since a user would expect two tables to have their own keys.
@@ -132,7 +133,8 @@ impl Client {
     fn new(place: Arc<dyn Place>, workers: Arc<Workers>, is_for_operators: bool) -> Result<Self> {
         crate::start_reports(None)?;
         Ok(Self {
-            engine: Engine::new(workers, None, Kernels::chosen()?),
+            views: TableMap::default(),
+            exec: Exec::new(workers)?,
             place: place.into(),
             is_for_operators,
         })
@@ -141,7 +143,8 @@ impl Client {
     /// As `recore_recstore_set_server` describes. The views go, since that server may have another optimizer.
     pub fn set_server(&self, host: &str, port: Option<u16>) -> Result<()> {
         *self.place.write().unwrap() = Arc::new(Remote::new(Sharding::at(host, port)?, terms(None, None)?));
-        self.engine.tables().iter().try_for_each(|view| self.engine.drop_table(view.name()).map(drop))
+        self.views.all().iter().for_each(|view| _ = self.views.remove(view.name()));
+        Ok(())
     }
 
     /// Whether the rows are on RecStore's servers, or ours in their place.

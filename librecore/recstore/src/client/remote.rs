@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use recore_common::{Error, Result, Status, error, require};
-use recore_engine::{Optimizer, Position};
+use recore_engine::{Optimizer, ScanCursor};
 use serde_json::{Value, json};
 
 use super::channel::Terms;
@@ -280,7 +280,7 @@ impl Place for Remote {
         self.with_lane(|lane| lane.on_all(async |link| link.ask(Ask::Survey).await))
     }
 
-    fn list(&self, width: Option<usize>, from: Position) -> Result<Listing> {
+    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<Listing> {
         let (shard, mut within) = (from.shard, from);
         within.shard = 0;
         let ask = async |link: &Link| link.ask(Ask::List { width, from: within }).await;
@@ -292,7 +292,7 @@ impl Place for Remote {
         keys.retain(|&key| width.is_some() || key != LAYOUT);
         next.iter_mut().for_each(|next| next.shard = shard);
         let has_more = width.is_some() && shard + 1 < sharding.servers.len();
-        Ok(Listing { keys, next: next.or(has_more.then(|| Position::of_shard(shard + 1))) })
+        Ok(Listing { keys, next: next.or(has_more.then(|| ScanCursor::of_shard(shard + 1))) })
     }
 }
 

@@ -1,59 +1,37 @@
 //! A store's calls on rows, in terms of RecStore's get, put and update.
 
-use std::collections::HashMap;
-
 use bytemuck::{cast_slice, cast_slice_mut};
-use recore_common::{Result, bail, require};
-use recore_engine::{Keys, Lookup, Step, Write, add_scaled, with_room};
+use recore_common::{Result, bail, random};
+use recore_engine::{Dedup, Kernels, Keys, Lookup, Step, Write, check_mask, terms_of, try_filled};
 
 use super::{Place, cannot};
 use crate::payload::Item;
 
-/// Each key once, without the padding, and for each mention the number of its key.
-fn distinct<'a>(all: impl Iterator<Item = &'a Keys<'a>>) -> (Vec<u64>, Vec<Option<usize>>) {
-    let (mut keys, mut numbers, mut mentions) = (Vec::new(), HashMap::new(), Vec::new());
-    for Keys { ids, padding, .. } in all {
-        numbers.reserve(ids.len());
-        let mut number = |key| {
-            *numbers.entry(key).or_insert_with(|| {
-                keys.push(key);
-                keys.len() - 1
-            })
-        };
-        mentions.extend(ids.iter().map(|&key| (*padding != Some(key)).then(|| number(key))));
-    }
-    (keys, mentions)
-}
-
-fn zeros(count: usize) -> Result<Vec<f32>> {
-    let mut zeros = with_room(count)?;
-    zeros.resize(count, 0.0);
-    Ok(zeros)
-}
-
 /// As RecStore's operators do: a row of another width is cut, or padded with zeros.
-pub fn read(place: &(impl Place + ?Sized), part: Lookup) -> Result<()> {
-    read_if(place, part, |_| true)
+pub fn read(place: &(impl Place + ?Sized), part: Lookup, kernels: Kernels) -> Result<()> {
+    read_if(place, part, kernels, |_| true)
 }
 
 /// Refuses a row of another width. One that a server may have padded is only cut.
-pub fn read_exactly(place: &dyn Place, part: Lookup) -> Result<()> {
+pub fn read_exactly(place: &dyn Place, part: Lookup, kernels: Kernels) -> Result<()> {
     let width = part.table.width();
-    read_if(place, part, |actual| actual == width || actual > width && place.pads_rows())
+    read_if(place, part, kernels, |actual| actual == width || actual > width && place.pads_rows())
 }
 
 fn read_if(
     place: &(impl Place + ?Sized),
     Lookup { table, keys, mut out, .. }: Lookup,
+    kernels: Kernels,
     fits: impl Fn(usize) -> bool,
 ) -> Result<()> {
     if out.state.is_some() && table.state_width() > 0 {
         return Err(cannot("give optimizer state"));
     }
-    let (width, (asked, mentions)) = (table.width(), distinct([&keys].into_iter()));
-    let (mut rows, mut found) = (zeros(asked.len() * width)?, vec![false; asked.len()]);
+    let (width, dedup) = (table.width(), Dedup::of_parts(&[&keys], table.salt())?);
+    let asked = dedup.keys();
+    let (mut rows, mut found) = (try_filled(0f32, asked.len() * width)?, vec![false; asked.len()]);
     let mut misfit = None;
-    place.get(&asked, width, &mut |at, row| {
+    place.get(asked, width, &mut |at, row| {
         let bytes = row.len().min(4 * width);
         cast_slice_mut(&mut rows[at * width..])[..bytes].copy_from_slice(&row[..bytes]);
         found[at] = bytes > 0;
@@ -65,30 +43,29 @@ fn read_if(
             "the row of key {key} has width {actual}, not {width}; make the table with that width"
         );
     }
-    let row_of = |at: usize| mentions[at].map(|number| &rows[number * width..][..width]);
-    for at in 0..keys.rows() {
-        let target = out.rows.row(at, width);
-        target.fill(0.0);
-        match &keys.bags {
-            None => row_of(at).into_iter().for_each(|row| target.copy_from_slice(row)),
-            Some(bags) => {
-                let members = bags.keys_of(at..at + 1);
-                for member in members.clone() {
-                    row_of(member).inspect(|row| add_scaled(target, bags.weight(member), row));
-                }
-                let divisor = keys.divisor(bags, members);
-                divisor.inspect(|divisor| target.iter_mut().for_each(|value| *value /= divisor));
-            }
+    let mut of_keys = try_filled(None, keys.ids.len())?;
+    out.found.iter_mut().for_each(|mask| mask.fill(0));
+    for (number, row) in rows.chunks_exact(width).enumerate() {
+        for at in dedup.starting_at(dedup.first(number)) {
+            of_keys[at] = Some(row);
+            out.found.iter_mut().for_each(|mask| mask[at] = found[number].into());
         }
-        out.found
-            .iter_mut()
-            .for_each(|mask| mask[at] = mentions[at].is_some_and(|number| found[number]).into());
+    }
+    if let Some(bags) = &keys.bags {
+        keys.pool_rows(kernels, bags, &of_keys, &mut out.rows);
+        return Ok(());
+    }
+    for (at, row) in of_keys.into_iter().enumerate() {
+        match row {
+            Some(row) => out.rows.row(at, width).copy_from_slice(row),
+            None => out.rows.row(at, width).fill(0.0),
+        }
     }
     Ok(())
 }
 
 pub fn contains(place: &dyn Place, width: usize, keys: &[u64], found: &mut [u8]) -> Result<()> {
-    require!(found.len() == keys.len(), "found has {} entries for {} keys", found.len(), keys.len());
+    check_mask(found, keys.len())?;
     place.get(keys, width, &mut |at, row| found[at] = (!row.is_empty()).into())
 }
 
@@ -105,24 +82,21 @@ pub fn write(place: &dyn Place, parts: &[Write]) -> Result<()> {
 }
 
 pub fn delete(place: &dyn Place, width: usize, keys: &[u64]) -> Result<u64> {
-    let ((keys, _), mut count) = (distinct([&Keys::new(keys, None, None)?].into_iter()), 0);
-    place.get(&keys, width, &mut |_, row| count += u64::from(!row.is_empty()))?;
+    let dedup = Dedup::of_parts(&[&Keys::new(keys, None, None)?], random())?;
+    let (keys, mut count) = (dedup.keys(), 0);
+    place.get(keys, width, &mut |_, row| count += u64::from(!row.is_empty()))?;
     place.put(&keys.iter().map(|&key| Item { key, row: &[] }).collect::<Vec<_>>()).map(|()| count)
 }
 
 /// Sums the gradients of equal keys first, as any step does.
 pub fn step(place: &dyn Place, name: &str, step: &Step) -> Result<()> {
-    let (width, (keys, mentions)) =
-        (step.table.width(), distinct(step.batches.iter().map(|batch| &batch.keys)));
-    let (mut sums, mut first) = (zeros(keys.len() * width)?, 0);
-    for batch in &step.batches {
-        batch.keys.for_each_term(0..batch.keys.rows(), batch.scale, |at, row, weight| {
-            if let Some(number) = mentions[first + at] {
-                add_scaled(&mut sums[number * width..][..width], weight, batch.grads.row(row, width));
-            }
-        });
-        first += batch.keys.ids.len();
-    }
+    let (width, terms) = (step.table.width(), terms_of(&step.batches, 1.0)?);
+    let dedup =
+        Dedup::of_parts(&Vec::from_iter(step.batches.iter().map(|batch| &batch.keys)), step.table.salt())?;
+    let (keys, mut sums) = (dedup.keys(), try_filled(0.0, dedup.keys().len() * width)?);
+    sums.chunks_exact_mut(width)
+        .enumerate()
+        .for_each(|(number, sum)| dedup.sum(dedup.first(number), &terms, sum));
     let items =
         keys.iter().zip(sums.chunks_exact(width)).map(|(&key, sum)| Item { key, row: cast_slice(sum) });
     place.update(name, &items.collect::<Vec<_>>(), step.lr)

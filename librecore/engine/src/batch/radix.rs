@@ -1,0 +1,156 @@
+//! Radix partitioning of a call's keys by hash, which keeps their order.
+//!
+//! Equal keys land in one partition, so partitions can be coalesced and applied on different threads with the
+//! same result.
+
+use std::ops::Range;
+
+use recore_common::Result;
+use recore_common::trace::{Layer, Span};
+use recore_common::workers::cost;
+
+use super::{Exec, Keys, TableHandle, count_keys};
+use crate::util::{Hash, try_filled, try_with_capacity};
+
+/// The keys that one thread partitions at a time.
+const CHUNK_KEYS: usize = 16 * 1024;
+
+/// Occurrences in a partition: few enough to coalesce within the nearest cache.
+const PARTITION_KEYS: usize = 1536;
+
+/// One occurrence of a key.
+#[derive(Clone, Copy, Default)]
+pub struct Occurrence {
+    pub key: u64,
+    /// The caller's row that goes with it.
+    pub row: u32,
+    /// What that row is multiplied by.
+    pub weight: f32,
+}
+
+/// One table's keys in a call.
+pub struct RadixPartitions {
+    salt: u64,
+    cost: usize,
+    /// There are 2^bits partitions.
+    bits: u32,
+    chunks: Vec<SortedChunk>,
+}
+
+/// A run of one part's keys, sorted by partition.
+struct SortedChunk {
+    part: usize,
+    occurrences: Vec<Occurrence>,
+    ends: Vec<u32>,
+}
+
+/// A table's parts of a call: their keys, each with a factor for its weights.
+type Parts<'a> = (&'a TableHandle, Vec<(&'a Keys<'a>, f32)>);
+
+impl RadixPartitions {
+    pub fn of_tables(exec: &Exec, tables: &[Parts]) -> Result<Vec<Self>> {
+        let _span = Span::child(Layer::Index, "deal");
+        let (mut all, mut tasks) = (Vec::new(), Vec::new());
+        for (at, (table, parts)) in tables.iter().enumerate() {
+            let keys = count_keys(parts.iter().map(|part| part.0))?;
+            let cost = cost(keys, table.width() + table.state_width());
+            let threads = exec.workers.threads_for(cost);
+            let count = (keys / PARTITION_KEYS).max(if threads > 1 { 2 * threads } else { 1 });
+            let bits = count.next_power_of_two().ilog2().min(u8::BITS);
+            all.push(Self { salt: table.salt(), cost, bits, chunks: Vec::new() });
+            for (part, (keys, _)) in parts.iter().enumerate() {
+                tasks.extend(
+                    keys.split(0..keys.rows(), CHUNK_KEYS, CHUNK_KEYS).map(|range| (at, part, range)),
+                );
+            }
+        }
+        let chunks = exec.workers.map(all.iter().map(|it| it.cost / 8).sum(), tasks, |(at, part, range)| {
+            let (keys, scale) = tables[at].1[part];
+            (at, all[at].sort(part, keys, range, scale))
+        });
+        for (at, chunk) in chunks {
+            all[at].chunks.push(chunk?);
+        }
+        Ok(all)
+    }
+
+    /// Runs `task` on the pool with the numbers of each table and each of its partitions.
+    pub fn map<R: Send>(exec: &Exec, tables: &[Self], task: impl Fn(usize, usize) -> R + Sync) -> Vec<R> {
+        let tasks =
+            tables.iter().enumerate().flat_map(|(at, it)| it.numbers().map(move |number| (at, number)));
+        exec.workers
+            .map(tables.iter().map(|it| it.cost).sum(), tasks.collect(), |(at, number)| task(at, number))
+    }
+
+    pub fn salt(&self) -> u64 {
+        self.salt
+    }
+
+    /// The number of occurrences.
+    pub fn len(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.occurrences.len()).sum()
+    }
+
+    /// With repeats, in no useful order.
+    pub fn keys(&self) -> Vec<u64> {
+        self.chunks.iter().flat_map(|chunk| &chunk.occurrences).map(|it| it.key).collect()
+    }
+
+    pub fn retain(&mut self, keeps: impl Fn(u64) -> bool) {
+        for SortedChunk { occurrences, ends, .. } in &mut self.chunks {
+            let (mut next, mut kept) = (0, 0);
+            for end in ends {
+                for at in std::mem::replace(&mut next, *end as usize)..next {
+                    occurrences[kept] = occurrences[at];
+                    kept += usize::from(keeps(occurrences[at].key));
+                }
+                *end = kept as u32;
+            }
+            occurrences.truncate(kept);
+        }
+    }
+
+    pub fn numbers(&self) -> Range<usize> {
+        0..1 << self.bits
+    }
+
+    /// The partition's occurrences in input order, in runs, each with the number of the part that it came from.
+    pub fn runs(&self, partition: usize) -> impl Iterator<Item = (usize, &[Occurrence])> {
+        self.chunks.iter().map(move |chunk| {
+            let start = partition.checked_sub(1).map_or(0, |before| chunk.ends[before]);
+            (chunk.part, &chunk.occurrences[start as usize..chunk.ends[partition] as usize])
+        })
+    }
+
+    /// The partition's keys, with repeats.
+    pub fn keys_of(&self, partition: usize) -> impl Iterator<Item = u64> {
+        self.runs(partition).flat_map(|(_, run)| run).map(|it| it.key)
+    }
+
+    /// Sorts the keys of the caller's rows in `range`, leaving out padding. `part` is only passed on.
+    fn sort(&self, part: usize, keys: &Keys, range: Range<usize>, scale: f32) -> Result<SortedChunk> {
+        let span = keys.keys_of(range.clone());
+        let mut partitions = try_with_capacity(span.len())?;
+        let mut ends = vec![0u32; self.numbers().len()];
+        let is_real = |key: u64| keys.padding != Some(key);
+        partitions.extend(keys.ids[span.clone()].iter().map(|&key| {
+            // As the index hashes, so that a partition's keys share its stripes.
+            let partition = if self.bits == 0 { 0 } else { Hash::new(key, self.salt).prefix(self.bits) };
+            ends[partition] += u32::from(is_real(key));
+            partition as u8
+        }));
+        // Each entry becomes its partition's start, and then moves to its end as the partition fills.
+        let total = ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+
+        let mut occurrences = try_filled(Occurrence::default(), total as usize)?;
+        keys.for_each_term(range, scale, |at, row, weight| {
+            let key = keys.ids[at];
+            if is_real(key) {
+                let end = &mut ends[usize::from(partitions[at - span.start])];
+                occurrences[*end as usize] = Occurrence { key, row: row as u32, weight };
+                *end += 1;
+            }
+        });
+        Ok(SortedChunk { part, occurrences, ends })
+    }
+}

@@ -1,0 +1,96 @@
+//! All the gradients that one table gets in a step, and their norm.
+
+use std::ops::Add;
+
+use recore_common::{Result, require};
+
+use super::{Batch, Coalesced, Exec, Gradients, RadixPartitions, TableHandle, bounds_of, by_table};
+
+/// All that one table gets in a step.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct Step<'a> {
+    pub table: &'a TableHandle,
+    pub lr: f64,
+    /// In the order that they came.
+    pub batches: Vec<&'a Batch<'a>>,
+    /// No weight is larger, nor any value of a coalesced gradient. It is not finite if a gradient, weight or scale is not.
+    pub bound: f64,
+}
+
+impl<'a> Step<'a> {
+    /// One for each table that the parts name.
+    pub fn of_parts(exec: &Exec, parts: &'a [Gradients]) -> Vec<Self> {
+        let bounds = bounds_of(exec, &parts.iter().map(|part| &part.batch).collect::<Vec<_>>());
+        let steps = by_table(parts.iter().zip(bounds), |(part, _)| &part.table).into_iter().map(|run| Self {
+            table: &run[0].0.table,
+            lr: run[0].0.lr,
+            batches: run.iter().map(|(part, _)| &part.batch).collect(),
+            bound: run.iter().map(|(_, bound)| bound).sum(),
+        });
+        steps.collect()
+    }
+
+    pub(crate) fn partition(exec: &Exec, steps: &[Self]) -> Result<Vec<RadixPartitions>> {
+        let keys =
+            |step: &Self| (step.table, step.batches.iter().map(|batch| (&batch.keys, batch.scale)).collect());
+        RadixPartitions::of_tables(exec, &steps.iter().map(keys).collect::<Vec<_>>())
+    }
+
+    /// Finite gradients can sum to infinity, but only huge ones need to be summed to find out.
+    pub fn is_finite(&self, exec: &Exec) -> Result<bool> {
+        Ok(self.bound < f64::from(f32::MAX / 2.0)
+            || Self::norm(exec, std::slice::from_ref(self), 1.0)?.is_finite())
+    }
+
+    /// With equal keys summed; NaN if a gradient is not finite. Its last bits depend on the partitions.
+    pub fn norm(exec: &Exec, steps: &[Self], order: f64) -> Result<f64> {
+        check_norm_order(order)?;
+        Ok(match order {
+            _ if steps.iter().any(|step| !step.bound.is_finite()) => f64::NAN,
+            f64::INFINITY => reduce(exec, steps, f64::abs, larger)?,
+            1.0 => reduce(exec, steps, f64::abs, f64::add)?,
+            2.0 => reduce(exec, steps, |value| value * value, f64::add)?.sqrt(),
+            _ => reduce(exec, steps, |value| value.abs().powf(order), f64::add)?.powf(order.recip()),
+        })
+    }
+}
+
+/// Fails unless a norm can have that order.
+pub fn check_norm_order(order: f64) -> Result<()> {
+    require!(order > 0.0, "a norm's order must be positive, or infinity; got {order}");
+    Ok(())
+}
+
+/// Combines `measure` of every value in the coalesced gradients.
+fn reduce(
+    exec: &Exec,
+    steps: &[Step],
+    measure: impl Fn(f64) -> f64 + Sync,
+    combine: impl Fn(f64, f64) -> f64 + Sync,
+) -> Result<f64> {
+    let partitions = Step::partition(exec, steps)?;
+    let totals = RadixPartitions::map(exec, &partitions, |at, number| -> Result<f64> {
+        let (coalesced, width) =
+            (Coalesced::new(&steps[at].batches, &partitions[at], number)?, steps[at].table.width());
+        let (mut sum, mut columns) = (vec![0.0; width], vec![0.0; width]);
+        exec.kernels.run(
+            #[inline(always)]
+            || {
+                for at in 0..coalesced.keys().len() {
+                    coalesced.sum(at, &mut sum);
+                    for (column, &value) in columns.iter_mut().zip(&sum) {
+                        *column = combine(*column, measure(value.into()));
+                    }
+                }
+            },
+        );
+        Ok(columns.into_iter().fold(0.0, &combine))
+    });
+    totals.into_iter().try_fold(0.0, |all, total| Ok(combine(all, total?)))
+}
+
+/// Unlike `f64::max`, it keeps a NaN, which finite gradients sum to if they overflow in both directions.
+fn larger(a: f64, b: f64) -> f64 {
+    if a > b || a.is_nan() { a } else { b }
+}

@@ -1,0 +1,123 @@
+//! The threads of a store with a directory: one compacts or follows, and one prefetches.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use recore_common::{Result, contain_panic, spawn};
+
+use super::{Db, Directory};
+use crate::batch::TableHandle;
+use crate::ops::{prefetch_cold, prefetch_hot};
+use crate::table::Table;
+use crate::util::try_to_vec;
+
+/// How often a writer looks for waste: while there is none, and between rounds, which lets a checkpoint in.
+const IDLE: Duration = Duration::from_millis(200);
+const BUSY: Duration = Duration::from_millis(1);
+/// So that a full disk is not written to all the time.
+const AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+/// Prefetches beyond this many are dropped: the disk is behind, and they would come too late.
+const WAITING_PREFETCHES: usize = 256;
+
+/// The keys that a prefetch reads from disk at a time. A call that must evict waits for them.
+const PREFETCH_KEYS: usize = 4096;
+
+/// A thread that ends when its channel closes.
+struct BackgroundThread<T>(Mutex<Option<(SyncSender<T>, JoinHandle<()>)>>);
+
+impl<T: Send + 'static> BackgroundThread<T> {
+    fn start(
+        &self,
+        name: &str,
+        capacity: usize,
+        work: impl FnOnce(Receiver<T>) + Send + 'static,
+    ) -> Result<()> {
+        let (sender, receiver) = sync_channel(capacity);
+        spawn(name, || work(receiver)).map(|thread| *self.0.lock().unwrap() = Some((sender, thread)))
+    }
+
+    fn stop(&self) {
+        let running = self.0.lock().unwrap().take();
+        if let Some((sender, thread)) = running {
+            drop(sender);
+            _ = thread.join();
+        }
+    }
+}
+
+pub struct Background {
+    maintenance: BackgroundThread<()>,
+    prefetcher: BackgroundThread<(Arc<TableHandle>, Vec<u64>)>,
+    error: Arc<Mutex<Option<String>>>,
+}
+
+impl Background {
+    pub fn stopped() -> Self {
+        let (maintenance, prefetcher) = (BackgroundThread(None.into()), BackgroundThread(None.into()));
+        Self { maintenance, prefetcher, error: Arc::default() }
+    }
+
+    pub fn start(&self, db: Arc<Db>, directory: Arc<Directory>, follow: Option<Duration>) -> Result<()> {
+        let error = self.error.clone();
+        let maintain = move |stop: Receiver<()>| {
+            let mut pause = follow.unwrap_or(IDLE);
+            while stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                let result = contain_panic(|| {
+                    if follow.is_some() { directory.follow() } else { directory.compact_round() }
+                });
+                pause = follow
+                    .unwrap_or(result.as_ref().map_or(AFTER_FAILURE, |&more| if more { BUSY } else { IDLE }));
+                *error.lock().unwrap() = result.err().map(|cause| cause.message);
+            }
+        };
+        if follow.is_some() || db.check_writable().is_ok() {
+            self.maintenance.start("recore-maintain", 0, maintain)?;
+        }
+        if !db.resources().is_tiered() {
+            return Ok(());
+        }
+        self.prefetcher.start("recore-prefetch", WAITING_PREFETCHES, move |hints| {
+            // The call that wants the rows will meet any failure itself.
+            hints
+                .into_iter()
+                .for_each(|(table, keys)| _ = contain_panic(|| prefetch_now(&db, &table, &keys)));
+        })
+    }
+
+    /// With no thread for it, the caller does the work.
+    pub fn prefetch(&self, db: &Db, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()> {
+        let Some(hints) = self.prefetcher.0.lock().unwrap().as_ref().map(|it| it.0.clone()) else {
+            return prefetch_now(db, table, keys);
+        };
+        try_to_vec(keys).map(|keys| _ = hints.try_send((table.clone(), keys)))
+    }
+
+    /// Why the last attempt to compact or to follow failed, if it did.
+    pub fn error(&self) -> Option<String> {
+        self.error.lock().unwrap().clone()
+    }
+
+    pub fn stop(&self) {
+        self.maintenance.stop();
+        self.prefetcher.stop();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn prefetch_now(db: &Db, table: &TableHandle, keys: &[u64]) -> Result<()> {
+    if !db.resources().is_tiered() {
+        return prefetch_hot(Table::of(table), keys);
+    }
+    keys.chunks(PREFETCH_KEYS).try_for_each(|keys| {
+        let _call = db.begin_call();
+        prefetch_cold(db.evictor(), Table::of(table), keys)
+    })
+}

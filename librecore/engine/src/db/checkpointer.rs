@@ -1,0 +1,188 @@
+//! Taking a checkpoint while calls go on: a snapshot of every table between two calls, and then its rows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use recore_common::Result;
+use recore_common::trace::{Layer, Span};
+
+use super::{Compactor, Db};
+use crate::batch::TableHandle;
+use crate::schema::Description;
+use crate::storage::{
+    Catalog, Checkpoint, Files, Label, Manifest, OpenCheckpoint, SavedTable, SegmentMeta, VersionSet,
+};
+use crate::table::{CounterSnapshot, SharedData, Table, flush_snapshot, rewrite_where};
+use crate::util::on_nice_threads;
+
+/// One thread fills its buffer while another waits for the disk. Each has a segment to itself.
+const THREADS: usize = 3;
+const BYTES_A_THREAD: u64 = 32 << 20;
+
+/// One table at the checkpoint's snapshot.
+struct TableSnapshot {
+    table: Arc<TableHandle>,
+    description: Description,
+    data: SharedData,
+    slots: u32,
+    counters: Option<CounterSnapshot>,
+}
+
+/// The caller of each of its methods holds the maintenance lock.
+pub struct Checkpointer {
+    pub(super) db: Arc<Db>,
+    pub(super) versions: Arc<VersionSet>,
+    compactor: Arc<Compactor>,
+    /// Whether a server has the store, so that it takes no checkpoint by itself.
+    pub(super) is_shard: bool,
+}
+
+impl Checkpointer {
+    pub fn new(db: Arc<Db>, versions: Arc<VersionSet>, compactor: Arc<Compactor>, is_shard: bool) -> Self {
+        Self { db, versions, compactor, is_shard }
+    }
+
+    pub fn next(&self, label: Label) -> Checkpoint {
+        Checkpoint::new(self.versions.take_id(), label)
+    }
+
+    /// Makes sure that the store would open as it is now. A shard only heals its files.
+    pub fn save_changes(&self) -> Result<()> {
+        self.heal()?;
+        if self.db.is_changed() && !self.is_shard && !self.is_only_looking() {
+            self.save(self.next(Label::default()), || {})?;
+        }
+        Ok(())
+    }
+
+    /// Whether it was opened behind its head, and still has just that checkpoint's rows. Then only an explicit
+    /// checkpoint may move the head.
+    fn is_only_looking(&self) -> bool {
+        let (versions, Some(current)) = (&self.versions, self.versions.current()) else { return false };
+        let has_rows = |(table, saved): (&Arc<TableHandle>, &SavedTable)| {
+            let is_same = table.name() == saved.description.name && table.steps() == saved.description.steps;
+            is_same && Table::of(&table).data().is_ok_and(|it| it.read().unwrap().are_exactly(&saved.rows))
+        };
+        let (tables, is_behind) = (self.db.tables().all(), versions.catalog().head != Some(current.id));
+        is_behind
+            && versions.load(Some(&current.uid)).ok().flatten().is_some_and(
+                |OpenCheckpoint { manifest, .. }| {
+                    tables.len() == manifest.tables.len() && tables.iter().zip(&manifest.tables).all(has_rows)
+                },
+            )
+    }
+
+    /// If the store is equal to a checkpoint that has been damaged, writes that anew, under the same id.
+    pub fn heal(&self) -> Result<()> {
+        let (versions, current) = (&self.versions, self.versions.current().map(|it| it.uid));
+        if self.db.is_changed() {
+            return Ok(());
+        }
+        versions.files().take_reports();
+        versions.heal_catalog()?;
+        let listed = versions.catalog().all().find(|it| Some(&it.uid) == current.as_ref()).cloned();
+        let Some(checkpoint) = listed.filter(|it| versions.is_damaged(it)) else { return Ok(()) };
+        self.rewrite_damaged()?;
+        let paused = self.db.pause_calls();
+        if self.db.is_changed() {
+            return Ok(());
+        }
+        let snapshots = self.snapshot();
+        drop(paused);
+        self.write_snapshots(snapshots?, checkpoint, |catalog, new| catalog.repoint(&new)).map(drop)
+    }
+
+    fn rewrite_damaged(&self) -> Result<()> {
+        self.versions.files().take_reports();
+        let is_due = |meta: &SegmentMeta| meta.segment.needs_rewriting(meta.records);
+        self.db.all_data().iter().try_for_each(|data| rewrite_where(data, is_due))
+    }
+
+    pub fn save(&self, checkpoint: Checkpoint, begun: impl FnOnce()) -> Result<Checkpoint> {
+        let base = self.versions.current().map(|it| it.id);
+        self.save_as(checkpoint, begun, |catalog, new| catalog.branch(new, base))
+    }
+
+    /// `place` puts it in the catalog.
+    pub fn save_as(
+        &self,
+        checkpoint: Checkpoint,
+        begun: impl FnOnce(),
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<Checkpoint> {
+        let _span = Span::always(Layer::Ssd, "checkpoint");
+        let _loan = self.make_space_to_save();
+        let result = self.rewrite_damaged().and_then(|()| {
+            let snapshots = {
+                let _paused = self.db.pause_calls();
+                self.snapshot()?
+            };
+            begun();
+            self.write_snapshots(snapshots, checkpoint, place)
+        });
+        result.map_err(|cause| self.explain_shortage(cause))
+    }
+
+    fn snapshot(&self) -> Result<Vec<TableSnapshot>> {
+        let tables = self.db.tables().all();
+        let data = tables.iter().map(|table| Table::of(&table).data()).collect::<Result<Vec<_>>>()?;
+        self.db.set_changed(false);
+        self.compactor.checkpoint_begins();
+        let snapshot = |(table, data): (Arc<TableHandle>, SharedData)| {
+            let counters = Table::of(&table).retention().and_then(|mut it| Some(it.admission()?.snapshot()));
+            let slots = data.write().unwrap().begin_snapshot();
+            TableSnapshot { description: Table::of(&table).describe(), table, data, slots, counters }
+        };
+        Ok(tables.into_iter().zip(data).map(snapshot).collect())
+    }
+
+    fn write_snapshots(
+        &self,
+        snapshots: Vec<TableSnapshot>,
+        checkpoint: Checkpoint,
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<Checkpoint> {
+        let versions = &self.versions;
+        let written_before = versions.files().written_bytes();
+        let commit = || {
+            let tables =
+                snapshots.iter().map(|snapshot| snapshot.write(versions.files())).collect::<Result<_>>()?;
+            let manifest = Manifest { tables };
+            let checkpoint = versions.commit(&manifest, checkpoint, place)?;
+            snapshots.iter().zip(manifest.tables).for_each(|(snapshot, saved)| snapshot.mark_saved(saved));
+            versions.set_current(Some(checkpoint.clone()), None);
+            Ok(checkpoint)
+        };
+        let result = commit().inspect_err(|_| {
+            self.db.set_changed(true);
+            snapshots.iter().for_each(|snapshot| snapshot.data.write().unwrap().abandon_snapshot());
+        });
+        drop(snapshots);
+        self.compactor.checkpoint_ends(versions.files().written_bytes() - written_before);
+        versions.remove_obsolete_files();
+        result
+    }
+}
+
+impl TableSnapshot {
+    fn write(&self, files: &Arc<Files>) -> Result<SavedTable> {
+        let (bytes, next) =
+            (u64::from(self.slots) * self.description.layout().record_bytes() as u64, AtomicU64::new(0));
+        on_nice_threads(THREADS.min((bytes / BYTES_A_THREAD) as usize), || {
+            flush_snapshot(&self.data, self.slots, &next)
+                .inspect_err(|_| next.store(self.slots.into(), Relaxed))
+        })?;
+        let rows = self.data.write().unwrap().end_snapshot()?;
+        let counters = self.counters.as_ref().map(|it| it.write(files)).transpose()?.unwrap_or_default();
+        Ok(SavedTable { description: self.description.clone(), rows, counters })
+    }
+
+    fn mark_saved(&self, saved: SavedTable) {
+        self.data.read().unwrap().log().sets().now.note_checkpoint(&saved.rows);
+        if let Some((mut retention, snapshot)) =
+            Table::of(&self.table).retention().zip(self.counters.as_ref())
+        {
+            retention.admission().into_iter().for_each(|it| it.mark_saved(snapshot, saved.counters.clone()));
+        }
+    }
+}

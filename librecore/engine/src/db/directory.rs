@@ -1,0 +1,311 @@
+//! An engine's directory: opening and closing it, and choosing among its checkpoints.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use recore_common::{Error, Result, Status, require};
+use serde::Serialize;
+
+use super::{Checkpointer, Compactor, Db, DirectoryOptions, ReclaimGoal, Restorer, reclaim};
+use crate::backend::Checkpoints;
+use crate::batch::Exec;
+use crate::resources::Resources;
+use crate::schema::{Description, DropCounts};
+use crate::storage::{
+    Catalog, Checkpoint, CheckpointReader, Disk, IoStats, Label, Manifest, SavedTable, SegmentSet,
+    StoreBuilder, VersionSet,
+};
+
+/// The most compaction that closing waits for.
+const CLOSING_ROUNDS: usize = 64;
+
+/// The counters of a store with a directory.
+#[derive(Clone, Debug, Serialize)]
+pub struct DirectoryStats {
+    /// The directory.
+    pub path: String,
+    /// Whether it was opened to read.
+    pub read_only: bool,
+    /// The id of the checkpoint that the store was last equal to.
+    pub checkpoint: Option<u64>,
+    /// Whether a call may have changed it since.
+    pub changed: bool,
+    /// The size of its files.
+    pub disk_bytes: u64,
+    /// With a budget: keys, repeats included, that calls found in memory.
+    pub hits: u64,
+    /// And those whose rows were cold.
+    pub misses: u64,
+    /// How it reaches its disk.
+    #[serde(flatten)]
+    pub io: IoStats,
+}
+
+/// The checkpoints of a store in this process, with what a server needs in order to make it a shard.
+pub struct Directory {
+    db: Arc<Db>,
+    versions: Arc<VersionSet>,
+    compactor: Arc<Compactor>,
+    checkpointer: Checkpointer,
+    restorer: Restorer,
+    /// A reader that was moved to one checkpoint stays there.
+    is_pinned: Mutex<bool>,
+}
+
+impl Directory {
+    pub(super) fn open(
+        exec: Exec,
+        memory: Option<u64>,
+        options: DirectoryOptions,
+    ) -> Result<(Arc<Db>, Self)> {
+        let DirectoryOptions {
+            disk,
+            read_only,
+            create,
+            checkpoint,
+            keep,
+            index_on_ssd,
+            as_shard,
+            loads_nothing,
+        } = options;
+        require!(keep != Some(0), "keep must be at least 1");
+        require!(keep.is_none() || !read_only, "keep changes the store, so it needs a writer");
+        require!(
+            memory.is_some() || !index_on_ssd,
+            "index=\"ssd\" needs a `memory` budget: without one, no row is cold"
+        );
+        let (versions, existed) = match read_only {
+            true => (VersionSet::open_to_read(disk)?, true),
+            false => VersionSet::open_to_write(disk, create && checkpoint.is_none())?,
+        };
+        if !as_shard {
+            versions.catalog().check_unsharded(versions.files().disk().path().display())?;
+        }
+        let loaded = if loads_nothing { None } else { versions.load(checkpoint.as_deref())? };
+        let db =
+            Db::new(exec, Resources::new(memory, Some(versions.files().clone()), index_on_ssd, read_only));
+        let versions = Arc::new(versions);
+        let restorer = Restorer::new(db.clone(), versions.clone());
+        loaded.map_or(Ok(()), |loaded| restorer.switch_to(loaded, || Ok(())))?;
+
+        // First, since it may give the room to change the catalog.
+        versions.remove_obsolete_files();
+        if !read_only && (!existed || keep.is_some_and(|keep| keep != versions.catalog().keep)) {
+            versions.edit(|catalog| {
+                catalog.keep = keep.unwrap_or(catalog.keep);
+                catalog.trim(versions.current().map(|it| it.id));
+                Ok(())
+            })?;
+        }
+        if !read_only && versions.has_corrected() {
+            // It opens as it is, so a failure can wait for the next change.
+            _ = versions.heal_catalog();
+        }
+        if db.resources().is_tiered() {
+            versions.probe();
+        }
+        let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
+        let checkpointer = Checkpointer::new(db.clone(), versions.clone(), compactor.clone(), as_shard);
+        Ok((
+            db.clone(),
+            Self { db, versions, compactor, checkpointer, restorer, is_pinned: checkpoint.is_some().into() },
+        ))
+    }
+
+    /// `None` for a reader.
+    pub(super) fn compactor(&self) -> Option<Arc<Compactor>> {
+        self.db.check_writable().ok().map(|()| self.compactor.clone())
+    }
+
+    fn maintain(&self) -> Result<MutexGuard<'_, ()>> {
+        let maintenance = self.db.maintenance().lock().unwrap();
+        self.db.tables().check_open().map(|()| maintenance)
+    }
+
+    fn maintain_as_writer(&self) -> Result<MutexGuard<'_, ()>> {
+        self.db.check_writable().and_then(|()| self.maintain())
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> String {
+        self.versions.files().disk().path().to_string_lossy().into_owned()
+    }
+
+    /// Its counters.
+    pub fn stats(&self) -> DirectoryStats {
+        let (files, resources) = (self.versions.files(), self.db.resources());
+        let (hits, misses) = resources.cache_stats().hits_and_misses();
+        DirectoryStats {
+            path: self.path(),
+            read_only: resources.is_read_only(),
+            checkpoint: self.versions.current().map(|checkpoint| checkpoint.id),
+            changed: self.db.is_changed(),
+            disk_bytes: files.disk_bytes(),
+            hits,
+            misses,
+            io: files.stats(),
+        }
+    }
+
+    /// Opens a checkpoint apart from the tables: that one, or else the current one.
+    pub fn reader(&self, which: Option<&str>) -> Result<CheckpointReader> {
+        let current = self.versions.current().map(|checkpoint| checkpoint.uid);
+        self.catalog().and_then(|_| CheckpointReader::load(&self.versions, which.or(current.as_deref())))
+    }
+
+    /// Makes sure that the store would open as it is now. A shard only heals its files.
+    pub fn save_changes(&self) -> Result<()> {
+        self.maintain_as_writer().and_then(|_maintenance| self.checkpointer.save_changes())
+    }
+
+    /// As `take`, for a shard: the caller gives its identity, and has `place` put it in the catalog.
+    pub fn take_as(
+        &self,
+        new: Checkpoint,
+        begun: impl FnOnce(),
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<()> {
+        self.maintain_as_writer()
+            .and_then(|_maintenance| self.checkpointer.save_as(new, begun, place).map(drop))
+    }
+
+    /// Writes a checkpoint that shares the records of the one whose uid is `from`, and has `place` put it in the
+    /// catalog. Those of `tables` that the other lacks are in it too, with no rows.
+    pub fn derive(
+        &self,
+        from: Option<&str>,
+        new: Checkpoint,
+        tables: Vec<Description>,
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<()> {
+        let (versions, _maintenance) = (&self.versions, self.db.maintenance().lock().unwrap());
+        let loaded = from.map_or(Ok(None), |uid| versions.load(Some(uid)))?;
+        let mut manifest = loaded.map_or_else(Manifest::default, |loaded| loaded.manifest);
+        for table in tables {
+            table.check()?;
+            if let Err(at) = manifest.tables.binary_search_by(|own| own.description.name.cmp(&table.name)) {
+                let description = Description { dropped: DropCounts::default(), ..table };
+                let (rows, counters) = (SegmentSet::default(), SegmentSet::default());
+                manifest.tables.insert(at, SavedTable { description, rows, counters });
+            }
+        }
+        versions.commit(&manifest, new, place).map(drop)
+    }
+
+    /// Replaces the catalog atomically, and removes the files that it no longer needs.
+    pub fn edit_catalog(&self, edit: impl FnOnce(&mut Catalog) -> Result<()>) -> Result<()> {
+        self.versions.edit(edit)
+    }
+
+    /// One round of compaction, on a writer. Says whether there was anything to do.
+    pub fn compact_round(&self) -> Result<bool> {
+        self.compactor().map_or(Ok(false), |compactor| compactor.run())
+    }
+
+    /// The rounds that the last checkpoints have earned.
+    pub fn compact_after_checkpoint(&self) -> Result<()> {
+        self.compactor().map_or(Ok(()), |compactor| compactor.run_after_checkpoint())
+    }
+
+    /// As `refresh`, unless the reader has been moved to one checkpoint.
+    pub(super) fn follow(&self) -> Result<bool> {
+        let is_pinned = self.is_pinned.lock().unwrap();
+        if *is_pinned { Ok(false) } else { self.switch_to_head() }
+    }
+
+    /// If the head cannot be read, the reader stays where it is.
+    fn switch_to_head(&self) -> Result<bool> {
+        require!(
+            self.db.resources().is_read_only(),
+            "only a store that was opened read-only has checkpoints to catch up with"
+        );
+        let (_maintenance, current) = (self.maintain()?, self.versions.current());
+        let file = |checkpoint: &Checkpoint| (checkpoint.manifest, checkpoint.checksum);
+        if self.catalog()?.head().map(file) == current.as_ref().map(file) {
+            return Ok(false);
+        }
+        let Some(loaded) = self.versions.load(None)? else { return Ok(false) };
+        let is_new = current.is_none_or(|it| it.uid != loaded.checkpoint.uid);
+        self.restorer.switch_to(loaded, || Ok(())).map(|()| is_new)
+    }
+
+    /// The store is closing, and the caller holds the maintenance lock.
+    pub(super) fn save_to_close(&self) -> Result<()> {
+        // A process that is always brief would otherwise never compact.
+        let rounds = if self.db.is_changed() { CLOSING_ROUNDS } else { 0 };
+        (0..rounds).take_while(|_| self.compactor.round() == Ok(true)).for_each(drop);
+        self.checkpointer.save_changes()
+    }
+
+    /// Lets the next writer in.
+    pub(super) fn close(&self) {
+        self.versions.close();
+    }
+}
+
+impl Checkpoints for Directory {
+    fn check_can_take(&self) -> Result<()> {
+        self.db.check_writable()
+    }
+
+    fn take(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
+        let (_maintenance, new) = (self.maintain_as_writer()?, self.checkpointer.next(label));
+        self.checkpointer.save(new.clone(), || begun(new)).map(drop)
+    }
+
+    fn catalog(&self) -> Result<Catalog> {
+        self.versions.reread()
+    }
+
+    fn current(&self) -> Result<Option<Checkpoint>> {
+        Ok(self.versions.current())
+    }
+
+    fn roll_back(&self, which: &str) -> Result<()> {
+        let (mut is_pinned, _maintenance) = (self.is_pinned.lock().unwrap(), self.maintain()?);
+        let Some(loaded) = self.catalog().and_then(|_| self.versions.load(Some(which)))? else {
+            return Ok(());
+        };
+        let head = Some(loaded.checkpoint.id);
+        let set_head = |catalog: &mut Catalog| {
+            catalog.head = head;
+            Ok(())
+        };
+        self.restorer.switch_to(loaded, || {
+            self.db.check_writable().map_or(Ok(()), |()| self.versions.change(set_head))
+        })?;
+        self.versions.remove_obsolete_files();
+        *is_pinned = true;
+        Ok(())
+    }
+
+    fn refresh(&self) -> Result<bool> {
+        let mut is_pinned = self.is_pinned.lock().unwrap();
+        self.switch_to_head().inspect(|_| *is_pinned = false)
+    }
+
+    fn remove(&self, which: &str) -> Result<()> {
+        let (_maintenance, catalog) = (self.maintain_as_writer()?, self.versions.catalog());
+        match catalog.find(which)? {
+            head if Some(head.id) == catalog.head => self.checkpointer.replace_head(head),
+            other => self.versions.unlist(&other.uid),
+        }
+    }
+
+    fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+        StoreBuilder::copy(&self.reader(which)?, disk)
+    }
+
+    fn compact(&self) -> Result<()> {
+        let (_maintenance, checkpointer) = (self.maintain_as_writer()?, &self.checkpointer);
+        let reclaim_all = || reclaim(&self.db, &self.versions, ReclaimGoal::All).map(drop);
+        // A shard takes no checkpoint by itself.
+        let saved = if checkpointer.is_shard { Ok(()) } else { checkpointer.save_changes() };
+        reclaim_all()?;
+        match saved {
+            Err(Error { status: Status::Disk, .. }) => {
+                checkpointer.save_changes().and_then(|()| reclaim_all())
+            }
+            saved => saved.and_then(|()| checkpointer.heal()),
+        }
+    }
+}

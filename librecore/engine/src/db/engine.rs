@@ -1,0 +1,162 @@
+//! A store whose rows are in this process.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use recore_common::{Result, Workers, bail, error};
+use serde_json::{Value, json};
+
+use super::{Background, Committer, Db, Directory, DirectoryOptions, Options};
+use crate::backend::{Backend, Checkpoints, JsonObject, ScanCursor};
+use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
+use crate::ops::{mark_found, read_rows};
+use crate::resources::Resources;
+use crate::schema::{Description, ShardId, TableStats};
+use crate::table::Table;
+
+/// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
+pub struct Engine {
+    db: Arc<Db>,
+    committer: Committer,
+    directory: Option<Arc<Directory>>,
+    background: Background,
+}
+
+impl Engine {
+    /// With the threads that look after its directory. `workers` are as many as the options ask for.
+    pub fn open(options: &Options, workers: Arc<Workers>) -> Result<Self> {
+        let follow = options.follow()?;
+        let engine = Self::new(Exec::new(workers)?, options.memory()?, options.directory()?)?;
+        if let Some(directory) = &engine.directory {
+            engine.background.start(engine.db.clone(), directory.clone(), follow)?;
+        }
+        Ok(engine)
+    }
+
+    /// With no background threads. `memory` bounds the bytes of all tables' rows, state and index; with a
+    /// directory, rows beyond that stay on disk.
+    pub fn new(exec: Exec, memory: Option<u64>, directory: Option<DirectoryOptions>) -> Result<Self> {
+        let (db, directory) = match directory {
+            Some(options) => {
+                Directory::open(exec, memory, options).map(|(db, it)| (db, Some(Arc::new(it))))?
+            }
+            None => (Db::new(exec, Resources::new(memory, None, false, false)), None),
+        };
+        let committer = Committer::new(db.clone(), directory.as_ref().and_then(|it| it.compactor()));
+        Ok(Self { db, committer, directory, background: Background::stopped() })
+    }
+
+    /// Fails if the store is in memory only.
+    pub fn directory(&self) -> Result<&Directory> {
+        let none = || {
+            error!(InvalidArgument, "the store is in memory only; open it with a path to have checkpoints")
+        };
+        self.directory.as_deref().ok_or_else(none)
+    }
+
+    /// Whether rows beyond its budget go to disk.
+    pub fn is_tiered(&self) -> bool {
+        self.db.resources().is_tiered()
+    }
+
+    /// From now on, its tables hold only this shard's part of their `max_rows`.
+    pub fn set_shard(&self, shard: ShardId) {
+        *self.db.resources().shard() = shard;
+    }
+}
+
+impl Backend for Engine {
+    fn tables(&self) -> &TableMap {
+        self.db.tables()
+    }
+
+    fn exec(&self) -> &Exec {
+        self.db.exec()
+    }
+
+    fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
+        Ok(self.tables().get(name))
+    }
+
+    fn describe(&self, table: &TableHandle) -> Result<Description> {
+        Ok(Table::of(table).describe())
+    }
+
+    fn table_stats(&self, table: &TableHandle) -> Result<TableStats> {
+        Table::of(table).stats()
+    }
+
+    fn stats(&self) -> Result<JsonObject> {
+        // A table that fails here has just been dropped.
+        let stats = |table: &Arc<TableHandle>| Some((table.name().to_owned(), self.table_stats(table).ok()?));
+        let tables: BTreeMap<_, _> = self.tables().all().iter().filter_map(stats).collect();
+        let own = json!({
+            "threads": self.exec().workers.threads(),
+            "kernels": self.exec().kernels.name(),
+            "memory": self.db.resources().budget().limit(),
+            "rows": tables.values().map(|table| table.rows).sum::<u64>(),
+            "bytes": tables.values().map(|table| table.bytes).sum::<u64>(),
+            "background_error": self.background.error(),
+            "tables": tables,
+        });
+        let directory = json!(self.directory.as_ref().map(|directory| directory.stats()));
+        Ok([own, directory].iter().filter_map(Value::as_object).flat_map(JsonObject::clone).collect())
+    }
+
+    fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
+        let _call = self.db.begin_call();
+        read_rows(self.exec(), self.db.evictor(), parts)
+    }
+
+    fn contains(&self, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
+        let _call = self.db.begin_call();
+        mark_found(Table::of(table), keys, found)
+    }
+
+    fn prefetch(&self, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()> {
+        self.background.prefetch(&self.db, table, keys)
+    }
+
+    fn list_keys(
+        &self,
+        table: &TableHandle,
+        from: ScanCursor,
+        keys: &mut Vec<u64>,
+    ) -> Result<Option<ScanCursor>> {
+        let order = Some(table.salt() as u16);
+        if from.order.is_some() && from.order != order {
+            bail!(Unavailable, "table {:?} was reopened during the scan; start again", table.name());
+        }
+        let (_call, data) = (self.db.begin_call(), Table::of(table).data()?);
+        let end = data.read().unwrap().keys_from(from.at, keys)?;
+        Ok(end.map(|at| ScanCursor { at, order, ..from }))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.db.check_writable()
+    }
+
+    fn apply(&self, mutation: Mutation) -> Result<Applied> {
+        self.committer.apply(mutation)
+    }
+
+    fn close(&self, saves: bool) -> Result<()> {
+        self.tables().set_closed(true);
+        let maintenance = self.db.maintenance().lock().unwrap();
+        drop(self.db.pause_calls());
+        if let Some(directory) = self.directory.as_ref().filter(|_| saves && self.check_writable().is_ok()) {
+            directory.save_to_close().inspect_err(|_| self.tables().set_closed(false))?;
+        }
+        let (paused, tables) = (self.db.pause_calls(), self.tables().all());
+        self.tables().close();
+        tables.iter().for_each(|table| Table::of(table).free());
+        self.directory.iter().for_each(|directory| directory.close());
+        drop((paused, maintenance));
+        self.background.stop();
+        Ok(())
+    }
+
+    fn checkpoints(&self) -> Result<&dyn Checkpoints> {
+        Ok(self.directory()?)
+    }
+}

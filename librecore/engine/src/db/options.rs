@@ -1,0 +1,143 @@
+//! How a store is opened.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use recore_common::{Result, error, require};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::storage::{Disk, LocalDisk, check_not_of_shards};
+
+/// As `recore_store_open` describes them.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Options {
+    threads: Option<usize>,
+    /// Bytes, or text such as "8GiB".
+    memory: Option<Value>,
+    /// The store's directory.
+    pub path: Option<String>,
+    read_only: bool,
+    create: Option<bool>,
+    /// An id, a name or a uid to open at.
+    pub checkpoint: Option<Value>,
+    /// How many of the newest checkpoints stay.
+    pub keep: Option<u32>,
+    index: IndexPlace,
+    /// Seconds between a reader's looks for a new checkpoint; zero for none.
+    follow: Option<f64>,
+    /// Whether the directory may be one shard of several.
+    #[serde(skip)]
+    pub as_shard: bool,
+    /// As `DirectoryOptions::loads_nothing`.
+    #[serde(skip)]
+    pub loads_nothing: bool,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum IndexPlace {
+    #[default]
+    Memory,
+    Ssd,
+}
+
+impl Options {
+    /// The most that one call uses.
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(recore_common::cores)
+    }
+
+    pub(super) fn memory(&self) -> Result<Option<u64>> {
+        self.memory.as_ref().map(|size| parse_bytes("memory", size)).transpose()
+    }
+
+    pub(super) fn directory(&self) -> Result<Option<DirectoryOptions>> {
+        let Self { read_only, keep, as_shard, loads_nothing, .. } = *self;
+        let (create, index_on_ssd) = (self.create.unwrap_or(true), self.index == IndexPlace::Ssd);
+        let checkpoint =
+            self.checkpoint.as_ref().map(|it| it.as_str().map_or_else(|| it.to_string(), Into::into));
+        let Some(path) = &self.path else {
+            require!(
+                !read_only && create && checkpoint.is_none() && keep.is_none() && !index_on_ssd,
+                "read_only, create, checkpoint, keep and index are for a store with a path"
+            );
+            return Ok(None);
+        };
+        require!(!path.is_empty() && !path.contains('\0'), "a store's path must not be empty or hold NUL");
+        let port = path.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+        require!(
+            port.is_none() || path.contains('/'),
+            "{path:?} looks like an address: connect to a server, or start a directory like it with ./"
+        );
+        check_not_of_shards(path.as_ref())?;
+        let disk = LocalDisk::new(path);
+        Ok(Some(DirectoryOptions {
+            disk,
+            read_only,
+            create,
+            checkpoint,
+            keep,
+            index_on_ssd,
+            as_shard,
+            loads_nothing,
+        }))
+    }
+
+    /// How often the store moves to the newest checkpoint by itself, if it does.
+    pub(super) fn follow(&self) -> Result<Option<Duration>> {
+        let follows = self.read_only;
+        let seconds = self.follow.unwrap_or(if follows { 1.0 } else { 0.0 });
+        require!((0.0..=1e9).contains(&seconds), "follow must be from 0 to 1e9 seconds; got {seconds}");
+        require!(follows || seconds == 0.0, "follow is for a read-only store");
+        Ok((seconds > 0.0).then(|| Duration::from_secs_f64(seconds)))
+    }
+}
+
+/// Where a store is kept, and how to open it.
+pub struct DirectoryOptions {
+    /// Its files.
+    pub disk: Arc<dyn Disk>,
+    /// Any number of readers may have a directory open, beside one writer.
+    pub read_only: bool,
+    /// Whether a writer makes the store if there is none.
+    pub create: bool,
+    /// The checkpoint to open, by id or name, in place of the head, which stays what it is.
+    pub checkpoint: Option<String>,
+    /// Sets how many of the newest checkpoints are kept, from now on.
+    pub keep: Option<u32>,
+    /// Whether the index of cold rows is kept on disk.
+    pub index_on_ssd: bool,
+    /// Whether it may be one shard of several.
+    pub as_shard: bool,
+    /// Opens it with no tables, so that a store whose head is damaged can be rolled back.
+    pub loads_nothing: bool,
+}
+
+impl DirectoryOptions {
+    /// To write, at the head.
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self {
+            disk,
+            read_only: false,
+            create: true,
+            checkpoint: None,
+            keep: None,
+            index_on_ssd: false,
+            as_shard: false,
+            loads_nothing: false,
+        }
+    }
+}
+
+/// A number, or text such as "8GiB". Errors call it `what`.
+pub fn parse_bytes(what: &str, size: &Value) -> Result<u64> {
+    let bytes = size.as_u64().or_else(|| parse_size::parse_size(size.as_str()?.trim()).ok());
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "{what} must be a positive whole number of bytes, or a size like \"8GiB\"; got {size}"
+        )
+    })
+}

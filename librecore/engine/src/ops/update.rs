@@ -1,0 +1,146 @@
+//! A step: sum the gradients of equal keys, then move each key once.
+
+use bytemuck::cast_slice;
+use recore_common::{Error, Result};
+
+use super::modify_rows;
+use crate::batch::{Coalesced, Exec, RadixPartitions, Step, TableHandle};
+use crate::index::{BLOCK, BURST};
+use crate::optim::{Rule, apply_clipped, safe_gradient};
+use crate::table::{Evictor, PreparedWrite, Table};
+use crate::util::{DType, Format, Rounding, add_scaled, largest_magnitude, map_columns, mix};
+
+pub fn take_steps(exec: &Exec, evictor: &Evictor, steps: Vec<Step>) -> Result<()> {
+    let (mut taken, mut kept, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    for (partitions, step) in Step::partition(exec, &steps)?.into_iter().zip(&steps) {
+        if !step.batches.is_empty() {
+            step.table.check_trainable()?;
+        }
+        if step.table.accepts_step(step.is_finite(exec)?)? {
+            taken.push(step);
+            kept.push(partitions);
+        } else {
+            step.table.check_alive()?;
+            skipped.push(step.table);
+        }
+    }
+    let tables: Vec<_> = taken.iter().map(|step| Table::of(step.table)).collect();
+    modify_rows(evictor, true, &tables, kept, |partitions, writes| {
+        skipped.iter().for_each(|table| table.skip_step());
+        let updaters: Vec<_> = taken.iter().map(|step| RowUpdater::new(step.table, step.lr)).collect();
+        let results = RadixPartitions::map(exec, partitions, |at, number| {
+            let coalesced =
+                Coalesced::new(&taken[at].batches, &partitions[at], number).map_err(Error::part_way)?;
+            let (updater, write) = (updaters[at], &writes[at]);
+            if !updater.is_safe(taken[at].bound) {
+                return updater.apply_checked(write, &coalesced);
+            }
+            exec.kernels.run_at(
+                write.layout().format,
+                #[inline(always)]
+                |format| {
+                    updater.rule.specialize(
+                        #[inline(always)]
+                        |rule| RowUpdater { rule, ..updater }.apply::<false>(write, &coalesced, format),
+                    )
+                },
+            )
+        });
+        results.into_iter().collect()
+    })
+}
+
+/// What one step does to each row of one table.
+#[derive(Clone, Copy)]
+struct RowUpdater<'a> {
+    table: &'a TableHandle,
+    rule: Rule,
+    rounding_seed: u64,
+    safe_gradient: f32,
+}
+
+impl<'a> RowUpdater<'a> {
+    /// Counts the step.
+    fn new(table: &'a TableHandle, lr: f64) -> Self {
+        let (settings, (step, optimizer_step)) = (table.settings(), table.begin_step());
+        let rounding_seed = mix(mix(settings.init.seed(table.name())).wrapping_add(step));
+        let safe_gradient = safe_gradient(&settings.optimizer, lr);
+        Self { table, rule: Rule::new(&settings.optimizer, lr, optimizer_step), rounding_seed, safe_gradient }
+    }
+
+    /// Whether gradients of this size are too small to overflow anything.
+    #[inline(always)]
+    fn is_safe(&self, size: f64) -> bool {
+        size < f64::from(self.safe_gradient)
+    }
+
+    /// Compiled apart, so that the usual loops do not pay for it.
+    #[cold]
+    #[inline(never)]
+    fn apply_checked(self, write: &PreparedWrite, coalesced: &Coalesced) -> Result<()> {
+        self.apply::<true>(write, coalesced, write.layout().format)
+    }
+
+    #[inline(always)]
+    fn apply<const CHECKS: bool>(
+        self,
+        write: &PreparedWrite,
+        coalesced: &Coalesced,
+        format: Format,
+    ) -> Result<()> {
+        let (Self { table, rule, .. }, width) = (self, format.width);
+        let is_narrow = format.dtype != DType::F32;
+        let (mut writer, initializer, optimizer) =
+            (write.writer(), table.initializer(), table.settings().optimizer);
+        // Readers may be loading a row, so it changes in these and is then stored.
+        let (mut scratch, mut cell) =
+            (vec![0.0; 2 * width + write.layout().state_width], vec![0; format.bytes()]);
+        let mut squares = vec![0.0; if rule.needs_squares() { width } else { 0 }];
+        let (sum, rest) = scratch.split_at_mut(width);
+        let ((values, state), cell) = (rest.split_at_mut(width), &mut cell[..format.bytes()]);
+        for (first, keys) in (0usize..).step_by(BLOCK).zip(coalesced.keys().chunks(BLOCK)) {
+            writer.find(keys, format);
+            for (at, &key) in (first..).zip(keys) {
+                if at.is_multiple_of(BURST) {
+                    (at + BURST..at + 2 * BURST).for_each(|later| coalesced.prefetch(later, width));
+                }
+                let lone = coalesced.lone(at, width).filter(|_| rule.weight_decay == 0.0);
+                if lone.is_none() {
+                    coalesced.sum(at, sum);
+                }
+                if rule.needs_squares() {
+                    coalesced.sum_squares(at, &mut squares[..width]);
+                }
+                // A table that allows a gradient that is not finite gets its result.
+                let mut clips = CHECKS && largest_magnitude(lone.unwrap_or(sum)).is_finite();
+                let mut summary = rule.summarize(&lone.unwrap_or(sum)[..width]);
+                let (mut row, is_new) = writer.lock(at - first, key, format)?;
+                if is_new {
+                    initializer.fill(key, values);
+                    format.round(values);
+                    optimizer.reset(state);
+                } else {
+                    format.decode(&row.get().0[..format.bytes()], values);
+                    map_columns([&mut *state], row.get().1, |_, old| [old]);
+                }
+                if rule.weight_decay != 0.0 {
+                    add_scaled(sum, rule.weight_decay, values);
+                    summary = rule.summarize(sum);
+                    // The step's bound knows nothing of the row.
+                    clips |= !CHECKS && !self.is_safe(largest_magnitude(sum).into());
+                }
+                let grad = &lone.unwrap_or(sum)[..width];
+                if clips {
+                    apply_clipped(rule, optimizer, [values, state], grad, &squares);
+                } else {
+                    rule.apply(values, state, grad, summary, &mut squares);
+                }
+                if is_narrow {
+                    format.encode(values, cell, Rounding::stochastic(self.rounding_seed, key));
+                }
+                row.set(format.kernels, if is_narrow { cell } else { cast_slice(values) }, cast_slice(state));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! The optimizers' arithmetic on one row.
+
+use super::KerasRule;
+use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
+use crate::util::{map_columns, split_state, sum_of_squares};
+
+/// One step's arithmetic, with all that is the same for every row worked out.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    /// The caller adds this much of the row to its gradient.
+    pub weight_decay: f32,
+    formula: Formula,
+}
+
+#[derive(Clone, Copy)]
+enum Formula {
+    Sgd { lr: f32 },
+    Momentum { lr: f32, momentum: f32, share: f32, nesterov: bool },
+    Adagrad { lr: f32, eps: f32 },
+    RowWiseAdagrad { lr: f32, eps: f32 },
+    Adam { step_size: f32, rates: (f32, f32), eps: f32, keep: f32, amsgrad: bool },
+    Ftrl { lr: f32, l1: f32, l2: f32, beta: f32 },
+    RmsProp(Rms),
+    Keras(KerasRule),
+}
+
+#[derive(Clone, Copy)]
+struct Rms {
+    lr: f32,
+    alpha: f32,
+    /// One less `alpha`, rounded once.
+    rate: f32,
+    eps: f32,
+    momentum: f32,
+    has_momentum: bool,
+    centered: bool,
+}
+
+impl Rms {
+    /// One column's weight, mean square, momentum and mean. Those that are not kept come as zeros.
+    #[inline(always)]
+    fn column(self, [w, square, momentum, mean]: [f32; 4], g: f32, centered: bool) -> [f32; 4] {
+        let square = self.alpha * square + self.rate * g * g;
+        let mean = if centered { mean + self.rate * (g - mean) } else { 0.0 };
+        // Rounding can take a steady gradient's variance below zero.
+        let deviation = if centered { (square - mean * mean).max(0.0) } else { square }.sqrt();
+        let momentum = self.momentum * momentum + g / (deviation + self.eps);
+        [w - self.lr * momentum, square, momentum, mean]
+    }
+
+    #[inline(always)]
+    fn apply(self, row: &mut [f32], state: &mut [f32], grad: &[f32]) {
+        match (self.has_momentum, self.centered) {
+            (false, false) => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, square], g| {
+                    let [w, square, ..] = self.column([w, square, 0.0, 0.0], g, false);
+                    [w, square]
+                },
+            ),
+            (true, false) => {
+                let [squares, momenta] = split_state(state, grad.len());
+                map_columns(
+                    [row, squares, momenta],
+                    grad,
+                    #[inline(always)]
+                    |[w, square, momentum], g| {
+                        let [w, square, momentum, _] = self.column([w, square, momentum, 0.0], g, false);
+                        [w, square, momentum]
+                    },
+                );
+            }
+            (false, true) => {
+                let [squares, means] = split_state(state, grad.len());
+                map_columns(
+                    [row, squares, means],
+                    grad,
+                    #[inline(always)]
+                    |[w, square, mean], g| {
+                        let [w, square, _, mean] = self.column([w, square, 0.0, mean], g, true);
+                        [w, square, mean]
+                    },
+                );
+            }
+            (true, true) => {
+                let [squares, momenta, means] = split_state(state, grad.len());
+                map_columns(
+                    [row, squares, momenta, means],
+                    grad,
+                    #[inline(always)]
+                    |column, g| self.column(column, g, true),
+                );
+            }
+        }
+    }
+}
+
+impl Rule {
+    /// For step number `step`, counted from 1.
+    pub fn new(optimizer: &Optimizer, lr: f64, step: u64) -> Self {
+        let step = step as f64;
+        let decayed = |adagrad: &Adagrad| (lr / (1.0 + (step - 1.0) * adagrad.lr_decay)) as f32;
+        let (weight_decay, formula) = match optimizer {
+            // FTRL divides by the rate, which a schedule may start or end at zero.
+            Optimizer::Ftrl(_) if !(lr as f32).is_normal() => (0.0, Formula::Sgd { lr: 0.0 }),
+            Optimizer::Sgd(Sgd { momentum: 0.0, weight_decay: 0.0, .. }) => {
+                (0.0, Formula::Sgd { lr: lr as f32 })
+            }
+            _ if optimizer.is_keras() => (0.0, Formula::Keras(KerasRule::new(optimizer, lr, step))),
+            Optimizer::Sgd(sgd) if sgd.momentum == 0.0 => (sgd.weight_decay, Formula::Sgd { lr: lr as f32 }),
+            &Optimizer::Sgd(Sgd { weight_decay, momentum, dampening, nesterov, .. }) => {
+                let share = if step == 1.0 { 1.0 } else { 1.0 - dampening as f32 };
+                (
+                    weight_decay,
+                    Formula::Momentum { lr: lr as f32, momentum: momentum as f32, share, nesterov },
+                )
+            }
+            &Optimizer::RmsProp(RmsProp { alpha, eps, weight_decay, momentum, centered, .. }) => {
+                let [lr, rate, alpha, eps, momentum] =
+                    [lr, 1.0 - alpha, alpha, eps, momentum].map(|it| it as f32);
+                let has_momentum = optimizer.buffers().contains(&"momentum");
+                (
+                    weight_decay,
+                    Formula::RmsProp(Rms { lr, alpha, rate, eps, momentum, has_momentum, centered }),
+                )
+            }
+            Optimizer::Adagrad(it) => {
+                (it.weight_decay, Formula::Adagrad { lr: decayed(it), eps: it.eps as f32 })
+            }
+            Optimizer::RowWiseAdagrad(it) => {
+                (it.weight_decay, Formula::RowWiseAdagrad { lr: decayed(it), eps: it.eps as f32 })
+            }
+            &Optimizer::Adam(Adam {
+                betas,
+                eps,
+                weight_decay,
+                decoupled_weight_decay,
+                amsgrad,
+                corrected_eps,
+                ..
+            }) => {
+                let (coupled, decoupled) =
+                    if decoupled_weight_decay { (0.0, weight_decay) } else { (weight_decay, 0.0) };
+                let correction = (1.0 - betas.1.powf(step)).sqrt();
+                let formula = Formula::Adam {
+                    step_size: (lr * correction / (1.0 - betas.0.powf(step))) as f32,
+                    rates: ((1.0 - betas.0) as f32, (1.0 - betas.1) as f32),
+                    eps: if corrected_eps {
+                        ((eps * correction) as f32).max(f32::MIN_POSITIVE)
+                    } else {
+                        eps as f32
+                    },
+                    amsgrad,
+                    keep: (1.0 - lr * decoupled) as f32,
+                };
+                (coupled, formula)
+            }
+            &Optimizer::Ftrl(Ftrl { l1, l2, beta, weight_decay, .. }) => (
+                weight_decay,
+                Formula::Ftrl { lr: lr as f32, l1: l1 as f32, l2: l2 as f32, beta: beta as f32 },
+            ),
+        };
+        Self { weight_decay: weight_decay as f32, formula }
+    }
+
+    /// Has `body` compiled apart for the lightest formulas, whose loops the others would crowd out of registers.
+    #[inline(always)]
+    pub fn specialize<R>(self, body: impl FnOnce(Self) -> R) -> R {
+        match self.formula {
+            formula @ (Formula::Sgd { .. } | Formula::RowWiseAdagrad { .. }) if self.weight_decay == 0.0 => {
+                body(Self { formula, weight_decay: 0.0 })
+            }
+            _ => body(self),
+        }
+    }
+
+    /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
+    /// start it before the row is locked.
+    #[inline(always)]
+    pub fn summarize(&self, grad: &[f32]) -> f32 {
+        match self.formula {
+            Formula::RowWiseAdagrad { .. } => sum_of_squares(grad) / grad.len() as f32,
+            _ => 0.0,
+        }
+    }
+
+    /// Whether `apply` needs the sum of the squares of a key's gradients.
+    #[inline(always)]
+    pub fn needs_squares(&self) -> bool {
+        matches!(self.formula, Formula::Keras(keras) if keras.needs_squares())
+    }
+
+    #[inline(always)]
+    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32, squares: &mut [f32]) {
+        match self.formula {
+            Formula::Keras(keras) => keras.apply(row, state, grad, squares),
+            Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
+            Formula::Momentum { lr, momentum, share, nesterov } => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, buffer], g| {
+                    let buffer = momentum * buffer + share * g;
+                    [w - lr * if nesterov { g + momentum * buffer } else { buffer }, buffer]
+                },
+            ),
+            Formula::RmsProp(rms) => rms.apply(row, state, grad),
+            Formula::Adagrad { lr, eps } => map_columns(
+                [row, state],
+                grad,
+                #[inline(always)]
+                |[w, squares], g| {
+                    let squares = squares + g * g;
+                    [w - lr * (g / (squares.sqrt() + eps)), squares]
+                },
+            ),
+            Formula::RowWiseAdagrad { lr, eps } => {
+                state[0] += summary;
+                let rate = lr / (state[0].sqrt() + eps);
+                map_columns([row], grad, |[w], g| [w - rate * g]);
+            }
+            Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
+                let [first, second, largest] = split_state(state, grad.len());
+                map_columns(
+                    [row, first, second, largest],
+                    grad,
+                    #[inline(always)]
+                    |[w, first, second, largest], g| {
+                        let first = first + rates.0 * (g - first);
+                        let second = second + rates.1 * (g * g - second);
+                        let largest = if second < largest { largest } else { second };
+                        [keep * w - step_size * (first / (largest.sqrt() + eps)), first, second, largest]
+                    },
+                );
+            }
+            Formula::Adam { step_size, rates, eps, keep, amsgrad: false } => {
+                let (first, second) = state.split_at_mut(grad.len());
+                map_columns(
+                    [row, first, second],
+                    grad,
+                    #[inline(always)]
+                    |[w, first, second], g| {
+                        let first = first + rates.0 * (g - first);
+                        let second = second + rates.1 * (g * g - second);
+                        [keep * w - step_size * (first / (second.sqrt() + eps)), first, second]
+                    },
+                );
+            }
+            Formula::Ftrl { lr, l1, l2, beta } => {
+                let (squares, linear) = state.split_at_mut(grad.len());
+                map_columns(
+                    [row, squares, linear],
+                    grad,
+                    #[inline(always)]
+                    |[w, before, linear], g| {
+                        let squares = before + g * g;
+                        let root = squares.sqrt();
+                        let linear = linear + g - (root - before.sqrt()) / lr * w;
+                        let curvature = (beta + root) / lr + l2;
+                        let is_zero = linear.abs() <= l1 || curvature == 0.0;
+                        [
+                            if is_zero { 0.0 } else { (l1.copysign(linear) - linear) / curvature },
+                            squares,
+                            linear,
+                        ]
+                    },
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Files: the disk behind a trait, batched reads, and the space that is kept in reserve.
+
+mod disk;
+mod files;
+mod local;
+mod reads;
+mod request;
+mod reserve;
+mod ring;
+
+pub use disk::{Disk, File, Lease, Lock, OpenMode};
+pub use files::{Files, IoStats, LOCK_FILE, Numbered, SegmentId, batch_records, is_full};
+pub use local::LocalDisk;
+pub use reads::Reads;
+pub use request::ReadRequest;
+pub use reserve::{Loan, Reserve, SpaceUse};
+pub use ring::Ring;

@@ -1,0 +1,13 @@
+//! Segments, the files of records, and the sets of them that hold a table's rows.
+
+mod appender;
+mod file;
+mod salvage;
+mod set;
+mod shared;
+
+pub use appender::Appender;
+pub use file::{Appended, Segment, Selection};
+pub use salvage::{Salvaged, key_of};
+pub use set::{SegmentMeta, SegmentSet};
+pub use shared::SharedAppender;

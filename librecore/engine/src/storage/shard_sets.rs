@@ -1,0 +1,24 @@
+//! Telling a store from a directory of shards.
+
+use std::path::{Path, PathBuf};
+
+use recore_common::{Result, error};
+
+use super::{CheckpointReader, LocalDisk};
+
+/// Refuses the directory of a torchrun job, or of one set of its shards. Any store in it would be a stale one.
+pub fn check_not_of_shards(path: &Path) -> Result<()> {
+    let is_set = |set: &PathBuf| {
+        CheckpointReader::list(LocalDisk::new(set.join("0"))).is_ok_and(|it| it.shard.is_some())
+    };
+    let itself = (!path.join("catalog").exists()).then(|| path.into());
+    match itself.into_iter().chain([path.join("current")]).find(is_set) {
+        None => Ok(()),
+        Some(set) => Err(error!(
+            InvalidArgument,
+            "the rows of {} are in shards, {}/*; to open them as one store, join them with `recore reshard`",
+            path.display(),
+            set.display()
+        )),
+    }
+}

@@ -1,0 +1,114 @@
+//! A table's rows in both tiers.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, RwLock};
+
+use recore_common::Result;
+
+use super::RecordLog;
+use crate::cold::ColdIndex;
+use crate::memtable::{MemTable, SlotState};
+use crate::resources::Resources;
+use crate::schema::RowLayout;
+use crate::util::{Charge, PAGE};
+
+/// What a table takes however few its rows: its locks, its least indexes, and partly used pages.
+const TABLE_BYTES: u64 = 56 << 10;
+
+/// A budget overlooks that for a store's first tables, and this much of each one's cold index.
+const FREE_TABLES: usize = 16;
+const FREE_INDEX_BYTES: u64 = 64 << 10;
+
+/// Calls hold the read lock. Whatever takes a row out of memory, or changes where a cold one lies, takes the write
+/// lock. So a call finds each row that it saw in memory still there, and each cold one still at its address.
+pub type SharedData = Arc<RwLock<TableData>>;
+
+pub struct TableData {
+    pub(super) mem: MemTable,
+    /// Where the rows that are not in memory are. Its entry for a key in memory is stale, and never used.
+    pub(super) cold: ColdIndex,
+    pub(super) log: RecordLog,
+    pub(super) resources: Arc<Resources>,
+    pub(super) salt: u64,
+    /// The state that a row gets when it changes.
+    pub(super) dirty: SlotState,
+    /// The rows in memory or cold, which no move between the two disturbs.
+    pub(super) count: AtomicU64,
+    /// The slot at which the search for rows to evict goes on.
+    pub(super) clock_hand: u32,
+    _overhead: Charge,
+}
+
+impl TableData {
+    /// `others` is how many tables a tiered store has already.
+    pub(super) fn new(
+        layout: RowLayout,
+        salt: u64,
+        resources: &Arc<Resources>,
+        others: usize,
+    ) -> Result<Self> {
+        let (is_free, mut overhead) = (others < FREE_TABLES, resources.charge());
+        // These charges take three quarters of the budget at most.
+        let fits = Some(others as u64 * TABLE_BYTES / 3 * 4) < resources.budget().limit();
+        overhead.set(if !is_free && fits { TABLE_BYTES } else { 0 });
+        Ok(Self {
+            mem: MemTable::new(
+                layout,
+                salt,
+                resources.charge(),
+                resources.has_directory(),
+                resources.is_tiered(),
+            )?,
+            cold: ColdIndex::new(
+                salt,
+                layout.stamps,
+                resources,
+                if is_free { FREE_INDEX_BYTES } else { 2 * PAGE as u64 },
+            ),
+            log: RecordLog::default(),
+            resources: resources.clone(),
+            salt,
+            dirty: SlotState::DirtyEven,
+            count: 0.into(),
+            clock_hand: 0,
+            _overhead: overhead,
+        })
+    }
+
+    pub fn mem(&self) -> &MemTable {
+        &self.mem
+    }
+
+    pub fn cold(&self) -> &ColdIndex {
+        &self.cold
+    }
+
+    pub fn log(&self) -> &RecordLog {
+        &self.log
+    }
+
+    #[inline(always)]
+    pub fn layout(&self) -> &RowLayout {
+        self.mem.layout()
+    }
+
+    pub fn len(&self) -> u64 {
+        if self.resources.is_tiered() { self.count.load(Relaxed) } else { self.mem.len() }
+    }
+
+    /// What all its rows take as records.
+    pub fn table_bytes(&self) -> u64 {
+        self.len() * self.layout().record_bytes() as u64
+    }
+}
+
+/// Runs `body` with the read lock of each of the tables, in the order given.
+pub fn with_read_locks<R>(all: &[SharedData], body: impl FnOnce(&[&TableData]) -> R) -> R {
+    // Once each and in one order, since a reader waits behind a writer that is waiting.
+    let mut distinct: Vec<&SharedData> = all.iter().collect();
+    distinct.sort_unstable_by_key(|data| Arc::as_ptr(data));
+    distinct.dedup_by_key(|data| Arc::as_ptr(data));
+    let guards: Vec<_> = distinct.iter().map(|data| data.read().unwrap()).collect();
+    let guarded = |one| &*guards[distinct.partition_point(|other| Arc::as_ptr(other) < Arc::as_ptr(one))];
+    body(&all.iter().map(guarded).collect::<Vec<_>>())
+}

@@ -1,0 +1,110 @@
+//! Keeping a tiered store within its budget.
+
+use std::sync::{Arc, Mutex, RwLock, Weak};
+
+use recore_common::trace::{Layer, Span};
+use recore_common::{Result, error};
+
+use super::{SharedData, TableData, evict_rows};
+use crate::resources::Resources;
+use crate::schema::RowLayout;
+
+/// A round frees this share of the rows' memory beyond what it must, up to a limit that bounds its pause.
+const SLACK_SHARE: u64 = 64;
+const MAX_SLACK_BYTES: u64 = 16 << 20;
+/// Each table writes its own victims, so with many tables a round takes more.
+const SLACK_BYTES_A_TABLE: u64 = 4 << 10;
+
+/// Other calls may fill memory as fast as it is freed. Each of them evicts in its turn.
+const ROUNDS: usize = 4;
+
+/// Admission counters up to this size are no error, so that a very small budget still works.
+const FREE_COUNTER_BYTES: u64 = 256 << 10;
+
+/// Makes the data of a store's tables, and knows all that takes memory.
+pub struct Evictor {
+    resources: Arc<Resources>,
+    /// In a tiered store: every table's, even those that only a checkpoint still holds.
+    all: Mutex<Vec<Weak<RwLock<TableData>>>>,
+    evicting: Mutex<()>,
+}
+
+impl Evictor {
+    pub fn new(resources: Resources) -> Self {
+        Self { resources: Arc::new(resources), all: Mutex::default(), evicting: Mutex::default() }
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.resources
+    }
+
+    pub fn new_data(&self, layout: RowLayout, salt: u64) -> Result<SharedData> {
+        let mut all = self.all.lock().unwrap();
+        all.retain(|data| data.strong_count() > 0);
+        let data = Arc::new(RwLock::new(TableData::new(layout, salt, &self.resources, all.len())?));
+        all.extend(self.resources.is_tiered().then(|| Arc::downgrade(&data)));
+        Ok(data)
+    }
+
+    pub fn all_data(&self) -> Vec<SharedData> {
+        self.all.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The caller holds no table's lock. It does nothing, quickly, within the budget.
+    pub fn evict_to_budget(&self) -> Result<()> {
+        if !self.resources.is_tiered() || self.resources.budget().excess() == 0 {
+            return Ok(());
+        }
+        let _span = Span::child(Layer::Ssd, "evict");
+        let _evicting = self.evicting.lock().unwrap();
+        let result = self.evict();
+        self.resources.set_stuck(result.is_err());
+        result
+    }
+
+    fn evict(&self) -> Result<()> {
+        let all = self.all_data();
+        for _ in (0..ROUNDS).take_while(|_| self.resources.budget().excess() > 0) {
+            let (mut rows_in_memory, mut resident, mut vacant) = (0, 0, 0);
+            for rows in all.iter().map(|rows| rows.read().unwrap()) {
+                let count = rows.mem.len();
+                rows_in_memory += count;
+                resident += count * rows.mem.row_bytes();
+                vacant += (u64::from(rows.mem.slot_count()) - count) * rows.mem.row_bytes();
+            }
+            if self.resources.cache_stats().end_epoch(rows_in_memory) {
+                all.iter().for_each(|rows| rows.read().unwrap().decay_frequencies());
+            }
+            let for_tables = (all.len() as u64 * SLACK_BYTES_A_TABLE).min(resident / 4);
+            let slack = (resident / SLACK_SHARE).max(for_tables).min(MAX_SLACK_BYTES);
+            evict_rows(&all, (self.resources.budget().excess() + slack).saturating_sub(vacant), resident)?;
+        }
+        self.check_index_fits(&all)
+    }
+
+    /// Fails if what cannot leave memory is more than the budget.
+    pub fn check_index_fits(&self, all: &[SharedData]) -> Result<()> {
+        self.check_index_bytes(all.iter().map(|rows| rows.read().unwrap().cold.charged_bytes()).sum())
+    }
+
+    pub fn check_index_bytes(&self, index: u64) -> Result<()> {
+        let (limit, counters) = (
+            self.resources.budget().limit().unwrap_or(u64::MAX),
+            self.resources.counter_bytes().saturating_sub(FREE_COUNTER_BYTES),
+        );
+        if index + counters <= limit {
+            return Ok(());
+        }
+        let (what, advice) = match (counters > index, self.resources.is_index_on_ssd()) {
+            (true, _) => ("the admission counters have", ", or make its tables with a smaller `admit_keys`"),
+            (false, false) => {
+                ("the index of the keys has", ", or with index=\"ssd\" to keep the index on disk")
+            }
+            (false, true) => ("the directory of the index has", ""),
+        };
+        Err(error!(
+            OutOfMemory,
+            "{what} outgrown the store's budget of {limit} bytes; open it with more `memory`{advice}"
+        ))
+    }
+}

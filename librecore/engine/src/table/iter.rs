@@ -1,0 +1,66 @@
+//! Going over all of a table's rows, without their values.
+
+use recore_common::Result;
+
+use super::TableData;
+use crate::memtable::SlotState;
+use crate::schema::{Address, Stamps};
+use crate::util::Hash;
+
+impl TableData {
+    /// Calls `visit` with every row that `is_wanted`. A cold row is clean.
+    /// One that comes into memory meanwhile may be visited twice.
+    pub fn for_each(
+        &self,
+        is_wanted: impl Fn(&RowInfo) -> bool + Sync,
+        mut visit: impl FnMut(RowInfo) + Send,
+    ) -> Result<()> {
+        self.cold.for_each(|entry| {
+            let row = RowInfo {
+                key: entry.key,
+                address: entry.address,
+                stamps: entry.stamps,
+                state: SlotState::Clean,
+            };
+            if is_wanted(&row) && self.mem.slot_of(row.key).is_none() {
+                visit(row);
+            }
+        })?;
+        for slot in 0..self.mem.slot_count() {
+            let meta = self.mem.meta(slot);
+            let state = meta.state();
+            let row = RowInfo {
+                key: meta.key(),
+                address: state.address(),
+                stamps: meta.stamps(),
+                state: state.slot_state(),
+            };
+            if row.state != SlotState::Vacant && is_wanted(&row) {
+                visit(row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the keys of some positions from `start` on, once each, and returns the position after them.
+    pub fn keys_from(&self, start: u32, listed: &mut Vec<u64>) -> Result<Option<u32>> {
+        let mut keys = Vec::new();
+        let mut end = self.mem.keys_from(start, &mut keys);
+        if !self.cold.is_unused() {
+            end = self.cold.keys_from(start, end, &mut keys)?;
+            keys.retain(|&key| end.is_none_or(|end| Hash::new(key, self.salt).position() < end));
+            keys.sort_unstable();
+            keys.dedup();
+        }
+        listed.append(&mut keys);
+        Ok(end)
+    }
+}
+
+/// A row, as `TableData::for_each` meets it.
+pub struct RowInfo {
+    pub key: u64,
+    pub address: Address,
+    pub stamps: Stamps,
+    pub state: SlotState,
+}

@@ -1,0 +1,31 @@
+//! One table across memory and disk.
+
+mod compact;
+mod convert;
+mod data;
+mod delete;
+mod diff;
+mod evict;
+mod evictor;
+mod fetch;
+mod flush;
+mod iter;
+mod local;
+mod record_log;
+mod retention;
+mod writer;
+
+pub use compact::{ROUND_BYTES, rewrite_segments, rewrite_where, take_moved};
+pub use convert::Conversion;
+pub use data::{SharedData, TableData, with_read_locks};
+pub use delete::delete_rows;
+pub use diff::{COLD_BATCH, RowDiff};
+pub use evict::evict_rows;
+pub use evictor::Evictor;
+pub use fetch::{Access, ColdRows, read_cold};
+pub use flush::flush_snapshot;
+pub use iter::RowInfo;
+pub use local::Table;
+pub use record_log::{PreImages, RecordLog};
+pub use retention::{Admission, CounterSnapshot, Retention, carry_stamps};
+pub use writer::PreparedWrite;

@@ -1,0 +1,340 @@
+//! Rows in fewer bits than float32's. Each conversion is free of branches, so loops over it are vectorized.
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+use serde::{Deserialize, Serialize};
+
+use super::Kernels;
+use crate::util::{random_bits, random_stream};
+
+const LANES: usize = 16;
+const MAGNITUDE: u32 = 0x7fff_ffff;
+const INFINITY: u32 = 0x7f80_0000;
+/// As float32's bits: float16's largest value, its least normal one, and the difference of the two biases.
+const F16_MAX: u32 = 0x477f_e000;
+const F16_NORMAL: u32 = 113 << 23;
+const F16_BIAS: u32 = 112 << 23;
+const BF16_MAX: u32 = 0x7f7f_0000;
+
+/// How a table holds its rows' values. Calls always give and take float32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DType {
+    /// IEEE single precision.
+    #[default]
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The high half of a float32.
+    Bf16,
+    /// A byte for each value, then the row's float32 scale and offset. It cannot be trained.
+    Int8,
+}
+
+impl DType {
+    /// As settings spell it.
+    pub fn name(self) -> &'static str {
+        ["f32", "f16", "bf16", "int8"][self as usize]
+    }
+}
+
+/// Which of its two neighbours a value becomes. Finite values stay finite: they stop at the largest.
+#[derive(Clone, Copy)]
+pub enum Rounding {
+    /// The nearer.
+    Nearest,
+    /// Either, with the odds that keep the mean, drawn from this stream.
+    Stochastic(u64),
+}
+
+impl Rounding {
+    #[inline(always)]
+    pub(crate) fn stochastic(step_seed: u64, key: u64) -> Self {
+        Self::Stochastic(random_stream(step_seed, key))
+    }
+}
+
+/// The values of a row, as they are held.
+#[derive(Clone, Copy)]
+pub struct Format {
+    /// Of each value.
+    pub dtype: DType,
+    /// The number of values.
+    pub width: usize,
+    /// Those that the running loop was compiled for. The results are the same.
+    pub(crate) kernels: Kernels,
+}
+
+impl Format {
+    /// Of rows of `width` values.
+    pub fn new(dtype: DType, width: usize) -> Self {
+        Self { dtype, width, kernels: Kernels::BASELINE }
+    }
+
+    /// The size of a cell, which holds one row.
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        match self.dtype {
+            DType::F32 => 4 * self.width,
+            DType::F16 | DType::Bf16 => 2 * self.width,
+            DType::Int8 => self.width + 8,
+        }
+    }
+
+    /// Replaces each of `out` by `combine` of it and the cell's value. `load` fills a buffer from an offset of the cell.
+    #[inline(always)]
+    pub(crate) fn decode_with(
+        self,
+        load: impl Fn(usize, &mut [u8]),
+        out: &mut [f32],
+        combine: impl Fn(f32, f32) -> f32,
+    ) {
+        assert!(out.len() == self.width);
+        match self.dtype {
+            DType::F32 => fold(load, out, combine, |block: [f32; LANES]| block, |value| value),
+            DType::F16 => fold(
+                load,
+                out,
+                combine,
+                #[inline(always)]
+                |block| from_f16s(block, self.kernels),
+                from_f16,
+            ),
+            DType::Bf16 => fold(
+                load,
+                out,
+                combine,
+                #[inline(always)]
+                |block| lanewise(block, from_bf16),
+                from_bf16,
+            ),
+            DType::Int8 => {
+                let [scale, offset] = load_at(&load, self.width);
+                let value = |level| Scaling { scale, offset }.value(level);
+                fold(
+                    load,
+                    out,
+                    combine,
+                    #[inline(always)]
+                    |block| lanewise(block, value),
+                    value,
+                );
+            }
+        }
+    }
+
+    /// From a cell to float32.
+    #[inline(always)]
+    pub fn decode(self, cell: &[u8], out: &mut [f32]) {
+        assert!(cell.len() == self.bytes());
+        self.decode_with(
+            #[inline(always)]
+            |at, bytes| bytes.copy_from_slice(&cell[at..][..bytes.len()]),
+            out,
+            |_, value| value,
+        )
+    }
+
+    /// From float32 to a cell.
+    #[inline(always)]
+    pub fn encode(self, row: &[f32], cell: &mut [u8], rounding: Rounding) {
+        assert!(row.len() == self.width && cell.len() == self.bytes());
+        match (self.dtype, rounding) {
+            (DType::F32, _) => cell.copy_from_slice(bytemuck::cast_slice(row)),
+            (DType::F16, Rounding::Nearest) => halve(
+                row,
+                cell,
+                #[inline(always)]
+                |value, _| to_f16(value, None),
+            ),
+            (DType::Bf16, Rounding::Nearest) => halve(
+                row,
+                cell,
+                #[inline(always)]
+                |value, _| to_bf16(value, None),
+            ),
+            (DType::F16, Rounding::Stochastic(stream)) => halve(
+                row,
+                cell,
+                #[inline(always)]
+                |value, column| to_f16(value, Some(random_bits(stream, column))),
+            ),
+            (DType::Bf16, Rounding::Stochastic(stream)) => halve(
+                row,
+                cell,
+                #[inline(always)]
+                |value, column| to_bf16(value, Some(random_bits(stream, column))),
+            ),
+            (DType::Int8, _) => {
+                let (scaling, (levels, rest)) = (Scaling::of(row), cell.split_at_mut(self.width));
+                for (level, &value) in levels.iter_mut().zip(row) {
+                    *level = scaling.level(value);
+                }
+                rest.copy_from_slice(bytemuck::cast_slice(&[scaling.scale, scaling.offset]));
+            }
+        }
+    }
+
+    /// Makes the row what it would read as, once written.
+    #[inline(always)]
+    pub(crate) fn round(self, row: &mut [f32]) {
+        match self.dtype {
+            DType::F32 => {}
+            DType::F16 => row.iter_mut().for_each(
+                #[inline(always)]
+                |value| *value = from_f16(to_f16(*value, None)),
+            ),
+            DType::Bf16 => row.iter_mut().for_each(
+                #[inline(always)]
+                |value| *value = from_bf16(to_bf16(*value, None)),
+            ),
+            DType::Int8 => {
+                let scaling = Scaling::of(row);
+                row.iter_mut().for_each(
+                    #[inline(always)]
+                    |value| *value = scaling.value(scaling.level(*value)),
+                );
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn load_at<T: Pod>(load: &impl Fn(usize, &mut [u8]), offset: usize) -> T {
+    let mut value = T::zeroed();
+    load(offset, bytemuck::bytes_of_mut(&mut value));
+    value
+}
+
+#[inline(always)]
+fn fold<T: Pod>(
+    load: impl Fn(usize, &mut [u8]),
+    out: &mut [f32],
+    combine: impl Fn(f32, f32) -> f32,
+    widen_block: impl Fn([T; LANES]) -> [f32; LANES],
+    widen: impl Fn(T) -> f32,
+) {
+    let (blocks, rest) = out.as_chunks_mut::<LANES>();
+    for (at, block) in blocks.iter_mut().enumerate() {
+        let (values, mut lanes) = (widen_block(load_at(&load, at * size_of::<[T; LANES]>())), *block);
+        for lane in 0..LANES {
+            lanes[lane] = combine(lanes[lane], values[lane]);
+        }
+        *block = lanes;
+    }
+    for (at, value) in (blocks.len() * LANES..).zip(rest) {
+        *value = combine(*value, widen(load_at(&load, at * size_of::<T>())));
+    }
+}
+
+#[inline(always)]
+fn lanewise<T: Copy>(block: [T; LANES], widen: impl Fn(T) -> f32) -> [f32; LANES] {
+    let mut values = [0.0; LANES];
+    for lane in 0..LANES {
+        values[lane] = widen(block[lane]);
+    }
+    values
+}
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn from_f16s(block: [u16; LANES], kernels: Kernels) -> [f32; LANES] {
+    #[cfg(target_arch = "x86_64")]
+    if kernels != Kernels::BASELINE {
+        use std::arch::x86_64::_mm256_cvtph_ps;
+        let [low, high] = bytemuck::cast(block);
+        // SAFETY: every later set has the instruction.
+        return bytemuck::cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] });
+    }
+    lanewise(block, from_f16)
+}
+
+#[inline(always)]
+fn halve(row: &[f32], cell: &mut [u8], convert: impl Fn(f32, u32) -> u16) {
+    let ((blocks, rest), halves) = (row.as_chunks::<LANES>(), cell.as_chunks_mut::<2>().0);
+    let (targets, last) = halves.as_chunks_mut::<LANES>();
+    for (at, (target, &block)) in targets.iter_mut().zip(blocks).enumerate() {
+        let mut lanes = [0; LANES];
+        for lane in 0..LANES {
+            lanes[lane] = convert(block[lane], (at * LANES + lane) as u32);
+        }
+        *target = bytemuck::cast(lanes);
+    }
+    for (column, (half, &value)) in (blocks.len() * LANES..).zip(last.iter_mut().zip(rest)) {
+        *half = convert(value, column as u32).to_le_bytes();
+    }
+}
+
+#[inline(always)]
+fn from_bf16(half: u16) -> f32 {
+    f32::from_bits(u32::from(half) << 16)
+}
+
+#[inline(always)]
+fn to_bf16(value: f32, noise: Option<u32>) -> u16 {
+    let magnitude = value.to_bits() & MAGNITUDE;
+    let finite = magnitude.min(BF16_MAX);
+    let rounded = (finite + noise.map_or(0x7fff + (finite >> 16 & 1), |noise| noise >> 16)) >> 16;
+    let half = if magnitude < INFINITY { rounded } else { 0x7f80 | u32::from(magnitude > INFINITY) << 6 };
+    (half | value.to_bits() >> 16 & 0x8000) as u16
+}
+
+/// It makes no subnormal float32 on the way, which would be slow, or zero if the caller flushes them.
+#[inline(always)]
+fn from_f16(half: u16) -> f32 {
+    let (sign, rest) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff) << 13);
+    let subnormal = (f32::from_bits(rest | F16_NORMAL) - f32::from_bits(F16_NORMAL)).to_bits();
+    let normal = rest + if rest >= 0x7c00 << 13 { 2 * F16_BIAS } else { F16_BIAS };
+    f32::from_bits(sign | if rest < 1 << 23 { subnormal } else { normal })
+}
+
+#[inline(always)]
+fn to_f16(value: f32, noise: Option<u32>) -> u16 {
+    let magnitude = value.to_bits() & MAGNITUDE;
+    let finite = magnitude.min(F16_MAX);
+    // Adding a larger float shifts a subnormal value's bits into place, and rounds them.
+    let shifted = |larger: f32| (f32::from_bits(finite) + larger).to_bits() - larger.to_bits();
+    let (is_normal, wide) = (finite >= F16_NORMAL, finite.wrapping_sub(F16_BIAS));
+    let rounded = match noise {
+        None if is_normal => (wide + 0xfff + (wide >> 13 & 1)) >> 13,
+        None => shifted(0.5),
+        Some(noise) => {
+            ((noise >> 19) + if is_normal { wide } else { shifted(f32::from_bits(F16_NORMAL)) }) >> 13
+        }
+    };
+    let half = if magnitude < INFINITY { rounded } else { 0x7c00 | u32::from(magnitude > INFINITY) << 9 };
+    (half | value.to_bits() >> 16 & 0x8000) as u16
+}
+
+/// An int8 row's 256 levels, evenly spaced from its least value to its greatest.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Scaling {
+    scale: f32,
+    offset: f32,
+}
+
+impl Scaling {
+    #[inline(always)]
+    fn of(row: &[f32]) -> Self {
+        // As integers in the floats' order, whose minimum and maximum vectorize.
+        let flip = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+        let ordered = row.iter().map(|value| flip(value.to_bits() as i32));
+        let (least, greatest) =
+            ordered.fold((i32::MAX, i32::MIN), |(low, high), it| (low.min(it), high.max(it)));
+        let [least, greatest] = [least, greatest].map(|bits| f32::from_bits(flip(bits) as u32));
+        Self { scale: (greatest - least) / 255.0, offset: least }
+    }
+
+    #[inline(always)]
+    fn level(self, value: f32) -> u8 {
+        let level = if self.scale > 0.0 { (value - self.offset) / self.scale } else { 0.0 };
+        // Adding 2^23 rounds to the nearest whole number, and leaves it in the low bits.
+        (if level < 255.0 { level } else { 255.0 } + 8_388_608.0).to_bits() as u8
+    }
+
+    #[inline(always)]
+    fn value(self, level: u8) -> f32 {
+        self.offset + self.scale * f32::from(level)
+    }
+}

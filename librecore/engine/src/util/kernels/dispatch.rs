@@ -1,0 +1,29 @@
+//! Compiles a loop over rows once for each common format.
+
+use super::{DType, Format, Kernels};
+
+impl Kernels {
+    /// As `run`, passing `format` as a constant if it is a common one, so that loops over a row unroll.
+    pub fn run_at<R>(self, format: Format, body: impl FnOnce(Format) -> R) -> R {
+        macro_rules! with {
+            ($dtype:expr, $width:expr) => {
+                self.run_knowing(
+                    #[inline(always)]
+                    |kernels| body(Format { dtype: $dtype, width: $width, kernels }),
+                )
+            };
+        }
+        match (format.dtype, format.width) {
+            (DType::F32, 16) => with!(DType::F32, 16),
+            (DType::F32, 32) => with!(DType::F32, 32),
+            (DType::F32, 64) => with!(DType::F32, 64),
+            (DType::F32, 128) => with!(DType::F32, 128),
+            (DType::F32, width) => with!(DType::F32, width),
+            (DType::F16, 64) => with!(DType::F16, 64),
+            (DType::Int8, 64) => with!(DType::Int8, 64),
+            (DType::Bf16, 64) => with!(DType::Bf16, 64),
+            (dtype, 128) => with!(dtype, 128),
+            (dtype, width) => with!(dtype, width),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Arithmetic on rows, in shapes that compile to vector instructions.
+
+const LANES: usize = 16;
+
+/// Replaces each column of the `N` rows in `targets` by `f` of that column and of `source`'s.
+#[inline(always)]
+pub fn map_columns<const N: usize>(
+    targets: [&mut [f32]; N],
+    source: &[f32],
+    f: impl Fn([f32; N], f32) -> [f32; N],
+) {
+    for target in &targets {
+        assert_eq!(target.len(), source.len());
+    }
+    // Whole blocks are loaded before any is stored, so the compiler need not prove the rows disjoint.
+    let (blocks, rest) = source.as_chunks::<LANES>();
+    for (at, &source) in blocks.iter().enumerate() {
+        let mut block = [[0.0; LANES]; N];
+        for row in 0..N {
+            block[row] = targets[row].as_chunks().0[at];
+        }
+        for lane in 0..LANES {
+            let column = f(std::array::from_fn(|row| block[row][lane]), source[lane]);
+            for row in 0..N {
+                block[row][lane] = column[row];
+            }
+        }
+        for row in 0..N {
+            targets[row].as_chunks_mut().0[at] = block[row];
+        }
+    }
+    for (at, &source) in (blocks.len() * LANES..).zip(rest) {
+        let column = f(std::array::from_fn(|row| targets[row][at]), source);
+        for row in 0..N {
+            targets[row][at] = column[row];
+        }
+    }
+}
+
+/// `out = weight * row`
+#[inline(always)]
+pub fn set_scaled(out: &mut [f32], weight: f32, row: &[f32]) {
+    map_columns([out], row, |_, value| [weight * value]);
+}
+
+/// `sum += weight * row`
+#[inline(always)]
+pub fn add_scaled(sum: &mut [f32], weight: f32, row: &[f32]) {
+    map_columns([sum], row, |[sum], value| [sum + weight * value]);
+}
+
+#[inline(always)]
+pub fn sum_of_squares(row: &[f32]) -> f32 {
+    let (blocks, rest) = row.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
+    for block in blocks {
+        lanes = std::array::from_fn(|lane| lanes[lane] + block[lane] * block[lane]);
+    }
+    // Left to see the additions below, the compiler turns the loop above into scalar code.
+    let lanes = std::hint::black_box(lanes);
+    let eight: [f32; 8] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + 8]);
+    let four: [f32; 4] = std::array::from_fn(|lane| eight[lane] + eight[lane + 4]);
+    rest.iter().fold((four[0] + four[2]) + (four[1] + four[3]), |sum, value| sum + value * value)
+}
+
+/// The bits of the largest magnitude. As integers they keep their order, with NaN above infinity.
+#[inline(always)]
+pub fn largest_bits(row: &[f32]) -> u32 {
+    row.iter().fold(0, |largest, value| value.abs().to_bits().max(largest))
+}
+
+/// A row's state as its buffers, each as long as the row.
+#[inline(always)]
+pub fn split_state<const N: usize>(mut state: &mut [f32], width: usize) -> [&mut [f32]; N] {
+    std::array::from_fn(|_| state.split_off_mut(..width).expect("the state has that many"))
+}
+
+/// NaN if any value is.
+#[inline(always)]
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(largest_bits(values))
+}

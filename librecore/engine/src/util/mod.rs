@@ -1,0 +1,24 @@
+//! Knows nothing of tables: memory, vector kernels, hashes and threads.
+
+mod hash;
+mod json;
+mod kernels;
+mod memory;
+mod position;
+pub mod sync;
+mod threads;
+
+pub use hash::{mix, random_bits, random_stream};
+pub use json::is_default;
+#[cfg(test)]
+pub use kernels::reset_racy_words;
+pub use kernels::{
+    DType, Format, Kernels, Rounding, add_scaled, largest_bits, largest_magnitude, map_columns, prefetch,
+    prefetch_floats, prefetch_values, racy_load, racy_store, set_scaled, split_state, sum_of_squares,
+};
+pub use memory::{
+    AlignedBuffer, Arena, AtomicSlice, Budget, Cells, Charge, Column, LINE, MappedVec, Mapping, PAGE,
+    try_filled, try_to_vec, try_with_capacity,
+};
+pub use position::Hash;
+pub use threads::{on_nice_threads, on_threads, with_helpers};
