@@ -189,7 +189,7 @@ impl Options {
             .map(|address| self.gateway(&server, address, self.recover))
             .collect::<Result<Vec<_>>>()?;
         lines.extend(gateways.iter().map(|gateway| format!("Server listening on {}", gateway.address())));
-        _ = server.check_whole().inspect_err(|cause| warn(cause.to_string()));
+        _ = server.check_consistent().inspect_err(|cause| warn(cause.to_string()));
         Ok(Started { servers: vec![server], gateways, lines })
     }
 
@@ -210,7 +210,7 @@ impl Options {
             options.extend(serde_json::from_value::<JsonObject>(own)?);
             let server = Server::start(options)?;
             // RecStore's launchers kill a server that is slow to save, and expect the next one to start.
-            let was_killed = server.check_whole().is_err();
+            let was_killed = server.check_consistent().is_err();
             let gateway = self.gateway(&server, &shard.address, true)?;
             if was_killed {
                 warn(format!(
@@ -229,13 +229,13 @@ impl Options {
     }
 
     fn gateway(&self, server: &Server, address: &str, recovers: bool) -> Result<Gateway> {
-        let guest = match server.guest(recovers) {
+        let frontend = match server.frontend(recovers) {
             Err(Error { status: Status::LostUpdates, .. }) => bail!(
                 "the server for {address} was killed, and lost updates; give --recover to go on from what it last saved"
             ),
-            guest => guest?,
+            frontend => frontend?,
         };
-        Ok(Gateway::bind(guest, address, self.optimizer.unwrap_or(DEFAULT_OPTIMIZER), open_rows)?)
+        Ok(Gateway::bind(frontend, address, self.optimizer.unwrap_or(DEFAULT_OPTIMIZER), open_rows)?)
     }
 
     fn options(&self) -> Result<Value> {

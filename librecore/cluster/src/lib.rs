@@ -18,4 +18,4 @@ pub use client::Client;
 pub use options::JsonObject;
 pub use repair::{Findings, RepairOptions, repair};
 pub use reshard::{has_unsaved_changes, reshard};
-pub use server::{Admitted, Charge, Guest, Served, Server};
+pub use server::{Charge, ConnectionPermit, Frontend, Served, Server};

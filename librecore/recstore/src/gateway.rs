@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
 
-use recore_cluster::{Admitted, Guest};
+use recore_cluster::{ConnectionPermit, Frontend};
 use recore_common::{Result, error, spawn};
 use recore_engine::Optimizer;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
@@ -41,7 +41,7 @@ pub struct Caller {
 
 enum Standing {
     Stranger { _counted: Arc<()> },
-    Admitted { _place: Admitted },
+    Admitted { _place: ConnectionPermit },
 }
 
 impl Caller {
@@ -51,7 +51,7 @@ impl Caller {
         let is_read_only = server.endpoint().auth().is_read_only(token)?;
         if let Standing::Stranger { .. } = *standing {
             let full = || error!(Unavailable, "the server takes no more connections");
-            *standing = Standing::Admitted { _place: server.take_place().ok_or_else(full)? };
+            *standing = Standing::Admitted { _place: server.try_connect().ok_or_else(full)? };
         }
         Ok(is_read_only)
     }
@@ -63,7 +63,7 @@ impl Caller {
 
 impl Gateway {
     /// Clients wait until it is opened.
-    pub fn bind(server: Guest, address: &str, optimizer: Optimizer, open_rows: OpenRows) -> Result<Self> {
+    pub fn bind(server: Frontend, address: &str, optimizer: Optimizer, open_rows: OpenRows) -> Result<Self> {
         let (listener, address) = server.endpoint().auth().bind(address)?;
         let space = server.read(|store| Space::new(store, optimizer))?;
         Ok(Self { listener, address, service: Arc::new(Service { server, space, open_rows }) })

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use prost::Message;
-use recore_cluster::{Charge, Guest};
+use recore_cluster::{Charge, Frontend};
 use recore_common::{Error, Result, Status, bail, contain_panic, error, require};
 use recore_engine::Backend;
 use serde::Deserialize;
@@ -79,7 +79,7 @@ pub enum Response {
 }
 
 pub struct Service {
-    pub server: Guest,
+    pub server: Frontend,
     pub space: Space,
     pub open_rows: OpenRows,
 }

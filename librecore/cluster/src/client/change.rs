@@ -169,7 +169,7 @@ impl Client {
 
     /// As `change`, but a table may be found on only some shards.
     pub(super) fn change_each(&self, mut change: Change) -> Result<Outcomes> {
-        self.check_writable().and(self.check_whole())?;
+        self.check_writable().and(self.check_consistent())?;
         if change.frames.iter().all(Vec::is_empty) {
             return Ok(Vec::new());
         }

@@ -203,14 +203,14 @@ impl Client {
     }
 
     pub(super) fn take_checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
-        self.check_can_take().and(self.check_whole())?;
+        self.check_can_take().and(self.check_consistent())?;
         self.check_finished().and_then(|()| self.send_rates())?;
         let (mut cut, changes) = (None, self.changes());
         self.locked(|locked| {
             let new = match &cut {
                 Some(new) => Checkpoint::clone(new),
                 None => {
-                    self.check_whole()?;
+                    self.check_consistent()?;
                     let mut new = Checkpoint::new(locked.catalog()?.next_id, label.clone());
                     let targets = locked.hold_for_cut()?;
                     new.same_as = locked.unchanged_head()?;
@@ -242,7 +242,7 @@ impl Client {
     /// Finishes the dropping of a table that a client left half done, so that its rows cannot come back.
     pub(super) fn drop_leftover(&self, name: &str) -> Result<()> {
         self.locked(|locked| {
-            self.check_whole().and_then(|()| locked.hold())?;
+            self.check_consistent().and_then(|()| locked.hold())?;
             match locked.ask::<Option<Description>>(0..1, &Ask::describe(name))?[..] {
                 [None] => locked.all(&Ask::DropLeftover { table: name.into() }),
                 _ => Ok(()),

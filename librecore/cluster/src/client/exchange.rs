@@ -43,7 +43,7 @@ pub trait Exchange {
 
     /// Whether it may be sent to the shard, which is connected, and may not know the session.
     fn check(&self, client: &Client, _shard: usize, _knows_session: bool) -> Result<()> {
-        client.check_whole()
+        client.check_consistent()
     }
 
     /// Whether a broken connection is made again.
@@ -303,7 +303,7 @@ impl Exchange for Asking {
     const IS_PATIENT: bool = true;
 
     fn check(&self, client: &Client, _: usize, _: bool) -> Result<()> {
-        if self.needs_rows { client.check_whole() } else { Ok(()) }
+        if self.needs_rows { client.check_consistent() } else { Ok(()) }
     }
 
     fn reconnects(&self) -> bool {

@@ -180,7 +180,7 @@ impl Client {
         ))
     }
 
-    pub(super) fn check_whole(&self) -> Result<()> {
+    pub(super) fn check_consistent(&self) -> Result<()> {
         self.check_sound().and_then(|()| self.check_not_undone())
     }
 

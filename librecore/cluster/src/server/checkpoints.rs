@@ -67,7 +67,7 @@ impl Steps {
     }
 
     pub fn cut(&mut self, shard: &Arc<Shard>, checkpoint: Checkpoint, targets: &Numbers) -> Result<()> {
-        self.check_holding().and(shard.check_whole())?;
+        self.check_holding().and(shard.check_consistent())?;
         check_leap(&shard.catalog()?, checkpoint.id)?;
         if !shard.ledger.catch_up(targets, CATCH_UP) {
             self.release(shard);

@@ -72,7 +72,7 @@ impl<'a> Connection<'a> {
             id: notes.id,
             members: notes.members,
             incarnation: notes.incarnation,
-            has_lost_updates: shard.check_whole().is_err(),
+            has_lost_updates: shard.check_consistent().is_err(),
             knows_session: shard.ledger.arrive(hello.session, hello.finished),
             is_read_only: channel.is_read_only(),
             has_directory: shard.has_directory,
@@ -284,10 +284,10 @@ impl<'a> Connection<'a> {
                 }))
             }
             Ask::Glance { if_just_started } => {
-                json(Ok(shard.check_whole().ok().and_then(|()| shard.ledger.glance(if_just_started))))
+                json(Ok(shard.check_consistent().ok().and_then(|()| shard.ledger.glance(if_just_started))))
             }
             Ask::TableStats { table: name } => {
-                json(shard.check_whole().and_then(|()| shard.store.table_stats(&*shard.table(&name)?)))
+                json(shard.check_consistent().and_then(|()| shard.store.table_stats(&*shard.table(&name)?)))
             }
             Ask::Writers { table } => json(Ok(shard.writers.of(&table, shard.notes().place().index))),
             Ask::List { table, from } => json(self.list(&table, from)),
@@ -333,7 +333,7 @@ impl<'a> Connection<'a> {
 
     fn list(&self, name: &str, from: ScanCursor) -> Result<Listing> {
         let shard = &self.server.shard;
-        shard.check_whole()?;
+        shard.check_consistent()?;
         let (table, mut listing) = (shard.table(name)?, Listing { keys: Vec::new(), next: Some(from) });
         while let Some(from) = listing.next.filter(|_| listing.keys.len() < LISTED_KEYS) {
             listing.next = shard.store.list_keys(&table, from, &mut listing.keys)?;

@@ -2,7 +2,7 @@
 
 mod checkpoints;
 mod connection;
-mod guest;
+mod frontend;
 mod ledger;
 mod observe;
 mod rows;
@@ -30,7 +30,7 @@ use observe::Observer;
 use shard::Shard;
 use staging::Staging;
 
-pub use guest::{Admitted, Guest};
+pub use frontend::{ConnectionPermit, Frontend};
 pub use observe::Served;
 pub use staging::Charge;
 
@@ -112,8 +112,8 @@ impl Server {
     }
 
     /// Fails if it stopped with changes unsaved, or its last save is damaged, and has not been rolled back since.
-    pub fn check_whole(&self) -> Result<()> {
-        self.shared.shard.check_whole()
+    pub fn check_consistent(&self) -> Result<()> {
+        self.shared.shard.check_consistent()
     }
 
     /// Finishes the changes under way, and ends the connections. If it `saves`, and has a directory, it will

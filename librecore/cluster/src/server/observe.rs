@@ -96,6 +96,6 @@ impl Server {
 
     /// Fails unless it would serve rows now.
     pub fn check_health(&self) -> Result<()> {
-        self.shared.shard.ledger.check_running().and_then(|()| self.check_whole())
+        self.shared.shard.ledger.check_running().and_then(|()| self.check_consistent())
     }
 }

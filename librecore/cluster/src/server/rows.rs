@@ -95,7 +95,7 @@ pub fn read(
     mut answers: Vec<Answer<&mut [u8]>>,
     is_shared: bool,
 ) -> Result<()> {
-    shard.check_whole()?;
+    shard.check_consistent()?;
     let parts = pieces.into_iter().map(|piece| Part::new(shard, kind, piece)).collect::<Result<Vec<_>>>()?;
     let mut pairs = parts.iter().zip(&mut answers);
     match kind {
@@ -136,7 +136,7 @@ fn look_up(shard: &Shard, parts: &[Part], answers: &mut [Answer<&mut [u8]>], is_
 pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
     requests.iter().try_for_each(|request| shard.check_epoch(request.epoch))?;
     match requests[0].kind {
-        Kind::Norm => shard.check_whole().and_then(|()| apply(shard, requests)),
+        Kind::Norm => shard.check_consistent().and_then(|()| apply(shard, requests)),
         Kind::Alter => {
             let asked = wire::from_json(&requests[0].body.json()?)?;
             let is_drop = matches!(asked, Alter::DropTable { .. });

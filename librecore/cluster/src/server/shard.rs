@@ -104,7 +104,7 @@ impl Shard {
         self.store.tables().get(name).ok_or_else(|| error!(NotFound, "table {name:?} was dropped"))
     }
 
-    pub fn check_whole(&self) -> Result<()> {
+    pub fn check_consistent(&self) -> Result<()> {
         match self.has_lost_updates.load(Relaxed) {
             true => self.check_undamaged().and(Err(lost_updates())),
             false => Ok(()),
@@ -217,7 +217,7 @@ impl Shard {
 
     /// Comes before every change. The first after a checkpoint waits for the disk.
     pub fn begin_change(&self) -> Result<()> {
-        self.check_whole()?;
+        self.check_consistent()?;
         self.note_unsaved()
     }
 
@@ -368,7 +368,7 @@ impl Shard {
         if state.is_closed {
             return Ok(());
         }
-        if saves && self.has_directory && self.check_whole().is_ok() {
+        if saves && self.has_directory && self.check_consistent().is_ok() {
             let (sessions, writers) = (self.ledger.saved(), self.writers.saved());
             let notes = Notes { sessions, writers, tally: self.ledger.tally(), ..state.notes.clone() };
             match notes.has_unsaved_changes {

@@ -14,12 +14,12 @@ use super::{Server, Shared};
 use crate::wire::Rollback;
 
 /// The whole store of a server that is its only shard.
-pub struct Guest(Arc<Shared>);
+pub struct Frontend(Arc<Shared>);
 
 /// One of the server's places for connections.
-pub struct Admitted(Arc<Shared>);
+pub struct ConnectionPermit(Arc<Shared>);
 
-impl Drop for Admitted {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.guests.fetch_sub(1, Relaxed);
     }
@@ -28,7 +28,7 @@ impl Drop for Admitted {
 impl Server {
     /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` puts
     /// it at its head, which for a lone shard is the last that it saved.
-    pub fn guest(&self, recovers: bool) -> Result<Guest> {
+    pub fn frontend(&self, recovers: bool) -> Result<Frontend> {
         let (shard, notes) = (&self.shared.shard, self.shared.shard.notes());
         require!(
             notes.members.len() < 2,
@@ -36,7 +36,7 @@ impl Server {
             notes.members.len()
         );
         shard.join(vec![notes.id])?;
-        if recovers && shard.check_whole().is_err() {
+        if recovers && shard.check_consistent().is_err() {
             let _turn = shard.turn.lock().unwrap();
             shard.check_undamaged()?;
             let head = shard.catalog()?.head().cloned();
@@ -44,11 +44,11 @@ impl Server {
             let record = Rollback { epoch: shard.epoch() + 1, to, by: String::new(), undid_nothing: false };
             shard.roll_back(head.as_ref().map(|head| head.uid.as_str()), Some(record))?;
         }
-        shard.check_whole().map(|()| Guest(self.shared.clone()))
+        shard.check_consistent().map(|()| Frontend(self.shared.clone()))
     }
 }
 
-impl Guest {
+impl Frontend {
     /// It has the tokens and certificates.
     pub fn endpoint(&self) -> &Endpoint {
         &self.0.endpoint
@@ -65,8 +65,8 @@ impl Guest {
     }
 
     /// `None` if it has all the connections that it takes.
-    pub fn take_place(&self) -> Option<Admitted> {
-        let (others, admitted) = (self.0.guests.fetch_add(1, Relaxed), Admitted(self.0.clone()));
+    pub fn try_connect(&self) -> Option<ConnectionPermit> {
+        let (others, admitted) = (self.0.guests.fetch_add(1, Relaxed), ConnectionPermit(self.0.clone()));
         (others + self.0.connections.lock().unwrap().len() < self.0.max_connections).then_some(admitted)
     }
 
@@ -87,7 +87,7 @@ impl Guest {
     /// For a call that changes nothing.
     pub fn read<T>(&self, read: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
         let shard = &self.0.shard;
-        let result = shard.check_whole().and_then(|()| read(&shard.store));
+        let result = shard.check_consistent().and_then(|()| read(&shard.store));
         // A store that has closed meanwhile has no tables, which would pass for no rows.
         shard.ledger.check_running().and(result)
     }
