@@ -1,26 +1,22 @@
 //! RecStore's protocols and configuration. Its oddities end here: below, there are only ordinary tables.
+//!
+//! The modules are listed from the lowest layer up. "Upstream" means RecStore's own server, as against recore's.
 
-mod brpc;
-mod client;
 mod config;
-mod extension;
-mod file;
-mod gateway;
-mod grpc;
-mod layout;
-mod messages;
-mod payload;
+mod protocol;
+
+mod keyspace;
 mod reports;
+
+mod client;
+mod server;
+
 #[cfg(test)]
 #[path = "../../../tests/rust/rounds.rs"]
 mod rounds;
-mod service;
-mod space;
 
-pub use client::{Client, HomeStore};
-pub use config::{Config, Shard};
-pub use file::find as find_config;
-pub use gateway::Gateway;
+pub use client::{Client, GetStore};
+pub use config::{Config, Shard, find_config};
+pub use keyspace::DEFAULT_OPTIMIZER;
 pub use reports::{finish_reports, report, start_reports};
-pub use service::{OpenRows, RowFile};
-pub use space::DEFAULT_OPTIMIZER;
+pub use server::{Gateway, OpenRows, RowFile};

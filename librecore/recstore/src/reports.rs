@@ -13,7 +13,7 @@ use recore_common::trace::microseconds;
 use recore_common::{Error, Result, Sink, error, require};
 use serde_json::json;
 
-use crate::file;
+use crate::config::file;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8081/report";
 const DEFAULT_PATH: &str = "recstore_report_events.jsonl";
@@ -68,12 +68,10 @@ fn sinks(config: Option<&Path>) -> Result<Vec<Sink<String>>> {
     let word = |name| variable(name).map(|it| it.to_string_lossy().trim().to_lowercase());
     let (mode, local, path) = (word("MODE"), word("LOCAL_SINK"), variable("JSONL_PATH"));
     let posts = matches!(mode.as_deref(), Some("remote" | "grafana" | "on" | "true" | "1"));
+    let is_local =
+        matches!(mode.as_deref(), None | Some("local" | "off" | "disable" | "disabled" | "false" | "0"));
     require!(
-        posts
-            || matches!(
-                mode.as_deref(),
-                None | Some("local" | "off" | "disable" | "disabled" | "false" | "0")
-            ),
+        posts || is_local,
         "RECSTORE_REPORT_MODE must be local, off or remote, not {:?}",
         mode.unwrap_or_default()
     );
@@ -89,7 +87,7 @@ fn sinks(config: Option<&Path>) -> Result<Vec<Sink<String>>> {
     }
     if posts {
         let url = url(config)?;
-        // A collector that is away loses this tick's events, and no more.
+        // A collector that is unreachable loses this tick's events, and no more.
         let post_all = move |events: Vec<String>| {
             _ = events.iter().try_for_each(|event| post(&url, event));
             Ok(())
@@ -146,9 +144,8 @@ pub fn timed<T>(side: &str, operation: Operation, work: impl FnOnce(&mut usize) 
     let (time, start, is_client) =
         (began.elapsed().as_nanos() as f64 / 1e3, microseconds(start) as u64, side == "op");
     let stage = |table, stage: &str, metrics: &[(&str, f64)]| {
-        metrics
-            .iter()
-            .for_each(|&(metric, value)| _ = report(table, &format!("{stage}|{start}"), metric, value));
+        let id = format!("{stage}|{start}");
+        metrics.iter().for_each(|&(metric, value)| _ = report(table, &id, metric, value));
     };
     let name = ["EmbRead", "EmbWrite", "EmbUpdate", "InitEmbeddingTable"][operation as usize];
     stage("op_latency", name, &[(if is_client { "recstore_us" } else { "recserver_us" }, time)]);

@@ -1,22 +1,29 @@
-//! A store's calls, as far as RecStore's protocol can make them.
+//! The client: a store's calls, as far as RecStore's protocol can make them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
-use recore_common::{Error, Result, Status, error, require};
+use recore_common::{Error, Result, Status, Workers, error, require};
 use recore_engine::{
-    Applied, Backend, Checkpoints, Description, Exec, Lookup, Mutation, Optimizer, ScanCursor, Schema,
-    Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
+    Applied, Backend, Checkpoints, Description, Exec, JsonObject, Lookup, Mutation, Optimizer, PARTITIONS,
+    ScanCursor, Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
 };
-use serde_json::{Map, Value, json};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::{Client, cannot, rows};
-use crate::extension::{Ask, NOTE_WIDTH};
-use crate::reports::{Operation, timed};
+use super::channel::ChannelOptions;
+use super::local::{GetStore, Local};
+use super::remote::Remote;
+use super::row_store::{RowStore, cannot};
+use super::rows;
+use super::sharding::Sharding;
+use crate::protocol::extension::{ExtRequest, METADATA_WIDTH};
+use crate::protocol::placement::Hash;
+use crate::reports::{Operation, start_reports, timed};
 
-/// The operators' view of the notes. A write leaves a note that is already there.
-const NOTES: &str = "notes";
+/// The operators' view of the metadata. A write leaves a value that is already there.
+const METADATA: &str = "notes";
 
 /// What RecStore's reports call a client.
 const SIDE: &str = "op";
@@ -27,39 +34,104 @@ fn without_rate(optimizer: Optimizer) -> Value {
     fields
 }
 
+/// A store in RecStore's terms.
+pub struct Client {
+    views: TableMap,
+    exec: Exec,
+    row_store: RwLock<Arc<dyn RowStore>>,
+    /// The process's own, for RecStore's operators, has any number of views: "WIDTH/NAME", and the metadata.
+    /// Any other has one, since a user would expect two tables to have their own keys.
+    is_for_operators: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Options {
+    servers: Vec<String>,
+    hash: Option<Hash>,
+    timeout: Option<f64>,
+    token: Option<String>,
+}
+
 impl Client {
+    /// As `recore_store_connect` describes, for the transport "grpc".
+    pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
+        let defaults = json!({"transport": "grpc", "wire": "f32", "recover": false, "gradient_scale": 1.0});
+        options.retain(|name, value| !value.is_null() && *value != defaults[name]);
+        let Options { servers, hash, timeout, token } = serde_json::from_value(options.into())
+            .map_err(|cause| error!(InvalidArgument, "bad options for RecStore's protocol: {cause}"))?;
+        let count = servers.len();
+        require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} servers, not {count}");
+        let sharding = Sharding::new(servers, hash.unwrap_or_default());
+        let remote = Remote::new(sharding, ChannelOptions::new(timeout, token)?);
+        remote.optimizer()?;
+        Self::new(Arc::new(remote), workers, false)
+    }
+
+    /// On the servers of `recstore_config.json`, or with no such file, in the store that `get_store` gives.
+    pub fn for_operators(get_store: GetStore, workers: Arc<Workers>) -> Result<Self> {
+        let row_store: Arc<dyn RowStore> = match Sharding::configured()? {
+            Some(sharding) => Arc::new(Remote::new(sharding, ChannelOptions::new(None, None)?)),
+            None => Arc::new(Local::new(get_store)),
+        };
+        Self::new(row_store, workers, true)
+    }
+
+    fn new(row_store: Arc<dyn RowStore>, workers: Arc<Workers>, is_for_operators: bool) -> Result<Self> {
+        start_reports(None)?;
+        let (views, exec) = (TableMap::default(), Exec::new(workers)?);
+        Ok(Self { views, exec, row_store: row_store.into(), is_for_operators })
+    }
+
+    /// As `recore_recstore_set_server` describes. The views go, since that server may have another optimizer.
+    pub fn set_server(&self, host: &str, port: Option<u16>) -> Result<()> {
+        *self.row_store.write().unwrap() =
+            Arc::new(Remote::new(Sharding::at(host, port)?, ChannelOptions::new(None, None)?));
+        self.views.all().iter().for_each(|view| _ = self.views.remove(view.name()));
+        Ok(())
+    }
+
+    /// Whether the rows are on RecStore's servers, or ours in their place.
+    pub fn has_servers(&self) -> bool {
+        self.row_store().has_servers()
+    }
+
+    fn row_store(&self) -> Arc<dyn RowStore> {
+        self.row_store.read().unwrap().clone()
+    }
+
     /// The name that the view's updates go under.
     fn name_of<'a>(&self, view: &'a str) -> &'a str {
         view.split_once('/').filter(|_| self.is_for_operators).map_or(view, |(_, name)| name)
     }
 
-    fn is_notes(&self, view: &TableHandle) -> bool {
-        self.is_for_operators && view.name() == NOTES
+    fn is_metadata(&self, view: &TableHandle) -> bool {
+        self.is_for_operators && view.name() == METADATA
     }
 
     fn rows_by_width(&self) -> Result<BTreeMap<usize, u64>> {
         let mut total = BTreeMap::<usize, u64>::new();
-        for (width, count) in self.place().survey()?.into_iter().flat_map(|survey| survey.rows) {
+        for (width, count) in self.row_store().info()?.into_iter().flat_map(|info| info.rows) {
             let sum = total.entry(width).or_default();
             *sum = sum.saturating_add(count);
         }
         Ok(total)
     }
 
-    fn read_notes(&self, Lookup { keys, mut out, .. }: Lookup) -> Result<()> {
+    fn read_metadata(&self, Lookup { keys, mut out, .. }: Lookup) -> Result<()> {
         require!(keys.bags.is_none(), "notes cannot be pooled");
         keys.ids.iter().enumerate().try_for_each(|(at, &key)| {
-            let value = self.place().note(Ask::Note { key })?;
-            cast_slice_mut(out.rows.row(at, NOTE_WIDTH)).copy_from_slice(&value.to_le_bytes());
+            let value = self.row_store().metadata(ExtRequest::GetMetadata { key })?;
+            cast_slice_mut(out.rows.row(at, METADATA_WIDTH)).copy_from_slice(&value.to_le_bytes());
             out.found.iter_mut().for_each(|found| found[at] = (value != 0).into());
             Ok(())
         })
     }
 
-    fn write_notes(&self, Write { keys, rows, .. }: &Write) -> Result<()> {
+    fn write_metadata(&self, Write { keys, rows, .. }: &Write) -> Result<()> {
         keys.ids.iter().enumerate().try_for_each(|(at, &key)| {
-            let value = pod_read_unaligned(bytemuck::cast_slice(rows.row(at, NOTE_WIDTH)));
-            self.place().note(Ask::Claim { key, value }).map(drop)
+            let value = pod_read_unaligned(bytemuck::cast_slice(rows.row(at, METADATA_WIDTH)));
+            self.row_store().metadata(ExtRequest::InitMetadata { key, value }).map(drop)
         })
     }
 
@@ -74,7 +146,7 @@ impl Client {
         }
         taken.iter().enumerate().try_for_each(|(at, step)| {
             let result = timed(SIDE, Operation::Update, |_| {
-                rows::step(&*self.place(), self.name_of(step.table.name()), step)
+                rows::step(&*self.row_store(), self.name_of(step.table.name()), step)
             });
             result.map_err(|cause| if at > 0 { cause.part_way() } else { cause })?;
             step.table.set_steps(step.table.steps() + 1)
@@ -85,7 +157,7 @@ impl Client {
         &self,
         name: &str,
         width: usize,
-        Schema { settings, .. }: Schema,
+        settings: Settings,
         exist_ok: bool,
     ) -> Result<Arc<TableHandle>> {
         let view = match self.is_for_operators {
@@ -100,17 +172,17 @@ impl Client {
                 if settings != (Settings { optimizer, nonfinite, ..Settings::default() }) {
                     return Err(cannot("give a table an initializer, a dtype, or limits on its rows"));
                 }
-                let servers = self.place().optimizer()?;
+                let servers = self.row_store().optimizer()?;
                 if without_rate(optimizer) != without_rate(servers) {
+                    let servers = json!(servers);
                     return Err(cannot(&format!(
-                        "change the servers' optimizer, {}, except for its rate",
-                        json!(servers)
+                        "change the servers' optimizer, {servers}, except for its rate"
                     )));
                 }
                 self.views.create(&Description::new(name, width, settings), exist_ok)?
             }
         };
-        match timed(SIDE, Operation::Init, |_| self.place().register(self.name_of(name), width)) {
+        match timed(SIDE, Operation::Init, |_| self.row_store().register(self.name_of(name), width)) {
             // A reader needs no name.
             Ok(()) | Err(Error { status: Status::ReadOnly, .. }) => Ok(view),
             Err(cause) => {
@@ -122,23 +194,21 @@ impl Client {
 
     fn write_rows(&self, parts: Vec<Write>) -> Result<()> {
         parts.iter().try_for_each(|part| part.table.check_alive())?;
-        let (notes, parts): (Vec<_>, Vec<_>) = parts.into_iter().partition(|part| self.is_notes(&part.table));
-        notes.iter().try_for_each(|part| self.write_notes(part))?;
+        let (metadata, parts): (Vec<_>, Vec<_>) =
+            parts.into_iter().partition(|part| self.is_metadata(&part.table));
+        metadata.iter().try_for_each(|part| self.write_metadata(part))?;
         if parts.is_empty() {
-            Ok(())
-        } else {
-            timed(SIDE, Operation::Write, |_| rows::write(&*self.place(), &parts))
+            return Ok(());
         }
+        timed(SIDE, Operation::Write, |_| rows::write(&*self.row_store(), &parts))
     }
 
     fn delete(&self, table: &TableHandle, keys: &[u64]) -> Result<u64> {
-        if self.is_notes(table) {
-            return keys
-                .iter()
-                .try_for_each(|&key| self.place().note(Ask::Forget { key }).map(drop))
-                .map(|()| 0);
+        if self.is_metadata(table) {
+            let delete = |&key| self.row_store().metadata(ExtRequest::DeleteMetadata { key }).map(drop);
+            return keys.iter().try_for_each(delete).map(|()| 0);
         }
-        rows::delete(&*self.place(), table.width(), keys)
+        rows::delete(&*self.row_store(), table.width(), keys)
     }
 }
 
@@ -153,12 +223,12 @@ impl Backend for Client {
 
     fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
         let width = match (self.views.get(name), name.split_once('/')) {
-            (None, _) if self.is_for_operators && name == NOTES => Some(NOTE_WIDTH),
+            (None, _) if self.is_for_operators && name == METADATA => Some(METADATA_WIDTH),
             (None, Some((width, _))) if self.is_for_operators => width.parse().ok(),
             (view, _) => return Ok(view),
         };
         let make = |width| {
-            let settings = Settings { optimizer: self.place().optimizer()?, ..Settings::default() };
+            let settings = Settings { optimizer: self.row_store().optimizer()?, ..Settings::default() };
             self.views.create(&Description::new(name, width, settings), true)
         };
         width.map(make).transpose()
@@ -169,13 +239,11 @@ impl Backend for Client {
     }
 
     fn table_stats(&self, table: &TableHandle) -> Result<TableStats> {
-        Ok(TableStats {
-            rows: self.rows_by_width()?.get(&table.width()).copied().unwrap_or(0),
-            ..table.stats_without_rows()
-        })
+        let rows = self.rows_by_width()?.get(&table.width()).copied().unwrap_or(0);
+        Ok(TableStats { rows, ..table.stats_without_rows() })
     }
 
-    fn stats(&self) -> Result<Map<String, Value>> {
+    fn stats(&self) -> Result<JsonObject> {
         let widths = match self.rows_by_width() {
             Err(Error { status: Status::Unavailable, .. }) => None,
             counted => Some(counted?),
@@ -190,31 +258,27 @@ impl Backend for Client {
             "kernels": self.exec.kernels.name(),
             "rows": widths.as_ref().map(|it| it.values().fold(0, |sum, &rows| rows.saturating_add(sum))),
             "widths": widths,
-            "tables": self.views.all().iter().map(of_view).collect::<Map<_, _>>(),
+            "tables": self.views.all().iter().map(of_view).collect::<JsonObject>(),
         });
-        Ok([own, self.place().describe()].iter().filter_map(Value::as_object).flat_map(Map::clone).collect())
+        let parts = [own, self.row_store().describe()];
+        Ok(parts.iter().filter_map(Value::as_object).flat_map(JsonObject::clone).collect())
     }
 
     fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
         parts.into_iter().try_for_each(|part| {
             part.table.check_alive()?;
-            if self.is_notes(&part.table) {
-                return self.read_notes(part);
+            if self.is_metadata(&part.table) {
+                return self.read_metadata(part);
             }
             timed(SIDE, Operation::Read, |keys| {
                 *keys = part.keys.ids.len();
-                let place = self.place();
-                if self.is_for_operators {
-                    place.lookup(part, self.exec.kernels)
-                } else {
-                    rows::read_exactly(&*place, part, self.exec.kernels)
-                }
+                rows::read(&*self.row_store(), part, self.exec.kernels, self.is_for_operators)
             })
         })
     }
 
     fn contains(&self, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
-        rows::contains(&*self.place(), table.width(), keys, found)
+        rows::contains(&*self.row_store(), table.width(), keys, found)
     }
 
     fn prefetch(&self, _: &Arc<TableHandle>, _: &[u64]) -> Result<()> {
@@ -228,7 +292,7 @@ impl Backend for Client {
         keys: &mut Vec<u64>,
     ) -> Result<Option<ScanCursor>> {
         table.check_alive()?;
-        let listing = self.place().list((!self.is_notes(table)).then_some(table.width()), from)?;
+        let listing = self.row_store().list((!self.is_metadata(table)).then_some(table.width()), from)?;
         keys.extend(listing.keys);
         Ok(listing.next)
     }
@@ -245,12 +309,15 @@ impl Backend for Client {
                 use_pending(tables, keeps, |steps| self.take_steps(steps)).map(Into::into)
             }
             Mutation::Delete(table, keys) => self.delete(table, keys).map(Into::into),
-            Mutation::Clear(table) => {
-                self.place().clear().and(table.check_alive()).map(|()| table.clear_pending().into())
-            }
+            Mutation::Clear(table) => self
+                .row_store()
+                .clear()
+                .and(table.check_alive())
+                .map(|()| table.clear_pending())
+                .map(Into::into),
             Mutation::SetRate(table, lr) => table.set_lr(lr).map(|_| Applied::default()),
             Mutation::CreateTable { name, width, schema, exist_ok } => {
-                self.create_view(name, width, schema, exist_ok).map(Into::into)
+                self.create_view(name, width, schema.settings, exist_ok).map(Into::into)
             }
             Mutation::SetSteps(..) | Mutation::SkipStep(_) => Err(cannot("set the count of steps")),
             Mutation::Configure(..) => Err(cannot("change a table's settings")),

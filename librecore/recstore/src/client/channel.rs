@@ -1,16 +1,16 @@
 //! One gRPC connection. It makes progress only while its caller's runtime runs.
 
 use std::error::Error as _;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::task::{Context, Poll};
 use std::time::Duration;
+use std::{env, io};
 
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
-use recore_common::{Error, Result, error};
+use recore_common::{Error, Result, error, require};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -20,21 +20,37 @@ use tonic::codegen::{BoxFuture, Service};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Code, Status};
 
-use crate::grpc::{NAME, Raw};
-use crate::service::{Method, Response};
+use crate::protocol::codec::{NAME, Raw};
+use crate::protocol::messages::{Method, Response};
 
 const WINDOW_BYTES: u32 = 16 << 20;
+const DEFAULT_TIMEOUT: f64 = 30.0;
 
 #[derive(Clone)]
-pub struct Terms {
-    pub timeout: Duration,
-    pub authorization: Option<AsciiMetadataValue>,
+pub struct ChannelOptions {
+    timeout: Duration,
+    authorization: Option<AsciiMetadataValue>,
+}
+
+impl ChannelOptions {
+    /// The token goes as it is, so RECORE_TOKEN, which recore's own protocol never sends, is not read.
+    pub fn new(timeout: Option<f64>, token: Option<String>) -> Result<Self> {
+        let seconds = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        require!(
+            seconds > 0.0 && seconds <= 1e9,
+            "timeout must be above 0, and at most 1e9 seconds; got {seconds}"
+        );
+        let token = token.or(env::var("RECSTORE_TOKEN").ok()).filter(|token| !token.is_empty());
+        let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
+        let authorization = authorization.map_err(|_| error!(InvalidArgument, "a token must be one line"))?;
+        Ok(Self { timeout: Duration::from_secs_f64(seconds), authorization })
+    }
 }
 
 pub struct Channel {
     grpc: Grpc<Sender>,
     socket: OwnedFd,
-    terms: Terms,
+    options: ChannelOptions,
 }
 
 #[derive(Clone)]
@@ -55,7 +71,7 @@ impl Service<hyper::Request<Body>> for Sender {
 }
 
 impl Channel {
-    pub async fn open(address: &str, terms: &Terms) -> Result<Self> {
+    pub async fn open(address: &str, options: &ChannelOptions) -> Result<Self> {
         let origin = format!("http://{address}").parse();
         let origin = origin.map_err(|_| error!(InvalidArgument, "an address must be HOST:PORT"))?;
         let connect = async {
@@ -69,10 +85,10 @@ impl Channel {
             tokio::spawn(connection);
             io::Result::Ok((Sender(sender), socket))
         };
-        let connected = timeout(terms.timeout, connect).await.map_err(|_| late(terms))?;
+        let connected = timeout(options.timeout, connect).await.map_err(|_| late(options))?;
         let (sender, socket) = connected.map_err(|cause| error!(Disconnected, "cannot connect: {cause}"))?;
         let grpc = Grpc::with_origin(sender, origin).max_decoding_message_size(i32::MAX as usize);
-        Ok(Self { grpc, socket, terms: terms.clone() })
+        Ok(Self { grpc, socket, options: options.clone() })
     }
 
     /// Whether the server hung up while this was idle. An update sent now could not be tried again.
@@ -83,7 +99,7 @@ impl Channel {
     pub async fn call<R: Message + Default>(&self, method: Method, message: impl Message) -> Result<R> {
         let (mut grpc, mut request) =
             (self.grpc.clone(), tonic::Request::new(Response::Message(message.encode_to_vec())));
-        if let Some(token) = &self.terms.authorization {
+        if let Some(token) = &self.options.authorization {
             request.metadata_mut().insert("authorization", token.clone());
         }
         let path = format!("/{NAME}/{}", method.name()).parse().expect("it is a path");
@@ -92,7 +108,7 @@ impl Channel {
             grpc.unary(request, path, Raw).await
         };
         let response =
-            timeout(self.terms.timeout, exchange).await.map_err(|_| late(&self.terms))?.map_err(error)?;
+            timeout(self.options.timeout, exchange).await.map_err(|_| late(&self.options))?.map_err(error)?;
         R::decode(response.into_inner()).map_err(|cause| malformed(&cause))
     }
 }
@@ -101,8 +117,8 @@ pub fn malformed(cause: &dyn std::fmt::Display) -> Error {
     error!(Disconnected, "the reply is malformed: {cause}")
 }
 
-fn late(terms: &Terms) -> Error {
-    error!(Deadline, "no answer within {:?}", terms.timeout)
+fn late(options: &ChannelOptions) -> Error {
+    error!(Deadline, "no answer within {:?}", options.timeout)
 }
 
 fn error(status: Status) -> Error {

@@ -4,34 +4,26 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use recore_common::{Result, bail, random};
 use recore_engine::{Dedup, Kernels, Keys, Lookup, Step, Write, check_mask, terms_of, try_filled};
 
-use super::{Place, cannot};
-use crate::payload::Item;
+use super::row_store::{RowStore, cannot};
+use crate::protocol::payload::Item;
 
-/// As RecStore's operators do: a row of another width is cut, or padded with zeros.
-pub fn read(place: &(impl Place + ?Sized), part: Lookup, kernels: Kernels) -> Result<()> {
-    read_if(place, part, kernels, |_| true)
-}
-
-/// Refuses a row of another width. One that a server may have padded is only cut.
-pub fn read_exactly(place: &dyn Place, part: Lookup, kernels: Kernels) -> Result<()> {
-    let width = part.table.width();
-    read_if(place, part, kernels, |actual| actual == width || actual > width && place.pads_rows())
-}
-
-fn read_if(
-    place: &(impl Place + ?Sized),
-    Lookup { table, keys, mut out, .. }: Lookup,
-    kernels: Kernels,
-    fits: impl Fn(usize) -> bool,
-) -> Result<()> {
+/// With `resizes`, a row of another width is cut, or padded with zeros, as by RecStore's operators. Otherwise it
+/// is refused, unless a server may have padded it.
+pub fn read(row_store: &dyn RowStore, mut part: Lookup, kernels: Kernels, resizes: bool) -> Result<()> {
+    if let Some((store, table)) = row_store.only_table(part.table.width())? {
+        part.table = table;
+        return store.lookup(vec![part]);
+    }
+    let Lookup { table, keys, mut out, .. } = part;
     if out.state.is_some() && table.state_width() > 0 {
         return Err(cannot("give optimizer state"));
     }
     let (width, dedup) = (table.width(), Dedup::of_parts(&[&keys], table.salt())?);
     let asked = dedup.keys();
     let (mut rows, mut found) = (try_filled(0f32, asked.len() * width)?, vec![false; asked.len()]);
+    let fits = |actual| resizes || actual == width || actual > width && row_store.pads_rows();
     let mut misfit = None;
-    place.get(asked, width, &mut |at, row| {
+    row_store.get(asked, width, &mut |at, row| {
         let bytes = row.len().min(4 * width);
         cast_slice_mut(&mut rows[at * width..])[..bytes].copy_from_slice(&row[..bytes]);
         found[at] = bytes > 0;
@@ -64,12 +56,12 @@ fn read_if(
     Ok(())
 }
 
-pub fn contains(place: &dyn Place, width: usize, keys: &[u64], found: &mut [u8]) -> Result<()> {
+pub fn contains(row_store: &dyn RowStore, width: usize, keys: &[u64], found: &mut [u8]) -> Result<()> {
     check_mask(found, keys.len())?;
-    place.get(keys, width, &mut |at, row| found[at] = (!row.is_empty()).into())
+    row_store.get(keys, width, &mut |at, row| found[at] = (!row.is_empty()).into())
 }
 
-pub fn write(place: &dyn Place, parts: &[Write]) -> Result<()> {
+pub fn write(row_store: &dyn RowStore, parts: &[Write]) -> Result<()> {
     let mut items = Vec::new();
     for Write { table, keys, rows, state, .. } in parts {
         if state.is_some() && table.state_width() > 0 {
@@ -78,18 +70,18 @@ pub fn write(place: &dyn Place, parts: &[Write]) -> Result<()> {
         let real = keys.ids.iter().enumerate().filter(|it| keys.padding != Some(*it.1));
         items.extend(real.map(|(at, &key)| Item { key, row: cast_slice(rows.row(at, table.width())) }));
     }
-    place.put(&items)
+    row_store.put(&items)
 }
 
-pub fn delete(place: &dyn Place, width: usize, keys: &[u64]) -> Result<u64> {
+pub fn delete(row_store: &dyn RowStore, width: usize, keys: &[u64]) -> Result<u64> {
     let dedup = Dedup::of_parts(&[&Keys::new(keys, None, None)?], random())?;
     let (keys, mut count) = (dedup.keys(), 0);
-    place.get(keys, width, &mut |_, row| count += u64::from(!row.is_empty()))?;
-    place.put(&keys.iter().map(|&key| Item { key, row: &[] }).collect::<Vec<_>>()).map(|()| count)
+    row_store.get(keys, width, &mut |_, row| count += u64::from(!row.is_empty()))?;
+    row_store.put(&keys.iter().map(|&key| Item { key, row: &[] }).collect::<Vec<_>>()).map(|()| count)
 }
 
 /// Sums the gradients of equal keys first, as any step does.
-pub fn step(place: &dyn Place, name: &str, step: &Step) -> Result<()> {
+pub fn step(row_store: &dyn RowStore, name: &str, step: &Step) -> Result<()> {
     let (width, terms) = (step.table.width(), terms_of(&step.batches, 1.0)?);
     let dedup =
         Dedup::of_parts(&Vec::from_iter(step.batches.iter().map(|batch| &batch.keys)), step.table.salt())?;
@@ -99,5 +91,5 @@ pub fn step(place: &dyn Place, name: &str, step: &Step) -> Result<()> {
         .for_each(|(number, sum)| dedup.sum(dedup.first(number), &terms, sum));
     let items =
         keys.iter().zip(sums.chunks_exact(width)).map(|(&key, sum)| Item { key, row: cast_slice(sum) });
-    place.update(name, &items.collect::<Vec<_>>(), step.lr)
+    row_store.update(name, &items.collect::<Vec<_>>(), step.lr)
 }

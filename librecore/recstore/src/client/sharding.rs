@@ -5,8 +5,8 @@ use std::net::ToSocketAddrs;
 use recore_common::{Result, require};
 use serde_json::Value;
 
-use crate::file::{self, DEFAULT_HOST, DEFAULT_PORT, Section};
-use crate::layout::{Hash, Layout};
+use crate::config::file::{self, DEFAULT_HOST, DEFAULT_PORT, Section};
+use crate::protocol::placement::{Hash, Placement};
 
 #[derive(Clone)]
 pub struct Sharding {
@@ -32,8 +32,8 @@ impl Sharding {
         self.hash.shard_of(key, self.servers.len())
     }
 
-    pub fn layout(&self, shard: usize) -> Layout {
-        Layout::new(self.hash, shard, self.servers.len())
+    pub fn placement(&self, shard: usize) -> Placement {
+        Placement::new(self.hash, shard, self.servers.len())
     }
 
     fn shard_at(&self, address: &str) -> Option<usize> {

@@ -1,6 +1,6 @@
 //! The protobuf messages of RecStore's service, which are the same over gRPC and bRPC.
 //!
-//! Fields numbered 1000 are recore's [extension](crate::extension).
+//! Fields numbered 1000 are recore's [extension](super::extension).
 
 use bytes::Bytes;
 use prost::Message;
@@ -10,11 +10,44 @@ pub const RELOAD: i32 = 1;
 pub const LOAD_FAKE: i32 = 2;
 pub const DUMP_FAKE: i32 = 3;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    Get,
+    Put,
+    Update,
+    Init,
+    Command,
+}
+
+impl Method {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Get => "GetParameter",
+            Self::Put => "PutParameter",
+            Self::Update => "UpdateParameter",
+            Self::Init => "InitEmbeddingTable",
+            Self::Command => "Command",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Get, Self::Put, Self::Update, Self::Init, Self::Command]
+            .into_iter()
+            .find(|it| it.name() == name)
+    }
+}
+
+pub enum Response {
+    Message(Vec<u8>),
+    /// A get's payload.
+    Rows(Vec<u8>),
+}
+
 #[derive(Message)]
 pub struct GetRequest {
     #[prost(bytes = "bytes", tag = "1")]
     pub keys: Bytes,
-    /// An `Ask` as JSON, which takes the place of the keys.
+    /// An `ExtRequest` as JSON, which takes the place of the keys.
     #[prost(string, optional, tag = "1000")]
     pub ask: Option<String>,
 }

@@ -79,11 +79,9 @@ impl<'a> Section<'a> {
             // Python writes 1e6 as 1000000.0.
             let whole = value.as_f64().filter(|number| value.is_f64() && (*number as u64) as f64 == *number);
             let value = whole.map_or_else(|| value.clone(), |number| (number as u64).into());
-            Some(
-                T::deserialize(value)
-                    .map(&normalize)
-                    .map_err(|cause| error!(InvalidArgument, "bad {name}: {cause}")),
-            )
+            let parsed =
+                T::deserialize(value).map_err(|cause| error!(InvalidArgument, "bad {name}: {cause}"));
+            Some(parsed.map(&normalize))
         };
         let mut values = names.iter().filter_map(parse).collect::<Result<Vec<T>>>()?;
         values.dedup();

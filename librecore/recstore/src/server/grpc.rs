@@ -8,51 +8,48 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Frame, Incoming};
 use hyper::header::AUTHORIZATION;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use prost::Message;
 use recore_cluster::Charge;
 use recore_common::{Error, Result};
 use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::codegen::Service as _;
 use tonic::server::{Grpc, UnaryService};
 use tonic_health::ServingStatus;
 
-use crate::gateway::{Caller, Stream};
-use crate::messages::GetResponse;
-use crate::service::{Method, Request, Response, Service};
+use super::peer::{Peer, Stream};
+use super::service::{Request, Service};
+use crate::protocol::codec::{NAME, Raw};
+use crate::protocol::messages::{Method, Response};
 
-pub const NAME: &str = "recstoreps.ParameterService";
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
-/// What one connection may have under way. A client's further calls wait their turn.
+/// What one connection may have under way. A client's further calls are queued.
 const STREAMS: u32 = 16;
 const WINDOW_BYTES: u32 = 4 << 20;
 
 /// A connection's responses, each with when it was made. One goes when its last byte has been sent.
 type Unsent = Mutex<VecDeque<(Instant, Weak<Charge>)>>;
 
-pub async fn serve(stream: impl Stream, caller: Arc<Caller>) -> io::Result<()> {
-    let (patience, unsent) = (caller.service.server.timeout(), Arc::<Unsent>::default());
+pub async fn serve(stream: impl Stream, peer: Arc<Peer>) -> io::Result<()> {
+    let (limit, unsent) = (peer.service.server.timeout(), Arc::<Unsent>::default());
     let (reporter, health) = tonic_health::server::health_reporter();
-    let shared = (caller.clone(), unsent.clone(), reporter, health.max_decoding_message_size(4096));
+    let shared = (peer.clone(), unsent.clone(), reporter, health.max_decoding_message_size(4096));
     let answer = service_fn(move |request: hyper::Request<Incoming>| {
-        let (caller, unsent, reporter, mut health) = shared.clone();
+        let (peer, unsent, reporter, mut health) = shared.clone();
         async move {
             if !request.uri().path().starts_with(HEALTH) {
-                return Ok::<_, Infallible>(
-                    answer(&caller, request, &unsent).await.unwrap_or_else(Status::into_http),
-                );
+                let response = answer(&peer, request, &unsent).await;
+                return Ok::<_, Infallible>(response.unwrap_or_else(Status::into_http));
             }
-            let is_serving = caller.service.server.read(|_| Ok(())).is_ok();
+            let is_serving = peer.service.server.read(|_| Ok(())).is_ok();
             for name in ["", NAME] {
                 let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
                 reporter.set_service_status(name, status).await;
@@ -67,19 +64,19 @@ pub async fn serve(stream: impl Stream, caller: Arc<Caller>) -> io::Result<()> {
     builder.max_pending_accept_reset_streams(1024);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), answer));
     loop {
-        if let Ok(result) = timeout(patience, &mut connection).await {
+        if let Ok(result) = timeout(limit, &mut connection).await {
             return result.map_err(io::Error::other);
         }
         let is_stalled =
-            |(made, charge): &(Instant, Weak<_>)| charge.strong_count() > 0 && made.elapsed() > patience;
-        if caller.is_stranger() || unsent.lock().unwrap().iter().any(is_stalled) {
+            |(made, charge): &(Instant, Weak<_>)| charge.strong_count() > 0 && made.elapsed() > limit;
+        if peer.is_unauthenticated() || unsent.lock().unwrap().iter().any(is_stalled) {
             return Err(io::ErrorKind::TimedOut.into());
         }
     }
 }
 
 async fn answer(
-    caller: &Caller,
+    peer: &Peer,
     request: hyper::Request<Incoming>,
     unsent: &Unsent,
 ) -> Result<hyper::Response<Body>, Status> {
@@ -89,7 +86,7 @@ async fn answer(
     let method = method.ok_or_else(|| Status::unimplemented(format!("there is no method {path:.200}")))?;
     let token = request.headers().get(AUTHORIZATION).and_then(|it| it.as_bytes().split_at_checked(7));
     let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, token)| token);
-    let (service, is_read_only) = (&caller.service, caller.admit(token).map_err(status)?);
+    let (service, is_read_only) = (&peer.service, peer.authenticate(token).map_err(status)?);
 
     let ((head, body), mut charge) = (request.into_parts(), service.server.charge(is_read_only));
     let late = |_| Status::deadline_exceeded("the request took too long to arrive");
@@ -160,60 +157,11 @@ impl UnaryService<Bytes> for Call<'_> {
 
     fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
         let Self { method, is_read_only, .. } = *self;
-        let request = Request {
-            side: "grpc_server",
-            method,
-            message: request.into_inner(),
-            attachment: Bytes::new(),
-            is_read_only,
-        };
+        let (message, attachment) = (request.into_inner(), Bytes::new());
+        let request = Request { side: "grpc_server", method, message, attachment, is_read_only };
         ready(self.service.call(request).map_err(status).map(|(response, charge)| {
             *self.charge = Some(charge);
             tonic::Response::new(response)
         }))
-    }
-}
-
-/// Leaves decoding to the service, which bRPC shares.
-pub struct Raw;
-
-impl Codec for Raw {
-    type Encode = Response;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Raw {
-    type Item = Response;
-    type Error = Status;
-
-    fn encode(&mut self, response: Response, out: &mut EncodeBuf) -> Result<(), Status> {
-        match response {
-            Response::Message(message) => out.put_slice(&message),
-            Response::Rows(rows) => {
-                let response = GetResponse { parameter_value: rows.into(), answer: None };
-                out.reserve(response.encoded_len());
-                response.encode(out).expect("the buffer grows");
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Decoder for Raw {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, message: &mut DecodeBuf) -> Result<Option<Bytes>, Status> {
-        Ok(Some(message.copy_to_bytes(message.remaining())))
     }
 }

@@ -1,14 +1,14 @@
-//! How keys are spread over servers, and the note in which each server remembers its part.
+//! How keys are spread over servers, and the metadata in which each server records its part.
 
 use std::fmt;
 
 use recore_common::{Result, require};
 use serde::{Deserialize, Serialize};
 
-/// The note of a server's `Layout`.
-pub const LAYOUT: u64 = u64::from_be_bytes(*b"recore:1");
+/// The metadata key of a server's `Placement`.
+pub const PLACEMENT: u64 = u64::from_be_bytes(*b"recore:1");
 
-/// The numbers are stored, in a `Layout`.
+/// The numbers are stored, in a `Placement`.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hash {
@@ -35,18 +35,22 @@ fn city_hash(key: u64) -> u64 {
     times(fold(times(second ^ fold(times(first ^ second)))))
 }
 
-/// A server's place, as its note holds it: 16 bits each for the hash, the shard and the count.
+/// A server's share of the keys, as its metadata holds it: 16 bits each for the hash, the shard and the count.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Layout(pub u64);
+pub struct Placement(pub u64);
 
-impl Layout {
+impl Placement {
     /// Of a server that no client of ours has changed.
     pub const NONE: Self = Self(0);
     /// With one shard, all hashes are the same.
-    pub const ALONE: Self = Self(1);
+    pub const UNSHARDED: Self = Self(1);
 
     pub fn new(hash: Hash, shard: usize, count: usize) -> Self {
-        if count == 1 { Self::ALONE } else { Self((hash as u64) << 32 | (shard as u64) << 16 | count as u64) }
+        if count == 1 {
+            Self::UNSHARDED
+        } else {
+            Self((hash as u64) << 32 | (shard as u64) << 16 | count as u64)
+        }
     }
 
     fn parts(self) -> (Hash, usize, usize) {
@@ -74,7 +78,7 @@ impl Layout {
     }
 }
 
-impl fmt::Display for Layout {
+impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self.parts() {
             (_, _, 1) => write!(out, "the only shard"),

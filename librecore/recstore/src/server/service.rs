@@ -13,12 +13,12 @@ use recore_engine::Backend;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::extension::{Ask, note};
-use crate::layout::{LAYOUT, Layout};
-use crate::messages::*;
-use crate::payload::{self, Item};
+use crate::keyspace::{KeySpace, get_metadata};
+use crate::protocol::extension::ExtRequest;
+use crate::protocol::messages::*;
+use crate::protocol::payload::{self, Item};
+use crate::protocol::placement::{PLACEMENT, Placement};
 use crate::reports::{Operation, timed};
-use crate::space::Space;
 
 /// No command has need of more, and each of its arguments takes many times its size to hold.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
@@ -35,33 +35,6 @@ pub trait RowFile {
 /// Opens one, and checks its header.
 pub type OpenRows = fn(&Path) -> Result<Box<dyn RowFile>>;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Method {
-    Get,
-    Put,
-    Update,
-    Init,
-    Command,
-}
-
-impl Method {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Get => "GetParameter",
-            Self::Put => "PutParameter",
-            Self::Update => "UpdateParameter",
-            Self::Init => "InitEmbeddingTable",
-            Self::Command => "Command",
-        }
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
-        [Self::Get, Self::Put, Self::Update, Self::Init, Self::Command]
-            .into_iter()
-            .find(|it| it.name() == name)
-    }
-}
-
 pub struct Request {
     /// What RecStore's reports call its protocol's server.
     pub side: &'static str,
@@ -72,16 +45,10 @@ pub struct Request {
     pub is_read_only: bool,
 }
 
-pub enum Response {
-    Message(Vec<u8>),
-    /// A get's payload.
-    Rows(Vec<u8>),
-}
-
 pub struct Service {
-    pub server: Frontend,
-    pub space: Space,
-    pub open_rows: OpenRows,
+    pub(super) server: Frontend,
+    pub(super) space: KeySpace,
+    pub(super) open_rows: OpenRows,
 }
 
 fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
@@ -91,9 +58,7 @@ fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
 /// RecStore's clients expect bad input to show only in this flag.
 fn is_done(result: Result<()>) -> Result<bool> {
     match result {
-        Err(Error { status: Status::InvalidArgument, .. } | Error { status: Status::NonFinite, .. }) => {
-            Ok(false)
-        }
+        Err(Error { status: Status::InvalidArgument | Status::NonFinite, .. }) => Ok(false),
         result => result.map(|()| true),
     }
 }
@@ -152,9 +117,9 @@ impl Service {
         })
     }
 
-    /// Once a client has noted that the rows are sharded, only this shard's keys are taken.
+    /// Once a client has recorded that the rows are sharded, only this shard's keys are taken.
     fn check_placed(&self, keys: impl Iterator<Item = u64>) -> Result<()> {
-        Layout(self.server.read(|store| note(store, LAYOUT))?).check(keys)
+        Placement(self.server.read(|store| get_metadata(store, PLACEMENT))?).check(keys)
     }
 
     fn get(&self, request: &Request, charge: &mut Charge) -> Result<Response> {
@@ -170,21 +135,25 @@ impl Service {
             charge.add(payload::size(keys.len() / 8, keys.len()))?;
             let keys = payload::parse_keys(&keys)?;
             self.check_placed(keys.iter().copied())?;
-            let rows = self
-                .server
-                .read(|store| self.space.get(store, &keys, |bytes| charge.add(bytes), payload::encode));
-            rows.map(Response::Rows)
+            let get = |store: &dyn Backend| {
+                self.space.get(store, &keys, |bytes| charge.add(bytes), payload::encode)
+            };
+            self.server.read(get).map(Response::Rows)
         })
     }
 
     fn answer(&self, ask: &str, is_read_only: bool) -> Result<String> {
-        let ask: Ask = serde_json::from_str(ask)
-            .map_err(|cause| error!(InvalidArgument, "the ask is malformed: {cause}"))?;
+        let ask: ExtRequest = serde_json::from_str(ask)
+            .map_err(|cause| error!(InvalidArgument, "the extension request is malformed: {cause}"))?;
         let mut answer = Value::Null;
         let respond = |store: &dyn Backend| self.space.answer(store, ask).map(|it| answer = it);
         match ask {
-            Ask::Claim { .. } | Ask::Forget { .. } if is_read_only => Err(read_only()),
-            Ask::Claim { .. } | Ask::Forget { .. } => self.server.change(respond),
+            ExtRequest::InitMetadata { .. } | ExtRequest::DeleteMetadata { .. } if is_read_only => {
+                Err(read_only())
+            }
+            ExtRequest::InitMetadata { .. } | ExtRequest::DeleteMetadata { .. } => {
+                self.server.change(respond)
+            }
             _ => self.server.read(respond),
         }?;
         Ok(answer.to_string())
@@ -203,14 +172,13 @@ impl Service {
     fn update(&self, request: &Request, keys: &mut usize, misplaced: &mut Result<()>) -> Result<()> {
         let update: TableRequest = decode(request.message.clone())?;
         if update.encoded_len() != request.message.len() {
-            let cause =
-                "the update has fields of a later RecStore, perhaps a learning rate, which would be lost";
-            bail!(NewerFormat, "{cause}");
+            bail!(
+                NewerFormat,
+                "the update has fields of a later RecStore, perhaps a learning rate, which would be lost"
+            );
         }
-        let (table_name, bytes) = (
-            update.table_name.unwrap_or_default(),
-            request.or_attachment(update.payload.unwrap_or_default()),
-        );
+        let table_name = update.table_name.unwrap_or_default();
+        let bytes = request.or_attachment(update.payload.unwrap_or_default());
         let items = payload::parse(&bytes)?;
         *keys = items.len();
         self.check_placed(items.iter().map(|item| item.key))
@@ -265,11 +233,8 @@ impl Service {
     fn within_directory(&self, name: &[u8]) -> Result<PathBuf> {
         let (name, directory) = (Path::new(OsStr::from_bytes(name)), self.server.directory());
         let inside = directory.and_then(|it| it.canonicalize().ok()).and_then(|directory| {
-            directory
-                .join(name)
-                .canonicalize()
-                .ok()
-                .filter(|path| path.starts_with(&directory) && path.is_file())
+            let path = directory.join(name).canonicalize().ok();
+            path.filter(|path| path.starts_with(&directory) && path.is_file())
         });
         inside.ok_or_else(|| error!(InvalidArgument, "{name:?} is no file in the server's directory"))
     }

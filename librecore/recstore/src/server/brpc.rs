@@ -9,8 +9,9 @@ use recore_common::{Error, Result, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::gateway::{Caller, Stream};
-use crate::service::{Method, Request, Response, Service};
+use super::peer::{Peer, Stream};
+use super::service::{Request, Service};
+use crate::protocol::messages::{Method, Response};
 
 const MAGIC: &[u8; 4] = b"PRPC";
 const NAME: &str = "recstoreps_brpc.ParameterService";
@@ -31,9 +32,9 @@ const ELIMIT: i32 = 2004;
 #[derive(Message)]
 struct Meta {
     #[prost(message, optional, tag = "1")]
-    request: Option<Target>,
+    request: Option<RequestMeta>,
     #[prost(message, optional, tag = "2")]
-    response: Option<Verdict>,
+    response: Option<ResponseMeta>,
     #[prost(int32, tag = "3")]
     compress_type: i32,
     #[prost(int64, optional, tag = "4")]
@@ -46,7 +47,7 @@ struct Meta {
 }
 
 #[derive(Message)]
-struct Target {
+struct RequestMeta {
     #[prost(string, tag = "1")]
     service_name: String,
     #[prost(string, tag = "2")]
@@ -54,57 +55,57 @@ struct Target {
 }
 
 #[derive(Message)]
-struct Verdict {
+struct ResponseMeta {
     #[prost(int32, optional, tag = "1")]
     error_code: Option<i32>,
     #[prost(string, tag = "2")]
     error_text: String,
 }
 
-fn verdict(code: i32, error_text: String) -> Verdict {
-    Verdict { error_code: Some(code), error_text }
+fn outcome(code: i32, error_text: String) -> ResponseMeta {
+    ResponseMeta { error_code: Some(code), error_text }
 }
 
-impl From<Error> for Verdict {
+impl From<Error> for ResponseMeta {
     fn from(cause: Error) -> Self {
-        let code = match cause {
-            Error { status: Status::InvalidArgument, .. } | Error { status: Status::NonFinite, .. } => EINVAL,
-            Error { status: Status::OutOfMemory, .. } | Error { status: Status::Unavailable, .. } => ELIMIT,
-            Error { status: Status::Denied, .. } => ERPCAUTH,
-            Error { status: Status::ReadOnly, .. } => EPERM,
-            Error { status: Status::Disconnected, .. } | Error { status: Status::Closed, .. } => ELOGOFF,
-            Error { status: Status::NewerFormat, .. } => ENOMETHOD,
+        let code = match cause.status {
+            Status::InvalidArgument | Status::NonFinite => EINVAL,
+            Status::OutOfMemory | Status::Unavailable => ELIMIT,
+            Status::Denied => ERPCAUTH,
+            Status::ReadOnly => EPERM,
+            Status::Disconnected | Status::Closed => ELOGOFF,
+            Status::NewerFormat => ENOMETHOD,
             _ => EINTERNAL,
         };
-        verdict(code, cause.to_string())
+        outcome(code, cause.to_string())
     }
 }
 
 /// Ends when the client does, or its framing is broken, or a request is refused before it has all been read.
-pub async fn serve(mut stream: impl Stream, caller: &Caller) -> io::Result<()> {
-    let (service, patience, mut is_read_only) = (&caller.service, caller.service.server.timeout(), None);
+pub async fn serve(mut stream: impl Stream, peer: &Peer) -> io::Result<()> {
+    let (service, limit, mut is_read_only) = (&peer.service, peer.service.server.timeout(), None);
     loop {
         let first = stream.read_u8().await?;
-        let (meta, rest) = timeout(patience, read_meta(&mut stream, first)).await??;
-        let rights = || caller.admit(meta.authentication_data.as_deref());
+        let (meta, rest) = timeout(limit, read_meta(&mut stream, first)).await??;
+        let rights = || peer.authenticate(meta.authentication_data.as_deref());
         let received = match is_read_only.map_or_else(rights, Ok) {
             Ok(rights) => {
                 let mut charge = service.server.charge(*is_read_only.insert(rights));
-                timeout(patience, read_body(&mut stream, rest, &mut charge))
+                timeout(limit, read_body(&mut stream, rest, &mut charge))
                     .await??
                     .map(|body| (body, rights, charge))
             }
             Err(cause) => Err(cause),
         };
-        let (result, is_in_step) = match received {
+        let (result, is_body_read) = match received {
             Ok((body, rights, _charge)) => (call(service, &meta, body, rights), true),
             Err(cause) => (Err(cause.into()), false),
         };
-        timeout(patience, reply(&mut stream, meta.correlation_id, result)).await??;
-        if !is_in_step {
+        timeout(limit, reply(&mut stream, meta.correlation_id, result)).await??;
+        if !is_body_read {
             // Closing with bytes unread would reset the connection, and the reply might be lost.
             stream.shutdown().await?;
-            return timeout(patience, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop);
+            return timeout(limit, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop);
         }
     }
 }
@@ -140,37 +141,37 @@ fn call(
     meta: &Meta,
     mut body: Bytes,
     is_read_only: bool,
-) -> Result<(Response, Charge), Verdict> {
-    let Target { service_name, method_name } =
-        meta.request.as_ref().ok_or_else(|| verdict(EREQUEST, "it is no request".into()))?;
+) -> Result<(Response, Charge), ResponseMeta> {
+    let RequestMeta { service_name, method_name } =
+        meta.request.as_ref().ok_or_else(|| outcome(EREQUEST, "it is no request".into()))?;
     // bRPC's own servers also take a name without its package.
     if service_name != NAME && service_name != "ParameterService" {
-        return Err(verdict(ENOSERVICE, format!("there is no service {service_name:.200}")));
+        return Err(outcome(ENOSERVICE, format!("there is no service {service_name:.200}")));
     }
     let method = Method::named(method_name)
-        .ok_or_else(|| verdict(ENOMETHOD, format!("there is no method {method_name:.200}")))?;
+        .ok_or_else(|| outcome(ENOMETHOD, format!("there is no method {method_name:.200}")))?;
     if meta.compress_type != 0 {
-        return Err(verdict(EREQUEST, "compressed requests are not taken".into()));
+        return Err(outcome(EREQUEST, "compressed requests are not taken".into()));
     }
     let start = usize::try_from(meta.attachment_size).ok().and_then(|size| body.len().checked_sub(size));
     let attachment =
-        body.split_off(start.ok_or_else(|| verdict(EREQUEST, "the attachment's size is impossible".into()))?);
+        body.split_off(start.ok_or_else(|| outcome(EREQUEST, "the attachment's size is impossible".into()))?);
     Ok(service.call(Request { side: "brpc_server", method, message: body, attachment, is_read_only })?)
 }
 
 async fn reply(
     stream: &mut impl Stream,
     correlation_id: Option<i64>,
-    result: Result<(Response, Charge), Verdict>,
+    result: Result<(Response, Charge), ResponseMeta>,
 ) -> io::Result<()> {
     let (result, _charge) = result.map_or_else(|it| (Err(it), None), |(it, charge)| (Ok(it), Some(charge)));
-    let (verdict, message, attachment) = match result {
-        Ok(Response::Message(message)) => (verdict(0, String::new()), message, Vec::new()),
-        Ok(Response::Rows(rows)) => (verdict(0, String::new()), Vec::new(), rows),
-        Err(verdict) => (verdict, Vec::new(), Vec::new()),
+    let (outcome, message, attachment) = match result {
+        Ok(Response::Message(message)) => (outcome(0, String::new()), message, Vec::new()),
+        Ok(Response::Rows(rows)) => (outcome(0, String::new()), Vec::new(), rows),
+        Err(outcome) => (outcome, Vec::new(), Vec::new()),
     };
     let meta = Meta {
-        response: Some(verdict),
+        response: Some(outcome),
         correlation_id,
         attachment_size: attachment.len() as i32,
         ..Meta::default()

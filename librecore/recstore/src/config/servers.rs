@@ -5,7 +5,7 @@ use std::path::Path;
 use recore_common::{Result, error, require};
 use serde_json::Value;
 
-use crate::file::{self, Section};
+use super::file::{self, Section};
 
 /// The budget of a store that is to be on SSD, if the file gives none.
 const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -112,7 +112,7 @@ fn notes(store: &Section, memory: Option<u64>, medium: &str) -> Result<Vec<Strin
         ),
         ("queue_cnt", number(&["queue_cnt", "IO_QUEUE_COUNT"])?, "recore sizes its own queues"),
         ("mode", text("mode")?, "there is one engine"),
-        ("value_layout", text("value_layout")?, "there is one engine"),
+        ("value_placement", text("value_placement")?, "there is one engine"),
         ("engine_type", text("engine_type")?, "there is one engine"),
     ];
     let tier = memory

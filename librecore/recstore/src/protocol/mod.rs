@@ -1,0 +1,7 @@
+//! What goes on the wire, for clients and servers alike.
+
+pub mod codec;
+pub mod extension;
+pub mod messages;
+pub mod payload;
+pub mod placement;
