@@ -1,8 +1,40 @@
 //! One measurement, before and after it is taken.
 
-use recore_common::{Error, Result, Status, contain_panic};
+use std::fmt;
 
-use crate::Unit;
+use recore_common::{Error, Result, Status, contain_panic};
+use serde::{Deserialize, Serialize};
+
+/// What a figure counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Unit {
+    #[serde(rename = "GB/s")]
+    Bandwidth,
+    #[serde(rename = "ops/s")]
+    Operations,
+    #[serde(rename = "keys/s")]
+    Keys,
+    #[serde(rename = "us")]
+    Microseconds,
+    #[serde(rename = "ns")]
+    Nanoseconds,
+    #[serde(rename = "%")]
+    Percent,
+}
+
+impl Unit {
+    /// Less of a time is better, and more of anything else.
+    pub(crate) fn is_time(self) -> bool {
+        matches!(self, Self::Microseconds | Self::Nanoseconds)
+    }
+}
+
+impl fmt::Display for Unit {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
 
 /// The last part of a metric's name, and its unit.
 pub type Column = (&'static str, Unit);

@@ -1,4 +1,4 @@
-//! Measures a machine and a store on it, and says what falls short. `docs/bench.md` is the manual.
+//! Measures a machine and a store on it, and says what falls short. `docs/guides/bench.md` is the manual.
 //!
 //! A *case* is one measurement, such as `disk/random_4KiB`, and gives a row of figures. A *metric* is one of
 //! those, such as `disk/random_4KiB/iops`. Users' baselines and rules hold these names, so they never change.
@@ -13,10 +13,10 @@ mod store;
 mod system;
 mod timing;
 
-pub use case::Row;
+pub use case::{Row, Unit};
 pub use pattern::Pattern;
 pub use plan::Plan;
-pub use results::{Results, Unit};
+pub use results::Results;
 
 use recore_common::{Result, require};
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use recore_cluster::JsonObject;
 use recore_common::{Result, error};
+use recore_engine::JsonObject;
 
-use crate::Pattern;
+use crate::pattern::Pattern;
 
 /// The flags of `recore bench`. No number is zero.
 #[allow(missing_docs)]

@@ -1,46 +1,15 @@
 //! One node's metrics, as `recore bench --json` writes them and `recore doctor` reads them.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use recore_common::{Error, Result, error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Plan, Row};
+use crate::case::{Row, Unit};
+use crate::plan::Plan;
 
 const FORMAT: u32 = 1;
-
-/// What a figure counts.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Unit {
-    #[serde(rename = "GB/s")]
-    Bandwidth,
-    #[serde(rename = "ops/s")]
-    Operations,
-    #[serde(rename = "keys/s")]
-    Keys,
-    #[serde(rename = "us")]
-    Microseconds,
-    #[serde(rename = "ns")]
-    Nanoseconds,
-    #[serde(rename = "%")]
-    Percent,
-}
-
-impl Unit {
-    /// Less of a time is better, and more of anything else.
-    pub(crate) fn is_time(self) -> bool {
-        matches!(self, Self::Microseconds | Self::Nanoseconds)
-    }
-}
-
-impl fmt::Display for Unit {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(out)
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "a metric, with its value and unit")]

@@ -7,6 +7,13 @@ use recore_common::{Result, cgroup, error};
 use recore_engine::AlignedBuffer;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+/// A thread's CPU, and the one that touches its memory first.
+#[derive(Clone, Copy)]
+pub struct Affinity {
+    pub cpu: usize,
+    pub first_touch: usize,
+}
+
 /// Empty if the kernel has no such file.
 pub fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
@@ -66,7 +73,7 @@ pub fn spare_bytes() -> u64 {
 }
 
 /// The kernel would grant any size, and kill a process once too much of it was touched.
-pub fn check_room(bytes: u64, flags: &str) -> Result<()> {
+pub fn check_memory(bytes: u64, flags: &str) -> Result<()> {
     match spare_bytes() {
         spare if bytes <= spare => Ok(()),
         spare => Err(error!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 use recore_bench::{Pattern, Plan, Results, Row};
-use recore_cluster::JsonObject;
+use recore_engine::JsonObject;
 use signal_hook::flag;
 
 use crate::terminal::{aligned, count, ending_signals, figure, say, spinner};

@@ -7,13 +7,13 @@ use anyhow::Result;
 use clap::{Args, value_parser};
 use recore_engine::Backend;
 
-use crate::store::Writing;
+use crate::store::WriteArgs;
 use crate::terminal::{say, spinner};
 
 #[derive(Args)]
 pub struct Compact {
     #[command(flatten)]
-    store: Writing,
+    store: WriteArgs,
     /// From now on, keep this many of the newest checkpoints, besides the named ones and the head
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     keep: Option<u32>,

@@ -6,22 +6,22 @@ use anyhow::Result;
 use clap::Args;
 use recore_engine::{LocalDisk, StoreBuilder};
 
-use crate::store::Reading;
+use crate::store::ReadArgs;
 use crate::terminal::{say, spinner};
 
 #[derive(Args)]
 pub struct CopyCheckpoint {
     #[command(flatten)]
-    store: Reading,
+    store: ReadArgs,
     /// The new store's directory
     dest: PathBuf,
 }
 
 impl CopyCheckpoint {
     pub fn run(self) -> Result<()> {
-        let (snapshot, spinner) = (self.store.whole_snapshot()?, spinner("copying"));
-        StoreBuilder::copy(&snapshot, LocalDisk::new(&self.dest))?;
+        let (reader, spinner) = (self.store.unsharded_reader()?, spinner("copying"));
+        StoreBuilder::copy(&reader, LocalDisk::new(&self.dest))?;
         drop(spinner);
-        say(format!("Copied checkpoint {} to {}.", snapshot.checkpoint().id, self.dest.display()))
+        say(format!("Copied checkpoint {} to {}.", reader.checkpoint().id, self.dest.display()))
     }
 }

@@ -7,8 +7,7 @@ use clap::Args;
 use recore_bench::doctor::{Check, Shortfall, Verdict, checks, judge};
 use serde_json::json;
 
-use crate::Usage;
-use crate::terminal::{columns, count, figure, say, warn};
+use crate::terminal::{Usage, columns, count, figure, say, warn};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -30,20 +29,14 @@ impl Doctor {
     pub fn run(self) -> Result<()> {
         let Some((baseline, rules)) = self.baseline.zip(self.rules) else {
             let checks = checks()?;
-            return if self.json {
-                say(json!({"checks": checks}).to_string())
-            } else {
-                print_checks(&checks)
-            };
+            let json = json!({"checks": checks});
+            return if self.json { say(json.to_string()) } else { print_checks(&checks) };
         };
         // Its status then tells bad files from bad nodes.
         let verdict = judge(&self.results, &baseline, &rules).context(Usage("cannot judge"))?;
         if self.json { say(serde_json::to_string(&verdict)?) } else { print_verdict(&verdict) }?;
-        ensure!(
-            verdict.shortfalls.is_empty(),
-            "{} fell short",
-            count(verdict.shortfalls.len() as u64, "figure")
-        );
+        let shortfalls = verdict.shortfalls.len() as u64;
+        ensure!(shortfalls == 0, "{} fell short", count(shortfalls, "figure"));
         Ok(())
     }
 }

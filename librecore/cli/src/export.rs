@@ -1,4 +1,4 @@
-//! `recore export`. A checkpoint's row count is known, so each array has its place before any row is read.
+//! `recore export`. A checkpoint's row count is known, so each array has its offset before any row is read.
 
 use std::path::PathBuf;
 
@@ -10,9 +10,8 @@ use safetensors::Dtype;
 use crate::formats::{self, npy};
 use crate::output::Output;
 use crate::source::{KEYS, Origin, ROWS, STATE};
-use crate::store::{Reading, in_memory};
-use crate::terminal::{count, progress, say};
-use crate::{CHUNK_BYTES, Usage};
+use crate::store::{CHUNK_BYTES, ReadArgs, in_memory};
+use crate::terminal::{Usage, count, progress, say};
 
 /// What `torch.nn.Embedding` calls its matrix.
 const WEIGHT: &str = "weight";
@@ -24,7 +23,7 @@ const SPARSEST: u128 = 100;
 #[derive(Args)]
 pub struct Export {
     #[command(flatten)]
-    store: Reading,
+    store: ReadArgs,
     /// The table's name
     table: String,
     /// The file to write, ending in .safetensors or .npy
@@ -46,15 +45,15 @@ pub struct Export {
     force: bool,
 }
 
-/// An array's place in a file.
+/// Writes rows of one array of a file.
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct ArrayWriter<'a> {
     output: &'a Output,
     offset: u64,
     width: usize,
 }
 
-impl Place<'_> {
+impl ArrayWriter<'_> {
     fn put<T: bytemuck::Pod>(self, first_row: u64, values: &[T]) -> Result<()> {
         self.output.write_at(values, self.offset + first_row * (self.width * size_of::<T>()) as u64)
     }
@@ -63,10 +62,10 @@ impl Place<'_> {
 impl Export {
     pub fn run(self) -> Result<()> {
         let is_npy = self.is_npy()?;
-        let snapshot = self.store.whole_snapshot()?;
-        let id = snapshot.checkpoint().id;
-        let table = snapshot.tables().find(|it| it.description().name == self.table).with_context(|| {
-            let names: Vec<_> = snapshot.tables().map(|it| &it.description().name).collect();
+        let reader = self.store.unsharded_reader()?;
+        let id = reader.checkpoint().id;
+        let table = reader.tables().find(|it| it.description().name == self.table).with_context(|| {
+            let names: Vec<_> = reader.tables().map(|it| &it.description().name).collect();
             format!("checkpoint {id} has no table {:?}; it has {names:?}", self.table)
         })?;
         let output = Output::create(&self.file, self.force)?;
@@ -100,7 +99,7 @@ impl Export {
     fn write_dense(&self, table: SavedTableReader, output: &Output, is_npy: bool) -> Result<u64> {
         let (description, length) = (table.description(), self.dense_length(table)?);
         let width = description.width;
-        output.check_room(u128::from(length) * 4 * width as u128)?;
+        output.check_space(u128::from(length) * 4 * width as u128)?;
         let shape = [length, width as u64];
         let header = if is_npy {
             npy::header("<f4", &shape)
@@ -108,7 +107,7 @@ impl Export {
             formats::safetensors::header(&[(WEIGHT, Dtype::F32, &shape)], Origin::metadata(description)?)?.0
         };
         output.write_at(&header, 0)?;
-        let matrix = Place { output, offset: header.len() as u64, width };
+        let matrix = ArrayWriter { output, offset: header.len() as u64, width };
         if length > table.row_count() {
             write_initial_rows(description, matrix, length)?;
         }
@@ -159,9 +158,9 @@ fn write_npy(table: SavedTableReader, rows: &Output, keys: &Output) -> Result<u6
     ensure!(rows.path != keys.path, Usage("FILE and --keys must be different files"));
     let (count, width) = (table.row_count(), table.description().width);
     let start = |output, header: Vec<u8>, width, value_bytes: usize| {
-        let place = Place { output, offset: header.len() as u64, width };
-        output.check_room(u128::from(count) * (width * value_bytes) as u128)?;
-        output.write_at(&header, 0).map(|()| place)
+        let array = ArrayWriter { output, offset: header.len() as u64, width };
+        output.check_space(u128::from(count) * (width * value_bytes) as u128)?;
+        output.write_at(&header, 0).map(|()| array)
     };
     let keys = start(keys, npy::header("<i8", &[count]), 1, 8)?;
     let rows = start(rows, npy::header("<f4", &[count, width as u64]), width, 4)?;
@@ -171,17 +170,22 @@ fn write_npy(table: SavedTableReader, rows: &Output, keys: &Output) -> Result<u6
 fn write_safetensors(table: SavedTableReader, output: &Output, with_state: bool) -> Result<u64> {
     let (description, count) = (table.description(), table.row_count());
     let (width, state_width) = (description.width, if with_state { description.state_width() } else { 0 });
-    output.check_room(u128::from(count) * (8 + 4 * (width + state_width)) as u128)?;
+    output.check_space(u128::from(count) * (8 + 4 * (width + state_width)) as u128)?;
     let shapes = ([count], [count, width as u64], [count, state_width as u64]);
     let mut tensors = vec![(KEYS, Dtype::I64, &shapes.0[..]), (ROWS, Dtype::F32, &shapes.1)];
     tensors.extend(with_state.then_some((STATE, Dtype::F32, &shapes.2[..])));
     let (header, offsets) = formats::safetensors::header(&tensors, Origin::metadata(description)?)?;
     output.write_at(&header, 0)?;
-    let place = |at: usize, width| Place { output, offset: offsets[at], width };
-    write_keyed(table, place(0, 1), place(1, width), with_state.then(|| place(2, state_width)))
+    let array = |at: usize, width| ArrayWriter { output, offset: offsets[at], width };
+    write_keyed(table, array(0, 1), array(1, width), with_state.then(|| array(2, state_width)))
 }
 
-fn write_keyed(table: SavedTableReader, keys: Place, rows: Place, state: Option<Place>) -> Result<u64> {
+fn write_keyed(
+    table: SavedTableReader,
+    keys: ArrayWriter,
+    rows: ArrayWriter,
+    state: Option<ArrayWriter>,
+) -> Result<u64> {
     let mut done = 0;
     read(table, "exporting", |batch| {
         keys.put(done, batch.keys)?;
@@ -194,7 +198,7 @@ fn write_keyed(table: SavedTableReader, keys: Place, rows: Place, state: Option<
 }
 
 /// Fills the matrix with what an empty table of the same settings reads as.
-fn write_initial_rows(description: &Description, matrix: Place, length: u64) -> Result<()> {
+fn write_initial_rows(description: &Description, matrix: ArrayWriter, length: u64) -> Result<()> {
     let (engine, width, bar) = (in_memory()?, description.width, progress("filling", length));
     let empty = engine.create_table(&description.name, width, description.schema.settings.into(), false)?;
     let (chunk, mut rows) = (CHUNK_BYTES / (8 + 4 * width), Vec::new());
@@ -202,12 +206,8 @@ fn write_initial_rows(description: &Description, matrix: Place, length: u64) -> 
         let keys: Vec<u64> = (start..length).take(chunk).collect();
         rows.resize(keys.len() * width, 0.0);
         let out = MatrixMut::new("rows", &mut rows, (keys.len(), width))?;
-        engine.lookup(vec![Lookup::new(
-            empty.clone(),
-            Keys::new(&keys, None, None)?,
-            Missing::Initial,
-            out,
-        )?])?;
+        let lookup = Lookup::new(empty.clone(), Keys::new(&keys, None, None)?, Missing::Initial, out)?;
+        engine.lookup(vec![lookup])?;
         matrix.put(start, &rows)?;
         bar.inc(keys.len() as u64);
     }

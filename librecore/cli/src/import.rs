@@ -7,15 +7,13 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use recore_engine::{
-    Backend, DType, Engine, Inherits, Keys, Label, Matrix, Mutation, Optimizer, Schema, Settings,
+    Backend, DType, Engine, Inherits, JsonObject, Keys, Label, Matrix, Mutation, Optimizer, Schema, Settings,
     TableHandle, Write,
 };
-use serde_json::{Map, Value};
 
 use crate::source::{KeysFrom, Origin, Source};
-use crate::store::Writing;
-use crate::terminal::{count, progress, say, spinner, warn};
-use crate::{CHUNK_BYTES, Usage};
+use crate::store::{CHUNK_BYTES, WriteArgs};
+use crate::terminal::{Usage, count, progress, say, spinner, warn};
 
 /// A chunk takes at most this share of the budget, so that it does not evict all the other rows.
 const BUDGET_SHARE: u64 = 8;
@@ -23,7 +21,7 @@ const BUDGET_SHARE: u64 = 8;
 #[derive(Args)]
 pub struct Import {
     #[command(flatten)]
-    store: Writing,
+    store: WriteArgs,
     /// The table's name
     table: String,
     /// safetensors or .npy files. Without keys there is only one, and row i gets key i
@@ -46,7 +44,7 @@ pub struct Import {
     dtype: Option<String>,
     /// The table's settings, such as '{"optimizer": {"kind": "adagrad", "lr": 0.1}}'
     #[arg(long, value_name = "JSON", value_parser = settings_fields)]
-    settings: Option<Map<String, Value>>,
+    settings: Option<JsonObject>,
     /// If the table exists, write the rows into it
     #[arg(long, conflicts_with = "replace")]
     append: bool,
@@ -56,7 +54,7 @@ pub struct Import {
 }
 
 /// What the files hold between them.
-struct Survey {
+struct Summary {
     width: usize,
     rows: u64,
     origin: Option<Origin>,
@@ -66,12 +64,12 @@ impl Import {
     pub fn run(self) -> Result<()> {
         let is_paired = self.keys.is_empty() || self.keys.len() == self.files.len();
         ensure!(is_paired, Usage("give --keys once for each FILE, in the same order"));
-        let survey = self.survey()?;
+        let summary = self.check_headers()?;
         let engine = {
             let _spinner = spinner("opening");
             self.store.open(true, None)?
         };
-        let result = self.import(&engine, &survey);
+        let result = self.import(&engine, &summary);
         engine.close(false)?;
         say(result?)
     }
@@ -87,7 +85,7 @@ impl Import {
     }
 
     /// Checks every header before the store is touched.
-    fn survey(&self) -> Result<Survey> {
+    fn check_headers(&self) -> Result<Summary> {
         let Source { width, origin, .. } = self.source(0)?;
         let mut rows = 0u64;
         for (at, path) in self.files.iter().enumerate() {
@@ -103,15 +101,15 @@ impl Import {
             );
             rows = rows.saturating_add(source.row_count);
         }
-        Ok(Survey { width, rows, origin })
+        Ok(Summary { width, rows, origin })
     }
 
     /// Returns the line that tells of its success.
-    fn import(&self, engine: &Engine, survey: &Survey) -> Result<String> {
+    fn import(&self, engine: &Engine, summary: &Summary) -> Result<String> {
         // A trainer keeps its place in the data there.
         let metadata = engine.checkpoints()?.current()?.and_then(|head| head.label.metadata);
-        let table = self.prepare(engine, survey)?;
-        let bar = progress("importing", survey.rows);
+        let table = self.prepare(engine, summary)?;
+        let bar = progress("importing", summary.rows);
         for (at, path) in self.files.iter().enumerate() {
             self.write(engine, &table, &self.source(at)?, &bar)
                 .with_context(|| format!("cannot import {}", path.display()))?;
@@ -120,15 +118,12 @@ impl Import {
         let (_spinner, rows) = (spinner("saving"), engine.table_stats(&table)?.rows);
         let mut id = 0;
         engine.checkpoints()?.take(Label { name: None, metadata }, &mut |new| id = new.id)?;
-        Ok(format!(
-            "Imported {}. Table {:?} has {rows} in checkpoint {id}.",
-            count(survey.rows, "row"),
-            self.table
-        ))
+        let (imported, name) = (count(summary.rows, "row"), &self.table);
+        Ok(format!("Imported {imported}. Table {name:?} has {rows} in checkpoint {id}."))
     }
 
     /// The table to write to.
-    fn prepare(&self, engine: &Engine, &Survey { width, origin, .. }: &Survey) -> Result<Arc<TableHandle>> {
+    fn prepare(&self, engine: &Engine, &Summary { width, origin, .. }: &Summary) -> Result<Arc<TableHandle>> {
         let name = &self.table;
         if let Some(table) = engine.tables().get(name).filter(|_| !self.replace) {
             ensure!(self.append, "table {name:?} already exists; pass --append or --replace");
@@ -147,10 +142,8 @@ impl Import {
             // Before the rows, whose age under `ttl_steps` counts from the step that writes them.
             engine.apply(Mutation::SetSteps(&table, origin.steps))?;
             if settings.optimizer == origin.settings.optimizer && !self.sets("optimizer") {
-                origin
-                    .lr
-                    .filter(|&lr| lr != schema.lr)
-                    .map_or(Ok(()), |lr| engine.apply(Mutation::SetRate(&table, lr)).map(drop))?;
+                let lr = origin.lr.filter(|&lr| lr != schema.lr);
+                lr.map(|lr| engine.apply(Mutation::SetRate(&table, lr))).transpose()?;
             }
         }
         Ok(table)
@@ -162,7 +155,7 @@ impl Import {
 
     /// `base`, with the fields that the flags give in place of its own.
     fn over(&self, base: Settings) -> Result<Settings> {
-        let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(base)?)?;
+        let mut fields: JsonObject = serde_json::from_value(serde_json::to_value(base)?)?;
         fields.extend(self.settings.clone().unwrap_or_default());
         fields.extend(self.dtype.clone().map(|dtype| ("dtype".into(), dtype.into())));
         let mut settings: Settings = serde_json::from_value(fields.into())?;
@@ -215,6 +208,6 @@ fn takes_state(table: &TableHandle, source: &Source, bar: &ProgressBar) -> Resul
     Ok(true)
 }
 
-fn settings_fields(json: &str) -> serde_json::Result<Map<String, Value>> {
+fn settings_fields(json: &str) -> serde_json::Result<JsonObject> {
     serde_json::from_str::<Settings>(json).and_then(|_| serde_json::from_str(json))
 }

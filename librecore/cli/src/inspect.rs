@@ -8,7 +8,7 @@ use recore_engine::{Catalog, Checkpoint, CheckpointReader, SavedTableReader, Set
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::store::Reading;
+use crate::store::ReadArgs;
 use crate::terminal::{columns, say};
 
 /// Longer metadata is cut short, except in JSON.
@@ -17,7 +17,7 @@ const METADATA_CHARS: usize = 60;
 #[derive(Args)]
 pub struct Inspect {
     #[command(flatten)]
-    store: Reading,
+    store: ReadArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -57,30 +57,30 @@ impl Inspect {
     pub fn run(self) -> Result<()> {
         let catalog = self.store.catalog()?;
         let has_one = catalog.head.is_some() || self.store.checkpoint.is_some();
-        let snapshot = has_one.then(|| self.store.snapshot()).transpose();
+        let reader = has_one.then(|| self.store.reader()).transpose();
         if self.json {
-            return print_json(&catalog, snapshot?.as_ref());
+            return print_json(&catalog, reader?.as_ref());
         }
         if let Some(ShardId { index, count: count @ 2.. }) = catalog.shard.as_ref().map(|shard| shard.id) {
-            let aside =
+            let prepared =
                 if catalog.prepared.is_empty() { "" } else { " It also has rows that it saved by itself." };
-            say(format!("This is shard {index} of {count}.{aside}"))?;
+            say(format!("This is shard {index} of {count}.{prepared}"))?;
         }
         // The list comes even if the head is damaged: it shows what there is to roll back to.
         if catalog.head.is_some() {
             print_checkpoints(&catalog)?;
         }
-        snapshot?.map_or_else(|| say("The store has no checkpoint yet."), |it| print_tables(&it))
+        reader?.map_or_else(|| say("The store has no checkpoint yet."), |it| print_tables(&it))
     }
 }
 
-fn print_json(catalog: &Catalog, snapshot: Option<&CheckpointReader>) -> Result<()> {
+fn print_json(catalog: &Catalog, reader: Option<&CheckpointReader>) -> Result<()> {
     let report = Report {
         keep: catalog.keep,
         head: catalog.head,
         checkpoints: catalog.checkpoints.iter().map(CheckpointReport::new).collect(),
-        checkpoint: snapshot.map(|it| it.checkpoint().id),
-        tables: snapshot.into_iter().flat_map(CheckpointReader::tables).map(TableReport::new).collect(),
+        checkpoint: reader.map(|it| it.checkpoint().id),
+        tables: reader.into_iter().flat_map(CheckpointReader::tables).map(TableReport::new).collect(),
     };
     say(one_line(&serde_json::to_string(&report)?))
 }
@@ -98,7 +98,7 @@ fn print_checkpoints(catalog: &Catalog) -> Result<()> {
     columns(["CHECKPOINT", "NAME", "TIME", "METADATA"], rows)
 }
 
-fn print_tables(snapshot: &CheckpointReader) -> Result<()> {
+fn print_tables(reader: &CheckpointReader) -> Result<()> {
     let row = |it: TableReport| {
         let settings = serde_json::json!(it.settings);
         let word = |value: &serde_json::Value| value.as_str().unwrap_or("?").to_owned();
@@ -113,9 +113,9 @@ fn print_tables(snapshot: &CheckpointReader) -> Result<()> {
         ]
     };
     say("")?;
-    say(format!("Tables of checkpoint {}:", snapshot.checkpoint().id))?;
+    say(format!("Tables of checkpoint {}:", reader.checkpoint().id))?;
     let titles = ["TABLE", "WIDTH", "DTYPE", "OPTIMIZER", "ROWS", "STEPS", "LIVE BYTES"];
-    columns(titles, snapshot.tables().map(TableReport::new).map(row))
+    columns(titles, reader.tables().map(TableReport::new).map(row))
 }
 
 impl<'a> CheckpointReport<'a> {

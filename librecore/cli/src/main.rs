@@ -1,4 +1,4 @@
-//! The `recore` command. `docs/command.md` is its manual.
+//! The `recore` command. `docs/reference/command.md` is its manual.
 
 mod bench;
 mod compact;
@@ -21,13 +21,9 @@ mod store;
 mod terminal;
 mod verify;
 
-use std::fmt;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// About the most bytes of rows that are held at a time.
-const CHUNK_BYTES: usize = 4 << 20;
 
 /// Serves and looks after recore's stores of embedding tables.
 #[derive(Parser)]
@@ -59,22 +55,14 @@ enum Command {
     Doctor(doctor::Doctor),
 }
 
-/// Arguments that do not go together, in a way that clap cannot see.
-#[derive(Debug)]
-struct Usage(&'static str);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
-
 fn main() -> ExitCode {
     // A write past `ulimit -f` then fails with an error, in place of ending the process.
     _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
-    let result = match Command::parse() {
+    let mut arguments = Vec::from_iter(std::env::args_os());
+    if arguments.get(1).is_some_and(|command| command == "serve") {
+        arguments = recstore::respell(arguments);
+    }
+    let result = match Command::parse_from(arguments) {
         Command::Serve(command) => command.run(),
         Command::Reshard(command) => command.run(),
         Command::Report(command) => command.run(),
@@ -90,5 +78,5 @@ fn main() -> ExitCode {
     };
     let Err(cause) = result else { return ExitCode::SUCCESS };
     terminal::warn(format!("{cause:#}"));
-    ExitCode::from(if cause.is::<Usage>() { 2 } else { 1 })
+    ExitCode::from(if cause.is::<terminal::Usage>() { 2 } else { 1 })
 }

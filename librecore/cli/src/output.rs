@@ -1,4 +1,4 @@
-//! A file that gets its name only once it is whole.
+//! A file that gets its name only once it is complete.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -37,7 +37,7 @@ impl Output {
     }
 
     /// Refuses at once what would fill the disk and then fail.
-    pub fn check_room(&self, bytes: u128) -> Result<()> {
+    pub fn check_space(&self, bytes: u128) -> Result<()> {
         // Some network file systems report no size at all.
         let disk = rustix::fs::fstatvfs(&self.file).ok().filter(|disk| disk.f_blocks > 0);
         let free = disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::path::Path;
 
 use recore_common::{Error, Result, error};
-use recore_engine::MAX_WIDTH;
 use recore_recstore::RowFile;
 
 use crate::source::Source;
@@ -30,7 +29,7 @@ const UNUSED: [(&str, bool, &str); 11] = [
 ];
 const LOGGING: &str = "RECORE_LOG sets what is logged, on standard error";
 
-/// RecStore's flags may have one dash or two. This gives them two, and leaves out those that have no use.
+/// RecStore's flags may have one dash or two. For clap, this gives them two, and leaves out those that have no use.
 pub fn respell(arguments: Vec<OsString>) -> Vec<OsString> {
     let (mut arguments, mut respelled) = (arguments.into_iter(), Vec::new());
     while let Some(argument) = arguments.next() {
@@ -56,14 +55,7 @@ fn invalid(cause: anyhow::Error) -> Error {
 }
 
 pub fn open_rows(path: &Path) -> Result<Box<dyn RowFile>> {
-    let source = Source::open(path, None, None).map_err(invalid)?;
-    recore_common::require!(
-        (1..=MAX_WIDTH).contains(&source.width),
-        "{} has rows of width {}",
-        path.display(),
-        source.width
-    );
-    Ok(Box::new(source))
+    Ok(Box::new(Source::open(path, None, None).map_err(invalid)?))
 }
 
 impl RowFile for Source {

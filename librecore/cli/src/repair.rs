@@ -51,47 +51,33 @@ impl Repair {
         saved
     }
 
-    fn describe(&self, findings: &Findings) -> Vec<String> {
-        let Findings {
-            head,
-            old_head,
-            catalog_is_lost,
-            corrected_files,
-            lost_checkpoints,
-            lost_manifests,
-            head_is_partial,
-            tables,
-        } = findings;
+    fn describe(&self, found: &Findings) -> Vec<String> {
         let mut lines = Vec::new();
-        if *catalog_is_lost {
+        if found.catalog_is_lost {
             lines.push("The catalog is lost, and was made anew from the manifests.".into());
         }
-        lines.extend(corrected_files.iter().map(|name| format!("One flipped bit in {name} was corrected.")));
-        lines.extend(lost_checkpoints.iter().map(|id| format!("Checkpoint {id} is lost with its manifest.")));
-        lines.extend(lost_manifests.iter().map(|name| format!("{name} is lost, and with it a checkpoint.")));
-        if *head_is_partial {
+        let (corrected, lost) = (found.corrected_files.iter(), found.lost_checkpoints.iter());
+        lines.extend(corrected.map(|name| format!("One flipped bit in {name} was corrected.")));
+        lines.extend(lost.map(|id| format!("Checkpoint {id} is lost with its manifest.")));
+        let manifests = found.lost_manifests.iter();
+        lines.extend(manifests.map(|name| format!("{name} is lost, and with it a checkpoint.")));
+        if found.head_is_partial {
             lines.push(
                 "The head is partial: it lacks the rows that had changed when the disk was full.".into(),
             );
         }
-        lines.extend(tables.iter().flat_map(describe_table));
+        lines.extend(found.tables.iter().flat_map(describe_table));
         if lines.is_empty() {
             lines.push("No row was damaged.".into());
         }
-        let dest = self.to.display();
-        lines.push(match head {
-            Some(id) if old_head.is_none() => {
-                format!("Made {dest}. It opens at checkpoint {id}, but ALL its rows may be from before a lost head.")
-            }
-            Some(id) if head != old_head => {
-                format!("Made {dest}. It opens at checkpoint {id}, so ALL its rows are from before the lost head.")
-            }
-            Some(id) if *catalog_is_lost => {
-                format!("Made {dest}. It opens at checkpoint {id}; if the store had been rolled back, do that again.")
-            }
-            Some(id) => format!("Made {dest}. It opens at checkpoint {id}."),
-            None => format!("Made {dest}."),
-        });
+        let caveat = match found.old_head {
+            None => ", but ALL its rows may be from before a lost head",
+            old if old != found.head => ", so ALL its rows are from before the lost head",
+            _ if found.catalog_is_lost => "; if the store had been rolled back, do that again",
+            _ => "",
+        };
+        let opens = found.head.map(|id| format!(" It opens at checkpoint {id}{caveat}."));
+        lines.push(format!("Made {}.{}", self.to.display(), opens.unwrap_or_default()));
         lines.push(format!("{} lists every key.", self.to.join(REPORT).display()));
         lines
     }
@@ -101,6 +87,7 @@ fn describe_table(repaired: &Repaired) -> Vec<String> {
     let Repaired { checkpoint, table, corrected, older, lost, unknown, missing, lost_counts } = repaired;
     let older = older.iter().map(|(key, id)| format!("{key} (checkpoint {id})"));
     let lines = [
+        Some(format!("Checkpoint {checkpoint}, table {table:?}:")),
         list("corrected, after one flipped bit", corrected.iter()),
         list("taken from an older checkpoint", older),
         list("lost", lost.iter()),
@@ -108,10 +95,7 @@ fn describe_table(repaired: &Repaired) -> Vec<String> {
         list("either lost or deleted since the checkpoint before", missing.iter()),
         (*lost_counts > 0).then(|| format!("  {} lost", count(*lost_counts, "admission count"))),
     ];
-    [format!("Checkpoint {checkpoint}, table {table:?}:")]
-        .into_iter()
-        .chain(lines.into_iter().flatten())
-        .collect()
+    lines.into_iter().flatten().collect()
 }
 
 fn list(fate: &str, keys: impl ExactSizeIterator<Item = impl std::fmt::Display>) -> Option<String> {

@@ -8,9 +8,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use recore_report::{Run, Trace, page, write_chrome};
 
-use crate::Usage;
 use crate::output::Output;
-use crate::terminal::{say, spinner};
+use crate::terminal::{Usage, say, spinner};
 
 #[derive(Args)]
 pub struct Report {

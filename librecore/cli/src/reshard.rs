@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::Usage;
-use crate::terminal::{count, say, spinner, warn};
+use crate::terminal::{Usage, count, say, spinner, warn};
 
 #[derive(Args)]
 pub struct Reshard {

@@ -1,38 +1,26 @@
 //! `recore serve`.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, CommandFactory, Parser};
-use recore_cluster::{JsonObject, Server};
+use clap::Args;
+use recore_cluster::Server;
 use recore_common::{Error, Status, trace};
-use recore_engine::Optimizer;
+use recore_engine::{JsonObject, Optimizer};
 use recore_recstore::{Config, DEFAULT_OPTIMIZER, Gateway, find_config, finish_reports, start_reports};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use signal_hook::iterator::Signals;
 
-use crate::Usage;
 use crate::log::Log;
 use crate::monitor::Monitor;
-use crate::recstore::{open_rows, respell};
-use crate::terminal::{ending_signals, say, warn};
+use crate::recstore::open_rows;
+use crate::terminal::{Usage, ending_signals, say, warn};
 
-/// Its arguments as they came, since RecStore's launchers spell some in a way that clap cannot read.
 #[derive(Args)]
-#[command(disable_help_flag = true, override_help = Options::command().render_help())]
 pub struct Serve {
-    #[arg(allow_hyphen_values = true)]
-    arguments: Vec<OsString>,
-}
-
-/// Serve a store, or one shard of one, until SIGTERM or Ctrl-C
-#[derive(Parser)]
-#[command(name = "recore serve", bin_name = "recore serve", no_binary_name = true)]
-struct Options {
     /// HOST:PORT, or :PORT for loopback. Port 0 takes any that is free [default: :7411]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -116,7 +104,6 @@ struct Options {
 /// The options of a server that no file describes.
 const PLAIN: [&str; 5] = ["listen", "path", "memory", "threads", "recstore"];
 
-#[derive(Default)]
 struct Started {
     servers: Vec<Server>,
     gateways: Vec<Gateway>,
@@ -126,12 +113,6 @@ struct Started {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        Options::parse_from(respell(self.arguments)).run()
-    }
-}
-
-impl Options {
-    fn run(self) -> Result<()> {
         keep_freed_buffers();
         let _log = Log::start()?;
         trace::start_from_environment()?;
@@ -159,7 +140,7 @@ impl Options {
         lines.iter().try_for_each(say)?;
         for _ in signals.forever() {
             let Err(cause) = close_all(&servers) else { break };
-            warn(format!("{cause}; the rows are still here: mend that and signal again, or kill it"));
+            warn(format!("{cause}; the rows are still here: fix that and signal again, or kill it"));
         }
         finish_reports();
         _ = trace::stop().inspect_err(|cause| warn(cause.to_string()));
@@ -181,13 +162,10 @@ impl Options {
     }
 
     fn start(&self) -> Result<Started> {
-        let server = Server::start(serde_json::from_value(self.options()?)?)?;
+        let server = Server::start(self.options()?)?;
         let mut lines = vec![format!("Listening at {}", server.address())];
-        let gateways = self
-            .recstore
-            .iter()
-            .map(|address| self.gateway(&server, address, self.recover))
-            .collect::<Result<Vec<_>>>()?;
+        let gateway = self.recstore.as_ref().map(|address| self.gateway(&server, address, self.recover));
+        let gateways = Vec::from_iter(gateway.transpose()?);
         lines.extend(gateways.iter().map(|gateway| format!("Server listening on {}", gateway.address())));
         _ = server.check_consistent().inspect_err(|cause| warn(cause.to_string()));
         Ok(Started { servers: vec![server], gateways, lines })
@@ -201,9 +179,9 @@ impl Options {
             shard.address = format!("{}:{port}", shard.host());
         }
         notes.iter().for_each(warn);
-        let Started { mut servers, mut gateways, mut lines } = Started::default();
+        let (mut servers, mut gateways, mut lines) = (Vec::new(), Vec::new(), Vec::new());
         for (number, shard) in shards.iter().enumerate().filter(|it| only.is_none_or(|id| id == it.0)) {
-            let mut options: JsonObject = serde_json::from_value(self.options()?)?;
+            let mut options = self.options()?;
             let threads = threads.min(recore_common::cores());
             let index = if is_index_on_ssd { "ssd" } else { "memory" };
             let own = json!({"listen": ":0", "path": shard.path, "memory": memory, "threads": threads, "index": index});
@@ -238,13 +216,10 @@ impl Options {
         Ok(Gateway::bind(frontend, address, self.optimizer.unwrap_or(DEFAULT_OPTIMIZER), open_rows)?)
     }
 
-    fn options(&self) -> Result<Value> {
+    fn options(&self) -> Result<JsonObject> {
         ensure!(self.timeout.is_none_or(f64::is_finite), "timeout must be a finite number of seconds");
-        let tls = self
-            .tls_certificate
-            .as_ref()
-            .map(|file| json!({"certificate": file, "key": self.tls_key, "ca": self.tls_ca}));
-        Ok(json!({
+        let tls = |file| json!({"certificate": file, "key": self.tls_key, "ca": self.tls_ca});
+        Ok(serde_json::from_value(json!({
             "listen": self.listen.as_deref().unwrap_or(":7411"),
             "path": self.path,
             "memory": self.memory,
@@ -256,11 +231,11 @@ impl Options {
             "token": self.token_file.as_deref().map(read_token).transpose()?,
             "read_token": self.read_token_file.as_deref().map(read_token).transpose()?,
             "insecure": self.insecure,
-            "tls": tls,
+            "tls": self.tls_certificate.as_ref().map(tls),
             "timeout": self.timeout,
             "max_call": self.max_call,
             "max_connections": self.max_connections,
-        }))
+        }))?)
     }
 }
 

@@ -9,9 +9,12 @@ use recore_engine::{
     Catalog, CheckpointReader, DirectoryOptions, Engine, Exec, LocalDisk, check_not_of_shards,
 };
 
+/// About the most bytes of rows that are held at a time.
+pub const CHUNK_BYTES: usize = 4 << 20;
+
 /// A store to read. It may have a writer.
 #[derive(Args)]
-pub struct Reading {
+pub struct ReadArgs {
     /// The store's directory
     pub path: PathBuf,
     /// A checkpoint's id or name
@@ -19,27 +22,27 @@ pub struct Reading {
     pub checkpoint: Option<String>,
 }
 
-impl Reading {
+impl ReadArgs {
     pub fn catalog(&self) -> Result<Catalog> {
         check_not_of_shards(&self.path)?;
         CheckpointReader::list(LocalDisk::new(&self.path))
     }
 
-    /// As `snapshot`, for work that would silently miss other shards' rows.
-    pub fn whole_snapshot(&self) -> Result<CheckpointReader> {
+    /// As `reader`, for work that would silently miss other shards' rows.
+    pub fn unsharded_reader(&self) -> Result<CheckpointReader> {
         self.catalog()?.check_unsharded(self.path.display())?;
-        self.snapshot()
+        self.reader()
     }
 
     /// The checkpoint that was asked for, or else the head.
-    pub fn snapshot(&self) -> Result<CheckpointReader> {
+    pub fn reader(&self) -> Result<CheckpointReader> {
         CheckpointReader::open(LocalDisk::new(&self.path), self.checkpoint.as_deref())
     }
 }
 
 /// A store to change.
 #[derive(Args)]
-pub struct Writing {
+pub struct WriteArgs {
     /// The store's directory
     pub path: PathBuf,
     /// The memory budget for rows and index
@@ -47,26 +50,25 @@ pub struct Writing {
     pub memory: u64,
     /// Where the index of rows beyond the budget is kept
     #[arg(long, value_enum, default_value = "memory")]
-    index: IndexPlace,
+    index: IndexLocation,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum IndexPlace {
+enum IndexLocation {
     Memory,
     Ssd,
 }
 
-impl Writing {
+impl WriteArgs {
     pub fn open(&self, create: bool, keep: Option<u32>) -> Result<Engine> {
         check_not_of_shards(&self.path)?;
-        let index_on_ssd = self.index == IndexPlace::Ssd;
-        let directory = DirectoryOptions {
-            create,
-            keep,
-            index_on_ssd,
-            ..DirectoryOptions::new(LocalDisk::new(&self.path))
-        };
-        Engine::new(exec()?, Some(self.memory), Some(directory))
+        let index_on_ssd = self.index == IndexLocation::Ssd;
+        let defaults = DirectoryOptions::new(LocalDisk::new(&self.path));
+        Engine::new(
+            exec()?,
+            Some(self.memory),
+            Some(DirectoryOptions { create, keep, index_on_ssd, ..defaults }),
+        )
     }
 }
 

@@ -7,6 +7,11 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+/// Arguments that do not go together, in a way that clap cannot see. The exit status is then 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub &'static str);
+
 /// Without SIGHUP if that is ignored, as it is under `nohup`.
 pub fn ending_signals() -> impl Iterator<Item = i32> {
     let ignored = recore_common::proc_field("/proc/self/status", "SigIgn:");

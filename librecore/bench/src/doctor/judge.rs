@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::files::load;
 use super::rules::Rule;
-use crate::{Results, Unit};
+use crate::case::Unit;
+use crate::results::Results;
 
 /// What was found.
 #[derive(Default, Serialize)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use recore_common::{Result, error, require};
 
-use crate::Pattern;
+use crate::pattern::Pattern;
 
 pub struct Rule {
     line: usize,

@@ -12,9 +12,10 @@ use recore_common::{Result, Workers};
 use recore_copy::gpu::{Device, VENDORS};
 use recore_copy::{Copier, CopyRequest, Options, Stream};
 
-use crate::case::{Case, Column, size_name};
+use crate::case::{Case, Column, Unit, size_name};
+use crate::plan::Plan;
+use crate::system;
 use crate::timing::{Latencies, bandwidth};
-use crate::{Plan, Unit, system};
 
 const BLOCKS: [usize; 5] = [64, 256, 1 << 10, 4 << 10, 256 << 10];
 
@@ -50,7 +51,7 @@ fn measure(plan: &Plan, device: &str, block: usize) -> Result<Vec<f64>> {
     let options = Options { device: Some(device.into()), threads: Some(plan.threads) };
     let engine = recore_copy::open(&options, |threads| Workers::new(threads).map(Arc::new))?;
     let bytes = plan.size.unwrap_or_else(|| system::beyond_caches(&system::cpus())).next_multiple_of(block);
-    system::check_room(2 * bytes as u64, "--size")?;
+    system::check_memory(2 * bytes as u64, "--size")?;
     let route = |from, to| Route { engine: Some(&*engine), from, to };
     let memory = system::touched(bytes)?;
     let host = memory.start() as usize;

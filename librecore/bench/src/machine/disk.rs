@@ -15,9 +15,9 @@ use recore_engine::{AlignedBuffer, Disk, File, LocalDisk, OpenMode, ReadRequest,
 use rustix::fs::{FallocateFlags, fallocate, statfs, statvfs};
 use rustix::io::Errno;
 
-use crate::case::{Case, Column, size_name};
+use crate::case::{Case, Column, Unit, size_name};
+use crate::plan::Plan;
 use crate::timing::{bandwidth, together};
-use crate::{Plan, Unit};
 
 const COLUMNS: &[Column] = &[("iops", Unit::Operations), ("bandwidth", Unit::Bandwidth)];
 

@@ -6,9 +6,9 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use recore_common::Result;
 
-use super::memory::Seat;
+use crate::plan::Plan;
+use crate::system::{self, Affinity};
 use crate::timing::{Latencies, together};
-use crate::{Plan, system};
 
 /// A cache line, whose first word is the number of another.
 type Line = [usize; 8];
@@ -16,12 +16,12 @@ type Line = [usize; 8];
 const LOADS_A_TIMING: usize = 10_000;
 
 /// In nanoseconds.
-pub fn measure(plan: &Plan, seat: Seat, bytes: usize) -> Result<f64> {
+pub fn measure(plan: &Plan, thread: Affinity, bytes: usize) -> Result<f64> {
     // It has a thread of its own so that the caller's stays unpinned.
-    let chase = |seat: Seat| {
-        system::pin(seat.home)?;
+    let chase = |thread: Affinity| {
+        system::pin(thread.first_touch)?;
         let mut buffer = system::touched(bytes.next_multiple_of(size_of::<Line>()))?;
-        system::pin(seat.cpu)?;
+        system::pin(thread.cpu)?;
         let lines: &mut [Line] = bytemuck::cast_slice_mut(buffer.bytes());
         link(lines);
         let (mut at, mut latencies) = (0, Latencies::new());
@@ -33,7 +33,7 @@ pub fn measure(plan: &Plan, seat: Seat, bytes: usize) -> Result<f64> {
         })?;
         Ok(latencies.microseconds(0.5) * 1e3 / LOADS_A_TIMING as f64)
     };
-    Ok(together([seat], chase)?[0])
+    Ok(together([thread], chase)?[0])
 }
 
 /// Sattolo's shuffle, which makes one cycle. A shorter one might fit in a cache.

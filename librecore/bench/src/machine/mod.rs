@@ -9,8 +9,8 @@ mod transports;
 
 use recore_common::Result;
 
-use crate::Plan;
 use crate::case::Case;
+use crate::plan::Plan;
 
 pub use memory::ALL_MEMORY;
 pub use transports::largest_messages;

@@ -10,8 +10,7 @@ use std::time::Instant;
 use recore_common::Result;
 use recore_engine::{AlignedBuffer, Kernels};
 
-use super::memory::Seat;
-use crate::system;
+use crate::system::{self, Affinity};
 use crate::timing::{bandwidth, together};
 
 const RUNS: usize = 10;
@@ -44,17 +43,17 @@ impl Kernel {
     }
 }
 
-/// In GB/s. The seats share three arrays of `bytes` each.
-pub fn measure(seats: &[Seat], bytes: usize) -> Result<[f64; 4]> {
-    let (share, barrier) = (bytes.div_ceil(seats.len()).next_multiple_of(64), Barrier::new(seats.len()));
-    let make = |seat: &Seat| {
-        system::pin(seat.home)?;
+/// In GB/s. The threads share three arrays of `bytes` each.
+pub fn measure(threads: &[Affinity], bytes: usize) -> Result<[f64; 4]> {
+    let (share, barrier) = (bytes.div_ceil(threads.len()).next_multiple_of(64), Barrier::new(threads.len()));
+    let make = |thread: &Affinity| {
+        system::pin(thread.first_touch)?;
         Ok([system::touched(share)?, system::touched(share)?, system::touched(share)?])
     };
-    let arrays = together(seats, make)?;
-    let spans = together(seats.iter().zip(arrays), |(seat, arrays)| {
+    let arrays = together(threads, make)?;
+    let spans = together(threads.iter().zip(arrays), |(thread, arrays)| {
         // The others would wait for ever for one that left at once.
-        let pinned = system::pin(seat.cpu);
+        let pinned = system::pin(thread.cpu);
         let spans = run(arrays, &barrier);
         pinned.map(|()| spans)
     })?;
@@ -64,8 +63,8 @@ pub fn measure(seats: &[Seat], bytes: usize) -> Result<[f64; 4]> {
             let (start, end) = (all.clone().map(|it| it.start).min()?, all.map(|it| it.end).max()?);
             Some(end - start)
         };
-        let best = (1..RUNS).filter_map(time).min().expect("there is a seat");
-        bandwidth(KERNELS[kernel].1 * share * seats.len(), best.as_secs_f64())
+        let best = (1..RUNS).filter_map(time).min().expect("there is a thread");
+        bandwidth(KERNELS[kernel].1 * share * threads.len(), best.as_secs_f64())
     }))
 }
 

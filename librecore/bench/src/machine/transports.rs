@@ -9,9 +9,10 @@ use recore_engine::AlignedBuffer;
 use recore_transfer::{Access, Connection, Direction, Endpoint, Extent, OwnedRegion};
 use serde_json::json;
 
-use crate::case::{Case, Column, size_name};
+use crate::case::{Case, Column, Unit, size_name};
+use crate::plan::Plan;
+use crate::system;
 use crate::timing::{Latencies, bandwidth};
-use crate::{Plan, Unit, system};
 
 const LARGEST: usize = 1 << 20;
 const SIZES: [usize; 4] = [64, 4 << 10, 64 << 10, LARGEST];
@@ -49,7 +50,7 @@ fn measure(plan: &Plan, transport: &str, size: usize) -> Result<Vec<f64>> {
     let mut figures = vec![round_trip(plan, &near, &far, size)?];
 
     let bytes = plan.size.unwrap_or(LARGEST).next_multiple_of(LARGEST);
-    system::check_room(3 * bytes as u64, "--size")?;
+    system::check_memory(3 * bytes as u64, "--size")?;
     let (local, registered) = (Own::new(&near, bytes, Access::Local)?, Own::new(&far, bytes, Access::Write)?);
     let allocated = far.regions().allocate(bytes, Access::Write)?;
     let listener = far.listen(":0")?;

@@ -19,7 +19,7 @@ pub struct Traffic {
     pub wire_bytes: usize,
 }
 
-/// A table, with room for a batch.
+/// A table, with buffers for a batch.
 pub struct Calls<'a> {
     backend: &'a dyn Backend,
     table: &'a Arc<TableHandle>,
@@ -43,19 +43,13 @@ impl<'a> Calls<'a> {
         let (shape, len) = ((keys.rows(), width), keys.rows() * width);
         if len > 0 {
             let out = MatrixMut::new("out", &mut self.output[..len], shape)?;
-            self.backend.lookup(vec![Lookup::new(
-                self.table.clone(),
-                keys.clone(),
-                Missing::Initial,
-                out,
-            )?])?;
+            let lookup = Lookup::new(self.table.clone(), keys.clone(), Missing::Initial, out)?;
+            self.backend.lookup(vec![lookup])?;
         }
         if workload == Workload::Train {
             let grads = Matrix::new("grads", &self.input[..len], None, shape)?;
-            return self
-                .backend
-                .apply(Mutation::Update(vec![Gradients::new(self.table.clone(), keys, grads)?]))
-                .map(drop);
+            let update = Gradients::new(self.table.clone(), keys, grads)?;
+            return self.backend.apply(Mutation::Update(vec![update])).map(drop);
         }
         let modified = self.input.iter_mut().zip(&self.output[..batch.modified * width]);
         modified.for_each(|(new, old)| *new = -old);
@@ -68,14 +62,8 @@ impl<'a> Calls<'a> {
         }
         let width = self.table.width();
         let rows = Matrix::new("rows", &self.input[..keys.len() * width], None, (keys.len(), width))?;
-        self.backend
-            .apply(Mutation::Write(vec![Write::new(
-                self.table.clone(),
-                Keys::new(keys, None, None)?,
-                rows,
-                None,
-            )?]))
-            .map(drop)
+        let write = Write::new(self.table.clone(), Keys::new(keys, None, None)?, rows, None)?;
+        self.backend.apply(Mutation::Write(vec![write])).map(drop)
     }
 
     pub fn count(&self, workload: Workload, batch: &Generator, traffic: &mut Traffic) {

@@ -11,10 +11,11 @@ use recore_common::{Error, Result, Workers, random, require};
 use recore_engine::{Backend, Engine, Mutation, Optimizer, Settings, TableHandle};
 use serde_json::json;
 
-use crate::case::{Case, Column};
+use crate::case::{Case, Column, Row, Unit};
 use crate::machine::{ALL_MEMORY, largest_messages};
+use crate::plan::Plan;
+use crate::system;
 use crate::timing::Latencies;
-use crate::{Plan, Row, Unit, system};
 use calls::{Calls, Traffic};
 use workload::{Generator, WORKLOADS, Workload, key_of};
 
@@ -66,13 +67,8 @@ impl<'a> Store<'a> {
         backend.check_writable()?;
         let transport =
             backend.stats()?.get("shards").and_then(|all| all[0]["transport"].as_str().map(Into::into));
-        Ok(Self {
-            plan,
-            backend,
-            transport,
-            name: format!("recore-bench-{:016x}", random()),
-            table: OnceCell::new(),
-        })
+        let name = format!("recore-bench-{:016x}", random());
+        Ok(Self { plan, backend, transport, name, table: OnceCell::new() })
     }
 
     pub fn cases(&self) -> Vec<Case<'_>> {
@@ -89,16 +85,15 @@ impl<'a> Store<'a> {
     }
 
     pub fn drop_table(&self) -> Result<()> {
-        let dropped = self.table.get().map_or(Ok(false), |_| {
-            self.backend.apply(Mutation::DropTable(&self.name)).map(|it| it.count > 0)
-        });
+        let dropped =
+            self.table.get().map(|_| self.backend.apply(Mutation::DropTable(&self.name))).transpose();
         dropped.map(drop).map_err(|cause| cause.within(&format!("the table {} is left to drop", self.name)))
     }
 
     fn fill(&self) -> Result<Arc<TableHandle>> {
         let Plan { rows, width, batch, .. } = *self.plan;
         let rows_here = 2 * batch as u64 + if self.transport.is_none() { rows } else { 0 };
-        system::check_room(rows_here * (4 * width as u64 + 32), "--rows, --width or --batch")?;
+        system::check_memory(rows_here * (4 * width as u64 + 32), "--rows, --width or --batch")?;
         let settings = Settings { optimizer: Optimizer::RowWiseAdagrad(<_>::default()), ..<_>::default() };
         let table = self.backend.create_table(&self.name, width, settings.into(), false)?;
         let step = FILL_VALUES.div_ceil(width);

@@ -5,6 +5,7 @@
 mod array;
 #[cfg(test)]
 mod fuzz;
+mod header;
 pub mod npy;
 #[cfg(test)]
 #[path = "../../../../tests/rust/rounds.rs"]
@@ -54,24 +55,4 @@ fn parse(file: &mut (impl Read + Seek), size: u64) -> Result<Header> {
         b"version https://" => bail!("it is a Git LFS pointer; fetch the real file with `git lfs pull`"),
         _ => bail!("it is neither a safetensors nor an .npy file"),
     }
-}
-
-/// Reads the `length` bytes of a header that starts at `at`.
-fn read_header(file: &mut impl Read, at: u64, length: u64, most: u64, size: u64) -> Result<Vec<u8>> {
-    ensure!(length <= most, "its header claims {length} bytes, and at most {most} are allowed");
-    ensure!(
-        at + length <= size,
-        "it is cut short: it has {size} bytes, and its header needs {}",
-        at + length
-    );
-    let mut header = vec![0; length as usize];
-    file.read_exact(&mut header)?;
-    Ok(header)
-}
-
-/// Bytes left over may be more rows, which must not be lost in silence.
-fn check_size(size: u64, needed: u128) -> Result<()> {
-    ensure!(u128::from(size) >= needed, "it is cut short: it has {size} of {needed} bytes");
-    ensure!(u128::from(size) == needed, "it has {size} bytes, but its header accounts for only {needed}");
-    Ok(())
 }

@@ -7,7 +7,7 @@ use std::io::Read;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::array::{Array, Element};
-use super::{check_size, read_header};
+use super::header::{check_size, read_header};
 
 pub const MARK: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u64 = 1 << 20;

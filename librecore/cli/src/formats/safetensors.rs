@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::array::{Array, Element};
-use super::{check_size, read_header};
+use super::header::{check_size, read_header};
 
 /// Enough for 100,000 tensors. Parsed, a header can take dozens of times its size.
 const MAX_HEADER_BYTES: u64 = 16 << 20;

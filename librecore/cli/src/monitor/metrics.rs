@@ -11,7 +11,7 @@ use prometheus::{
 use recore_cluster::{Served, Server};
 use serde_json::{Value, json};
 
-use super::http::Reply;
+use super::http::{Response, response};
 
 /// Those that stats give: each one's name, help, and labels besides the server.
 const READINGS: [(&str, &str, &[&str]); 11] = [
@@ -65,7 +65,7 @@ impl Metrics {
     }
 
     /// The readings are made afresh, so a table that was dropped leaves none.
-    pub fn reply(&self, servers: &[Server]) -> Result<Reply> {
+    pub fn respond(&self, servers: &[Server]) -> Result<Response> {
         let (registry, mut readings) = (Registry::new(), HashMap::<&str, Vec<(Vec<String>, f64)>>::new());
         for server in servers {
             read(server, |name, labels, value| {
@@ -88,7 +88,7 @@ impl Metrics {
             }
         }
         let text = TextEncoder::new().encode_to_string(&[self.0.gather(), registry.gather()].concat())?;
-        Ok(Reply { status: 200, kind: TEXT_FORMAT, body: text.into() })
+        Ok(response(200, TEXT_FORMAT, text))
     }
 }
 

@@ -10,9 +10,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use hyper::{Method, header::AUTHORIZATION};
 use recore_cluster::Server;
 
-use http::{Reply, Request};
+use http::{Request, Response, text};
 use metrics::Metrics;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -47,27 +48,33 @@ impl Monitor {
     }
 
     fn serve(&self, socket: TcpStream) {
-        let tls = self.servers[0].endpoint().auth().listener_tls();
-        if let Err(cause) = http::answer(socket, tls, |request| self.reply(request)) {
+        let tls = self.servers[0].endpoint().auth().listener_tls().map(|mut config| {
+            config.alpn_protocols = vec![b"http/1.1".into()];
+            Arc::new(config).into()
+        });
+        if let Err(cause) = http::serve(socket, tls, |request| self.respond(request)) {
             tracing::debug!("a monitoring request failed: {cause:#}");
         }
     }
 
-    fn reply(&self, Request { path, query, token }: Request) -> Reply {
-        // A stranger learns only whether it is well.
+    fn respond(&self, request: &Request) -> Response {
+        let token =
+            request.headers().get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+        // A client with no valid token learns only whether the server is healthy.
         let access = self.servers[0].endpoint().auth().is_read_only(token);
-        let result = match (path, access) {
+        let result = match (request.uri().path(), access) {
+            _ if request.method() != Method::GET => Ok(text(405, "only GET is served")),
             ("/health", access) => Ok(match self.servers.iter().try_for_each(Server::check_health) {
-                Ok(()) => Reply::text(200, "ok"),
-                Err(cause) if access.is_ok() => Reply::text(503, cause),
-                Err(_) => Reply::text(503, "not serving"),
+                Ok(()) => text(200, "ok"),
+                Err(cause) if access.is_ok() => text(503, cause),
+                Err(_) => text(503, "not serving"),
             }),
-            (_, Err(cause)) => Ok(Reply::text(401, cause)),
-            ("/metrics", _) => self.metrics.reply(&self.servers),
-            ("/profile", Ok(true)) => Ok(Reply::text(403, "a profile needs the token that allows writing")),
-            ("/profile", _) => profile::reply(query),
-            _ => Ok(Reply::text(404, "there are /metrics, /health and /profile?seconds=N")),
+            (_, Err(cause)) => Ok(text(401, cause)),
+            ("/metrics", _) => self.metrics.respond(&self.servers),
+            ("/profile", Ok(true)) => Ok(text(403, "a profile needs the token that allows writing")),
+            ("/profile", _) => profile::respond(request.uri().query().unwrap_or_default()),
+            _ => Ok(text(404, "there are /metrics, /health and /profile?seconds=N")),
         };
-        result.unwrap_or_else(|cause| Reply::text(500, format!("{cause:#}")))
+        result.unwrap_or_else(|cause| text(500, format!("{cause:#}")))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::http::Reply;
+use super::http::{Response, response, text};
 
 const DEFAULT_SECONDS: f64 = 10.0;
 const MAX_SECONDS: f64 = 300.0;
@@ -16,25 +16,25 @@ const SAMPLES_A_SECOND: i32 = 199;
 
 static PROFILING: Mutex<()> = Mutex::new(());
 
-pub fn reply(query: &str) -> Result<Reply> {
+pub fn respond(query: &str) -> Result<Response> {
     let seconds = if query.is_empty() {
         Some(DEFAULT_SECONDS)
     } else {
         query.strip_prefix("seconds=").and_then(|it| it.parse().ok())
     };
     let Some(seconds) = seconds.filter(|&seconds| seconds > 0.0 && seconds <= MAX_SECONDS) else {
-        return Ok(Reply::text(400, format!("give ?seconds=N, above 0 and at most {MAX_SECONDS}")));
+        return Ok(text(400, format!("give ?seconds=N, above 0 and at most {MAX_SECONDS}")));
     };
-    let Ok(_alone) = PROFILING.try_lock() else {
-        return Ok(Reply::text(409, "another profile is being taken"));
+    let Ok(_exclusive) = PROFILING.try_lock() else {
+        return Ok(text(409, "another profile is being taken"));
     };
     let profiler = pprof::ProfilerGuard::new(SAMPLES_A_SECOND)?;
     thread::sleep(Duration::from_secs_f64(seconds));
     let (report, mut body) = (profiler.report().build()?, Vec::new());
     drop(profiler);
     if report.data.is_empty() {
-        return Ok(Reply::text(200, "the server was idle"));
+        return Ok(text(200, "the server was idle"));
     }
     report.flamegraph(&mut body)?;
-    Ok(Reply { status: 200, kind: "image/svg+xml", body })
+    Ok(response(200, "image/svg+xml", String::from_utf8(body)?))
 }
