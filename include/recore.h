@@ -9,6 +9,9 @@
 // - Handles may be shared between threads, and freed in any order; freeing null does nothing. A store
 //   lives until it is closed, or until its last handle, and those of its tables, are freed.
 // - In a forked child, calls on the parent's handles fail with RECORE_FORKED. It may open its own stores.
+// - A library built without the Cargo feature "servers" lacks recore_server_*, recore_reshard and
+//   recore_set_interrupt. Without "endpoints", it lacks the functions of endpoints, regions, descriptors, bytes,
+//   listeners and connections. Without "recstore", it lacks recore_recstore_*.
 
 #ifndef RECORE_H
 #define RECORE_H
@@ -38,6 +41,7 @@ enum recore_status
   : int32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
+  // It succeeded.
   RECORE_OK = 0,
   // An argument is null, malformed or past a limit.
   RECORE_INVALID_ARGUMENT = 1,
@@ -55,7 +59,7 @@ enum recore_status
   RECORE_FORKED = 7,
   // A wait ran out. The call goes on.
   RECORE_PENDING = 8,
-  // The call failed after changing some of its rows. Each row is whole.
+  // The call failed after changing some of its rows. No row is torn.
   RECORE_INCOMPLETE = 9,
   // A bug in recore.
   RECORE_INTERNAL = 10,
@@ -97,13 +101,13 @@ typedef struct recore_bytes recore_bytes;
 
 // A call being put together: parts of one kind, for tables of one store. recore_call_add_* adds a part,
 // and recore_call_set_*, but for _set_device, changes the last one added. It keeps pointers, not copies, and
-// checks lengths when it runs. It can run any number of times.
+// checks lengths when it runs. It can run any number of times, for as long as its buffers are valid.
 typedef struct recore_call recore_call;
 
 // Joins two endpoints. Either side may start transfers and send messages.
 typedef struct recore_connection recore_connection;
 
-// A copy engine: it moves batches of bytes in the background. Its lengths are in bytes.
+// A copier: it moves batches of bytes in the background. Its lengths are in bytes.
 //
 // The lists of a batch (addresses, lengths, indices) are in host memory, and must not change until the call
 // returns, so no destination may overlap them.
@@ -127,7 +131,7 @@ typedef struct recore_listener recore_listener;
 // Memory that an endpoint's transfers may use.
 typedef struct recore_region recore_region;
 
-// A walk through a table in no particular order. It gives once every key that has a row throughout, and
+// An iteration over a table in no particular order. It gives once every key that has a row throughout, and
 // at most once those that come or go meanwhile.
 typedef struct recore_scan recore_scan;
 
@@ -164,7 +168,7 @@ void recore_text_free(char *text);
 //   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 //   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 //   "index"      "memory", or "ssd" if the keys alone would pass the budget
-//   "follow"     seconds between a reader's looks for a new head; 1, or 0 for none
+//   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
 recore_status recore_store_open(const char *options, struct recore_store **store);
 
 // Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
@@ -178,12 +182,15 @@ recore_status recore_store_open(const char *options, struct recore_store **store
 //   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
 //   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing
 //   "ranks"           {"group", "rank", "size"}: updates, steps and norms wait for all of that group's ranks,
-//                     and act on all their gradients as one
+//                     and act on all their gradients as one. With "apart": true, they do not wait, and the ranks
+//                     count as one group only for rollbacks
 //   "gradient_scale"  1: what this client's gradients are multiplied by
 // After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 //
 // With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
 // only "servers", "name", "timeout", "token" (RECSTORE_TOKEN) and "hash": "city_hash", or "simple_mod".
+//
+// It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
 recore_status recore_store_connect(const char *options,
                                    struct recore_store **store);
 
@@ -305,7 +312,7 @@ recore_status recore_table_delete(const struct recore_table *table,
 // Hints that these rows will be read soon: cold ones are read in the background. It changes no result.
 recore_status recore_table_prefetch(const struct recore_table *table, const uint64_t *keys, size_t key_count);
 
-// Deletes every row and gathered gradient, and returns their memory. The step count stays.
+// Deletes every row and pending gradient, and returns their memory. The step count stays.
 recore_status recore_table_clear(const struct recore_table *table);
 
 // Starts a scan of the table.
@@ -343,7 +350,7 @@ recore_status recore_table_info(const struct recore_table *table,
                                 char **json);
 
 // Changes the settings that `settings` names, between two calls. It is a JSON object as for
-// recore_store_create_table, and also takes "lr", the base rate. Rows, gathered gradients and handles stay.
+// recore_store_create_table, and also takes "lr", the base rate. Rows, pending gradients and handles stay.
 // Optimizer state that the new optimizer cannot use starts afresh. A null "optimizer" or "init" is inherited again.
 recore_status recore_table_configure(const struct recore_table *table,
                                      const char *settings);
@@ -447,7 +454,7 @@ recore_status recore_call_run(const struct recore_call *call);
 
 // Checks the call, copies its inputs, and runs it in the background, with the learning rates as they are
 // now. A store's calls take effect in the order they were made, started or not. Outputs must stay valid
-// and untouched until the call ends. With 64 calls waiting, this waits for room.
+// and untouched until the call ends. With 64 calls waiting, this blocks until one has run.
 recore_status recore_call_start(const struct recore_call *call, struct recore_future **future);
 
 // Returns the call's status once it ends, or RECORE_PENDING after `seconds`: 0 polls, INFINITY waits.
@@ -460,16 +467,16 @@ recore_status recore_future_done(const struct recore_future *future, bool *done)
 // that they can be freed next; other calls go on.
 void recore_future_free(struct recore_future *future);
 
-// Takes one step on each of these tables of one store, with the gradients that it has gathered, if any.
+// Takes one step on each of these tables of one store, with its pending gradients, if any.
 // A refused step keeps the gradients.
 recore_status recore_step(const struct recore_table *const *tables, size_t table_count);
 
 // As recore_step, but the gradients stay, as in PyTorch, until they are discarded.
 recore_status recore_apply_gradients(const struct recore_table *const *tables, size_t table_count);
 
-// Gives each distinct key that the table has gathered here, in rising order as int64, with how often it occurred
-// and the sum of its gradients; and in `count`, how many there are. That is at most the table's "pending_keys".
-// `occurrences` and `grads` have room for `key_count` keys.
+// Gives each distinct key of this process's pending gradients for the table, in rising order as int64, with how
+// often it occurred and the sum of its gradients; and in `count`, how many there are. That is at most the
+// table's "pending_keys". `occurrences` and `grads` have room for `key_count` keys.
 recore_status recore_table_gradients(const struct recore_table *table,
                                      uint64_t *keys,
                                      size_t key_count,
@@ -479,15 +486,15 @@ recore_status recore_table_gradients(const struct recore_table *table,
                                      size_t grads_len,
                                      size_t *count);
 
-// Drops the gradients that the tables have gathered.
+// Drops the tables' pending gradients.
 recore_status recore_discard(const struct recore_table *const *tables, size_t table_count);
 
-// Multiplies the gradients that the tables have gathered so far, as clipping and loss scaling do.
+// Multiplies the tables' pending gradients, as clipping and loss scaling do.
 recore_status recore_scale_gradients(const struct recore_table *const *tables,
                                      size_t table_count,
                                      double factor);
 
-// Gives the norm of all gradients that the tables have gathered, with those of equal keys summed.
+// Gives the norm of all the tables' pending gradients, with those of equal keys summed.
 // `order` is positive, or INFINITY. The norm is NaN if a gradient is not finite.
 recore_status recore_gradient_norm(const struct recore_table *const *tables,
                                    size_t table_count,
@@ -499,7 +506,7 @@ recore_status recore_gradient_norm(const struct recore_table *const *tables,
 // any JSON up to 64 KiB. `json`, for recore_text_free, has those and its "id", "uid" and "time".
 recore_status recore_store_checkpoint(const struct recore_store *store, const char *label, char **json);
 
-// As recore_store_checkpoint, but returns as soon as later calls will be left out of it, which is after any
+// As recore_store_checkpoint, but returns as soon as its snapshot has been taken, which is after any
 // earlier checkpoint has ended. It counts only once `future` has succeeded.
 recore_status recore_store_checkpoint_start(const struct recore_store *store,
                                             const char *label,
@@ -554,7 +561,7 @@ recore_status recore_server_start(const char *options,
 // Gives "HOST:PORT", with the port that it got, for recore_text_free.
 recore_status recore_server_address(const struct recore_server *server, char **address);
 
-// Finishes the changes under way, and ends the connections. With a path, it saves its shard, and
+// Finishes the mutations under way, and ends the connections. With a path, it saves its shard, and
 // will start again just as it was. If that fails, it can be closed again.
 recore_status recore_server_close(const struct recore_server *server);
 

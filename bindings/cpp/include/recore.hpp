@@ -219,7 +219,7 @@ class Table {
     detail::check(recore_table_prefetch(handle(), keys.data(), keys.size()));
   }
 
-  // Returns how many distinct keys Call::accumulate has gathered.
+  // Returns how many distinct keys have pending gradients.
   std::size_t gradients(Span<std::uint64_t> keys, Span<std::uint32_t> occurrences, Span<float> grads) const {
     return detail::get<std::size_t>(recore_table_gradients, handle(), keys.data(), keys.size(),
                                     occurrences.data(), occurrences.size(), grads.data(), grads.size());
@@ -405,7 +405,7 @@ inline std::vector<const recore_table*> handles(const std::vector<Table>& tables
 
 }  // namespace detail
 
-// These act on the gradients that Call::accumulate has gathered in tables of one store.
+// These act on the pending gradients that Call::accumulate has left in tables of one store.
 
 inline void step(const std::vector<Table>& tables) {
   detail::check(recore_step(detail::handles(tables).data(), tables.size()));

@@ -1,15 +1,16 @@
 //! Stores of embedding tables, and the C ABI through which every binding uses them.
+//!
+//! The modules are listed from the lowest layer up, and each imports only those before it.
 
-mod call;
-mod checkpoints;
-mod default;
-mod exit;
-mod ffi;
-mod offer;
-mod recstore;
-mod registry;
-mod server;
+mod process;
+
 mod store;
-mod tracing;
 
-use recore_common::contain_panic;
+mod open;
+#[cfg(feature = "servers")]
+mod server;
+
+#[cfg(feature = "recstore")]
+mod recstore;
+
+mod ffi;

@@ -1,69 +1,77 @@
-//! The store that RecStore's operators share. The process owns it.
+//! RecStore's front end: its gRPC client, and the store that its operators share, which the process owns.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status};
 use recore_engine::{Options, Settings};
-use recore_recstore::{Client, DEFAULT_OPTIMIZER};
+use recore_recstore::{Client, DEFAULT_OPTIMIZER, finish_reports};
 
-use crate::store::{Store, Table};
-use crate::{default, registry};
+use crate::open::{self, DEFAULT, FrontEnd};
+use crate::process::exit;
+use crate::process::fork::PerProcess;
+use crate::process::registry::workers;
+use crate::store::{OpenTable, Store};
 
-pub const NAME: &str = "recstore";
+pub const FRONT_END: FrontEnd = FrontEnd {
+    name: "RecStore",
+    transport: "grpc",
+    connect: |options, workers| Ok(Arc::new(init().and_then(|()| Client::connect(options, workers))?)),
+    store_name: "recstore",
+    find_store: || shared().map(|(store, _)| store),
+};
 
 /// The name that the operators without one update under.
 const TABLE: &str = "default";
 
-#[derive(Clone)]
-pub struct Shared {
-    pub store: Arc<Store>,
-    client: Arc<Client>,
+/// Comes before anything that may report an event.
+pub fn init() -> Result<()> {
+    exit::after_saves(finish_reports);
+    exit::init()
 }
 
-pub fn shared() -> Result<Shared> {
-    let slot = registry::default_slot();
-    let mut shared = slot.recstore.lock().unwrap();
+/// The operators' store, and its backend.
+type Shared = (Arc<Store>, Arc<Client>);
+
+fn shared() -> Result<Shared> {
+    static SHARED: PerProcess<Mutex<Option<Shared>>> = PerProcess::new();
+    let slot = SHARED.get();
+    let mut shared = slot.lock().unwrap();
     if let Some(shared) = &*shared {
         return Ok(shared.clone());
     }
-    crate::tracing::prepare()?;
-    let home = || default::find(default::NAME).and_then(|store| store.enter().map(|_| store.backend.clone()));
-    let client = Arc::new(Client::for_operators(home, registry::workers(Options::default().threads())?)?);
-    Ok(shared.insert(Shared { store: Store::new(NAME.into(), client.clone(), None)?, client }).clone())
+    init()?;
+    let default = || open::find(DEFAULT, &FRONT_END).and_then(|it| it.enter().map(|_| it.backend().clone()));
+    let client = Arc::new(Client::for_operators(default, workers(Options::default().threads())?)?);
+    Ok(shared.insert((Store::new(FRONT_END.store_name.into(), client.clone(), None)?, client)).clone())
 }
 
 pub fn set_server(host: &str, port: Option<u16>) -> Result<()> {
-    let Shared { store, client } = shared()?;
+    let (store, client) = shared()?;
     store.enter().and_then(|_| client.set_server(host, port))
 }
 
 /// As `recore_recstore_table` describes.
-pub fn table(width: usize) -> Result<Table> {
-    if let Ok(table) = registry::find(default::NAME).and_then(|store| store.table(TABLE)) {
+pub fn table(width: usize) -> Result<OpenTable> {
+    if let Ok(table) = Store::find(DEFAULT).and_then(|store| OpenTable::find(&store, TABLE)) {
         return Ok(table);
     }
-    let (Shared { store, client }, settings) =
-        (shared()?, Settings { optimizer: DEFAULT_OPTIMIZER, ..Settings::default() });
+    let (store, client) = shared()?;
+    let schema = Settings { optimizer: DEFAULT_OPTIMIZER, ..Settings::default() }.into();
     if client.has_servers() {
         let name = format!("{width}/{TABLE}");
-        let is_registered = store.backend.tables().get(&name).is_some();
-        return if is_registered {
-            store.table(&name)
-        } else {
-            store.create_table(&name, width, settings.into(), true)
+        return match store.backend().tables().get(&name) {
+            Some(_) => OpenTable::find(&store, &name),
+            None => OpenTable::create(&store, &name, width, schema, true),
         };
     }
-    let store = default::find(default::NAME)?;
-    match store.table(TABLE) {
-        Err(Error { status: Status::NotFound, .. }) => {
-            match store.create_table(TABLE, width, settings.into(), false) {
-                // Another thread has just made it, or else this says that it is missing.
-                Err(Error { status: Status::AlreadyExists, .. } | Error { status: Status::ReadOnly, .. }) => {
-                    store.table(TABLE)
-                }
-                made => made,
-            }
-        }
-        found => found,
+    let store = open::find(DEFAULT, &FRONT_END)?;
+    match OpenTable::find(&store, TABLE) {
+        Err(Error { status: Status::NotFound, .. }) => {}
+        found => return found,
+    }
+    match OpenTable::create(&store, TABLE, width, schema, false) {
+        // Another thread has just made it, or else this says that it is missing.
+        Err(Error { status: Status::AlreadyExists | Status::ReadOnly, .. }) => OpenTable::find(&store, TABLE),
+        made => made,
     }
 }

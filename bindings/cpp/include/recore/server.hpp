@@ -27,7 +27,7 @@ class Server {
   std::unique_ptr<recore_server, void (*)(recore_server*)> handle_;
 };
 
-// Deals a store's directories to another number of shards. Returns the new store's head.
+// Redistributes a store's directories over another number of shards. Returns the new store's head.
 inline std::string reshard(std::string_view options) {
   return detail::get_text(recore_reshard, detail::c_text(options, "options").c_str());
 }

@@ -1,19 +1,26 @@
 //! The C ABI. Its rules are at the top of `include/recore.h`, which is generated from these files.
 //!
-//! Entry points take their pointers as the wrappers of `pointers`, which are laid out as raw pointers.
-//! Those check what can be checked, and hold all the `unsafe` of following a caller's pointer.
+//! Entry points take their pointers as the wrappers of `pointers`, which are laid out as raw pointers, and check
+//! what can be checked. An entry point is `unsafe` if it also relies on memory that its arguments do not borrow.
 #![allow(unsafe_code, non_camel_case_types)]
+
+mod args;
+mod builder;
+mod guard;
+mod pointers;
 
 mod call;
 mod checkpoint;
+#[cfg(feature = "endpoints")]
 mod connection;
 mod copy;
 mod device;
+#[cfg(feature = "endpoints")]
 mod endpoint;
 mod gradients;
-mod part;
-mod pointers;
+#[cfg(feature = "recstore")]
 mod recstore;
+#[cfg(feature = "servers")]
 mod server;
 mod settings;
 mod status;

@@ -1,31 +1,41 @@
 //! A C caller's pointers.
 //!
-//! Rust code cannot make these types: they arrive only as arguments of entry points, whose callers
-//! promise that each is null or valid, as the header says. That promise is the safety argument of every
-//! method here. Null, misalignment and impossible lengths are errors.
+//! Rust code cannot make `In`, `Out` or `Owned`: they arrive only as arguments of entry points, whose callers
+//! promise that each is null or valid until the call returns, and that no output overlaps another buffer. That
+//! promise is the safety argument of their methods, and their lifetime `'call` keeps references from outlasting it.
+//! Null, misalignment and impossible lengths are errors.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char};
+use std::marker::PhantomData;
 use std::slice;
 
 use recore_common::{Result, error, require};
-use recore_copy::AddressRange;
-use recore_engine::MatrixMut;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::status::{c_string, guard};
-use crate::registry::Generation;
+use super::guard::{c_string, guard};
+use crate::process::fork::Generation;
 
 /// A pointer to read through.
 #[repr(transparent)]
-pub struct In<T>(*const T);
+pub struct In<'call, T>(*const T, PhantomData<&'call T>);
 
-/// A pointer to write through.
+/// A pointer to write through. Using it consumes it.
 #[repr(transparent)]
-pub struct Out<T>(*mut T);
+pub struct Out<'call, T>(*mut T, PhantomData<&'call mut T>);
 
 /// A pointer that the library gave out, and now takes back.
 #[repr(transparent)]
 pub struct Owned<T>(*mut T);
+
+/// Borrows the array that two of an entry point's arguments give: a pointer, and the length that goes with it.
+macro_rules! borrow {
+    ($start:ident, $len:ident) => {
+        // SAFETY: the header asks that the array have that length.
+        unsafe { $start.into_slice(stringify!($start), $len) }
+    };
+}
+pub(super) use borrow;
 
 fn check<T>(what: &str, pointer: *const T, len: usize) -> Result<()> {
     require!(!pointer.is_null(), "{what} is null");
@@ -35,101 +45,50 @@ fn check<T>(what: &str, pointer: *const T, len: usize) -> Result<()> {
     Ok(())
 }
 
-/// A checked array of the caller's. It stays valid for as long as the header asks.
-#[derive(Clone)]
-pub struct Buffer<T> {
-    start: *mut T,
-    len: usize,
+/// An array of the caller's that is aligned and not null, and otherwise unproven. It may be on a GPU.
+#[derive(Clone, Copy)]
+pub struct RawSlice<T> {
+    pub address: usize,
+    pub len: usize,
+    element: PhantomData<T>,
 }
 
-// SAFETY: it is an address and a length, and the caller's promise holds on every thread.
-unsafe impl<T> Send for Buffer<T> {}
-
-impl<T> Buffer<T> {
-    fn new(what: &str, start: *mut T, len: usize) -> Result<Self> {
-        let start = if len == 0 { std::ptr::dangling_mut() } else { start };
-        check(what, start, len).map(|()| Self { start, len })
+impl<T> RawSlice<T> {
+    fn new(what: &str, start: *const T, len: usize) -> Result<Self> {
+        let start = if len == 0 { std::ptr::dangling() } else { start };
+        check(what, start, len).map(|()| Self { address: start as usize, len, element: PhantomData })
     }
-
-    pub fn get<'caller>(&self) -> &'caller [T] {
-        // SAFETY: checked above; the caller keeps it valid and unchanged while the call runs.
-        unsafe { slice::from_raw_parts(self.start, self.len) }
-    }
-}
-
-/// A checked array of the caller's to write to.
-#[derive(Clone)]
-pub struct BufferMut<T>(Buffer<T>);
-
-impl<T> BufferMut<T> {
-    pub fn get<'caller>(&self) -> &'caller mut [T] {
-        // SAFETY: checked; the caller keeps it valid, and apart from other buffers, while the call runs.
-        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
-    }
-}
-
-impl BufferMut<f32> {
-    pub fn matrix<'caller>(
-        &self,
-        what: &str,
-        stride: Option<usize>,
-        shape: (usize, usize),
-    ) -> Result<MatrixMut<'caller>> {
-        // SAFETY: as in `get`, except that only the rows need be apart from other buffers.
-        unsafe { MatrixMut::from_raw(what, self.0.start, self.0.len, stride, shape) }
-    }
-}
-
-/// A buffer of any type, which may be on a GPU.
-pub trait Movable {
-    fn span(&self) -> AddressRange;
 
     /// # Safety
-    /// `address` is as aligned and as long as the buffer, and valid for as long as the buffer is used.
-    unsafe fn move_to(&mut self, address: usize);
-}
-
-impl<T> Movable for Buffer<T> {
-    fn span(&self) -> AddressRange {
-        AddressRange { address: self.start as usize, bytes: self.len * size_of::<T>() }
+    /// The array is valid, and nothing writes to it, for `'a`.
+    pub unsafe fn get<'a>(self) -> &'a [T] {
+        // SAFETY: as the caller promises.
+        unsafe { slice::from_raw_parts(self.address as *const T, self.len) }
     }
 
-    unsafe fn move_to(&mut self, address: usize) {
-        self.start = address as *mut T;
-    }
-}
-
-impl<T> Movable for BufferMut<T> {
-    fn span(&self) -> AddressRange {
-        self.0.span()
-    }
-
-    unsafe fn move_to(&mut self, address: usize) {
-        self.0.start = address as *mut T;
+    /// # Safety
+    /// The array is valid and writable, and nothing else uses it, for `'a`.
+    pub unsafe fn get_mut<'a>(self) -> &'a mut [T] {
+        // SAFETY: as the caller promises.
+        unsafe { slice::from_raw_parts_mut(self.address as *mut T, self.len) }
     }
 }
 
-impl<T> In<T> {
-    pub fn buffer(self, what: &str, len: usize) -> Result<Buffer<T>> {
-        Buffer::new(what, self.0.cast_mut(), len)
+impl<'call, T> In<'call, T> {
+    pub fn into_raw(self, what: &str, len: usize) -> Result<RawSlice<T>> {
+        RawSlice::new(what, self.0, len)
+    }
+
+    /// # Safety
+    /// `len` is the length that the caller gave for it.
+    pub unsafe fn into_slice(self, what: &str, len: usize) -> Result<&'call [T]> {
+        // SAFETY: see the module.
+        self.into_raw(what, len).map(|raw| unsafe { raw.get() })
     }
 }
 
-impl In<*const c_void> {
-    /// The same list as numbers, since the memory that it names may be a device's.
-    pub fn addresses(self) -> In<usize> {
-        In(self.0.cast())
-    }
-}
-
-impl In<*mut c_void> {
-    pub fn addresses(self) -> In<usize> {
-        In(self.0.cast())
-    }
-}
-
-impl In<c_char> {
-    pub fn text(&self, what: &str) -> Result<&str> {
+impl<'call> In<'call, c_char> {
+    pub fn text(&self, what: &str) -> Result<&'call str> {
         check(what, self.0, 1)?;
         // SAFETY: not null, and the caller ends its text with a NUL.
         let text = unsafe { CStr::from_ptr(self.0) };
@@ -145,9 +104,16 @@ impl In<c_char> {
     }
 }
 
-impl<T> Out<T> {
-    pub fn buffer(self, what: &str, len: usize) -> Result<BufferMut<T>> {
-        Buffer::new(what, self.0, len).map(BufferMut)
+impl<'call, T> Out<'call, T> {
+    pub fn into_raw(self, what: &str, len: usize) -> Result<RawSlice<T>> {
+        RawSlice::new(what, self.0, len)
+    }
+
+    /// # Safety
+    /// `len` is the length that the caller gave for it.
+    pub unsafe fn into_slice(self, what: &str, len: usize) -> Result<&'call mut [T]> {
+        // SAFETY: see the module.
+        self.into_raw(what, len).map(|raw| unsafe { raw.get_mut() })
     }
 
     /// Checks the pointer before `make` runs, so that a null one refuses the call.
@@ -160,9 +126,13 @@ impl<T> Out<T> {
     }
 }
 
-impl Out<*mut c_char> {
+impl Out<'_, *mut c_char> {
     pub fn set_text(self, make: impl FnOnce() -> Result<String>) -> Result<()> {
         self.set("the pointer for the text", || Ok(c_string(&make()?).into_raw()))
+    }
+
+    pub fn set_json<T: Serialize>(self, make: impl FnOnce() -> Result<T>) -> Result<()> {
+        self.set_text(|| Ok(serde_json::to_string(&make()?).expect("settings and stats have only text keys")))
     }
 }
 
@@ -177,24 +147,35 @@ impl Owned<c_char> {
 
 /// An opaque type of the header.
 pub trait Handle {
-    type Value: Send + Sync;
+    type Value: Send + Sync + 'static;
     const NAME: &str;
 }
+
+/// Says what an opaque type is called in errors, and what its pointers point to.
+macro_rules! handle {
+    ($type:ident, $name:literal, $value:ty) => {
+        impl super::pointers::Handle for $type {
+            type Value = $value;
+            const NAME: &str = $name;
+        }
+    };
+}
+pub(super) use handle;
 
 struct Boxed<H: Handle> {
     born: Generation,
     value: H::Value,
 }
 
-impl<H: Handle> Out<*mut H> {
+impl<H: Handle> Out<'_, *mut H> {
     pub fn set_handle(self, make: impl FnOnce() -> Result<H::Value>) -> Result<()> {
-        let boxed = || Ok(Box::new(Boxed::<H> { born: Generation::watched(), value: make()? }));
+        let boxed = || Ok(Box::new(Boxed::<H> { born: Generation::current(), value: make()? }));
         self.set("the pointer for the new handle", || boxed().map(|boxed| Box::into_raw(boxed).cast()))
     }
 }
 
-impl<H: Handle> In<H> {
-    pub fn get(&self) -> Result<&H::Value> {
+impl<'call, H: Handle> In<'call, H> {
+    pub fn get(&self) -> Result<&'call H::Value> {
         let boxed = self.0.cast::<Boxed<H>>();
         check(H::NAME, boxed, 1)?;
         // SAFETY: checked; it came from `set_handle`, and the caller has not freed it.
@@ -203,17 +184,17 @@ impl<H: Handle> In<H> {
     }
 }
 
-impl<H: Handle> Out<H> {
+impl<'call, H: Handle> Out<'call, H> {
     /// For a handle that the header does not mark `const`. Its value does its own locking.
-    pub fn shared(self) -> In<H> {
-        In(self.0)
+    pub fn get(self) -> Result<&'call H::Value> {
+        In::<'call, H>(self.0, PhantomData).get()
     }
 }
 
 impl<H: Handle> Owned<H> {
     /// A forked child leaks its parent's handles: their memory and threads are not there to free.
     pub fn free(self) {
-        if In(self.0).get().is_ok() {
+        if In(self.0, PhantomData).get().is_ok() {
             // SAFETY: it came from `set_handle`, and the caller gives it up.
             let boxed = unsafe { Box::from_raw(self.0.cast::<Boxed<H>>()) };
             guard(|| {

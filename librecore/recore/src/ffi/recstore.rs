@@ -4,16 +4,16 @@ use std::ffi::c_char;
 
 use recore_common::Status;
 
+use super::guard::guard;
 use super::pointers::{In, Out};
-use super::status::guard;
-use super::table::TableHandle;
+use super::table::recore_table;
 use crate::recstore;
 
 /// Gives the table of RecStore's operators that name none: "default" of the store "default", if that is open and has
 /// one. Otherwise, if the store "recstore" is on servers, it is their rows at this width. Otherwise that table is
 /// made if need be, with this width, zeros, and SGD at 0.01.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_recstore_table(width: usize, table: Out<*mut TableHandle>) -> Status {
+pub extern "C" fn recore_recstore_table(width: usize, table: Out<*mut recore_table>) -> Status {
     guard(|| table.set_handle(|| recstore::table(width)))
 }
 
@@ -26,7 +26,7 @@ pub extern "C" fn recore_recstore_report(
     value: f64,
 ) -> Status {
     guard(|| {
-        crate::tracing::prepare()?;
+        recstore::init()?;
         recore_recstore::report(table.text("table")?, id.text("id")?, metric.text("metric")?, value)
     })
 }

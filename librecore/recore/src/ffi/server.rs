@@ -1,4 +1,4 @@
-//! Serving a shard, and dealing shards' directories anew.
+//! Serving a shard, and resharding.
 
 use std::ffi::c_char;
 use std::path::PathBuf;
@@ -7,19 +7,14 @@ use std::sync::Arc;
 use recore_common::{Status, error, interrupt, require};
 use serde::Deserialize;
 
-use super::pointers::{Handle, In, Out, Owned};
-use super::status::guard;
-use crate::checkpoints::Listed;
-use crate::server::Hosted;
-use crate::store::to_json;
+use super::guard::guard;
+use super::pointers::{In, Out, Owned, handle};
+use crate::server::HostedServer;
+use crate::store::CheckpointInfo;
 
 /// A server of one shard, on threads of this process.
-pub struct ServerHandle;
-
-impl Handle for ServerHandle {
-    type Value = Arc<Hosted>;
-    const NAME: &str = "server";
-}
+pub struct recore_server;
+handle!(recore_server, "server", Arc<HostedServer>);
 
 /// Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 ///   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
@@ -33,32 +28,32 @@ impl Handle for ServerHandle {
 ///   "max_call"         "1GiB": the most bytes that one write or step may bring
 ///   "max_connections"  4096
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_server_start(options: In<c_char>, server: Out<*mut ServerHandle>) -> Status {
-    guard(|| server.set_handle(|| Hosted::start(options.json("options")?)))
+pub extern "C" fn recore_server_start(options: In<c_char>, server: Out<*mut recore_server>) -> Status {
+    guard(|| server.set_handle(|| HostedServer::start(options.json("options")?)))
 }
 
 /// Gives "HOST:PORT", with the port that it got, for recore_text_free.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_server_address(server: In<ServerHandle>, address: Out<*mut c_char>) -> Status {
-    guard(|| address.set_text(|| Ok(server.get()?.server.address().to_string())))
+pub extern "C" fn recore_server_address(server: In<recore_server>, address: Out<*mut c_char>) -> Status {
+    guard(|| address.set_text(|| Ok(server.get()?.server().address().to_string())))
 }
 
-/// Finishes the changes under way, and ends the connections. With a path, it saves its shard, and
+/// Finishes the mutations under way, and ends the connections. With a path, it saves its shard, and
 /// will start again just as it was. If that fails, it can be closed again.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_server_close(server: In<ServerHandle>) -> Status {
-    guard(|| server.get()?.server.close(true))
+pub extern "C" fn recore_server_close(server: In<recore_server>) -> Status {
+    guard(|| server.get()?.server().close(true))
 }
 
 /// As recore_server_close, but it saves nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_server_abandon(server: In<ServerHandle>) -> Status {
-    guard(|| server.get()?.server.close(false))
+pub extern "C" fn recore_server_abandon(server: In<recore_server>) -> Status {
+    guard(|| server.get()?.server().close(false))
 }
 
 /// Frees the handle. A server that is still running is closed, and any failure goes to stderr.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_server_free(server: Owned<ServerHandle>) {
+pub extern "C" fn recore_server_free(server: Owned<recore_server>) {
     server.free();
 }
 
@@ -77,9 +72,9 @@ struct Resharding {
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_reshard(options: In<c_char>, json: Out<*mut c_char>) -> Status {
     guard(|| {
-        json.set_text(|| {
+        json.set_json(|| {
             let Resharding { from, to, checkpoint } = options.json("options")?;
-            recore_cluster::reshard(&from, &to, checkpoint.as_deref()).map(|it| to_json(&Listed::from(it)))
+            recore_cluster::reshard(&from, &to, checkpoint.as_deref()).map(CheckpointInfo::from)
         })
     })
 }

@@ -3,24 +3,23 @@
 use std::ffi::c_char;
 
 use recore_common::Status;
-use recore_engine::Mutation;
+use recore_engine::{Mutation, SchemaEdit};
 use serde_json::json;
 
+use super::guard::guard;
 use super::pointers::{In, Out};
-use super::status::guard;
-use super::table::TableHandle;
-use crate::store::to_json;
+use super::table::recore_table;
 
 /// Gives the floats in a row's optimizer state.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_state_width(table: In<TableHandle>, width: Out<usize>) -> Status {
+pub extern "C" fn recore_table_state_width(table: In<recore_table>, width: Out<usize>) -> Status {
     guard(|| width.set("width", || Ok(table.get()?.describe()?.state_width())))
 }
 
 /// Gives the table's settings, defaults filled in, as JSON for recore_text_free.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
-    guard(|| json.set_text(|| Ok(to_json(&table.get()?.describe()?.schema.settings))))
+pub extern "C" fn recore_table_settings(table: In<recore_table>, json: Out<*mut c_char>) -> Status {
+    guard(|| json.set_json(|| Ok(table.get()?.describe()?.schema.settings)))
 }
 
 /// Gives a JSON object, to be freed with recore_text_free:
@@ -32,28 +31,32 @@ pub extern "C" fn recore_table_settings(table: In<TableHandle>, json: Out<*mut c
 ///   "writers"          on servers, the latest clients to change its rows on each shard. Each has its
 ///                      "client", "shard", "is_connected", and the "time" of its last change by that shard's clock
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_info(table: In<TableHandle>, json: Out<*mut c_char>) -> Status {
+pub extern "C" fn recore_table_info(table: In<recore_table>, json: Out<*mut c_char>) -> Status {
     guard(|| {
-        let (handle, store) = (table.get()?, &table.get()?.store.backend);
-        let table = handle.describe()?;
+        let open = table.get()?;
+        let (table, shards) = (open.describe()?, open.store().backend().shards());
+        let writers = shards.zip(open.check_alive().ok()).map(|(shards, table)| shards.writers(table));
         let info = json!({
-            "client": store.shards().map(|it| it.client_id()),
-            "writers": store.shards().zip(handle.check_alive().ok()).map_or(Ok(Vec::new()), |(it, table)| it.writers(table))?,
+            "client": shards.map(|it| it.client_id()),
+            "writers": writers.transpose()?.unwrap_or_default(),
             "base_lr": table.schema.lr,
             "inherits": table.schema.inherits,
             "optimizer_steps": table.optimizer_steps(),
             "identity": table.schema.identity(),
         });
-        json.set_text(|| Ok(to_json(&info)))
+        json.set_json(|| Ok(info))
     })
 }
 
 /// Changes the settings that `settings` names, between two calls. It is a JSON object as for
-/// recore_store_create_table, and also takes "lr", the base rate. Rows, gathered gradients and handles stay.
+/// recore_store_create_table, and also takes "lr", the base rate. Rows, pending gradients and handles stay.
 /// Optimizer state that the new optimizer cannot use starts afresh. A null "optimizer" or "init" is inherited again.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_configure(table: In<TableHandle>, settings: In<c_char>) -> Status {
-    guard(|| table.get()?.configure(&settings.json("settings")?))
+pub extern "C" fn recore_table_configure(table: In<recore_table>, settings: In<c_char>) -> Status {
+    guard(|| {
+        let (table, fields) = (table.get()?, settings.json("settings")?);
+        table.apply(|table| Mutation::Configure(table, SchemaEdit::Set(&fields))).map(drop)
+    })
 }
 
 /// For a framework: offers the table what it may not have been given. `offer` is a JSON object:
@@ -67,7 +70,7 @@ pub extern "C" fn recore_table_configure(table: In<TableHandle>, settings: In<c_
 /// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_offer(
-    table: In<TableHandle>,
+    table: In<recore_table>,
     offer: In<c_char>,
     inherits: Out<bool>,
 ) -> Status {
@@ -76,14 +79,17 @@ pub extern "C" fn recore_table_offer(
 
 /// Gives the learning rate of the calls made from now on.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_lr(table: In<TableHandle>, lr: Out<f64>) -> Status {
+pub extern "C" fn recore_table_lr(table: In<recore_table>, lr: Out<f64>) -> Status {
     guard(|| lr.set("lr", || Ok(table.get()?.check_alive()?.lr())))
 }
 
 /// Sets the base rate, which checkpoints keep, for the calls made from now on. It ends any schedule.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status {
-    guard(|| table.get()?.store.backend.apply(Mutation::SetRate(table.get()?.check_alive()?, lr)).map(drop))
+pub extern "C" fn recore_table_set_lr(table: In<recore_table>, lr: f64) -> Status {
+    guard(|| {
+        let table = table.get()?;
+        table.store().backend().apply(Mutation::SetRate(table.check_alive()?, lr)).map(drop)
+    })
 }
 
 /// For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its
@@ -91,7 +97,7 @@ pub extern "C" fn recore_table_set_lr(table: In<TableHandle>, lr: f64) -> Status
 /// the call does nothing once recore_table_set_lr has ended the schedule.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_schedule_lr(
-    table: In<TableHandle>,
+    table: In<recore_table>,
     lr: f64,
     unscaled: f64,
     starts: bool,

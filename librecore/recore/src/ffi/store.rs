@@ -6,19 +6,27 @@ use std::sync::Arc;
 use recore_common::Status;
 use recore_engine::Schema;
 
-use super::pointers::{Handle, In, Out, Owned};
-use super::status::guard;
-use super::table::TableHandle;
-use crate::default;
-use crate::store::{Store, to_json};
+use super::guard::guard;
+use super::pointers::{In, Out, Owned, handle};
+use super::table::recore_table;
+use crate::open;
+use crate::process::exit;
+#[cfg(feature = "recstore")]
+use crate::recstore::FRONT_END;
+use crate::store::{OpenTable, Store};
+
+#[cfg(not(feature = "recstore"))]
+const FRONT_END: open::FrontEnd = open::FrontEnd {
+    name: "RecStore",
+    transport: "grpc",
+    connect: |_, _| Err(open::missing_feature("recstore")),
+    store_name: "recstore",
+    find_store: || Err(open::missing_feature("recstore")),
+};
 
 /// A store of named tables.
-pub struct StoreHandle;
-
-impl Handle for StoreHandle {
-    type Value = Arc<Store>;
-    const NAME: &str = "store";
-}
+pub struct recore_store;
+handle!(recore_store, "store", Arc<Store>);
 
 /// Opens a store. `options` is a JSON object, and "{}" gives an unlimited store in memory. Any store takes:
 ///   "name"       for recore_store_find
@@ -31,10 +39,10 @@ impl Handle for StoreHandle {
 ///   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 ///   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 ///   "index"      "memory", or "ssd" if the keys alone would pass the budget
-///   "follow"     seconds between a reader's looks for a new head; 1, or 0 for none
+///   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut StoreHandle>) -> Status {
-    guard(|| store.set_handle(|| Store::open(options.json("options")?)))
+pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_store>) -> Status {
+    guard(|| store.set_handle(|| open::open(options.json("options")?, &FRONT_END)))
 }
 
 /// Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
@@ -48,15 +56,18 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut StoreHa
 ///   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
 ///   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing
 ///   "ranks"           {"group", "rank", "size"}: updates, steps and norms wait for all of that group's ranks,
-///                     and act on all their gradients as one
+///                     and act on all their gradients as one. With "apart": true, they do not wait, and the ranks
+///                     count as one group only for rollbacks
 ///   "gradient_scale"  1: what this client's gradients are multiplied by
 /// After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 ///
 /// With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
 /// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN) and "hash": "city_hash", or "simple_mod".
+///
+/// It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut StoreHandle>) -> Status {
-    guard(|| store.set_handle(|| Store::connect(options.json("options")?)))
+pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut recore_store>) -> Status {
+    guard(|| store.set_handle(|| open::connect(options.json("options")?, &FRONT_END)))
 }
 
 /// Gives a new handle to the store that is open in this process under `name`, whoever opened it.
@@ -64,27 +75,27 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut Stor
 /// a directory, servers' addresses or a JSON object of options. It stays open until the process exits.
 /// "recstore" is the store of RecStore's operators.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_find(name: In<c_char>, store: Out<*mut StoreHandle>) -> Status {
-    guard(|| store.set_handle(|| default::find(name.text("name")?)))
+pub extern "C" fn recore_store_find(name: In<c_char>, store: Out<*mut recore_store>) -> Status {
+    guard(|| store.set_handle(|| open::find(name.text("name")?, &FRONT_END)))
 }
 
 /// Waits for the asynchronous calls and checkpoints so far. Returns the first error among them that no wait or
 /// flush has returned. If there is none, it finishes any call that reached only some of the servers.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_flush(store: In<StoreHandle>) -> Status {
+pub extern "C" fn recore_store_flush(store: In<recore_store>) -> Status {
     guard(|| store.get()?.flush())
 }
 
 /// Flushes, checkpoints any changes to a store with a path, and frees the tables. If that checkpoint fails,
 /// the store stays open; a failed flush does not stop it. The handles must still be freed.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_close(store: In<StoreHandle>) -> Status {
+pub extern "C" fn recore_store_close(store: In<recore_store>) -> Status {
     guard(|| store.get()?.close(true))
 }
 
 /// As recore_store_close, but the changes since the last checkpoint are lost.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_abandon(store: In<StoreHandle>) -> Status {
+pub extern "C" fn recore_store_abandon(store: In<recore_store>) -> Status {
     guard(|| store.get()?.close(false))
 }
 
@@ -93,12 +104,12 @@ pub extern "C" fn recore_store_abandon(store: In<StoreHandle>) -> Status {
 /// to stderr.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_prepare_exit() -> Status {
-    guard(crate::exit::prepare)
+    guard(exit::prepare)
 }
 
 /// Frees the handle. Freeing the last one of a store and its tables closes it, and any failure goes to stderr.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_free(store: Owned<StoreHandle>) {
+pub extern "C" fn recore_store_free(store: Owned<recore_store>) {
     store.free();
 }
 
@@ -107,8 +118,8 @@ pub extern "C" fn recore_store_free(store: Owned<StoreHandle>) {
 /// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks".
 /// On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_stats(store: In<StoreHandle>, json: Out<*mut c_char>) -> Status {
-    guard(|| json.set_text(|| Ok(to_json(&store.get()?.stats()?))))
+pub extern "C" fn recore_store_stats(store: In<recore_store>, json: Out<*mut c_char>) -> Status {
+    guard(|| json.set_json(|| store.get()?.stats()))
 }
 
 /// Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
@@ -118,17 +129,17 @@ pub extern "C" fn recore_store_stats(store: In<StoreHandle>, json: Out<*mut c_ch
 /// With `exist_ok`, a table of that name and width is returned if it has these settings, or was made with them.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_create_table(
-    store: In<StoreHandle>,
+    store: In<recore_store>,
     name: In<c_char>,
     width: usize,
     settings: In<c_char>,
     exist_ok: bool,
-    table: Out<*mut TableHandle>,
+    table: Out<*mut recore_table>,
 ) -> Status {
     guard(|| {
         table.set_handle(|| {
             let schema = Schema::parse(&settings.json("settings")?)?;
-            store.get()?.create_table(name.text("name")?, width, schema, exist_ok)
+            OpenTable::create(store.get()?, name.text("name")?, width, schema, exist_ok)
         })
     })
 }
@@ -136,15 +147,15 @@ pub extern "C" fn recore_store_create_table(
 /// Gives a new handle to the table of that name.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_table(
-    store: In<StoreHandle>,
+    store: In<recore_store>,
     name: In<c_char>,
-    table: Out<*mut TableHandle>,
+    table: Out<*mut recore_table>,
 ) -> Status {
-    guard(|| table.set_handle(|| store.get()?.table(name.text("name")?)))
+    guard(|| table.set_handle(|| OpenTable::find(store.get()?, name.text("name")?)))
 }
 
 /// Deletes a table and returns its memory. Calls on its handles then fail with RECORE_NOT_FOUND.
 #[unsafe(no_mangle)]
-pub extern "C" fn recore_store_drop_table(store: In<StoreHandle>, name: In<c_char>) -> Status {
+pub extern "C" fn recore_store_drop_table(store: In<recore_store>, name: In<c_char>) -> Status {
     guard(|| store.get()?.drop_table(name.text("name")?))
 }

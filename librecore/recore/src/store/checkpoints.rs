@@ -10,11 +10,11 @@ use recore_engine::{Checkpoint, CheckpointReader, Checkpoints, Label, LocalDisk}
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::store::Store;
+use super::Store;
 
 /// A checkpoint as callers see it.
 #[derive(Serialize)]
-pub struct Listed {
+pub struct CheckpointInfo {
     id: u64,
     uid: String,
     name: Option<String>,
@@ -22,7 +22,7 @@ pub struct Listed {
     metadata: Option<Box<RawValue>>,
 }
 
-impl From<Checkpoint> for Listed {
+impl From<Checkpoint> for CheckpointInfo {
     fn from(Checkpoint { id, uid, time, label: Label { name, metadata }, .. }: Checkpoint) -> Self {
         Self { id, uid, name, time, metadata }
     }
@@ -30,17 +30,15 @@ impl From<Checkpoint> for Listed {
 
 /// The checkpoints in a directory.
 #[derive(Serialize)]
-pub struct Listing {
+pub struct CheckpointList {
     head: Option<u64>,
-    checkpoints: Vec<Listed>,
+    checkpoints: Vec<CheckpointInfo>,
 }
 
-pub fn list_at(path: &str) -> Result<Listing> {
+pub fn list_checkpoints(path: &str) -> Result<CheckpointList> {
     let catalog = CheckpointReader::list(LocalDisk::new(path))?;
-    Ok(Listing {
-        head: catalog.head,
-        checkpoints: catalog.checkpoints.into_iter().map(Listed::from).collect(),
-    })
+    let checkpoints = catalog.checkpoints.into_iter().map(CheckpointInfo::from).collect();
+    Ok(CheckpointList { head: catalog.head, checkpoints })
 }
 
 /// From a caller's JSON object.
@@ -58,24 +56,22 @@ pub fn parse_label(json: &str) -> Result<Label> {
 }
 
 impl Store {
-    /// Returns once the checkpoint's instant has passed. It holds the calls made before, and none after.
-    pub fn start_checkpoint(&self, label: Label) -> Result<(Arc<Future>, Listed)> {
+    /// Returns once the snapshot has been taken. It holds the calls made before, and none after.
+    pub fn start_checkpoint(&self, label: Label) -> Result<(Arc<Future>, CheckpointInfo)> {
         let span = Span::always(Layer::Binding, "checkpoint");
         self.enter()?.checkpoints()?.check_can_take()?;
-        let ((begun, instant), backend) = (channel(), self.backend.clone());
+        let ((begun, snapshot), backend) = (channel(), self.backend.clone());
         let context = span.context();
         let future = self.checkpoints.submit(move || {
             Span::resume(context, Layer::Client, "queue")
                 .around(|| backend.checkpoints()?.take(label, &mut |new| _ = begun.send(new)))
         })?;
         let checkpoint = loop {
-            match instant.recv_timeout(interrupt::INTERVAL) {
+            match snapshot.recv_timeout(interrupt::INTERVAL) {
                 Ok(checkpoint) => break checkpoint,
                 Err(RecvTimeoutError::Timeout) => self.check_interrupt()?,
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Err(future
-                        .wait(Duration::MAX)
-                        .expect_err("a checkpoint that succeeds has begun"));
+                    return Err(future.wait(Duration::MAX).expect_err("it never began, so it failed"));
                 }
             }
         };
@@ -89,24 +85,24 @@ impl Store {
     }
 
     /// Those that are complete, oldest first.
-    pub fn list_checkpoints(&self) -> Result<Vec<Listed>> {
+    pub fn checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
         self.check_open()?;
-        Ok(self.backend.checkpoints()?.catalog()?.checkpoints.into_iter().map(Listed::from).collect())
+        Ok(self.backend.checkpoints()?.catalog()?.checkpoints.into_iter().map(CheckpointInfo::from).collect())
     }
 
-    pub fn current_checkpoint(&self) -> Result<Option<Listed>> {
+    pub fn current_checkpoint(&self) -> Result<Option<CheckpointInfo>> {
         self.check_open()?;
-        Ok(self.backend.checkpoints().map_or(Ok(None), |it| it.current())?.map(Listed::from))
+        Ok(self.backend.checkpoints().map_or(Ok(None), |it| it.current())?.map(CheckpointInfo::from))
     }
 
     /// Once the calls and checkpoints made so far have ended.
-    fn settled(&self) -> Result<&dyn Checkpoints> {
+    fn drained(&self) -> Result<&dyn Checkpoints> {
         self.drain(&self.checkpoints)?;
         self.enter()?.checkpoints()
     }
 
     pub fn roll_back(&self, which: &str) -> Result<()> {
-        self.settled()?.roll_back(which)
+        self.drained()?.roll_back(which)
     }
 
     pub fn refresh(&self) -> Result<bool> {
@@ -114,15 +110,15 @@ impl Store {
     }
 
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
-        self.settled()?.remove(which)
+        self.drained()?.remove(which)
     }
 
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {
         require!(!path.is_empty(), "the path to copy to is empty");
-        self.settled()?.copy(which, LocalDisk::new(path))
+        self.drained()?.copy(which, LocalDisk::new(path))
     }
 
     pub fn compact(&self) -> Result<()> {
-        self.settled()?.compact()
+        self.drained()?.compact()
     }
 }

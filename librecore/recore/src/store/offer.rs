@@ -9,7 +9,7 @@ use recore_engine::{
 /// offer would change something.
 pub fn take(store: &dyn Backend, table: &TableHandle, mut offer: Offer) -> Result<bool> {
     if let Some(step) = offer.step.filter(|_| table.schema().inherits.optimizer) {
-        judge(store, table, step, &mut offer)?;
+        reconcile(store, table, step, &mut offer)?;
     }
     let changes =
         |offer| table.schema().edited(table.name(), &SchemaEdit::Offer(offer)).map(|it| it != table.schema());
@@ -20,23 +20,19 @@ pub fn take(store: &dyn Backend, table: &TableHandle, mut offer: Offer) -> Resul
         store.apply(Mutation::Configure(table, SchemaEdit::Offer(offer)))?;
     }
     if let Some(step) = offer.step {
-        table.schedule(
-            step.lr,
-            step.unscaled,
-            table.last_followed().is_none_or(|last| last.id != step.id),
-        )?;
+        let is_new_optimizer = table.last_followed().is_none_or(|last| last.id != step.id);
+        table.schedule(step.lr, step.unscaled, is_new_optimizer)?;
         table.follow(step);
     }
     Ok(table.schema().inherits.optimizer)
 }
 
 /// Works out whether the optimizer is new to the table, and whether the table's state is that optimizer's.
-fn judge(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
+fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
     let (name, last) = (table.name(), table.last_followed().filter(|last| last.id == step.id));
     offer.again = last.is_some();
     let Some(rule) = &mut offer.optimizer else {
-        let cause = format!("table {name:?} has no rule of its own, and its optimizer has none for it");
-        bail!(InvalidArgument, "{cause}");
+        bail!(InvalidArgument, "table {name:?} has no rule of its own, and its optimizer has none for it");
     };
     if !rule.has_state() {
         return Ok(());
@@ -51,12 +47,10 @@ fn judge(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offer: &
     if !is_next {
         let seen = store.describe(table)?.optimizer_steps();
         // Other clients may be training it, each with an optimizer of its own.
-        let is_alone = |shards: &dyn Shards| {
-            shards
-                .writers(table)
-                .map(|all| all.iter().all(|it| !it.is_connected || it.client == shards.client_id()))
+        let is_only_writer = |shards: &dyn Shards| -> Result<bool> {
+            Ok(shards.writers(table)?.iter().all(|it| !it.is_connected || it.client == shards.client_id()))
         };
-        if store.shards().map_or(Ok(true), is_alone)? {
+        if store.shards().map_or(Ok(true), is_only_writer)? {
             offer.restart = step.number == 0 && seen > 0;
             let goes_on = !offer.restart && matches!(table.settings().optimizer, Optimizer::Adam(_));
             offset = Some(step.number.wrapping_sub(if goes_on { seen } else { 0 }) as i64);

@@ -1,0 +1,127 @@
+//! A call that is put together part by part, and whose arrays may be on a GPU.
+
+use std::sync::Arc;
+
+use recore_common::trace::{Layer, Span};
+use recore_common::{Future, Result, error, require};
+use recore_copy::gpu::{Array, Device, Mirror};
+use recore_copy::{AddressRange, Stream};
+
+use super::args::{self, Kind, TableArgs};
+use super::pointers::RawSlice;
+
+/// Where a call's arrays may be, and what orders its copies.
+pub type Gpu = (&'static Device, Stream);
+
+#[derive(Default)]
+pub struct CallBuilder {
+    /// All of one kind and one store.
+    parts: Vec<TableArgs>,
+    gpu: Option<Gpu>,
+}
+
+impl CallBuilder {
+    pub fn add(&mut self, part: TableArgs) -> Result<()> {
+        if let Some(last) = self.parts.last() {
+            last.table.check_same_store(&part.table)?;
+            require!(last.kind == part.kind, "a call's parts must all be of one kind; make a second call");
+        }
+        self.parts.push(part);
+        Ok(())
+    }
+
+    pub fn last(&mut self) -> Result<&mut TableArgs> {
+        let last = self.parts.last_mut();
+        last.ok_or_else(|| error!(InvalidArgument, "the call has no parts yet; add one first"))
+    }
+
+    pub fn set_gpu(&mut self, gpu: Option<Gpu>) {
+        self.gpu = gpu;
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.parts.first().is_some_and(|part| part.kind == Kind::Read)
+    }
+
+    /// # Safety
+    /// The arrays, and any stream, are as the header asks for `recore_call_run`.
+    pub unsafe fn run(&self) -> Result<()> {
+        // SAFETY: as the caller promises. The mirror outlasts the call.
+        unsafe {
+            match (&self.parts[..], self.gpu) {
+                ([], _) => Ok(()),
+                (parts, None) => args::run_traced(parts),
+                (parts, Some(gpu)) => {
+                    let (parts, mirror, span) = mirror(parts, gpu)?;
+                    span.around(|| args::run(&parts).and_then(|()| to_device(|| mirror.deliver())))
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The arrays, and any stream, are as the header asks for `recore_call_start`.
+    pub unsafe fn start(&self) -> Result<Arc<Future>> {
+        // SAFETY: as the caller promises. A read's mirror goes with the call. Others have only inputs, which
+        // starting copies.
+        unsafe {
+            match (&self.parts[..], self.gpu) {
+                ([], _) => Ok(Arc::new(Future::finished())),
+                (parts, None) => {
+                    args::describe(parts, args::span(parts)).around(|| args::start(parts, || Ok(())))
+                }
+                (parts, Some(gpu)) => {
+                    let (parts, mirror, span) = mirror(parts, gpu)?;
+                    span.around(|| match self.is_read() {
+                        true => {
+                            mirror.deliver_later().and_then(|copy| args::start(&parts, || to_device(copy)))
+                        }
+                        false => args::start(&parts, || Ok(())),
+                    })
+                }
+            }
+        }
+    }
+}
+
+fn to_device(copy: impl FnOnce() -> Result<()>) -> Result<()> {
+    Span::child(Layer::Copy, "to_device").around(copy)
+}
+
+/// Begins the call's trace, and gives the parts with pinned host memory in place of their arrays on the GPU. They
+/// must not be used once the mirror has gone.
+///
+/// # Safety
+/// As for `Mirror::new`.
+unsafe fn mirror(parts: &[TableArgs], (device, stream): Gpu) -> Result<(Vec<TableArgs>, Mirror, Span)> {
+    let (span, mut parts) = (args::span(parts), parts.to_vec());
+    let copying = Span::child(Layer::Copy, "to_host");
+    let (addresses, arrays): (Vec<_>, Vec<_>) = parts.iter_mut().flat_map(arrays_of).unzip();
+    // SAFETY: as the caller promises.
+    let mirror = unsafe { Mirror::new(device, stream, &arrays) }?;
+    addresses.into_iter().for_each(|address| *address = mirror.on_host(*address));
+    drop(copying);
+    // SAFETY: the mirror keeps each array's length and alignment.
+    let span = unsafe { args::describe(&parts, span) };
+    Ok((parts, mirror, span))
+}
+
+/// Each of the part's arrays, with the field that holds its address.
+fn arrays_of(part: &mut TableArgs) -> impl Iterator<Item = (&mut usize, Array)> {
+    fn array<'a, T>(what: &'static str, raw: &'a mut RawSlice<T>, is_output: bool) -> (&'a mut usize, Array) {
+        let range = AddressRange { address: raw.address, bytes: raw.len * size_of::<T>() };
+        (&mut raw.address, Array { what, range, rows: None, is_output })
+    }
+    let (is_read, bytes) = (part.kind == Kind::Read, |floats: usize| floats.saturating_mul(size_of::<f32>()));
+    let mut rows = array(part.kind.rows_name(), &mut part.rows, is_read);
+    rows.1.rows = part.stride.map(|stride| (bytes(part.table.handle().width()), bytes(stride)));
+    let arrays = [
+        Some(array("keys", &mut part.keys, false)),
+        part.bags.as_mut().map(|(offsets, _)| array("offsets", offsets, false)),
+        part.weights.as_mut().map(|weights| array("weights", weights, false)),
+        Some(rows),
+        part.state.as_mut().map(|state| array("state", state, is_read)),
+        part.found.as_mut().map(|found| array("found", found, true)),
+    ];
+    arrays.into_iter().flatten()
+}
