@@ -6,6 +6,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.r
     $(shell find librecore/report/page -type f)
 # Fewer crates would get other features of their dependencies, and so be built again.
 RUST_TESTS := test --locked --workspace --exclude recore-python
+EMBEDDED_ONLY := --locked -p recore --no-default-features
 # The package links to the files in these.
 LINKED_FOLDERS := $(shell find bindings/cpp/include bindings/tensorflow -type d)
 C_SOURCES := $(shell find benches bindings examples tests -type f '(' -name '*.c' -o -name '*.[ch]pp' ')')
@@ -36,6 +37,9 @@ build: $(PACKAGE)/librecore.so.0 .venv/.demo
 lint: build .venv/.test .venv/.tensorflow
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy $(EMBEDDED_ONLY) -- -D warnings
+	tree=$$(cargo tree $(EMBEDDED_ONLY) --edges normal --prefix none) && \
+	    ! echo "$$tree" | grep -E '^(tokio|hyper|tonic|rustls|ring) '
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -79,6 +83,8 @@ browser:
 
 header:
 	RECORE_WRITE_HEADER=1 cargo test --locked -p recore --test abi header_is_current
+	scripts/system-packages $(PYTHON) bindgen /usr/share/doc/libclang-dev:libclang-dev
+	scripts/bindgen
 
 clean:
 	rm -rf target build .venv .venv-tfra $(PACKAGE)/*.so* $(PACKAGE)/include

@@ -2,32 +2,37 @@
 
 use std::sync::Mutex;
 
-use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::convert::Access::{self, Read, Write};
 use crate::convert::{Array, View, check, packed, rows};
-use crate::sys::{self, Ptr};
+use crate::sys;
 use crate::table::Table;
 
-/// As `call!`, but keeps the GIL: these calls only take note of their arguments.
-macro_rules! note {
-    ($py:expr, $function:expr, $($argument:expr),*) => {
+/// As `call!`, but keeps the GIL: these calls only record their arguments.
+macro_rules! record {
+    ($py:expr, $function:ident($($argument:expr),*)) => {
         // SAFETY: as for `call!`; the arrays are kept for as long as the handle.
-        check($py, unsafe { $function($($argument),*) })
+        check($py, unsafe { sys::$function($($argument),*) })
     };
 }
 
 #[pyclass(frozen, module = "recore._native")]
 pub struct Call {
-    handle: Ptr<sys::Call>,
-    arrays: Mutex<Vec<Py<PyUntypedArray>>>,
+    handle: *mut sys::recore_call,
+    /// Its arrays and tables. They outlive the handle, so freeing that never saves a store, and can keep the GIL.
+    owners: Mutex<Vec<Py<PyAny>>>,
 }
 
+// SAFETY: the header lets threads share handles.
+unsafe impl Send for Call {}
+// SAFETY: likewise.
+unsafe impl Sync for Call {}
+
 impl Call {
-    fn keep<T>(&self, array: Array, access: Access) -> PyResult<(Ptr<T>, usize)> {
-        packed(&array, access).inspect(|_| self.arrays.lock().unwrap().push(array.unbind()))
+    fn keep<T>(&self, array: Array, access: Access) -> PyResult<(*mut T, usize)> {
+        packed(&array, access).inspect(|_| self.owners.lock().unwrap().push(array.into_any().unbind()))
     }
 }
 
@@ -35,56 +40,56 @@ impl Call {
 impl Call {
     #[new]
     fn new(py: Python) -> PyResult<Self> {
-        let mut handle = Ptr::default();
-        note!(py, sys::recore_call_new, &mut handle).map(|()| Self { handle, arrays: Mutex::default() })
+        // There is room for one pooled part.
+        let (mut handle, owners) = (std::ptr::null_mut(), Mutex::new(Vec::with_capacity(8)));
+        record!(py, recore_call_new(&mut handle)).map(|()| Self { handle, owners })
     }
 
-    fn add(&self, py: Python, kind: &str, table: &Table, keys: Array, matrix: Array) -> PyResult<()> {
-        let (add, access): (unsafe extern "C" fn(_, _, _, _, _, _) -> _, _) = match kind {
-            "read" => (sys::recore_call_add_read, Write),
-            "write" => (sys::recore_call_add_write, Read),
-            "update" => (sys::recore_call_add_update, Read),
-            "accumulate" => (sys::recore_call_add_accumulate, Read),
-            _ => return Err(PyValueError::new_err(format!("no such kind of call: {kind}"))),
-        };
-        let (keys, count) = self.keep(keys, Read)?;
-        let View { start, len, stride } = rows(&matrix, access)?;
-        self.arrays.lock().unwrap().push(matrix.unbind());
-        note!(py, add, self.handle, table.0, keys, count, start, len)?;
-        stride.map_or(Ok(()), |stride| note!(py, sys::recore_call_set_stride, self.handle, stride))
+    fn add(&self, py: Python, kind: &str, table: Py<Table>, keys: Array, matrix: Array) -> PyResult<()> {
+        let ((keys, count), call, handle) = (self.keep(keys, Read)?, self.handle, table.get().0);
+        let View { start, len, stride } = rows(&matrix, if kind == "read" { Write } else { Read })?;
+        self.owners.lock().unwrap().extend([matrix.into_any().unbind(), table.into_any()]);
+        match kind {
+            "read" => record!(py, recore_call_add_read(call, handle, keys, count, start, len)),
+            "write" => record!(py, recore_call_add_write(call, handle, keys, count, start, len)),
+            "update" => record!(py, recore_call_add_update(call, handle, keys, count, start, len)),
+            "accumulate" => record!(py, recore_call_add_accumulate(call, handle, keys, count, start, len)),
+            _ => Err(PyValueError::new_err(format!("no such kind of call: {kind}"))),
+        }?;
+        stride.map_or(Ok(()), |stride| record!(py, recore_call_set_stride(call, stride)))
     }
 
     fn set_bags(&self, py: Python, offsets: Array, pooling: u32) -> PyResult<()> {
         let (offsets, count) = self.keep(offsets, Read)?;
-        note!(py, sys::recore_call_set_bags, self.handle, offsets, count, pooling)
+        record!(py, recore_call_set_bags(self.handle, offsets, count, pooling))
     }
 
     fn set_weights(&self, py: Python, weights: Array) -> PyResult<()> {
         let (weights, count) = self.keep(weights, Read)?;
-        note!(py, sys::recore_call_set_weights, self.handle, weights, count)
+        record!(py, recore_call_set_weights(self.handle, weights, count))
     }
 
     fn set_padding(&self, py: Python, key: u64) -> PyResult<()> {
-        note!(py, sys::recore_call_set_padding, self.handle, key)
+        record!(py, recore_call_set_padding(self.handle, key))
     }
 
     fn set_missing_zeros(&self, py: Python) -> PyResult<()> {
-        note!(py, sys::recore_call_set_missing_zeros, self.handle)
+        record!(py, recore_call_set_missing_zeros(self.handle))
     }
 
     fn set_found(&self, py: Python, found: Array) -> PyResult<()> {
         let (found, len) = self.keep(found, Write)?;
-        note!(py, sys::recore_call_set_found, self.handle, found, len)
+        record!(py, recore_call_set_found(self.handle, found, len))
     }
 
     fn set_state_out(&self, py: Python, state: Array) -> PyResult<()> {
         let (state, len) = self.keep(state, Write)?;
-        note!(py, sys::recore_call_set_state_out, self.handle, state, len)
+        record!(py, recore_call_set_state_out(self.handle, state, len))
     }
 
     fn set_state_in(&self, py: Python, state: Array) -> PyResult<()> {
         let (state, len) = self.keep(state, Read)?;
-        note!(py, sys::recore_call_set_state_in, self.handle, state, len)
+        record!(py, recore_call_set_state_in(self.handle, state, len))
     }
 
     fn run(&self, py: Python) -> PyResult<()> {
@@ -93,7 +98,7 @@ impl Call {
 
     fn start(this: Py<Self>, py: Python) -> PyResult<Future> {
         let handle = call!(py, fetch recore_call_start(this.get().handle))?;
-        Ok(Future::borrowing(handle, this.into_any()))
+        Ok(Future(handle, Some(this.into_any())))
     }
 }
 
@@ -104,38 +109,16 @@ impl Drop for Call {
     }
 }
 
-#[pyclass(frozen, module = "recore._native")]
-pub struct Future {
-    handle: Ptr<sys::Future>,
-    _owner: Option<Py<PyAny>>,
-}
-
-impl Future {
-    /// For work that uses no array.
-    pub fn detached(handle: Ptr<sys::Future>) -> Self {
-        Self { handle, _owner: None }
-    }
-
-    /// For work that uses memory which `owner` keeps alive.
-    pub fn borrowing(handle: Ptr<sys::Future>, owner: Py<PyAny>) -> Self {
-        Self { handle, _owner: Some(owner) }
-    }
-}
+// The second field keeps alive any memory that the work uses. Freeing the handle waits for that work.
+handle!(Future(recore_future, Option<Py<PyAny>>), recore_future_free);
 
 #[pymethods]
 impl Future {
     fn done(&self, py: Python) -> PyResult<bool> {
-        call!(py, fetch recore_future_done(self.handle))
+        call!(py, fetch recore_future_done(self.0))
     }
 
     fn wait(&self, py: Python, seconds: f64) -> PyResult<()> {
-        call!(py, recore_future_wait(self.handle, seconds))
-    }
-}
-
-impl Drop for Future {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours. This waits for work that uses the owner, before the owner is let go.
-        Python::attach(|py| py.detach(|| unsafe { sys::recore_future_free(self.handle) }));
+        call!(py, recore_future_wait(self.0, seconds))
     }
 }

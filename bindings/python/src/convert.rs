@@ -1,16 +1,15 @@
 //! Arrays, text and statuses, between Python and C.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, c_char};
 
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, PyArrayObject_fields};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
-use crate::sys::{self, Ptr, Status};
+use crate::sys::{self, RECORE_INVALID_ARGUMENT, RECORE_OK, recore_status as Status};
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
-
-const INVALID_ARGUMENT: Status = 1;
 
 fn error(py: Python, status: Status, message: &str) -> PyErr {
     let made =
@@ -19,7 +18,7 @@ fn error(py: Python, status: Status, message: &str) -> PyErr {
 }
 
 pub fn check(py: Python, status: Status) -> PyResult<()> {
-    if status == 0 {
+    if status == RECORE_OK {
         return Ok(());
     }
     // SAFETY: it is never null, and stays valid until this thread's next call; it is copied first.
@@ -28,28 +27,50 @@ pub fn check(py: Python, status: Status) -> PyResult<()> {
 }
 
 /// Makes a call without the GIL, and returns what it wrote to its last argument.
-pub fn fetch<T: Default + Send>(py: Python, call: impl FnOnce(&mut T) -> Status + Send) -> PyResult<T> {
+///
+/// # Safety
+/// `call` uses no Python object.
+pub unsafe fn fetch<T: Default>(py: Python, call: impl FnOnce(&mut T) -> Status) -> PyResult<T> {
+    struct Detached<F>(F);
+    // SAFETY: it stays on this thread. `detach` asks for `Send` only in order to keep Python objects out.
+    unsafe impl<F> Send for Detached<F> {}
+
     let mut value = T::default();
-    check(py, py.detach(|| call(&mut value))).map(|()| value)
+    let call = Detached(|| call(&mut value));
+    check(py, py.detach(move || { call }.0())).map(|()| value)
 }
 
-pub fn fetch_text(py: Python, call: impl FnOnce(&mut Ptr<c_char>) -> Status + Send) -> PyResult<String> {
-    let text = fetch(py, call)?;
-    // SAFETY: the call succeeded, so this is text that we own, and free once it is copied.
+/// # Safety
+/// As for `fetch`. If `call` succeeds, it has written text for `recore_text_free`.
+pub unsafe fn fetch_text(py: Python, call: impl FnOnce(&mut *mut c_char) -> Status) -> PyResult<String> {
+    // SAFETY: as the caller promises. The text is copied before it is freed.
     unsafe {
-        let copy = CStr::from_ptr(text.0).to_string_lossy().into_owned();
+        let text = fetch(py, call)?;
+        let copy = CStr::from_ptr(text).to_string_lossy().into_owned();
         sys::recore_text_free(text);
         Ok(copy)
     }
 }
 
-pub fn text(owner: &CString) -> Ptr<c_char> {
-    Ptr::new(owner.as_ptr())
+/// # Safety
+/// As for `fetch`. If `call` succeeds, it has written a handle for `recore_bytes_free`.
+pub unsafe fn fetch_bytes<'py>(
+    py: Python<'py>,
+    call: impl FnOnce(&mut *mut sys::recore_bytes) -> Status,
+) -> PyResult<Bound<'py, PyBytes>> {
+    // SAFETY: as the caller promises. The bytes are copied before they are freed.
+    unsafe {
+        let (handle, mut data, mut len) = (fetch(py, call)?, std::ptr::null(), 0);
+        let status = check(py, sys::recore_bytes_data(handle, &mut data, &mut len));
+        let copy = status.map(|()| PyBytes::new(py, std::slice::from_raw_parts(data, len)));
+        sys::recore_bytes_free(handle);
+        copy
+    }
 }
 
 /// An array's memory, valid while the array lives. `stride` is set for rows with gaps between them.
 pub struct View<T> {
-    pub start: Ptr<T>,
+    pub start: *mut T,
     pub len: usize,
     pub stride: Option<usize>,
 }
@@ -80,14 +101,14 @@ pub fn rows<T>(array: &Array, access: Access) -> PyResult<View<T>> {
         }
         _ => None,
     };
-    let (len, stride) =
-        layout.ok_or_else(|| error(array.py(), INVALID_ARGUMENT, "an array's layout is not usable"))?;
-    Ok(View { start: Ptr::new(data.cast()), len, stride })
+    let (len, stride) = layout
+        .ok_or_else(|| error(array.py(), RECORE_INVALID_ARGUMENT, "an array's layout is not usable"))?;
+    Ok(View { start: data.cast(), len, stride })
 }
 
-pub fn packed<T>(array: &Array, access: Access) -> PyResult<(Ptr<T>, usize)> {
+pub fn packed<T>(array: &Array, access: Access) -> PyResult<(*mut T, usize)> {
     match rows(array, access)? {
         View { start, len, stride: None } => Ok((start, len)),
-        _ => Err(error(array.py(), INVALID_ARGUMENT, "an array is not contiguous")),
+        _ => Err(error(array.py(), RECORE_INVALID_ARGUMENT, "an array is not contiguous")),
     }
 }

@@ -1,40 +1,41 @@
 //! `recore._native`: the C ABI, one to one, with the GIL released. The `recore` package is its only user.
 #![allow(unsafe_code)]
 
-/// Calls the C ABI without the GIL. After `fetch` or `fetch_text`, returns its last, omitted, argument.
+/// Calls the C ABI without the GIL. After `fetch`, `fetch_text` or `fetch_bytes`, it returns the last
+/// argument, which is omitted.
 ///
 /// SAFETY, for every use: each handle is owned by a Python object that the method borrows, and each
-/// pointer and length come from `convert`, for an argument that outlives the call.
+/// pointer and length are those of an argument that outlives the call.
 macro_rules! call {
     ($py:expr, $function:ident($($argument:expr),* $(,)?)) => {
         // SAFETY: see the macro.
-        $crate::convert::check($py, $py.detach(|| unsafe { $crate::sys::$function($($argument),*) }))
+        unsafe { $crate::convert::fetch($py, |(): &mut ()| $crate::sys::$function($($argument),*)) }
     };
     ($py:expr, $fetch:ident $function:ident($($argument:expr),* $(,)?)) => {
         // SAFETY: see the macro.
-        $crate::convert::$fetch($py, |out| unsafe { $crate::sys::$function($($argument,)* out) })
+        unsafe { $crate::convert::$fetch($py, |out| $crate::sys::$function($($argument,)* out)) }
     };
 }
 
-/// Declares a Python class that owns a handle. If freeing it `may_wait`, for a save, other threads go on.
+/// Declares a Python class that owns a handle. Its second field, if any, is dropped after the handle is freed.
+///
+/// Freeing can save a store, or wait for a peer that is a thread of this interpreter, so it releases the GIL.
 macro_rules! handle {
-    ($name:ident, $free:ident) => {
-        handle!($name, $free, |free: &(dyn Fn() + Sync)| free());
-    };
-    ($name:ident, $free:ident, may_wait) => {
-        handle!($name, $free, |free: &(dyn Fn() + Sync)| {
-            Python::try_attach(|py| py.detach(free)).unwrap_or_else(free)
-        });
-    };
-    ($name:ident, $free:ident, $run:expr) => {
+    ($name:ident($type:ident $(, $owner:ty)?), $free:ident) => {
         #[pyclass(frozen, module = "recore._native")]
-        pub struct $name(pub $crate::sys::Ptr<$crate::sys::$name>);
+        pub struct $name(pub *mut $crate::sys::$type $(, #[allow(dead_code)] pub $owner)?);
+
+        // SAFETY: the header lets threads share handles.
+        unsafe impl Send for $name {}
+        // SAFETY: likewise.
+        unsafe impl Sync for $name {}
 
         impl Drop for $name {
             fn drop(&mut self) {
+                let this = &*self;
                 // SAFETY: the handle is ours, and no method can be running.
-                let free = || unsafe { $crate::sys::$free(self.0) };
-                $run(&free)
+                let free = move || unsafe { $crate::sys::$free({ this }.0) };
+                Python::try_attach(|py| py.detach(free)).unwrap_or_else(free);
             }
         }
     };

@@ -6,15 +6,13 @@ use std::sync::OnceLock;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::convert::text;
-
-handle!(Server, recore_server_free, may_wait);
+handle!(Server(recore_server), recore_server_free);
 
 #[pymethods]
 impl Server {
     #[new]
     fn new(py: Python, options: CString) -> PyResult<Self> {
-        call!(py, fetch recore_server_start(text(&options))).map(Self)
+        call!(py, fetch recore_server_start(options.as_ptr())).map(Self)
     }
 
     fn address(&self, py: Python) -> PyResult<String> {
@@ -28,7 +26,7 @@ impl Server {
 
 #[pyfunction]
 pub fn reshard(py: Python, options: CString) -> PyResult<String> {
-    call!(py, fetch_text recore_reshard(text(&options)))
+    call!(py, fetch_text recore_reshard(options.as_ptr()))
 }
 
 /// `getsignal` and `default_int_handler`, in the forms that run no Python code.
@@ -38,7 +36,7 @@ pub fn let_ctrl_c_end_waits(py: Python) -> PyResult<()> {
     let signal = py.import("_signal")?;
     _ = SIGNAL.set((signal.getattr("getsignal")?.unbind(), signal.getattr("default_int_handler")?.unbind()));
     // SAFETY: it is a function of this module, which Python never unloads. A program that has its own keeps it.
-    unsafe { crate::sys::recore_set_interrupt(is_interrupted) };
+    unsafe { crate::sys::recore_set_interrupt(Some(is_interrupted)) };
     Ok(())
 }
 

@@ -5,27 +5,25 @@ use std::ffi::CString;
 use pyo3::prelude::*;
 
 use crate::call::Future;
-use crate::convert::text;
-use crate::sys::Ptr;
 use crate::table::Table;
 
-handle!(Store, recore_store_free, may_wait);
+handle!(Store(recore_store), recore_store_free);
 
 #[pymethods]
 impl Store {
     #[staticmethod]
     fn open(py: Python, options: CString) -> PyResult<Self> {
-        call!(py, fetch recore_store_open(text(&options))).map(Self)
+        call!(py, fetch recore_store_open(options.as_ptr())).map(Self)
     }
 
     #[staticmethod]
     fn connect(py: Python, options: CString) -> PyResult<Self> {
-        call!(py, fetch recore_store_connect(text(&options))).map(Self)
+        call!(py, fetch recore_store_connect(options.as_ptr())).map(Self)
     }
 
     #[staticmethod]
     fn find(py: Python, name: CString) -> PyResult<Self> {
-        call!(py, fetch recore_store_find(text(&name))).map(Self)
+        call!(py, fetch recore_store_find(name.as_ptr())).map(Self)
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
@@ -41,9 +39,9 @@ impl Store {
     }
 
     fn checkpoint_start(&self, py: Python, label: CString) -> PyResult<(Future, String)> {
-        let mut future = Ptr::default();
-        let json = call!(py, fetch_text recore_store_checkpoint_start(self.0, text(&label), &mut future))?;
-        Ok((Future::detached(future), json))
+        let mut future = std::ptr::null_mut();
+        let json = call!(py, fetch_text recore_store_checkpoint_start(self.0, label.as_ptr(), &mut future))?;
+        Ok((Future(future, None), json))
     }
 
     fn checkpoints(&self, py: Python) -> PyResult<String> {
@@ -55,7 +53,7 @@ impl Store {
     }
 
     fn rollback(&self, py: Python, checkpoint: CString) -> PyResult<()> {
-        call!(py, recore_store_rollback(self.0, text(&checkpoint)))
+        call!(py, recore_store_rollback(self.0, checkpoint.as_ptr()))
     }
 
     fn refresh(&self, py: Python) -> PyResult<bool> {
@@ -63,11 +61,11 @@ impl Store {
     }
 
     fn drop_checkpoint(&self, py: Python, checkpoint: CString) -> PyResult<()> {
-        call!(py, recore_store_drop_checkpoint(self.0, text(&checkpoint)))
+        call!(py, recore_store_drop_checkpoint(self.0, checkpoint.as_ptr()))
     }
 
     fn copy_checkpoint(&self, py: Python, path: CString, checkpoint: CString) -> PyResult<()> {
-        call!(py, recore_store_copy_checkpoint(self.0, text(&path), text(&checkpoint)))
+        call!(py, recore_store_copy_checkpoint(self.0, path.as_ptr(), checkpoint.as_ptr()))
     }
 
     fn compact(&self, py: Python) -> PyResult<()> {
@@ -86,16 +84,16 @@ impl Store {
         settings: CString,
         exist_ok: bool,
     ) -> PyResult<Table> {
-        call!(py, fetch recore_store_create_table(self.0, text(&name), width, text(&settings), exist_ok))
+        call!(py, fetch recore_store_create_table(self.0, name.as_ptr(), width, settings.as_ptr(), exist_ok))
             .map(Table)
     }
 
     fn table(&self, py: Python, name: CString) -> PyResult<Table> {
-        call!(py, fetch recore_store_table(self.0, text(&name))).map(Table)
+        call!(py, fetch recore_store_table(self.0, name.as_ptr())).map(Table)
     }
 
     fn drop_table(&self, py: Python, name: CString) -> PyResult<()> {
-        call!(py, recore_store_drop_table(self.0, text(&name)))
+        call!(py, recore_store_drop_table(self.0, name.as_ptr()))
     }
 }
 
@@ -106,5 +104,5 @@ pub fn prepare_exit(py: Python) -> PyResult<()> {
 
 #[pyfunction]
 pub fn list_checkpoints(py: Python, path: CString) -> PyResult<String> {
-    call!(py, fetch_text recore_list_checkpoints(text(&path)))
+    call!(py, fetch_text recore_list_checkpoints(path.as_ptr()))
 }

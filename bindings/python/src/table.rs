@@ -5,11 +5,11 @@ use std::ffi::CString;
 use pyo3::prelude::*;
 
 use crate::convert::Access::{Read, Write};
-use crate::convert::{Array, packed, text};
-use crate::sys::{self, Ptr};
+use crate::convert::{Array, packed};
+use crate::sys;
 
-handle!(Table, recore_table_free, may_wait);
-handle!(Scan, recore_scan_free);
+handle!(Table(recore_table), recore_table_free);
+handle!(Scan(recore_scan), recore_scan_free);
 
 #[pymethods]
 impl Table {
@@ -30,11 +30,11 @@ impl Table {
     }
 
     fn configure(&self, py: Python, settings: CString) -> PyResult<()> {
-        call!(py, recore_table_configure(self.0, text(&settings)))
+        call!(py, recore_table_configure(self.0, settings.as_ptr()))
     }
 
     fn offer(&self, py: Python, offer: CString) -> PyResult<bool> {
-        call!(py, fetch recore_table_offer(self.0, text(&offer)))
+        call!(py, fetch recore_table_offer(self.0, offer.as_ptr()))
     }
 
     fn schedule_lr(&self, py: Python, lr: f64, unscaled: f64, starts: bool) -> PyResult<()> {
@@ -102,18 +102,23 @@ impl Scan {
     }
 }
 
-/// Several tables, for the calls on gathered gradients.
+/// Several tables, for the calls on pending gradients.
 #[pyclass(frozen, module = "recore._native")]
 pub struct Tables {
-    handles: Vec<Ptr<sys::Table>>,
+    handles: Vec<*const sys::recore_table>,
     _owners: Vec<Py<Table>>,
 }
+
+// SAFETY: the header lets threads share handles.
+unsafe impl Send for Tables {}
+// SAFETY: likewise.
+unsafe impl Sync for Tables {}
 
 #[pymethods]
 impl Tables {
     #[new]
     fn new(tables: Vec<Py<Table>>) -> Self {
-        Self { handles: tables.iter().map(|table| table.get().0).collect(), _owners: tables }
+        Self { handles: tables.iter().map(|table| table.get().0.cast_const()).collect(), _owners: tables }
     }
 
     fn step(&self, py: Python) -> PyResult<()> {

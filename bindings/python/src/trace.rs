@@ -4,11 +4,9 @@ use std::ffi::CString;
 
 use pyo3::prelude::*;
 
-use crate::convert::text;
-
 #[pyfunction]
 pub fn trace_start(py: Python, options: CString) -> PyResult<()> {
-    call!(py, recore_trace_start(text(&options)))
+    call!(py, recore_trace_start(options.as_ptr()))
 }
 
 #[pyfunction]

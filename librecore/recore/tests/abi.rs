@@ -31,7 +31,7 @@ fn generated_header() -> &'static str {
             "store.rs",
             "table.rs",
             "settings.rs",
-            "part.rs",
+            "args.rs",
             "call.rs",
             "gradients.rs",
             "checkpoint.rs",
@@ -75,35 +75,11 @@ fn header_is_current() {
     );
 }
 
-/// Each parameter of the function, as "pointer" or as its C type.
-fn parameters<'a>(source: &'a str, function: &str, kind: fn(&'a str) -> &'a str) -> Vec<&'a str> {
-    let declared =
-        source.lines().position(|line| !line.starts_with("//") && line.contains(&format!("{function}(")));
-    let start: usize = source.lines().take(declared.expect(function)).map(|line| line.len() + 1).sum();
-    let list = source[start..].split(['(', ')']).nth(1).unwrap();
-    list.split(',').map(str::trim).filter(|it| !matches!(*it, "" | "void")).map(kind).collect()
-}
-
 #[test]
 fn pythons_declarations_match_the_header() {
-    let python = fs::read_to_string(Path::new(CRATE).join("../../bindings/python/src/sys.rs")).unwrap();
-    let functions: Vec<_> =
-        python.split("pub fn recore_").skip(1).map(|it| it.split('(').next().unwrap()).collect();
-    assert!(functions.len() > 50);
-    for function in functions.iter().filter(|it| **it != "set_interrupt").map(|it| format!("recore_{it}")) {
-        let in_c =
-            |it: &'static str| if it.contains('*') { "pointer" } else { it.split(' ').next().unwrap() };
-        let ours = parameters(&python, &function, |it| match it.rsplit(' ').next().unwrap() {
-            _ if it.contains('&') => "pointer",
-            "usize" => "size_t",
-            "u32" => "uint32_t",
-            "u64" => "uint64_t",
-            "f64" => "double",
-            "bool" => "bool",
-            _ => "pointer",
-        });
-        assert_eq!(ours, parameters(generated_header(), &function, in_c), "{function}");
-    }
+    let output =
+        Command::new(Path::new(CRATE).join("../../scripts/bindgen")).arg("--check").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[test]
