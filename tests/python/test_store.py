@@ -235,6 +235,31 @@ def test_a_wait_can_time_out_and_calls_release_the_gil():
     assert ticks > 10 and future.result().shape == (1, 1024)
 
 
+@pytest.mark.parametrize("last", ["scan", "call"])
+def test_freeing_a_stores_last_handle_saves_it_without_the_gil(python, tmp_path, last):
+    result = python(f"""
+import json, sys, threading, time, numpy as np
+from recore import _native
+store = _native.Store.open(json.dumps(dict(path={str(tmp_path / "store")!r})))
+table, call = store.create_table("t", 64, "{{}}", False), _native.Call()
+call.add("write", table, np.arange(100_000), np.ones((100_000, 64), "f"))
+call.run()
+scan, ticks = table.scan(), []
+last = {last}
+del store, table, call, scan
+def tick():
+    while True:
+        ticks.append(time.sleep(0.001))
+sys.setswitchinterval(1000)
+threading.Thread(target=tick, daemon=True).start()
+ticks.clear()
+del last
+print(len(ticks) > 0)
+""")
+    assert result.stdout == "True\n", result.stderr
+    assert len(recore.open(tmp_path / "store", read_only=True).table("t")) == 100_000
+
+
 def test_a_forked_child_is_refused_and_can_open_its_own(python):
     result = python("""
 import os, threading, numpy as np, recore

@@ -116,7 +116,7 @@ def test_a_profile_is_a_flame_graph_and_fails_no_call(used, transport):
             assert table.read(np.random.randint(2, 50_000, 5000)).all()
     status, picture = profile.result()
     titles = [title.text for title in ElementTree.fromstring(picture).iterfind(".//{*}title")]
-    assert status == 200 and any("recore_engine::lookup" in title for title in titles)
+    assert status == 200 and any("recore_engine::ops::read" in title for title in titles)
 
 
 def test_a_server_that_lost_updates_is_unhealthy(used, serve, tmp_path):

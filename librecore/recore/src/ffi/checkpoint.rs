@@ -9,7 +9,7 @@ use super::call::{OwnedFuture, recore_future};
 use super::guard::guard;
 use super::pointers::{In, Out};
 use super::store::recore_store;
-use crate::store::{list_checkpoints, parse_label};
+use crate::store::checkpoints::{list_checkpoints, parse_label};
 
 /// Writes the store as it is now, between calls, and returns once that will outlast a crash. Other threads'
 /// calls go on meanwhile. `label` is a JSON object, which may give a "name" to keep it under, and "metadata":

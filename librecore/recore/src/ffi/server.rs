@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::guard::guard;
 use super::pointers::{In, Out, Owned, handle};
 use crate::server::HostedServer;
-use crate::store::CheckpointInfo;
+use crate::store::checkpoints::CheckpointInfo;
 
 /// A server of one shard, on threads of this process.
 pub struct recore_server;

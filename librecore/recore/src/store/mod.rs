@@ -1,12 +1,11 @@
 //! A store, whatever its backend: its name, and the order of the calls on it.
 
 mod call;
-mod checkpoints;
+pub mod checkpoints;
 mod offer;
 mod table;
 
 pub use call::{Call, try_map};
-pub use checkpoints::{CheckpointInfo, list_checkpoints, parse_label};
 pub use table::OpenTable;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
