@@ -5,28 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use recore_common::{Result, error, require};
+use recore_engine::JsonObject;
 use recore_transfer::Endpoint;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
-
-/// Options, by name.
-pub type JsonObject = Map<String, Value>;
+use serde_json::Value;
 
 const DEFAULT_TIMEOUT: f64 = 30.0;
 
-/// Takes one out. Null is the same as none.
+/// Removes and parses one. Null is the same as absent.
 pub fn take<T: DeserializeOwned>(options: &mut JsonObject, name: &str) -> Result<Option<T>> {
     serde_json::from_value(options.remove(name).unwrap_or_default())
         .map_err(|cause| error!(InvalidArgument, "bad {name}: {cause}"))
 }
 
-/// All that are left.
+/// Parses all that are left.
 pub fn rest<T: DeserializeOwned>(mut options: JsonObject) -> Result<T> {
     options.retain(|_, value| !value.is_null());
     serde_json::from_value(options.into()).map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))
 }
 
-/// Takes out the endpoint's options. `tokens` are those that it may have, each with its environment variable.
+/// Removes the endpoint's options. `tokens` are those that it may have, each with its environment variable.
 pub fn endpoint(options: &mut JsonObject, tokens: &[(&str, &str)]) -> Result<(Arc<Endpoint>, Duration)> {
     let shared = ["transport", "insecure", "timeout", "rdma", "tls"];
     let mut own: JsonObject = shared.iter().filter_map(|name| options.remove_entry(*name)).collect();

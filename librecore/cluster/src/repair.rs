@@ -1,17 +1,17 @@
-//! Repairs a store's directory, or one shard's, which then takes the damaged one's place.
+//! Repairs a store's directory, or one shard's, into a new directory that can replace it.
 
 use std::path::Path;
 
 use recore_common::{Result, bail, error, random, require};
 use recore_engine::{
-    Catalog, CheckpointReader, LocalDisk, PARTITIONS, Repair, Repaired, check_not_of_shards, shard_of,
+    CheckpointReader, LocalDisk, PARTITIONS, Repair, Repaired, check_not_of_shards, shard_of,
 };
 use serde::Serialize;
 
-use crate::notes::Notes;
+use crate::metadata::ShardMeta;
 
-/// So many keys in half of the partitions are no chance.
-const TELLING_KEYS: u32 = 64;
+/// If this many keys all lie in half of the partitions, they belong to one shard.
+const SIGNIFICANT_KEYS: u32 = 64;
 
 /// How to repair.
 #[derive(Clone, Copy, Default)]
@@ -43,37 +43,30 @@ pub struct Findings {
     pub tables: Vec<Repaired>,
 }
 
-/// Makes a new directory with all that is sound in `path`, which it leaves as it is.
+/// Makes a new directory with all that is intact in `path`, which it leaves as it is.
 pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findings> {
     check_not_of_shards(path)?;
     let mut repair = Repair::open(LocalDisk::new(path))?;
     let mut old_head = repair.old_head().filter(|_| repair.lost_manifests.is_empty());
-    match options.sibling.filter(|_| repair.is_catalog_lost) {
-        Some(sibling) => old_head = join(&mut repair, sibling)?,
-        None if repair.is_catalog_lost => {
-            require!(
-                partitions(&repair)?
-                    .is_none_or(|(first, last, keys)| keys < TELLING_KEYS || last - first >= PARTITIONS / 2),
-                "{} has lost its catalog, and has the keys of one shard; give --shard-of with another shard's directory",
-                path.display()
-            );
-        }
-        None => {}
+    if let Some(sibling) = options.sibling.filter(|_| repair.is_catalog_lost) {
+        old_head = join(&mut repair, sibling)?;
+    } else if repair.is_catalog_lost {
+        let is_unsharded = |(first, last, keys)| keys < SIGNIFICANT_KEYS || last - first >= PARTITIONS / 2;
+        require!(
+            partitions(&repair)?.is_none_or(is_unsharded),
+            "{} has lost its catalog, and has the keys of one shard; give --shard-of with another shard's directory",
+            path.display()
+        );
     }
-    let (head, catalog_is_lost) = (repair.catalog.head, repair.is_catalog_lost);
-    let (corrected_files, lost_checkpoints) = (repair.corrected_files(), repair.lost_checkpoints.clone());
-    let lost_manifests = repair.lost_manifests.clone();
-    let head_is_partial = repair.catalog.head().is_some_and(|it| it.is_partial);
-    let tables = repair.copy_to(LocalDisk::new(dest), options.restores_missing)?;
     Ok(Findings {
-        head,
+        head: repair.catalog.head,
         old_head,
-        catalog_is_lost,
-        corrected_files,
-        lost_checkpoints,
-        lost_manifests,
-        head_is_partial,
-        tables,
+        catalog_is_lost: repair.is_catalog_lost,
+        corrected_files: repair.corrected_files(),
+        lost_checkpoints: repair.lost_checkpoints.clone(),
+        lost_manifests: repair.lost_manifests.clone(),
+        head_is_partial: repair.catalog.head().is_some_and(|it| it.is_partial),
+        tables: repair.copy_to(LocalDisk::new(dest), options.restores_missing)?,
     })
 }
 
@@ -84,53 +77,48 @@ fn partitions(repair: &Repair) -> Result<Option<(usize, usize, u32)>> {
         let partition = shard_of(key, PARTITIONS);
         let (first, last, keys) = seen.get_or_insert((partition, partition, 0));
         (*first, *last, *keys) = (partition.min(*first), partition.max(*last), *keys + 1);
-        *keys < 64 * TELLING_KEYS
+        *keys < 64 * SIGNIFICANT_KEYS
     })?;
     Ok(seen)
 }
 
-/// Gives the directory its place in the sibling's store, and that store's list of checkpoints and head.
+/// Makes the directory a shard of the sibling's store, with that store's list of checkpoints and head.
 fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
-    let theirs = CheckpointReader::list(LocalDisk::new(sibling))?;
-    let other = Notes::of(&theirs)?.filter(|notes| notes.members.len() > 1);
-    let not_a_shard = || error!(InvalidArgument, "{} is no shard of a store", sibling.display());
-    let other = other.ok_or_else(not_a_shard)?;
+    let (theirs, name) = (CheckpointReader::list(LocalDisk::new(sibling))?, sibling.display());
+    let other = ShardMeta::of(&theirs)?.filter(|meta| meta.members.len() > 1);
+    let other = other.ok_or_else(|| error!(InvalidArgument, "{name} is no shard of a store"))?;
     let (count, own) = (other.members.len(), &repair.catalog);
-    let places = partitions(repair)?.map(|(first, last, _)| [first, last].map(|it| it * count / PARTITIONS));
-    let index = match places {
-        Some([first, last]) if first == last && first != other.place().index => first,
-        None if count == 2 => 1 - other.place().index,
-        _ => {
-            let why = format!("its keys are not those of any one shard beside {}", sibling.display());
-            bail!(InvalidArgument, "the directory has no place in that store: {why}");
-        }
+    let shards = partitions(repair)?.map(|(first, last, _)| [first, last].map(|it| it * count / PARTITIONS));
+    let index = match shards {
+        Some([first, last]) if first == last && first != other.shard_id().index => first,
+        None if count == 2 => 1 - other.shard_id().index,
+        _ => bail!(
+            InvalidArgument,
+            "the directory has no place in that store: its keys are not those of any one shard beside {name}"
+        ),
     };
     let is_listed = |uid: &str| theirs.checkpoints.iter().any(|it| it.uid == uid);
-    require!(
-        theirs.checkpoints.is_empty() || own.checkpoints.iter().any(|it| is_listed(&it.uid)),
-        "{} has none of the directory's checkpoints, so it is of another store",
-        sibling.display()
-    );
-    let (checkpoints, aside): (Vec<_>, Vec<_>) =
+    let is_same_store = theirs.checkpoints.is_empty() || own.checkpoints.iter().any(|it| is_listed(&it.uid));
+    require!(is_same_store, "{name} has none of the directory's checkpoints, so it is of another store");
+    let (checkpoints, prepared): (Vec<_>, Vec<_>) =
         own.checkpoints.iter().cloned().partition(|it| is_listed(&it.uid));
-    let save = aside.last().filter(|it| Some(it.id) > theirs.head);
-    let tally = save.and_then(|it| it.label.metadata.as_ref()?.get().parse().ok());
+    let save = prepared.last().filter(|it| Some(it.id) > theirs.head);
+    let digest = save.and_then(|it| it.label.metadata.as_ref()?.get().parse().ok());
     // Nothing says whether it was killed, so it must be recovered before it serves.
-    let notes = Notes {
+    let meta = ShardMeta {
         id: other.members[index],
         members: other.members.clone(),
         has_unsaved_changes: true,
-        tally: tally.unwrap_or_else(random),
-        resume: save.map(|it| it.uid.clone()),
+        digest: digest.unwrap_or_else(random),
+        shutdown_save: save.map(|it| it.uid.clone()),
         head: theirs.head().map(|it| it.uid.clone()),
         rollbacks: other.rollbacks.clone(),
-        ..Notes::new()
+        ..ShardMeta::new()
     };
     let head = checkpoints.iter().map(|it| it.id).rfind(|&id| Some(id) <= theirs.head);
     let head = head.or(checkpoints.last().map(|it| it.id));
-    let catalog: &mut Catalog = &mut repair.catalog;
-    (catalog.checkpoints, catalog.prepared, catalog.head, catalog.keep) =
-        (checkpoints, aside, head, theirs.keep);
-    catalog.shard = Some(notes.to_shard());
+    let catalog = &mut repair.catalog;
+    (catalog.checkpoints, catalog.prepared, catalog.head) = (checkpoints, prepared, head);
+    (catalog.keep, catalog.shard) = (theirs.keep, Some(meta.to_entry()));
     Ok(theirs.head)
 }

@@ -2,56 +2,55 @@
 
 use std::sync::Arc;
 
-use recore_common::{Result, bail, error};
+use recore_common::{Result, bail};
 use recore_engine::{
-    Applied, Backend, Catalog, Checkpoint, Checkpoints, Description, Disk, Exec, Label, Lookup, Mutation,
-    ScanCursor, Shards, TableHandle, TableMap, TableStats, TableWriter, pending_norm,
+    Applied, Backend, Catalog, Checkpoint, Checkpoints, Description, Disk, Exec, JsonObject, Label, Lookup,
+    Mutation, ScanCursor, Shards, TableHandle, TableMap, TableStats, TableWriter, check_mask,
 };
-use serde_json::{Map, Value};
 
 use super::Client;
-use crate::wire::{Alter, Ask, Kind, Listing};
+use super::control::{ClusterLock, checkpoints, stats};
+use crate::wire::{ControlRequest, Ddl, KeyPage, Kind, ShardStatus};
 
 impl Backend for Client {
     fn tables(&self) -> &TableMap {
-        &self.tables
+        self.schemas.tables()
     }
 
     fn exec(&self) -> &Exec {
-        &self.exec
+        self.data.exec()
     }
 
     fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
-        self.find(name)
+        self.schemas.open(name)
     }
 
     fn describe(&self, table: &TableHandle) -> Result<Description> {
-        self.refresh_table(table)
+        self.schemas.describe(table)
     }
 
     fn table_stats(&self, table: &TableHandle) -> Result<TableStats> {
-        self.call(|| {
-            table.check_alive()?;
-            let shards = self.ask_all(&mut self.lane(), &Ask::TableStats { table: table.name().into() })?;
-            Ok(self.total(table.name(), shards).expect("there is a shard"))
-        })
+        let request = ControlRequest::TableStats { table: table.name().into() };
+        let shards = self.call(|| table.check_alive().and_then(|()| self.cluster.request_all(&request)))?;
+        Ok(stats::of_table(self.tables(), table.name(), shards))
     }
 
-    fn stats(&self) -> Result<Map<String, Value>> {
-        self.store_stats()
+    fn stats(&self) -> Result<JsonObject> {
+        stats::of_store(&self.cluster, self.tables())
     }
 
     fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
-        self.call(|| self.read(parts))
+        self.call(|| self.data.read(parts))
     }
 
     fn contains(&self, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
-        self.call(|| self.read_keys(Kind::Contains, table, keys, found))
+        check_mask(found, keys.len())?;
+        self.call(|| self.data.probe(Kind::Contains, table, keys, found))
     }
 
     fn prefetch(&self, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()> {
-        let is_of_use = self.greetings().iter().any(|it| it.is_tiered);
-        self.call(|| self.read_keys(Kind::Prefetch, table, if is_of_use { keys } else { &[] }, &mut []))
+        let is_useful = self.cluster.membership().servers().iter().any(|it| it.is_tiered);
+        self.call(|| self.data.probe(Kind::Prefetch, table, if is_useful { keys } else { &[] }, &mut []))
     }
 
     fn list_keys(
@@ -60,48 +59,43 @@ impl Backend for Client {
         from: ScanCursor,
         keys: &mut Vec<u64>,
     ) -> Result<Option<ScanCursor>> {
-        self.call(|| {
-            table.check_alive()?;
-            let listing: Listing =
-                self.ask_one(&mut self.lane(), from.shard, &Ask::List { table: table.name().into(), from })?;
-            keys.extend(listing.keys);
-            let next_shard = || {
-                Some(from.shard + 1).filter(|shard| self.shards().contains(shard)).map(ScanCursor::of_shard)
-            };
-            Ok(listing.next.filter(|next| next.shard == from.shard).or_else(next_shard))
-        })
+        let request = ControlRequest::List { table: table.name().into(), from };
+        let fetch = || table.check_alive().and_then(|()| self.cluster.request(from.shard, &request));
+        let page: KeyPage = self.call(fetch)?;
+        keys.extend(page.keys);
+        let next_shard = self.cluster.shards().nth(from.shard + 1).map(ScanCursor::of_shard);
+        Ok(page.next.filter(|next| next.shard == from.shard).or(next_shard))
     }
 
     fn check_writable(&self) -> Result<()> {
-        if self.is_read_only() {
-            bail!(ReadOnly, "the token allows only reading, so the store cannot be changed");
-        }
-        Ok(())
+        self.cluster.membership().check_writable()
     }
 
     fn apply(&self, mutation: Mutation) -> Result<Applied> {
         if let Mutation::SetRate(table, lr) = mutation {
-            // The next step or checkpoint brings it to the servers.
+            // The next step or checkpoint takes it to the servers.
             return table.set_lr(lr).map(|_| Applied::default());
         }
         self.call(|| match mutation {
-            Mutation::Write(parts) => self.write_rows(&parts).map(Into::into),
-            Mutation::Update(parts) => self.take_steps(&parts).map(Into::into),
-            Mutation::Step { tables, keeps } => self.step_gathered(tables, keeps).map(Into::into),
-            Mutation::Delete(table, keys) => self.delete_rows(table, keys).map(Into::into),
+            Mutation::Write(parts) => self.data.write(&parts).map(Into::into),
+            Mutation::Update(parts) => self.data.update(&parts).map(Into::into),
+            Mutation::Step { tables, keeps } => self.data.step(tables, keeps).map(Into::into),
+            Mutation::Delete(table, keys) => self.data.delete(table, keys).map(Into::into),
             Mutation::Clear(table) => {
                 table.check_alive()?;
-                self.alter(&Alter::Clear { name: table.name().into() }).map(|_| table.clear_pending().into())
+                self.retry_log.submit_ddl(&Ddl::Clear { name: table.name().into() })?;
+                table.clear_pending();
+                Ok(Applied::default())
             }
             Mutation::SetSteps(table, steps) => {
-                table.set_steps(steps)?;
-                self.alter(&Alter::SetSteps { name: table.name().into(), steps }).map(|_| Applied::default())
+                let ddl = Ddl::SetSteps { name: table.name().into(), steps };
+                table.set_steps(steps).and_then(|()| self.retry_log.submit_ddl(&ddl)).map(|_| ().into())
             }
             Mutation::CreateTable { name, width, schema, exist_ok } => {
-                self.create(name, width, schema, exist_ok).map(Into::into)
+                self.schemas.create(Description::new(name, width, schema), exist_ok).map(Into::into)
             }
-            Mutation::Configure(table, edit) => self.reconfigure(table, Some(&edit)).map(Into::into),
-            Mutation::DropTable(name) => self.remove(name).map(Into::into),
+            Mutation::Configure(table, edit) => self.schemas.configure(table, Some(&edit)).map(Into::into),
+            Mutation::DropTable(name) => self.schemas.drop_table(name).map(Into::into),
             Mutation::SkipStep(_) | Mutation::SetRate(..) => {
                 bail!(InvalidArgument, "only a shard skips a step")
             }
@@ -110,12 +104,13 @@ impl Backend for Client {
 
     fn close(&self, saves: bool) -> Result<()> {
         if saves {
-            self.finish_all()?;
+            self.retry_log.finish_all()?;
             // Servers that have gone must not keep a client from closing.
-            _ = self.send_rates();
+            _ = self.schemas.sync_rates();
         }
-        self.tables.close();
-        self.disconnect();
+        self.tables().close();
+        self.retry_log.clear();
+        self.cluster.close();
         Ok(())
     }
 
@@ -130,49 +125,47 @@ impl Backend for Client {
 
 impl Shards for Client {
     fn client_id(&self) -> u64 {
-        self.id
+        self.cluster.client_id()
     }
 
     fn writers(&self, table: &TableHandle) -> Result<Vec<TableWriter>> {
-        let shards: Vec<Vec<TableWriter>> =
-            self.ask_all(&mut self.lane(), &Ask::Writers { table: table.name().into() })?;
-        Ok(shards.concat())
+        let request = ControlRequest::Writers { table: table.name().into() };
+        Ok(self.cluster.request_all::<Vec<TableWriter>>(&request)?.concat())
     }
 
-    fn poll_stats(&self) -> Vec<Map<String, Value>> {
-        self.poll_shards()
+    fn poll_stats(&self) -> Vec<JsonObject> {
+        self.cluster.poll_stats()
     }
 
     fn is_rank(&self) -> bool {
-        self.options.ranks.is_some()
+        self.cluster.rank().is_some()
     }
 
     fn gradient_norm(&self, tables: &[Arc<TableHandle>], order: f64) -> Result<f64> {
-        let scale = self.options.gradient_scale.unwrap_or(1.0).abs();
-        match self.options.ranks {
-            Some(_) => self.call(|| self.joint_norm(tables, order)),
-            None => pending_norm(&self.exec, tables, order).map(|norm| f64::from(norm as f32 * scale)),
+        match self.is_rank() {
+            true => self.call(|| self.data.group_norm(tables, order)),
+            false => self.data.local_norm(tables, order),
         }
     }
 
     fn check_finished(&self) -> Result<()> {
-        self.check_unfinished(|_| false)
+        self.retry_log.check_empty()
     }
 
     fn flush(&self) -> Result<()> {
         self.call(|| {
-            self.finish_all()?;
-            if self.loss().is_none() {
-                self.check_not_undone()?;
+            self.retry_log.finish_all()?;
+            if self.cluster.consistency().loss().is_none() {
+                self.cluster.consistency().check_not_undone()?;
             }
-            self.send_rates()
+            self.schemas.sync_rates()
         })
     }
 }
 
 impl Checkpoints for Client {
     fn check_can_take(&self) -> Result<()> {
-        self.check_directories().and(self.check_writable())
+        self.cluster.membership().check_can_checkpoint()
     }
 
     fn take(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
@@ -180,30 +173,42 @@ impl Checkpoints for Client {
     }
 
     fn catalog(&self) -> Result<Catalog> {
-        self.catalog()
+        checkpoints::catalog(&self.cluster)
     }
 
     fn current(&self) -> Result<Option<Checkpoint>> {
-        self.check_directories().map_or(Ok(None), |()| Ok(self.catalog()?.head().cloned()))
+        let has_checkpoints = self.cluster.membership().check_directories();
+        has_checkpoints.map_or(Ok(None), |()| Ok(self.catalog()?.head().cloned()))
     }
 
     fn roll_back(&self, which: &str) -> Result<()> {
-        self.roll_back_to(which)
+        self.check_can_take()?;
+        checkpoints::roll_back(&self.cluster, &self.retry_log, which)?;
+        self.schemas.reload()
     }
 
     fn refresh(&self) -> Result<bool> {
-        Err(error!(InvalidArgument, "a store on servers is always up to date, so it has nothing to refresh"))
+        bail!(InvalidArgument, "a store on servers is always up to date, so it has nothing to refresh")
     }
 
     fn remove(&self, which: &str) -> Result<()> {
-        self.drop_listed(which)
+        self.check_can_take()?;
+        let request = ControlRequest::DropCheckpoint { uid: self.catalog()?.find(which)?.uid.clone() };
+        ClusterLock::run(&self.cluster, |lock| lock.commit(&request))
     }
 
     fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
-        self.download(which, disk)
+        checkpoints::download(&self.cluster, which, disk)
     }
 
     fn compact(&self) -> Result<()> {
-        self.call(|| self.compact_shards())
+        self.call(|| {
+            self.check_can_take()?;
+            let shards: Vec<ShardStatus> = self.cluster.request_all(&ControlRequest::Status)?;
+            if shards.iter().any(|it| it.is_changed) {
+                self.take_checkpoint(Label::default(), &mut drop)?;
+            }
+            ClusterLock::run(&self.cluster, |lock| lock.all(&ControlRequest::Compact))
+        })
     }
 }

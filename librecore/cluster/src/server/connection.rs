@@ -1,7 +1,8 @@
-//! One client's requests, in order. A malformed one ends the connection, and nothing else.
+//! One client's requests, in order. A malformed one closes the connection, and affects nothing else.
 
-use std::sync::TryLockError;
+use std::collections::BTreeMap;
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{MutexGuard, TryLockError::Poisoned};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,23 +12,24 @@ use recore_engine::{Backend, Mutation, RecordKind, ScanCursor};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
-use super::checkpoints::{self, Lock, Steps};
-use super::ledger::Request;
-use super::staging::Body;
-use super::{Shared, rows};
+use super::participant::Participant;
+use super::request::{Body, MutationRequest};
+use super::rows;
+use super::shard::Shard;
+use super::shared::Shared;
 use crate::wire::{
-    self, Answer, Ask, Greeting, Header, Hello, Kind, Listing, MAX_FRAME_BYTES, Pieces, Traced, VERSION,
-    epoch_after, malformed,
+    self, BatchReply, ControlRequest, Header, Hello, HelloReply, KeyPage, Kind, MAX_FRAME_BYTES, RankId,
+    TableBatch, Traced, VERSION, epoch_after, malformed,
 };
 
-/// How long a client may be silent while all changes wait for it.
-const HOLD_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a client may be silent while all mutations wait for it.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
-const LONGEST_MEETING: Duration = Duration::from_secs(3600);
+const MAX_BARRIER_WAIT: Duration = Duration::from_secs(3600);
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
 /// A scan gets about this many keys at a time.
-const LISTED_KEYS: usize = 16 * 1024;
+const PAGE_KEYS: usize = 16 * 1024;
 
 const MAX_RANKS: u32 = 1 << 16;
 
@@ -35,67 +37,60 @@ pub struct Connection<'a> {
     server: &'a Shared,
     channel: Channel,
     hello: Hello,
-    /// The shard's, as the greeting gave it.
+    /// The shard's, as the `HelloReply` gave it.
     epoch: u64,
-    lock: Option<Lock<'a>>,
-    /// Its number among the watchers.
+    /// The participant is dropped first, while the catalog is still locked.
+    lock: Option<(Participant<'a>, MutexGuard<'a, ()>)>,
+    /// Its id among the watchers.
     watch: Option<u64>,
-    has_said_goodbye: bool,
+    /// Whether the session has said goodbye.
+    has_ended: bool,
     traced: Traced,
 }
 
+/// Any failure closes the connection.
 fn send(channel: &mut Channel, kind: Kind, body: &[u8], timeout: Duration) -> Result<()> {
-    wire::frames(kind, body).try_for_each(|frame| channel.send_from(&frame, Instant::now() + timeout))
+    let sent = wire::send(channel, kind, body, || Instant::now() + timeout);
+    sent.map_err(|cause| Error { status: Status::Disconnected, ..cause })
 }
 
-/// Tells a client, in answer to its hello, that there is no room. It waits for nothing.
-pub fn turn_away(mut channel: Channel, most: usize) {
+/// Tells a client, in answer to its hello, that the server is full. It does not wait.
+pub fn reject(mut channel: Channel, most: usize) {
     let cause = error!(Unavailable, "the server has {most} connections, and takes no more");
-    _ = send(&mut channel, Kind::Refused, &wire::to_json(&cause), Duration::ZERO);
+    _ = send(&mut channel, Kind::ErrorReply, &wire::to_json(&cause), Duration::ZERO);
 }
 
 impl<'a> Connection<'a> {
-    pub fn greet(server: &'a Shared, mut channel: Channel) -> Result<Self> {
+    pub fn accept(server: &'a Shared, mut channel: Channel) -> Result<Self> {
         let frame = channel.receive_owned(Instant::now() + server.timeout)?;
-        let (Kind::Ask, Ask::Hello(hello)) =
-            (Header::parse(&frame)?.0, wire::from_json(&frame[Header::BYTES..])?)
-        else {
-            return Err(malformed("hello"));
-        };
-        let (shard, notes) = (&server.shard, server.shard.notes());
+        let request = (Header::parse(&frame)?.0, wire::from_json(&frame[Header::BYTES..])?);
+        let (Kind::Control, ControlRequest::Hello(hello)) = request else { return Err(malformed("hello")) };
+        let (shard, meta) = (&server.shard, server.shard.meta());
         let (head, latest) = shard.head_and_latest();
-        let epoch = epoch_after(&notes.rollbacks);
-        let greeting = Greeting {
+        let epoch = epoch_after(&meta.rollbacks);
+        let reply = HelloReply {
             head,
             latest,
             version: VERSION,
-            id: notes.id,
-            members: notes.members,
-            incarnation: notes.incarnation,
+            id: meta.id,
+            members: meta.members,
+            incarnation: meta.incarnation,
             has_lost_updates: shard.check_consistent().is_err(),
-            knows_session: shard.ledger.arrive(hello.session, hello.finished),
+            knows_session: shard.sequencer.sessions(|it| it.connect(hello.session, hello.finished)),
             is_read_only: channel.is_read_only(),
             has_directory: shard.has_directory,
             is_tiered: shard.store.is_tiered(),
-            max_call_bytes: server.staging.max_call_bytes,
-            rollbacks: Some(notes.rollbacks),
-            applied: shard.ledger.applied(hello.session),
+            max_call_bytes: server.budget.max_call_bytes,
+            rollbacks: Some(meta.rollbacks),
+            applied: shard.sequencer.sessions(|it| it.applied(hello.session)),
             damage: shard.damage(),
-            start: shard.start.filter(|_| !shard.ledger.has_moved()),
+            start: shard.start.filter(|_| !shard.sequencer.sessions(|it| it.has_advanced())),
         };
-        shard.writers.arrive(hello.client());
-        let mut connection = Self {
-            server,
-            channel,
-            hello,
-            epoch,
-            lock: None,
-            watch: None,
-            has_said_goodbye: false,
-            traced: Traced::default(),
-        };
+        shard.writers.connect(hello.client());
+        let (lock, watch, traced) = (None, None, Traced::default());
+        let mut connection = Self { server, channel, hello, epoch, lock, watch, has_ended: false, traced };
         let checked = connection.check_hello();
-        connection.reply(checked.clone().map(|()| wire::to_json(&greeting)))?;
+        connection.reply(checked.clone().map(|()| wire::to_json(&reply)))?;
         checked.map(|()| connection)
     }
 
@@ -103,28 +98,25 @@ impl<'a> Connection<'a> {
         if !self.hello.versions.contains(&VERSION) {
             bail!(Unavailable, "the server has only version {VERSION} of the protocol");
         }
-        let is_possible =
-            |it: &wire::Seat| it.rank < it.size && it.size <= MAX_RANKS && it.group.len() <= 255;
+        let is_valid = |it: &RankId| it.rank < it.size && it.size <= MAX_RANKS && it.group.len() <= 255;
         require!(
-            self.hello.seat.as_ref().is_none_or(is_possible),
+            self.hello.rank.as_ref().is_none_or(is_valid),
             "a rank is less than its group's size, which is at most {MAX_RANKS}; a group's name has at most 255 bytes"
         );
         Ok(())
     }
 
     pub fn run(mut self) -> Result<()> {
-        while !self.has_said_goodbye {
-            let frame = self.channel.receive_owned(Instant::now() + self.patience())?;
+        while !self.has_ended {
+            let frame = self.channel.receive_owned(Instant::now() + self.read_timeout())?;
             match Header::parse(&frame)?.0 {
-                Kind::Working => {}
+                Kind::Heartbeat => {}
                 Kind::Trace => {
                     self.traced = bytemuck::try_pod_read_unaligned(&frame[Header::BYTES..])
                         .map_err(|_| malformed("trace"))?
                 }
-                kind @ (Kind::Read | Kind::Contains | Kind::Prefetch) => self.read(kind, &frame)?,
-                _ => self
-                    .receive_rest(frame)
-                    .and_then(|(kind, header, body)| self.answer(kind, header, body))?,
+                kind if kind.is_read() => self.read(kind, &frame)?,
+                _ => self.receive_rest(frame).and_then(|request| self.answer(request))?,
             }
         }
         Ok(())
@@ -133,15 +125,15 @@ impl<'a> Connection<'a> {
     /// All of a request must come within the timeout, since it holds memory that others may need.
     fn receive_rest(&mut self, mut frame: Frame) -> Result<(Kind, Header, Body)> {
         let (mut body, deadline) =
-            (Body::new(&self.server.staging), Instant::now() + self.patience().min(self.server.timeout));
+            (Body::new(&self.server.budget), Instant::now() + self.read_timeout().min(self.server.timeout));
         loop {
             let (kind, header) = Header::parse(&frame)?;
             body.push(frame);
             match kind {
-                Kind::More if !self.channel.is_read_only() && Instant::now() < deadline => {
+                Kind::Continuation if !self.channel.is_read_only() && Instant::now() < deadline => {
                     frame = self.channel.receive_owned(deadline)?
                 }
-                Kind::Ask | Kind::Write | Kind::Update | Kind::Delete | Kind::Norm | Kind::Alter => {
+                Kind::Control | Kind::Write | Kind::Update | Kind::Delete | Kind::Norm | Kind::Ddl => {
                     return Ok((kind, header, body));
                 }
                 _ => return Err(malformed("kind")),
@@ -149,10 +141,10 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Only a client that has nothing of the server's may be silent for long.
-    fn patience(&self) -> Duration {
+    /// Only a client that holds no lock may be silent for long.
+    fn read_timeout(&self) -> Duration {
         match &self.lock {
-            Some(lock) if lock.steps.is_holding => HOLD_TIMEOUT,
+            Some((participant, _)) if participant.is_paused() => PAUSE_TIMEOUT,
             Some(_) => self.server.timeout,
             None => IDLE_TIMEOUT,
         }
@@ -173,12 +165,12 @@ impl<'a> Connection<'a> {
         send(&mut self.channel, kind, body, self.server.timeout)
     }
 
-    /// The client meets a `Disconnected` as just that, and tries again.
+    /// A `Disconnected` is not sent: it closes the connection, and the client retries.
     fn reply(&mut self, result: Result<Vec<u8>>) -> Result<()> {
         match result {
-            Ok(body) => self.send(Kind::Done, &body),
+            Ok(body) => self.send(Kind::Reply, &body),
             Err(cause @ Error { status: Status::Disconnected, .. }) => Err(cause),
-            Err(cause) => self.send(Kind::Refused, &wire::to_json(&cause)),
+            Err(cause) => self.send(Kind::ErrorReply, &wire::to_json(&cause)),
         }
     }
 
@@ -188,39 +180,37 @@ impl<'a> Connection<'a> {
 
     fn read(&mut self, kind: Kind, frame: &Frame) -> Result<()> {
         self.check_epoch()?;
-        let pieces = Pieces::of(kind, frame).collect::<Result<Vec<_>>>()?;
-        let heads: Vec<_> = pieces.iter().map(|piece| piece.head).collect();
+        let batches = TableBatch::all(kind, frame).collect::<Result<Vec<_>>>()?;
+        let headers: Vec<_> = batches.iter().map(|batch| batch.header).collect();
         let (bytes, deadline) =
-            (Answer::frame_bytes(kind, heads.iter().copied()), Instant::now() + self.server.timeout);
+            (BatchReply::frame_bytes(kind, &headers), Instant::now() + self.server.timeout);
         if bytes > MAX_FRAME_BYTES {
             return Err(malformed("length"));
         }
         let (is_shared, context) = (self.channel.transport() == Transport::Shm, self.take_context());
         let reply = self.channel.reserve_frame(bytes, deadline)?;
-        Header::of(Kind::Done).write_to(reply);
-        let (server, answers) = (self.server, Answer::lay_out(kind, &heads, reply));
+        Header::of(Kind::Reply).write_to(reply);
+        let (server, mut replies) = (self.server, BatchReply::lay_out(kind, &headers, reply));
         match server.observe(kind.name(), context, |span, keys| {
-            *keys = rows::describe(&server.shard, span, pieces.iter().copied());
-            contain_panic(|| rows::read(&server.shard, kind, pieces, answers, is_shared))
+            *keys = rows::describe(&server.shard, span, batches.iter().copied());
+            contain_panic(|| rows::read(&server.shard, kind, &batches, &mut replies, is_shared))
         }) {
             Ok(()) => self.channel.send(Instant::now() + self.server.timeout),
             Err(cause) => self.reply(Err(cause)),
         }
     }
 
-    fn answer(&mut self, kind: Kind, Header { number, attempt, .. }: Header, body: Body) -> Result<()> {
+    fn answer(&mut self, (kind, Header { sequence, attempt, .. }, body): (Kind, Header, Body)) -> Result<()> {
         let (server, context) = (self.server, self.take_context());
         let result = match kind {
-            Kind::Ask => body.json().and_then(|json| self.ask(wire::from_json(&json)?)),
+            Kind::Control => body.json().and_then(|json| self.control(wire::from_json(&json)?)),
             _ => server.observe(kind.name(), context, |span, keys| {
-                let frames = body.frames().unwrap_or_default().iter().filter(|_| kind != Kind::Alter);
-                let pieces = frames.flat_map(|frame| Pieces::of(kind, frame).map_while(Result::ok));
-                *keys = rows::describe(&server.shard, span, pieces);
-                let (client, session) = (self.hello.client(), self.hello.session);
-                self.change(Request { epoch: self.epoch, client, session, number, attempt, kind, body })
+                *keys = rows::describe(&server.shard, span, body.batches(kind).flatten());
+                let (epoch, client, session) = (self.epoch, self.hello.client(), self.hello.session);
+                self.mutate(MutationRequest { epoch, client, session, sequence, attempt, kind, body })
             }),
         };
-        if self.has_said_goodbye { Ok(()) } else { self.reply(result) }
+        if self.has_ended { Ok(()) } else { self.reply(result) }
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -230,126 +220,102 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    fn change(&mut self, request: Request) -> Result<Vec<u8>> {
+    fn mutate(&mut self, request: MutationRequest) -> Result<Vec<u8>> {
         let shard = &self.server.shard;
         self.check_writable().and(shard.check_joined()).and(self.check_epoch())?;
         if self.lock.is_some() {
             return Err(malformed("order: it would wait for its own lock"));
         }
-        // Checked here, so that one rank's malformed frame ends no other's connection.
-        for frame in request.body.frames().unwrap_or_default().iter().filter(|_| request.kind != Kind::Alter)
-        {
-            Pieces::of(request.kind, frame).try_for_each(|piece| piece.map(drop))?;
-        }
+        // Checked here, so that one rank's malformed frame closes no other's connection.
         let kind = request.kind;
-        let seat = self.hello.seat.as_ref().filter(|_| matches!(request.kind, Kind::Update | Kind::Norm));
-        // A little less than the client's, so that it hears which ranks were late.
-        let patience = self.client_timeout().mul_f64(0.9).min(LONGEST_MEETING);
-        let result = shard.ledger.submit(request, seat, patience, |requests| rows::change(shard, requests));
-        if matches!(kind, Kind::Norm | Kind::Alter) || result.is_err() {
-            shard.note_if_saved();
+        request.body.batches(kind).try_for_each(|batch| batch.map(drop))?;
+        let rank = self.hello.rank.as_ref().filter(|_| kind.has_gradients());
+        // A little less than the client's, so that it learns which ranks were late.
+        let timeout = self.client_timeout().mul_f64(0.9).min(MAX_BARRIER_WAIT);
+        let result = shard.sequencer.submit(request, rank, timeout, |requests| rows::mutate(shard, requests));
+        if matches!(kind, Kind::Norm | Kind::Ddl) || result.is_err() {
+            shard.sync_digest_if_saved();
         }
         // One that a rollback has undone has no value.
         if kind == Kind::Norm {
             self.check_epoch()?;
         }
-        result.map(|number| number.to_le_bytes().into())
+        result.map(|value| value.to_le_bytes().into())
     }
 
-    fn ask(&mut self, ask: Ask) -> Result<Vec<u8>> {
+    fn control(&mut self, request: ControlRequest) -> Result<Vec<u8>> {
+        use ControlRequest::*;
         let shard = &self.server.shard;
-        // The holder of the lock makes the rollback, and a copy is of a checkpoint, which none changes.
-        if self.lock.is_none() && !matches!(ask, Ask::Goodbye | Ask::Export { .. }) {
+        // The lock's holder is the one that rolls back, and an export reads a checkpoint, which no rollback changes.
+        if self.lock.is_none() && !matches!(request, Goodbye | Export { .. }) {
             self.check_epoch()?;
         }
-        self.watch.take_if(|_| ask.ends_watch()).inspect(|&number| shard.watchers.remove(number));
-        match ask {
-            Ask::Hello(_) => Err(malformed("order")),
-            Ask::Goodbye => {
-                self.has_said_goodbye = true;
-                json(Ok(()))
+        self.watch.take_if(|_| request.ends_watch()).inspect(|&id| shard.watchers.remove(id));
+        match request {
+            Hello(_) => Err(malformed("order")),
+            Goodbye => {
+                self.has_ended = true;
+                json(())
             }
-            Ask::Join { members } => json(self.check_writable().and_then(|()| shard.join(members))),
-            Ask::Stats => json(shard.stats().map(|mut stats| {
-                stats.insert("max_call".into(), self.server.staging.max_call_bytes.into());
-                stats
-            })),
-            Ask::Status => json(Ok(shard.status())),
-            Ask::Describe { table: name, watches } => {
+            Join { members } => json(self.check_writable().and_then(|()| shard.join(members))?),
+            Stats => {
+                let mut stats = shard.stats()?;
+                stats.insert("max_call".into(), self.server.budget.max_call_bytes.into());
+                json(stats)
+            }
+            Status => json(shard.status()),
+            Describe { table, watches } => {
                 if watches {
                     shard.watchers.add(*self.watch.get_or_insert_with(random), self.channel.closer());
                 }
-                json(shard.check_undamaged().and_then(|()| {
-                    shard.store.tables().get(&name).map(|it| shard.store.describe(&it)).transpose()
-                }))
+                shard.check_undamaged()?;
+                json(shard.store.tables().get(&table).map(|it| shard.store.describe(&it)).transpose()?)
             }
-            Ask::Glance { if_just_started } => {
-                json(Ok(shard.check_consistent().ok().and_then(|()| shard.ledger.glance(if_just_started))))
+            Progress { if_just_started } => {
+                json(shard.check_consistent().ok().and_then(|()| shard.sequencer.progress(if_just_started)))
             }
-            Ask::TableStats { table: name } => {
-                json(shard.check_consistent().and_then(|()| shard.store.table_stats(&*shard.table(&name)?)))
+            TableStats { table } => {
+                shard.check_consistent()?;
+                json(shard.store.table_stats(&*shard.table(&table)?)?)
             }
-            Ask::Writers { table } => json(Ok(shard.writers.of(&table, shard.notes().place().index))),
-            Ask::List { table, from } => json(self.list(&table, from)),
-            Ask::SetRates { rates } => json(self.check_writable().and_then(|()| {
-                let tables =
-                    rates.iter().filter_map(|(name, &lr)| Some((shard.store.tables().get(name)?, lr)));
-                let mut stale = tables.filter(|(table, lr)| table.lr() != *lr);
-                stale.try_for_each(|(table, lr)| {
-                    shard
-                        .begin_change()
-                        .and_then(|()| shard.store.apply(Mutation::SetRate(&table, lr)).map(drop))
-                })
-            })),
-            Ask::DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid)).map(|snapshot| {
-                snapshot.tables().map(|table| table.description().clone()).collect::<Vec<_>>()
-            })),
-            Ask::Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
-            Ask::Lock => json(self.take_lock().and_then(|()| self.check_epoch()).map(|()| shard.status())),
-            Ask::Unlock => {
+            Writers { table } => json(shard.writers.of(&table, shard.index())),
+            List { table, from } => json(list_keys(shard, &table, from)?),
+            SetRates { rates } => json(self.check_writable().and_then(|()| set_rates(shard, &rates))?),
+            DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid))?.descriptions()),
+            Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
+            Lock => self.take_lock().and_then(|()| self.check_epoch()).and_then(|()| json(shard.status())),
+            Unlock => {
                 self.lock = None;
-                json(Ok(()))
+                json(())
             }
-            Ask::Follow { leader } => self.locked(|_| checkpoints::follow(shard, &leader)),
-            Ask::Hold => self.locked(|steps| steps.hold(shard)),
-            Ask::Cut { checkpoint, targets } => self.locked(|steps| steps.cut(shard, checkpoint, &targets)),
-            Ask::Await { uid } => self.locked(|steps| steps.await_saved(shard, &uid)),
-            Ask::Commit { uid } => self.locked(|_| checkpoints::commit(shard, &uid)),
-            Ask::Restage { from, checkpoint, tables } => {
-                self.locked(|_| checkpoints::restage(shard, from.as_deref(), checkpoint, tables))
+            Follow { leader } => self.locked(|it| it.follow(&leader)),
+            Pause => self.locked(|it| it.pause()),
+            Snapshot { checkpoint, targets } => self.locked(|it| it.snapshot(checkpoint, &targets)),
+            Await { uid } => self.locked(|it| it.await_prepared(&uid)),
+            Commit { uid } => self.locked(|it| it.commit(&uid)),
+            PrepareCopy { from, checkpoint, tables } => {
+                self.locked(|it| it.prepare_copy(from.as_deref(), checkpoint, tables))
             }
-            Ask::Keep { uid } => self.locked(|_| checkpoints::keep(shard, &uid)),
-            Ask::DropCheckpoint { uid } => self.locked(|_| checkpoints::drop_checkpoint(shard, &uid)),
-            Ask::PrepareRollBack => self.locked(|steps| steps.prepare_rollback(shard)),
-            Ask::RollBack { uid, undone, record } => {
-                self.locked(|steps| steps.roll_back(shard, uid.as_deref(), &undone, record))
+            Keep { uid } => self.locked(|it| it.keep(&uid)),
+            DropCheckpoint { uid } => self.locked(|it| it.drop_checkpoint(&uid)),
+            PrepareRollBack => self.locked(|it| it.prepare_rollback()),
+            RollBack { uid, undone, record } => {
+                self.locked(|it| it.roll_back(uid.as_deref(), &undone, record))
             }
-            Ask::Accept { gone, tally } => self.locked(|steps| steps.accept(shard, &gone, tally)),
-            Ask::DropLeftover { table } => self.locked(|steps| steps.drop_leftover(shard, &table)),
-            Ask::Verify { uid } => self.locked(|_| checkpoints::verify(shard, &uid)),
-            Ask::Compact => self.locked(|_| shard.store.checkpoints()?.compact()),
+            Accept { gone, digest } => self.locked(|it| it.accept(&gone, digest)),
+            DropLeftover { table } => self.locked(|it| it.drop_leftover(&table)),
+            Verify { uid } => self.locked(|it| it.verify(&uid)),
+            Compact => self.locked(|_| shard.store.checkpoints()?.compact()),
         }
-    }
-
-    fn list(&self, name: &str, from: ScanCursor) -> Result<Listing> {
-        let shard = &self.server.shard;
-        shard.check_consistent()?;
-        let (table, mut listing) = (shard.table(name)?, Listing { keys: Vec::new(), next: Some(from) });
-        while let Some(from) = listing.next.filter(|_| listing.keys.len() < LISTED_KEYS) {
-            listing.next = shard.store.list_keys(&table, from, &mut listing.keys)?;
-        }
-        Ok(listing)
     }
 
     fn export(&mut self, uid: &str, name: &str, kind: RecordKind) -> Result<()> {
-        let snapshot = self.server.shard.store.directory()?.reader(Some(uid))?;
-        let table = snapshot.tables().find(|table| table.description().name == name);
+        let reader = self.server.shard.store.directory()?.reader(Some(uid))?;
+        let table = reader.tables().find(|table| table.description().name == name);
         let Some(table) = table else { return Ok(()) };
         let at_once = (MAX_FRAME_BYTES - Header::BYTES) / kind.bytes(table.description());
         table.records(kind, |records| {
-            let sent =
-                records.chunks(at_once).try_for_each(|records| self.send(Kind::More, &records.concat()));
-            sent.map_err(|cause| error!(Disconnected, "{cause}"))
+            records.chunks(at_once).try_for_each(|records| self.send(Kind::Continuation, &records.concat()))
         })
     }
 
@@ -361,38 +327,32 @@ impl<'a> Connection<'a> {
         let (shard, mut last_beat) = (&self.server.shard, Instant::now());
         self.check_writable()?;
         while self.lock.is_none() {
-            match shard.turn.try_lock() {
-                Ok(turn) => self.lock = Some(Lock::new(shard, turn)),
-                Err(TryLockError::Poisoned(turn)) => self.lock = Some(Lock::new(shard, turn.into_inner())),
-                Err(TryLockError::WouldBlock) if last_beat.elapsed() < self.heartbeat() => {
-                    thread::sleep(LOCK_POLL)
-                }
-                Err(TryLockError::WouldBlock) => {
-                    self.send(Kind::Working, &[]).map_err(|cause| error!(Disconnected, "{cause}"))?;
-                    last_beat = Instant::now();
-                }
+            match shard.catalog_lock.try_lock() {
+                Ok(guard) => self.lock = Some((Participant::new(shard), guard)),
+                Err(Poisoned(guard)) => self.lock = Some((Participant::new(shard), guard.into_inner())),
+                Err(_) if last_beat.elapsed() < self.heartbeat() => thread::sleep(LOCK_POLL),
+                Err(_) => last_beat = self.send(Kind::Heartbeat, &[]).map(|()| Instant::now())?,
             }
         }
         Ok(())
     }
 
-    /// Work that needs the lock. It may be long, so the client hears now and then that it goes on.
+    /// Runs work that needs the lock. It may be long, so the client gets heartbeats meanwhile.
     fn locked<T: Serialize + Send>(
         &mut self,
-        work: impl FnOnce(&mut Steps) -> Result<T> + Send,
+        work: impl FnOnce(&mut Participant) -> Result<T> + Send,
     ) -> Result<Vec<u8>> {
         let (heartbeat, timeout) = (self.heartbeat(), self.server.timeout);
-        let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock has gone"))?;
-        let (steps, (done, outcome)) = (&mut lock.steps, channel());
+        let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock is not held"))?;
+        let (participant, (done, outcome)) = (&mut lock.0, channel());
         thread::scope(|scope| {
-            let work = move || _ = done.send(contain_panic(|| work(steps)));
+            let work = move || _ = done.send(contain_panic(|| work(participant)));
             let started = thread::Builder::new().name("recore-work".into()).spawn_scoped(scope, work);
             started.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
             loop {
                 match outcome.recv_timeout(heartbeat) {
-                    Ok(result) => return json(result),
-                    Err(RecvTimeoutError::Timeout) => send(&mut self.channel, Kind::Working, &[], timeout)
-                        .map_err(|cause| error!(Disconnected, "{cause}"))?,
+                    Ok(result) => return json(result?),
+                    Err(RecvTimeoutError::Timeout) => send(&mut self.channel, Kind::Heartbeat, &[], timeout)?,
                     Err(RecvTimeoutError::Disconnected) => unreachable!("the work sends its result"),
                 }
             }
@@ -400,14 +360,32 @@ impl<'a> Connection<'a> {
     }
 }
 
-fn json(result: Result<impl Serialize>) -> Result<Vec<u8>> {
-    result.map(|value| wire::to_json(&value))
-}
-
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        self.server.shard.ledger.leave(self.hello.session, self.has_said_goodbye);
-        self.server.shard.writers.leave(self.hello.client());
-        self.watch.inspect(|&number| self.server.shard.watchers.remove(number));
+        self.server.shard.sequencer.disconnect(self.hello.session, self.has_ended);
+        self.server.shard.writers.disconnect(self.hello.client());
+        self.watch.inspect(|&id| self.server.shard.watchers.remove(id));
     }
+}
+
+fn json(reply: impl Serialize) -> Result<Vec<u8>> {
+    Ok(wire::to_json(&reply))
+}
+
+fn list_keys(shard: &Shard, name: &str, from: ScanCursor) -> Result<KeyPage> {
+    shard.check_consistent()?;
+    let (table, mut page) = (shard.table(name)?, KeyPage { keys: Vec::new(), next: Some(from) });
+    while let Some(from) = page.next.filter(|_| page.keys.len() < PAGE_KEYS) {
+        page.next = shard.store.list_keys(&table, from, &mut page.keys)?;
+    }
+    Ok(page)
+}
+
+fn set_rates(shard: &Shard, rates: &BTreeMap<String, f64>) -> Result<()> {
+    for (name, &lr) in rates {
+        if let Some(table) = shard.store.tables().get(name).filter(|table| table.lr() != lr) {
+            shard.begin_mutation().and_then(|()| shard.store.apply(Mutation::SetRate(&table, lr)))?;
+        }
+    }
+    Ok(())
 }

@@ -9,46 +9,39 @@ use recore_common::{Result, require};
 use recore_engine::Backend;
 use recore_transfer::Endpoint;
 
-use super::staging::Charge;
-use super::{Server, Shared};
+use super::request::Charge;
+use super::shared::Shared;
 use crate::wire::Rollback;
 
 /// The whole store of a server that is its only shard.
 pub struct Frontend(Arc<Shared>);
 
-/// One of the server's places for connections.
+/// Counts as one of the server's connections until it is dropped.
 pub struct ConnectionPermit(Arc<Shared>);
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.0.guests.fetch_sub(1, Relaxed);
+        self.0.frontend_connections.fetch_sub(1, Relaxed);
     }
 }
 
-impl Server {
-    /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` puts
-    /// it at its head, which for a lone shard is the last that it saved.
-    pub fn frontend(&self, recovers: bool) -> Result<Frontend> {
-        let (shard, notes) = (&self.shared.shard, self.shared.shard.notes());
-        require!(
-            notes.members.len() < 2,
-            "the directory is only one of a store's {} shards",
-            notes.members.len()
-        );
-        shard.join(vec![notes.id])?;
+impl Frontend {
+    pub(super) fn new(shared: &Arc<Shared>, recovers: bool) -> Result<Self> {
+        let (shard, meta) = (&shared.shard, shared.shard.meta());
+        let count = meta.members.len();
+        require!(count < 2, "the directory is only one of a store's {count} shards");
+        shard.join(vec![meta.id])?;
         if recovers && shard.check_consistent().is_err() {
-            let _turn = shard.turn.lock().unwrap();
+            let _lock = shard.catalog_lock.lock().unwrap();
             shard.check_undamaged()?;
             let head = shard.catalog()?.head().cloned();
             let to = head.as_ref().map_or(0, |head| head.id);
             let record = Rollback { epoch: shard.epoch() + 1, to, by: String::new(), undid_nothing: false };
             shard.roll_back(head.as_ref().map(|head| head.uid.as_str()), Some(record))?;
         }
-        shard.check_consistent().map(|()| Frontend(self.shared.clone()))
+        shard.check_consistent().map(|()| Self(shared.clone()))
     }
-}
 
-impl Frontend {
     /// It has the tokens and certificates.
     pub fn endpoint(&self) -> &Endpoint {
         &self.0.endpoint
@@ -59,23 +52,24 @@ impl Frontend {
         self.0.timeout
     }
 
-    /// The only place whose files a client may name.
+    /// The only directory whose files a client may name.
     pub fn directory(&self) -> Option<&Path> {
         self.0.directory.as_deref().map(Path::new)
     }
 
-    /// `None` if it has all the connections that it takes.
+    /// `None` if the server is at `max_connections`.
     pub fn try_connect(&self) -> Option<ConnectionPermit> {
-        let (others, admitted) = (self.0.guests.fetch_add(1, Relaxed), ConnectionPermit(self.0.clone()));
-        (others + self.0.connections.lock().unwrap().len() < self.0.max_connections).then_some(admitted)
+        let others = self.0.frontend_connections.fetch_add(1, Relaxed);
+        let permit = ConnectionPermit(self.0.clone());
+        (others + self.0.connections.lock().unwrap().len() < self.0.max_connections).then_some(permit)
     }
 
-    /// For the bytes of one request or reply. A reader's take nothing from what writers share.
+    /// For the bytes of one request or reply. Readers have a budget of their own.
     pub fn charge(&self, is_read_only: bool) -> Charge {
-        Charge::new(if is_read_only { &self.0.readers_staging } else { &self.0.staging })
+        Charge::new(if is_read_only { &self.0.readers_budget } else { &self.0.budget })
     }
 
-    /// Has a request traced and counted. `serve` sets its number of keys.
+    /// Traces and counts a request. `serve` sets its number of keys.
     pub fn observe<T>(
         &self,
         operation: &'static str,
@@ -89,12 +83,12 @@ impl Frontend {
         let shard = &self.0.shard;
         let result = shard.check_consistent().and_then(|()| read(&shard.store));
         // A store that has closed meanwhile has no tables, which would pass for no rows.
-        shard.ledger.check_running().and(result)
+        shard.sequencer.check_running().and(result)
     }
 
-    /// A checkpoint holds all of the change, or none.
+    /// A checkpoint holds all of the mutation, or none of it.
     pub fn change(&self, change: impl FnOnce(&dyn Backend) -> Result<()>) -> Result<()> {
         let shard = &self.0.shard;
-        shard.ledger.run_unnumbered(|| shard.begin_change().and_then(|()| change(&shard.store)))
+        shard.sequencer.run_unsequenced(|| shard.begin_mutation().and_then(|()| change(&shard.store)))
     }
 }

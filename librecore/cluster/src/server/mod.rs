@@ -1,38 +1,37 @@
 //! A server: one shard, and a thread for each connection to it.
 
-mod checkpoints;
 mod connection;
 mod frontend;
-mod ledger;
-mod observe;
+mod participant;
+mod request;
 mod rows;
+mod sequencer;
 mod shard;
-mod staging;
+mod shared;
 mod watchers;
 mod writers;
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use recore_common::trace::MemoryGauge;
 use recore_common::{Error, Result, Status, contain_panic, require, spawn};
-use recore_engine::{Backend, parse_bytes};
-use recore_transfer::{Channel, Closer, Endpoint, Listener};
+use recore_engine::{Backend, JsonObject, parse_bytes};
+use recore_transfer::{Channel, Closer, Endpoint};
 use serde_json::Value;
 
-use crate::options::{self, JsonObject};
+use crate::options;
 use connection::Connection;
-use observe::Observer;
+use request::RequestBudget;
 use shard::Shard;
-use staging::Staging;
+use shared::{Observer, Shared};
 
 pub use frontend::{ConnectionPermit, Frontend};
-pub use observe::Served;
-pub use staging::Charge;
+pub use request::Charge;
+pub use shared::Served;
 
 const DEFAULT_MAX_CONNECTIONS: usize = 4096;
 const DEFAULT_MAX_CALL_BYTES: u64 = 1 << 30;
@@ -42,24 +41,7 @@ pub struct Server {
     shared: Arc<Shared>,
     /// `None` once it has stopped taking calls.
     acceptor: Mutex<Option<JoinHandle<()>>>,
-    watch: MemoryGauge,
-}
-
-struct Shared {
-    shard: Arc<Shard>,
-    directory: Option<String>,
-    endpoint: Arc<Endpoint>,
-    listener: Listener<Channel>,
-    staging: Arc<Staging>,
-    readers_staging: Arc<Staging>,
-    /// How long a client that others wait for may be silent, or leave a reply unread.
-    timeout: Duration,
-    max_connections: usize,
-    connections: Mutex<HashMap<u64, Closer>>,
-    has_fewer: Condvar,
-    /// The connections that speak other protocols.
-    guests: AtomicUsize,
-    observer: OnceLock<Observer>,
+    gauge: MemoryGauge,
 }
 
 impl Server {
@@ -71,7 +53,7 @@ impl Server {
         require!(max_connections > 0, "max_connections must be at least 1");
         let max_call =
             options::take::<Value>(&mut options, "max_call")?.map(|it| parse_bytes("max_call", &it));
-        let staging = Staging::new(max_call.transpose()?.unwrap_or(DEFAULT_MAX_CALL_BYTES));
+        let budget = RequestBudget::new(max_call.transpose()?.unwrap_or(DEFAULT_MAX_CALL_BYTES));
         let tokens = [("token", "RECORE_TOKEN"), ("read_token", "RECORE_READ_TOKEN")];
         let (endpoint, timeout) = options::endpoint(&mut options, &tokens)?;
         let known = ["path", "memory", "threads", "keep", "index"];
@@ -84,26 +66,26 @@ impl Server {
             directory: options.get("path").and_then(Value::as_str).map(Into::into),
             shard: Arc::new(Shard::open(options::rest(options)?)?),
             endpoint,
-            guests: 0.into(),
+            frontend_connections: 0.into(),
             observer: OnceLock::new(),
             listener,
-            readers_staging: Staging::new(staging.max_call_bytes),
-            staging,
+            readers_budget: RequestBudget::new(budget.max_call_bytes),
+            budget,
             timeout,
             max_connections,
             connections: Mutex::default(),
-            has_fewer: Condvar::new(),
+            connection_ended: Condvar::new(),
         });
         let accepting = shared.clone();
-        let acceptor = spawn("recore-accept", move || accepting.accept())?;
+        let acceptor = spawn("recore-accept", move || accept(&accepting))?;
         let (shard, address) = (shared.shard.clone(), shared.listener.address().to_string());
         tracing::info!(address, directory = shared.directory, "started");
-        let watch = MemoryGauge::new(move || {
+        let gauge = MemoryGauge::new(move || {
             let mut stats = shard.store.tables().check_open().and_then(|()| shard.stats())?;
             stats.insert("address".into(), address.as_str().into());
             Ok(vec![stats])
         });
-        Ok(Self { shared, acceptor: Mutex::new(Some(acceptor)), watch })
+        Ok(Self { shared, acceptor: Mutex::new(Some(acceptor)), gauge })
     }
 
     /// With the port that it got.
@@ -116,17 +98,49 @@ impl Server {
         self.shared.shard.check_consistent()
     }
 
-    /// Finishes the changes under way, and ends the connections. If it `saves`, and has a directory, it will
+    /// Fails unless it would serve rows now.
+    pub fn check_health(&self) -> Result<()> {
+        self.shared.shard.sequencer.check_running().and_then(|()| self.check_consistent())
+    }
+
+    /// It has the tokens and certificates.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.shared.endpoint
+    }
+
+    /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` rolls it
+    /// back to its head, which for a lone shard is its last save.
+    pub fn frontend(&self, recovers: bool) -> Result<Frontend> {
+        Frontend::new(&self.shared, recovers)
+    }
+
+    /// The observer is called for every request with keys from now on. Only the first that is set counts.
+    pub fn set_observer(&self, observer: Observer) {
+        _ = self.shared.observer.set(observer);
+    }
+
+    /// Its shard's, with its "connections", and the "checkpoint_time" of its head.
+    pub fn stats(&self) -> Result<JsonObject> {
+        let (shared, catalog) = (&self.shared, self.shared.shard.catalog().ok());
+        let connections =
+            shared.connections.lock().unwrap().len() + shared.frontend_connections.load(Relaxed);
+        let mut stats = shared.shard.stats()?;
+        stats.insert("connections".into(), connections.into());
+        stats.insert("checkpoint_time".into(), catalog.and_then(|it| Some(it.head()?.time)).into());
+        Ok(stats)
+    }
+
+    /// Finishes the running mutations, and closes the connections. If it `saves`, and has a directory, it will
     /// start again as it was. If saving fails, it can be closed again.
     pub fn close(&self, saves: bool) -> Result<()> {
         let (mut acceptor, shared) = (self.acceptor.lock().unwrap(), &self.shared);
         shared.listener.close();
         acceptor.take().map(JoinHandle::join);
-        shared.shard.ledger.stop();
+        shared.shard.sequencer.stop();
         let connections = shared.connections.lock().unwrap();
         connections.values().for_each(Closer::close);
-        drop(shared.has_fewer.wait_while(connections, |connections| !connections.is_empty()));
-        self.watch.record_now();
+        drop(shared.connection_ended.wait_while(connections, |connections| !connections.is_empty()));
+        self.gauge.record_now();
         shared.shard.close(saves)
     }
 }
@@ -137,40 +151,34 @@ impl Drop for Server {
     }
 }
 
-impl Shared {
-    fn accept(self: Arc<Self>) {
-        for number in 0.. {
-            match self.listener.accept(Duration::MAX) {
-                Ok(channel) => self.serve(number, channel),
-                Err(Error { status: Status::Closed, .. }) => return,
-                Err(_) => {}
-            }
+fn accept(shared: &Arc<Shared>) {
+    for id in 0.. {
+        match shared.listener.accept(Duration::MAX) {
+            Ok(channel) => serve(shared, id, channel),
+            Err(Error { status: Status::Closed, .. }) => return,
+            Err(_) => {}
         }
     }
+}
 
-    fn serve(self: &Arc<Self>, number: u64, channel: Channel) {
-        let mut connections = self.connections.lock().unwrap();
-        if connections.len() + self.guests.load(Relaxed) >= self.max_connections {
-            drop(connections);
-            tracing::warn!(
-                peer = channel.peer(),
-                "turned a client away: there are {} connections",
-                self.max_connections
-            );
-            return connection::turn_away(channel, self.max_connections);
-        }
-        let (shared, closer) = (self.clone(), channel.closer());
-        let serve = move || {
-            // Whatever ends a connection is its own affair.
-            let peer = channel.peer().to_string();
-            tracing::debug!(peer, transport = channel.transport().name(), "connected");
-            let cause = contain_panic(|| Connection::greet(&shared, channel)?.run()).err();
-            tracing::debug!(peer, cause = cause.map(|it| it.to_string()), "disconnected");
-            shared.connections.lock().unwrap().remove(&number);
-            shared.has_fewer.notify_all();
-        };
-        if spawn("recore-serve", serve).is_ok() {
-            connections.insert(number, closer);
-        }
+fn serve(shared: &Arc<Shared>, id: u64, channel: Channel) {
+    let (mut connections, most) = (shared.connections.lock().unwrap(), shared.max_connections);
+    if connections.len() + shared.frontend_connections.load(Relaxed) >= most {
+        drop(connections);
+        tracing::warn!(peer = channel.peer(), "turned a client away: there are {most} connections");
+        return connection::reject(channel, most);
+    }
+    let (shared, closer) = (shared.clone(), channel.closer());
+    let serve = move || {
+        let peer = channel.peer().to_string();
+        tracing::debug!(peer, transport = channel.transport().name(), "connected");
+        // No failure of a connection affects the server.
+        let cause = contain_panic(|| Connection::accept(&shared, channel)?.run()).err();
+        tracing::debug!(peer, cause = cause.map(|it| it.message), "disconnected");
+        shared.connections.lock().unwrap().remove(&id);
+        shared.connection_ended.notify_all();
+    };
+    if spawn("recore-serve", serve).is_ok() {
+        connections.insert(id, closer);
     }
 }

@@ -1,182 +1,174 @@
-//! Turns pieces into the engine's calls.
+//! Turns table batches and DDL into the engine's calls.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
-use recore_common::trace::{self, Span};
-use recore_common::{Error, Result, Status, bail, error, require};
+use recore_common::trace::{Span, TableAccess};
+use recore_common::{Error, Result, Status, bail, require};
 use recore_engine::{
     Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, NonFinite,
     Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, table_replaced,
 };
 
-use super::ledger::Request;
+use super::request::MutationRequest;
 use super::shard::Shard;
-use crate::wire::{self, Alter, Answer, Flags, Kind, Piece, Pieces, decode_rows};
+use crate::wire::{self, BatchHeader, BatchReply, Ddl, Flags, Kind, MutationResult, TableBatch, decode_rows};
 
-/// A piece, with its table.
-struct Part<'a> {
+/// A batch that has been checked against its table.
+struct Bound<'a> {
     table: Arc<TableHandle>,
-    piece: Piece<'a>,
+    batch: TableBatch<'a>,
+    /// A mutation's, once they have been decoded.
+    rows: Cow<'a, [f32]>,
 }
 
-impl<'a> Part<'a> {
+type Reply<'a> = BatchReply<&'a mut [u8]>;
+
+impl<'a> Bound<'a> {
     /// How gradients are packed depends on the settings, so they must be for the current ones.
-    fn new(shard: &Shard, kind: Kind, piece: Piece<'a>) -> Result<Self> {
-        let (table, head) = (shard.table(piece.table)?, piece.head);
-        let is_gradient = matches!(kind, Kind::Update | Kind::Norm);
-        let is_its_tag = [0, table.tag()].contains(&head.tag) || !is_gradient && head.tag == table.identity();
-        let state_fits = !head.flags.has(Flags::STATE) || table.state_width() == head.state_width as usize;
-        if !(is_its_tag && state_fits && table.width() == head.width as usize) {
-            return Err(table_replaced(piece.table));
+    fn new(shard: &Shard, kind: Kind, batch: TableBatch<'a>) -> Result<Self> {
+        let (table, header @ BatchHeader { tag, .. }) = (shard.table(batch.table)?, batch.header);
+        let is_its_tag = [0, table.tag()].contains(&tag) || !kind.has_gradients() && tag == table.identity();
+        let state_fits = !header.has(Flags::STATE) || table.state_width() == header.state_width as usize;
+        if !(is_its_tag && state_fits && table.width() == header.width as usize) {
+            return Err(table_replaced(batch.table));
         }
-        Ok(Self { table, piece })
+        Ok(Self { table, batch, rows: Cow::default() })
     }
 
     fn has(&self, flag: Flags) -> bool {
-        self.piece.head.flags.has(flag)
+        self.batch.header.has(flag)
     }
 
     fn keys(&self) -> Result<Keys<'a>> {
-        let Piece { keys, offsets, weights, .. } = self.piece;
+        let TableBatch { keys, offsets, weights, .. } = self.batch;
         let weights = self.has(Flags::WEIGHTS).then(|| weights.into());
-        let bags =
-            self.has(Flags::BAGS).then(|| Bags { offsets: offsets.into(), weights, pooling: Pooling::Sum });
-        Keys::new(keys, bags, None)
+        let bags = || Bags { offsets: offsets.into(), weights, pooling: Pooling::Sum };
+        Keys::new(keys, self.has(Flags::BAGS).then(bags), None)
     }
 
     fn shape(&self) -> (usize, usize) {
-        (self.piece.head.rows as usize, self.table.width())
+        (self.batch.header.rows as usize, self.table.width())
     }
 
     fn state_shape(&self) -> (usize, usize) {
-        (self.piece.head.rows as usize, self.piece.head.state_width as usize)
+        (self.batch.header.rows as usize, self.batch.header.state_width as usize)
     }
 
-    fn lookup<'o>(
-        &self,
-        rows: &'o mut [f32],
-        state: &'o mut [u8],
-        found: &'o mut [u8],
-    ) -> Result<Lookup<'a, 'o>> {
+    /// The rows go to `wide`, if there is one, and otherwise straight into the reply.
+    fn lookup<'o>(&self, reply: &'o mut Reply, wide: Option<&'o mut [f32]>) -> Result<Lookup<'a, 'o>> {
+        let Reply { rows, state, found } = reply;
         let missing = if self.has(Flags::ZEROS) { Missing::Zeros } else { Missing::Initial };
-        let out = MatrixMut::new("out", rows, self.shape())?;
+        let out = MatrixMut::new("out", wide.unwrap_or_else(|| cast_slice_mut(rows)), self.shape())?;
         let mut lookup = Lookup::new(self.table.clone(), self.keys()?, missing, out)?;
+        lookup.is_scan = self.has(Flags::SCAN);
         if self.has(Flags::STATE) {
-            lookup =
-                lookup.with_state(MatrixMut::new("state", cast_slice_mut(state), self.state_shape())?)?;
+            let state = MatrixMut::new("state", cast_slice_mut(state), self.state_shape())?;
+            lookup = lookup.with_state(state)?;
         }
         if self.has(Flags::FOUND) { lookup.with_found(found) } else { Ok(lookup) }
     }
-}
 
-/// Gives the number of keys.
-pub fn describe<'a>(shard: &Shard, span: &mut Span, pieces: impl Iterator<Item = Piece<'a>>) -> usize {
-    let describe = |piece: Piece| {
-        span.describe(|it| {
-            let part =
-                shard.table(piece.table).map(|table| table.part(piece.keys.len(), piece.head.rows as usize));
-            it.tables.extend(part.map(|part| trace::TableAccess {
-                sample: trace::TableAccess::sample_of(piece.keys, 8),
-                ..part
-            }));
-        });
-        piece.keys.len()
-    };
-    pieces.map(describe).sum()
-}
+    fn write(&self) -> Result<Write<'_>> {
+        let rows = Matrix::new("rows", &self.rows, None, self.shape())?;
+        let state = || Matrix::new("state", self.batch.state, None, self.state_shape());
+        Write::new(self.table.clone(), self.keys()?, rows, self.has(Flags::STATE).then(state).transpose()?)
+    }
 
-/// Answers a request that changes nothing. Float32 rows go straight into the reply, which `is_shared` if the client reads it in place.
-pub fn read(
-    shard: &Shard,
-    kind: Kind,
-    pieces: Vec<Piece>,
-    mut answers: Vec<Answer<&mut [u8]>>,
-    is_shared: bool,
-) -> Result<()> {
-    shard.check_consistent()?;
-    let parts = pieces.into_iter().map(|piece| Part::new(shard, kind, piece)).collect::<Result<Vec<_>>>()?;
-    let mut pairs = parts.iter().zip(&mut answers);
-    match kind {
-        Kind::Contains => {
-            pairs.try_for_each(|(it, answer)| shard.store.contains(&it.table, it.piece.keys, answer.found))
-        }
-        Kind::Prefetch => pairs.try_for_each(|(it, _)| shard.store.prefetch(&it.table, it.piece.keys)),
-        _ => look_up(shard, &parts, &mut answers, is_shared),
+    fn gradients(&self) -> Result<Gradients<'_>> {
+        Gradients::new(self.table.clone(), self.keys()?, Matrix::new("rows", &self.rows, None, self.shape())?)
     }
 }
 
-fn look_up(shard: &Shard, parts: &[Part], answers: &mut [Answer<&mut [u8]>], is_shared: bool) -> Result<()> {
-    let is_narrow = |part: &Part| part.piece.head.format().dtype != DType::F32;
-    let widened = |part: &Part| is_narrow(part).then(|| vec![0.0; part.shape().0 * part.shape().1]);
+/// Adds the batches to a trace. Returns the number of keys.
+pub fn describe<'a>(shard: &Shard, span: &mut Span, batches: impl Iterator<Item = TableBatch<'a>>) -> usize {
+    let describe = |batch: TableBatch| {
+        span.describe(|it| {
+            let Ok(table) = shard.table(batch.table) else { return };
+            let access = table.part(batch.keys.len(), batch.header.rows as usize);
+            it.tables.push(TableAccess { sample: TableAccess::sample_of(batch.keys, 8), ..access });
+        });
+        batch.keys.len()
+    };
+    batches.map(describe).sum()
+}
+
+/// The reply `is_shared` if the client reads it in place.
+pub fn read(
+    shard: &Shard,
+    kind: Kind,
+    batches: &[TableBatch],
+    replies: &mut [Reply],
+    is_shared: bool,
+) -> Result<()> {
+    shard.check_consistent()?;
+    let parts = batches.iter().map(|&batch| Bound::new(shard, kind, batch)).collect::<Result<Vec<_>>>()?;
+    let (store, mut pairs) = (&shard.store, parts.iter().zip(&mut *replies));
+    if kind != Kind::Read {
+        return pairs.try_for_each(|(Bound { table, batch, .. }, reply)| match kind {
+            Kind::Contains => store.contains(table, batch.keys, reply.found),
+            _ => store.prefetch(table, batch.keys),
+        });
+    }
+    let dtype = |part: &Bound| part.batch.header.format().dtype;
+    let widened = |it: &Bound| (dtype(it) != DType::F32).then(|| vec![0.0; it.shape().0 * it.shape().1]);
     let mut wide: Vec<Option<Vec<f32>>> = parts.iter().map(widened).collect();
-    let lookups = parts.iter().zip(&mut *answers).zip(&mut wide).map(|((part, answer), wide)| {
-        let Answer { rows, state, found } = answer;
-        let mut lookup =
-            part.lookup(wide.as_deref_mut().unwrap_or_else(|| cast_slice_mut(rows)), state, found)?;
-        lookup.is_for_another_core = is_shared && !is_narrow(part);
-        lookup.is_scan = part.has(Flags::LOOK);
+    let lookups = pairs.zip(&mut wide).map(|((part, reply), wide)| {
+        let mut lookup = part.lookup(reply, wide.as_deref_mut())?;
+        lookup.is_for_another_core = is_shared && dtype(part) == DType::F32;
         Ok(lookup)
     });
-    let lookups = lookups.collect::<Result<_>>()?;
-    shard.store.lookup(lookups)?;
-    for ((part, answer), wide) in parts.iter().zip(answers).zip(wide) {
+    store.lookup(lookups.collect::<Result<_>>()?)?;
+    for ((part, reply), wide) in parts.iter().zip(replies).zip(wide) {
         let Some(wide) = wide else { continue };
-        shard.store.exec().kernels.run_at(
-            Format::new(part.piece.head.format().dtype, wide.len()),
+        store.exec().kernels.run_at(
+            Format::new(dtype(part), wide.len()),
             #[inline(always)]
-            |format| format.encode(&wide, answer.rows, Rounding::Nearest),
+            |format| format.encode(&wide, reply.rows, Rounding::Nearest),
         );
     }
     Ok(())
 }
 
-/// Applies one session's change, or those of all the ranks of a group as one.
-pub fn change(shard: &Shard, requests: &[Request]) -> Result<u64> {
+/// Applies one session's mutation, or those of all the ranks of a group as one.
+pub fn mutate(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
     requests.iter().try_for_each(|request| shard.check_epoch(request.epoch))?;
-    match requests[0].kind {
-        Kind::Norm => shard.check_consistent().and_then(|()| apply(shard, requests)),
-        Kind::Alter => {
-            let asked = wire::from_json(&requests[0].body.json()?)?;
-            let is_drop = matches!(asked, Alter::DropTable { .. });
-            let is_void = |result: &Result<u64>| is_refusal(result) || is_drop && *result == Ok(0);
-            shard.change(|| alter(shard, requests[0].client, asked), is_void)
-        }
-        _ => {
-            let is_void = |result: &Result<u64>| {
-                is_refusal(result) || matches!(result, Err(Error { status: Status::OutOfMemory, .. }))
-            };
-            shard.change(|| apply(shard, requests), is_void)
-        }
+    let MutationRequest { kind, client, ref body, .. } = requests[0];
+    if kind == Kind::Norm {
+        return shard.check_consistent().and_then(|()| apply(shard, requests));
     }
+    let ddl = if kind == Kind::Ddl { Some(wire::from_json(&body.json()?)?) } else { None };
+    let is_drop = matches!(ddl, Some(Ddl::DropTable { .. }));
+    shard.begin_mutation()?;
+    let result = ddl.map_or_else(|| apply(shard, requests), |ddl| apply_ddl(shard, client, ddl));
+    let had_no_memory = kind != Kind::Ddl && result.status() == Status::OutOfMemory;
+    if result.is_rejected() || had_no_memory || is_drop && result == Ok(0) {
+        shard.cancel_mutation();
+    }
+    result
 }
 
-/// Whether a call that ended so is sure to have changed nothing.
-fn is_refusal(result: &Result<u64>) -> bool {
-    use Status::*;
-    matches!(result, Err(Error { status: InvalidArgument | NotFound | AlreadyExists | NonFinite, .. }))
-}
-
-fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
+fn apply(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
     let kind = requests[0].kind;
     let (mut parts, mut named) = (Vec::new(), Vec::new());
     for request in requests {
         let first = parts.len();
-        for piece in request.body.frames()?.iter().flat_map(|frame| Pieces::of(request.kind, frame)) {
-            parts.push(Part::new(shard, request.kind, piece?)?);
+        request.body.frames()?;
+        for batch in request.body.batches(request.kind) {
+            parts.push(Bound::new(shard, request.kind, batch?)?);
         }
-        let mut tables: Vec<&str> = parts[first..].iter().map(|part| part.piece.table).collect();
+        let mut tables: Vec<&str> = parts[first..].iter().map(|part| part.batch.table).collect();
         tables.sort_unstable();
         tables.dedup();
         named.push((request.kind, tables));
     }
     if let Some(rank) = named.iter().position(|call| *call != named[0]) {
+        let (first, other) = (&named[0], &named[rank]);
         bail!(
             InvalidArgument,
-            "the ranks must make the same calls, but rank 0 made {:?} and rank {rank} {:?}",
-            named[0],
-            named[rank]
+            "the ranks must make the same calls, but rank 0 made {first:?} and rank {rank} {other:?}"
         );
     }
     // A group's step counts as its first rank's.
@@ -186,80 +178,59 @@ fn apply(shard: &Shard, requests: &[Request]) -> Result<u64> {
     if kind == Kind::Delete {
         return delete(shard, &parts);
     }
-    let kernels = shard.store.exec().kernels;
-    let rows = parts
-        .iter()
-        .map(|Part { piece, .. }| decode_rows(kernels, piece.head.format(), piece.rows))
-        .collect::<Result<Vec<_>>>()?;
-    let matrices = parts
-        .iter()
-        .zip(&rows)
-        .map(|(part, rows)| Ok((part, Matrix::new("rows", rows, None, part.shape())?)));
-    let parts = matrices.collect::<Result<Vec<_>>>()?;
+    for Bound { batch, rows, .. } in &mut parts {
+        *rows = decode_rows(shard.store.exec().kernels, batch.header.format(), batch.rows)?;
+    }
     match kind {
-        Kind::Write => write(shard, parts).map(|()| 0),
-        Kind::Update => update(shard, parts).map(|()| 0),
-        _ => norm(shard, parts).map(f64::to_bits),
+        Kind::Write => {
+            let writes = parts.iter().map(Bound::write).collect::<Result<_>>()?;
+            shard.store.apply(Mutation::Write(writes)).map(|_| 0)
+        }
+        Kind::Update => update(shard, &parts).map(|()| 0),
+        _ => norm(shard, &parts).map(f64::to_bits),
     }
 }
 
-fn delete(shard: &Shard, parts: &[Part]) -> Result<u64> {
+fn delete(shard: &Shard, parts: &[Bound]) -> Result<u64> {
     let Some(first) = parts.first() else { return Ok(0) };
-    require!(parts.iter().all(|part| part.piece.table == first.piece.table), "a deletion has one table");
-    shard
-        .store
-        .apply(Mutation::Delete(
-            &first.table,
-            &parts.iter().map(|part| part.piece.keys).collect::<Vec<_>>().concat(),
-        ))
-        .map(|it| it.count)
+    require!(parts.iter().all(|part| part.batch.table == first.batch.table), "a deletion has one table");
+    let keys = parts.iter().map(|part| part.batch.keys).collect::<Vec<_>>().concat();
+    Ok(shard.store.apply(Mutation::Delete(&first.table, &keys))?.count)
 }
 
-fn write<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
-    let write = |(part, rows): (&Part<'a>, Matrix<'a>)| {
-        let state =
-            part.has(Flags::STATE).then(|| Matrix::new("state", part.piece.state, None, part.state_shape()));
-        Write::new(part.table.clone(), part.keys()?, rows, state.transpose()?)
-    };
-    shard.store.apply(Mutation::Write(parts.into_iter().map(write).collect::<Result<_>>()?)).map(drop)
-}
-
-/// Every shard hears of a gradient that is not finite, whichever has its key, so all do the same about it.
-fn update<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<()> {
+/// Every shard is told of a gradient that is not finite, whichever has its key, so all treat the step alike.
+fn update(shard: &Shard, parts: &[Bound]) -> Result<()> {
     let mut steps = BTreeMap::new();
-    for (part, _) in &parts {
-        let (.., is_finite) = steps.entry(part.piece.table).or_insert((&part.table, part.piece.head, true));
+    for part in parts {
+        let (.., is_finite) = steps.entry(part.batch.table).or_insert((&part.table, part.batch.header, true));
         *is_finite &= !part.has(Flags::NON_FINITE);
     }
     steps.values().try_for_each(|&(table, _, is_finite)| table.accepts_step(is_finite).map(drop))?;
     let is_skipped = |name: &str| !steps[name].2 && steps[name].0.settings().nonfinite == NonFinite::Skip;
-    let taken = parts.into_iter().filter(|(part, _)| !is_skipped(part.piece.table)).map(|(part, grads)| {
-        Gradients::new(part.table.clone(), part.keys()?, grads)?.at_rate(steps[part.piece.table].1.rate)
-    });
+    let taken = parts.iter().filter(|part| !is_skipped(part.batch.table));
+    let taken = taken.map(|part| part.gradients()?.at_rate(steps[part.batch.table].1.rate));
     shard.store.apply(Mutation::Update(taken.collect::<Result<_>>()?))?;
-    steps.iter().try_for_each(|(name, &(table, head, _))| match is_skipped(name) {
+    steps.iter().try_for_each(|(name, &(table, header, _))| match is_skipped(name) {
         true => shard.store.apply(Mutation::SkipStep(table)).map(drop),
-        false if head.flags.has(Flags::SCHEDULED) || head.rate == table.lr() => Ok(()),
-        false => shard.store.apply(Mutation::SetRate(table, head.rate)).map(drop),
+        false if header.has(Flags::SCHEDULED) || header.rate == table.lr() => Ok(()),
+        false => shard.store.apply(Mutation::SetRate(table, header.rate)).map(drop),
     })
 }
 
-fn norm<'a>(shard: &Shard, parts: Vec<(&Part<'a>, Matrix<'a>)>) -> Result<f64> {
-    if parts.iter().any(|(part, _)| part.has(Flags::NON_FINITE)) {
+fn norm(shard: &Shard, parts: &[Bound]) -> Result<f64> {
+    if parts.iter().any(|part| part.has(Flags::NON_FINITE)) {
         return Ok(f64::NAN);
     }
-    let order = parts.first().map_or(1.0, |(part, _)| part.piece.head.rate);
-    let gradients =
-        parts.into_iter().map(|(part, grads)| Gradients::new(part.table.clone(), part.keys()?, grads));
-    let gradients = gradients.collect::<Result<Vec<_>>>()?;
+    let order = parts.first().map_or(1.0, |part| part.batch.header.rate);
+    let gradients = parts.iter().map(Bound::gradients).collect::<Result<Vec<_>>>()?;
     Step::norm(shard.store.exec(), &Step::of_parts(shard.store.exec(), &gradients), order)
 }
 
-/// Shard 0 gets a table's creation, configuration or removal first, and settles any race. The others only follow.
-fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
-    let (store, follows) = (&shard.store, shard.notes().place().index > 0);
-    match alter {
-        Alter::CreateTable { name, width, settings, inherits, exist_ok } => {
+/// Shard 0 gets a table's creation, configuration or removal first, and resolves any race. The others only follow.
+fn apply_ddl(shard: &Shard, client: u64, ddl: Ddl) -> Result<u64> {
+    let (store, follows) = (&shard.store, shard.index() > 0);
+    match ddl {
+        Ddl::CreateTable { name, width, settings, inherits, exist_ok } => {
             let mut schema = Schema::from(settings);
             schema.inherits = inherits;
             let create = |exist_ok| store.create_table(&name, width, schema, exist_ok);
@@ -270,32 +241,26 @@ fn alter(shard: &Shard, client: u64, alter: Alter) -> Result<u64> {
                 result => result,
             }?;
         }
-        Alter::Configure { name, schema } => {
+        Ddl::Configure { name, schema } => {
             let edit = SchemaEdit::Revision { schema, is_follower: follows };
-            match shard
-                .table(&name)
-                .and_then(|table| store.apply(Mutation::Configure(&table, edit)).map(drop))
-            {
-                // The others will not hear of this, so it must not count as applied.
-                Err(Error { status: Status::NotFound, message: why }) if !follows => {
-                    Err(error!(AlreadyExists, "{why}"))
-                }
-                result => result,
-            }?
+            let result = shard.table(&name).and_then(|table| store.apply(Mutation::Configure(&table, edit)));
+            result.map_err(|cause| match cause.status {
+                // The other shards will not get this, so it must not count in the digest.
+                Status::NotFound if !follows => Error { status: Status::AlreadyExists, ..cause },
+                _ => cause,
+            })?;
         }
-        Alter::DropTable { name } => {
+        Ddl::DropTable { name } => {
             shard.writers.forget(&name);
             let existed = store.apply(Mutation::DropTable(&name))?.count > 0;
-            existed.then(|| shard.watchers.end_all());
+            existed.then(|| shard.watchers.close_all());
             return Ok(existed.into());
         }
-        Alter::Clear { name } => {
+        Ddl::Clear { name } => {
             store.apply(Mutation::Clear(&*shard.table(&name)?))?;
             shard.writers.record(client, [name.as_str()]);
         }
-        Alter::SetSteps { name, steps } => {
-            store.apply(Mutation::SetSteps(&*shard.table(&name)?, steps)).map(drop)?
-        }
+        Ddl::SetSteps { name, steps } => _ = store.apply(Mutation::SetSteps(&*shard.table(&name)?, steps))?,
     }
     Ok(0)
 }

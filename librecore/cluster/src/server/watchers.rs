@@ -1,4 +1,4 @@
-//! The connections whose clients remember which tables there are. Each is ended when one may have gone, which
+//! The connections whose clients cache table descriptions. Each is closed when a table may have gone, which
 //! its client sees without a round trip.
 
 use std::collections::HashMap;
@@ -6,20 +6,20 @@ use std::sync::Mutex;
 
 use recore_transfer::Closer;
 
-/// Each by a number of its own.
+/// By a random id.
 #[derive(Default)]
 pub struct Watchers(Mutex<HashMap<u64, Closer>>);
 
 impl Watchers {
-    pub fn add(&self, number: u64, closer: Closer) {
-        self.0.lock().unwrap().insert(number, closer);
+    pub fn add(&self, id: u64, closer: Closer) {
+        self.0.lock().unwrap().insert(id, closer);
     }
 
-    pub fn remove(&self, number: u64) {
-        self.0.lock().unwrap().remove(&number);
+    pub fn remove(&self, id: u64) {
+        self.0.lock().unwrap().remove(&id);
     }
 
-    pub fn end_all(&self) {
+    pub fn close_all(&self) {
         self.0.lock().unwrap().drain().for_each(|(_, closer)| closer.close());
     }
 }

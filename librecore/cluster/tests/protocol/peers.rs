@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use recore_cluster::{Client, JsonObject, Server};
+use recore_cluster::{Client, Server};
 use recore_common::{Error, Result, Status, Workers};
 use recore_engine::{
-    Backend, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Settings, TableHandle, Write, mix,
+    Backend, JsonObject, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Settings, TableHandle, Write,
+    mix,
 };
 use recore_transfer::{Channel, Endpoint};
 use serde_json::{Value, json};

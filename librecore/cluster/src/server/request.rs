@@ -1,4 +1,4 @@
-//! The bytes of requests, held until they are whole, in bounded memory.
+//! Requests, buffered in bounded memory until all their frames have arrived.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use recore_common::{Error, Result, bail};
 use recore_transfer::Frame;
 
-use crate::wire::{Header, MAX_FRAME_BYTES, MAX_JSON_BYTES, malformed};
+use crate::wire::{Header, Kind, MAX_FRAME_BYTES, MAX_JSON_BYTES, TableBatch, malformed};
 
 /// All requests together hold at most this many of the largest calls, beside their own `FREE_BYTES`.
 const LARGEST_CALLS: u64 = 8;
@@ -15,26 +15,26 @@ const FREE_BYTES: u64 = 4 * MAX_FRAME_BYTES as u64;
 /// What even the shortest frame takes.
 const LEAST_BYTES: usize = 4096;
 
-pub struct Staging {
-    pub max_call_bytes: u64,
+pub struct RequestBudget {
+    pub(super) max_call_bytes: u64,
     charged: AtomicU64,
 }
 
-impl Staging {
+impl RequestBudget {
     pub fn new(max_call_bytes: u64) -> Arc<Self> {
         Arc::new(Self { max_call_bytes, charged: 0.into() })
     }
 }
 
-/// One request's or reply's part of the memory.
+/// One request's or reply's share of the budget.
 pub struct Charge {
-    staging: Arc<Staging>,
+    budget: Arc<RequestBudget>,
     bytes: u64,
 }
 
 impl Charge {
-    pub(super) fn new(staging: &Arc<Staging>) -> Self {
-        Self { staging: staging.clone(), bytes: 0 }
+    pub(super) fn new(budget: &Arc<RequestBudget>) -> Self {
+        Self { budget: budget.clone(), bytes: 0 }
     }
 
     fn shared_bytes(&self) -> u64 {
@@ -43,10 +43,10 @@ impl Charge {
 
     /// Fails if the request, or all of them together, have grown too large.
     pub fn add(&mut self, bytes: usize) -> Result<()> {
-        let (before, most) = (self.shared_bytes(), self.staging.max_call_bytes);
+        let (before, most) = (self.shared_bytes(), self.budget.max_call_bytes);
         self.bytes += bytes as u64;
         let more = self.shared_bytes() - before;
-        let others = if more > 0 { self.staging.charged.fetch_add(more, Relaxed) } else { 0 };
+        let others = if more > 0 { self.budget.charged.fetch_add(more, Relaxed) } else { 0 };
         if self.bytes > most.saturating_add(LEAST_BYTES as u64) {
             bail!(OutOfMemory, "a call may bring at most {most} bytes; send smaller batches");
         }
@@ -60,7 +60,7 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         if self.shared_bytes() > 0 {
-            self.staging.charged.fetch_sub(self.shared_bytes(), Relaxed);
+            self.budget.charged.fetch_sub(self.shared_bytes(), Relaxed);
         }
     }
 }
@@ -69,8 +69,8 @@ impl Drop for Charge {
 pub struct Body(Result<(Vec<Frame>, Charge)>);
 
 impl Body {
-    pub fn new(staging: &Arc<Staging>) -> Self {
-        Self(Ok((Vec::new(), Charge::new(staging))))
+    pub fn new(budget: &Arc<RequestBudget>) -> Self {
+        Self(Ok((Vec::new(), Charge::new(budget))))
     }
 
     pub fn push(&mut self, frame: Frame) {
@@ -93,4 +93,21 @@ impl Body {
         }
         Ok(bodies.concat())
     }
+
+    /// Empty if the frames were dropped.
+    pub fn batches(&self, kind: Kind) -> impl Iterator<Item = Result<TableBatch<'_>>> {
+        let frames = self.frames().ok().filter(|_| kind != Kind::Ddl).unwrap_or_default();
+        frames.iter().flat_map(move |frame| TableBatch::all(kind, frame))
+    }
+}
+
+pub struct MutationRequest {
+    /// That of its connection.
+    pub epoch: u64,
+    pub client: u64,
+    pub session: u64,
+    pub sequence: u64,
+    pub attempt: u32,
+    pub kind: Kind,
+    pub body: Body,
 }

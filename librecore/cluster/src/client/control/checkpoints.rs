@@ -1,0 +1,103 @@
+//! Checkpoints of all the shards, as a two-phase commit.
+//!
+//! The client pauses mutations everywhere, lets through those that some shard has applied, and has each shard
+//! prepare its part. The checkpoint exists once shard 0 lists it. The others follow then, or at the next lock.
+
+use std::sync::Arc;
+
+use recore_common::{Result, bail, error};
+use recore_engine::{Catalog, Checkpoint, Disk, Label, RecordKind, StoreBuilder};
+
+use super::lock::ClusterLock;
+use crate::client::connection::{Cluster, RetryLog};
+use crate::metadata::merge_descriptions;
+use crate::wire::{ControlRequest, Sequences, ShardStatus, malformed};
+
+pub fn catalog(cluster: &Cluster) -> Result<Catalog> {
+    cluster.membership().check_directories()?;
+    cluster.request::<ShardStatus>(0, &ControlRequest::Status)?.catalog.ok_or_else(|| malformed("status"))
+}
+
+pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
+    let (mut snapshot, mutations) = (None, cluster.consistency().mutations());
+    ClusterLock::run(cluster, |lock| {
+        // A retry goes on with the snapshot that was taken.
+        let new: &Checkpoint = match &snapshot {
+            Some(new) => new,
+            None => {
+                cluster.check_consistent()?;
+                let mut new = Checkpoint::new(lock.catalog()?.next_id, label.clone());
+                let targets = pause_for_snapshot(lock)?;
+                new.same_as = unchanged_head(lock)?;
+                lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets })?;
+                begun(new.clone());
+                snapshot.insert(new)
+            }
+        };
+        lock.all(&ControlRequest::Await { uid: new.uid.clone() })?;
+        lock.commit(&ControlRequest::Commit { uid: new.uid.clone() })?;
+        cluster.consistency().record_checkpoint(new.first_id(), mutations);
+        Ok(())
+    })
+}
+
+/// Returns the mutations that every shard must apply first. One that some never will is reported once.
+fn pause_for_snapshot(lock: &mut ClusterLock) -> Result<Sequences> {
+    let progress = lock.pause()?;
+    if !progress.is_torn() {
+        return Ok(progress.in_flight().map(|it| (it.session, it.sequence)).collect());
+    }
+    for (shard, terms) in progress.pending_terms().into_iter().enumerate() {
+        let accept = ControlRequest::Accept { gone: progress.abandoned(), digest: terms.wrapping_neg() };
+        lock.one::<()>(shard, &accept)?;
+    }
+    bail!(
+        Incomplete,
+        "a client or a server died, and left a call on only some shards, so no checkpoint was taken; roll the \
+         store back to undo that, or checkpoint again to keep the rows as they are"
+    )
+}
+
+/// The head's first id, if no shard has changed since. Mutations are paused. A job's workers each save the same
+/// rows, and one's rollback to its own save must not count as undoing another's.
+fn unchanged_head(lock: &mut ClusterLock) -> Result<Option<u64>> {
+    let is_unchanged = |lock: &ClusterLock| lock.statuses.iter().all(|it| !it.is_changed);
+    if is_unchanged(lock) {
+        lock.refresh()?;
+    }
+    Ok(lock.catalog()?.head().filter(|_| is_unchanged(lock)).map(Checkpoint::first_id))
+}
+
+pub fn roll_back(cluster: &Cluster, retry_log: &RetryLog, which: &str) -> Result<()> {
+    ClusterLock::run(cluster, |lock| {
+        let checkpoint = lock.catalog()?.find(which)?.clone();
+        lock.all(&ControlRequest::Verify { uid: checkpoint.uid.clone() })?;
+        if lock.statuses[0].damage.is_some() {
+            lock.follow(lock.catalog()?.clone())?;
+        }
+        lock.roll_back(Some(&checkpoint), retry_log)
+    })
+}
+
+/// The rows come to the client, so no server is ever given a path.
+pub fn download(cluster: &Cluster, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+    let catalog = catalog(cluster)?;
+    let head = || catalog.head().ok_or_else(|| error!(NotFound, "the store has no checkpoint yet"));
+    let checkpoint = which.map_or_else(head, |which| catalog.find(which))?;
+    let (mut session, mut builder, uid) = (cluster.session(), StoreBuilder::new(disk)?, &checkpoint.uid);
+    let describe = ControlRequest::DescribeSaved { uid: uid.clone() };
+    for table in merge_descriptions(cluster.request_on(&mut session, cluster.shards(), &describe, true)?)? {
+        builder.add_table(table.clone())?;
+        for kind in RecordKind::ALL {
+            let export = ControlRequest::Export { uid: uid.clone(), table: table.name.clone(), kind };
+            cluster.stream(&mut session, &export, &mut |body| {
+                let records = body.chunks_exact(kind.bytes(&table));
+                if !records.remainder().is_empty() {
+                    return Err(malformed("length"));
+                }
+                builder.append(&table.name, kind, &records.collect::<Vec<_>>())
+            })?;
+        }
+    }
+    builder.commit(&catalog, checkpoint.clone(), None)
+}

@@ -1,0 +1,11 @@
+//! The control plane: tables and their settings, checkpoints, rollbacks and stats.
+
+pub mod checkpoints;
+mod lock;
+mod recovery;
+mod schema_cache;
+pub mod stats;
+
+pub use lock::ClusterLock;
+pub use recovery::recover;
+pub use schema_cache::SchemaCache;

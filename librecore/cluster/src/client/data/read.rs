@@ -1,0 +1,253 @@
+//! Calls that change nothing. Each frame is a request of its own, so that shards gather while rows are placed.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytemuck::cast_slice;
+use recore_common::Result;
+use recore_common::trace::{Layer, Span};
+use recore_engine::{
+    DType, Format, Kernels, Keys, Lookup, MatrixMut, Missing, Outputs, TableHandle, add_scaled, try_filled,
+};
+use recore_transfer::{Channel, WINDOW};
+
+use super::DataPlane;
+use super::pack::{Chunk, PackedRequest, Routed, Rows};
+use super::routing::{Routing, ShardBags};
+use crate::client::connection::{Cluster, Exchange, Session};
+use crate::wire::{BatchHeader, BatchReply, Flags, Header, Kind, MAX_FRAME_BYTES, decode_into, malformed};
+
+/// A reply is split no smaller than this: the cost of a frame would outweigh the overlap.
+const MIN_FRAME_BYTES: usize = 64 << 10;
+
+/// How one part's rows are fetched.
+enum Strategy {
+    /// A row for each distinct key, copied to each of its occurrences.
+    Copied(Arc<Routing>),
+    /// Likewise, but staged, and pooled here.
+    Pooled(Arc<Routing>),
+    /// Each shard's sum for each bag. They are staged, so that they are added in the order of the shards.
+    Summed(Vec<ShardBags>),
+}
+
+impl Strategy {
+    fn rows(&self) -> Rows<'_> {
+        match self {
+            Self::Copied(routing) | Self::Pooled(routing) => Rows::Keys(&routing.distinct),
+            Self::Summed(shards) => Rows::Bags(shards),
+        }
+    }
+
+    /// The staged rows that come before row 0 of `shard`.
+    fn staged_before(&self, shard: usize) -> usize {
+        match self {
+            Self::Summed(shards) => shards[..shard].iter().map(|bags| bags.rows.len()).sum(),
+            _ => 0,
+        }
+    }
+
+    fn staged_rows(&self) -> usize {
+        match self {
+            Self::Copied(_) => 0,
+            Self::Pooled(routing) => routing.distinct.keys().len(),
+            Self::Summed(shards) => self.staged_before(shards.len()),
+        }
+    }
+
+    fn pool(&self, kernels: Kernels, keys: &Keys, staged: &[f32], out: &mut MatrixMut) -> Result<()> {
+        let (bags, width) = (keys.bags_to_pool(0..keys.rows()).expect("only bags are staged"), out.shape().1);
+        match self {
+            Self::Summed(shards) => kernels.run_at(
+                Format::new(DType::F32, width),
+                #[inline(always)]
+                |Format { width, .. }| {
+                    (0..keys.rows()).for_each(|bag| out.row(bag, width).fill(0.0));
+                    for (&bag, sum) in shards.iter().flat_map(|it| &it.rows).zip(staged.chunks_exact(width)) {
+                        add_scaled(out.row(bag, width), 1.0, sum);
+                    }
+                    (0..keys.rows()).for_each(|bag| keys.average(bags, bag, out.row(bag, width)));
+                },
+            ),
+            Self::Pooled(routing) | Self::Copied(routing) => {
+                let mut rows = try_filled(None, keys.ids.len())?;
+                for (index, row) in staged.chunks_exact(width).enumerate() {
+                    routing.occurrences(index).for_each(|at| rows[at] = Some(row));
+                }
+                keys.pool_rows(kernels, bags, &rows, out);
+            }
+        }
+        Ok(())
+    }
+}
+
+type Reply<'a> = BatchReply<&'a [u8]>;
+
+struct Reading<'a, F> {
+    kind: Kind,
+    shards: Vec<PackedRequest<'a>>,
+    take: F,
+}
+
+impl<F: FnMut(&Chunk, Reply)> Exchange for Reading<'_, F> {
+    fn requests(&self, shard: usize) -> usize {
+        self.shards[shard].frames().len()
+    }
+
+    fn keys(&self, shard: usize) -> Option<usize> {
+        Some(self.shards[shard].frames().iter().flatten().map(|chunk| chunk.header.keys as usize).sum())
+    }
+
+    fn check(&self, cluster: &Cluster, _: usize, _: bool) -> Result<()> {
+        cluster.check_consistent()
+    }
+
+    fn send(&mut self, shard: usize, request: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
+        let frame = channel.reserve_frame(self.shards[shard].frame_bytes(request), deadline)?;
+        Header::of(self.kind).write_to(frame);
+        self.shards[shard].write(request, frame, |_, _| {});
+        channel.send(deadline)
+    }
+
+    fn receive(&mut self, shard: usize, request: usize, frame: &[u8]) -> Result<()> {
+        let mut end = Header::BYTES;
+        for chunk in &self.shards[shard].frames()[request] {
+            (self.take)(chunk, Reply::parse(self.kind, &chunk.header, frame, &mut end)?);
+        }
+        if end == frame.len() { Ok(()) } else { Err(malformed("length")) }
+    }
+}
+
+impl DataPlane {
+    /// `take` gets each chunk's reply.
+    fn fetch(
+        &self,
+        session: &mut Session,
+        kind: Kind,
+        parts: &[Routed],
+        take: impl FnMut(&Chunk, Reply),
+    ) -> Result<()> {
+        // With more calls than cores, other calls fill the waits.
+        let overlap = if self.cluster.pool().busy() > self.exec.workers.threads() { 1 } else { WINDOW };
+        let frame_bytes = |total: usize| {
+            let frames = (total / MIN_FRAME_BYTES).clamp(1, overlap).max(total.div_ceil(MAX_FRAME_BYTES));
+            // A little more than an even share, or the last few rows would take a frame of their own.
+            total / frames + total / frames / 16
+        };
+        let shards = self.cluster.shards().map(|shard| PackedRequest::new(kind, parts, shard, frame_bytes));
+        let mut call = Reading { kind, shards: shards.collect(), take };
+        self.cluster.exchange(session, &mut call, self.cluster.deadline())
+    }
+
+    fn choose_strategy(&self, Lookup { table, keys, .. }: &Lookup) -> Result<Strategy> {
+        let routing = Arc::new(Routing::new(&[keys], self.cluster.shards().len(), table.salt())?);
+        self.routings.keep(keys, &routing);
+        let Some(bags) = keys.bags_to_pool(0..keys.rows()) else { return Ok(Strategy::Copied(routing)) };
+        if ShardBags::rows_of(keys, self.cluster.shards().len()) >= routing.distinct.keys().len() {
+            return Ok(Strategy::Pooled(routing));
+        }
+        let mut shards = ShardBags::for_shards(self.cluster.shards().len());
+        keys.for_each_term(0..keys.rows(), 1.0, |at, bag, _| {
+            let Some(shard) = routing.distinct.shard(at) else { return };
+            shards[shard].push(keys.ids[at], bag, bags.weight(at));
+        });
+        Ok(Strategy::Summed(shards))
+    }
+
+    pub fn read(&self, parts: Vec<Lookup>) -> Result<()> {
+        let header = |Lookup { table, missing, out, is_scan, .. }: &Lookup| {
+            table.check_alive()?;
+            let dtype = if *is_scan || out.state.is_some() { DType::F32 } else { self.wire };
+            let header = BatchHeader::new(table, dtype).with_state(out.state.as_ref().map(|it| it.shape().1));
+            let header = header.with(Flags::SCAN, *is_scan).with(Flags::FOUND, out.found.is_some());
+            Ok(header.with(Flags::ZEROS, *missing == Missing::Zeros))
+        };
+        let headers = parts.iter().map(header).collect::<Result<Vec<_>>>()?;
+        let strategies: Vec<_> = Span::child(Layer::Client, "route")
+            .around(|| parts.iter().map(|part| self.choose_strategy(part)).collect())?;
+        let (inputs, mut outputs): (Vec<_>, Vec<_>) =
+            parts.into_iter().map(|it| ((it.table, it.keys), it.out)).unzip();
+
+        let mut session = self.cluster.session();
+        let mut scratch = std::mem::take(&mut session.scratch);
+        let floats = |part: usize| strategies[part].staged_rows() * inputs[part].0.width();
+        let needed: usize = (0..strategies.len()).map(floats).sum();
+        if scratch.len() < needed {
+            scratch = try_filled(0.0, needed)?;
+        }
+        let mut rest = &mut scratch[..];
+        let mut staged: Vec<_> =
+            (0..strategies.len()).filter_map(|part| rest.split_off_mut(..floats(part))).collect();
+
+        let route = |part: usize| Routed(&inputs[part].0, headers[part], strategies[part].rows());
+        let (routed, kernels) = (Vec::from_iter((0..inputs.len()).map(route)), self.exec.kernels);
+        self.fetch(&mut session, Kind::Read, &routed, |chunk, reply| match &strategies[chunk.part] {
+            Strategy::Copied(routing) => scatter(kernels, routing, chunk, reply, &mut outputs[chunk.part]),
+            strategy => {
+                let Format { dtype, width, .. } = chunk.header.format();
+                let first = (strategy.staged_before(chunk.shard) + chunk.rows.start) * width;
+                let target = &mut staged[chunk.part][first..][..chunk.rows.len() * width];
+                decode_into(kernels, dtype, reply.rows, target);
+            }
+        })?;
+
+        let _span = Span::child(Layer::Client, "pool");
+        for (part, ((table, keys), out)) in inputs.iter().zip(&mut outputs).enumerate() {
+            match &strategies[part] {
+                Strategy::Copied(_) => fill_padding(table, keys, out),
+                strategy => strategy.pool(kernels, keys, staged[part], &mut out.rows)?,
+            }
+        }
+        session.scratch = scratch;
+        Ok(())
+    }
+
+    /// A `Kind::Prefetch`, or a `Kind::Contains`, which sets `found`.
+    pub fn probe(&self, kind: Kind, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
+        table.check_alive()?;
+        let keys = Keys::new(keys, None, None)?;
+        let routing = Routing::new(&[&keys], self.cluster.shards().len(), table.salt())?;
+        let header = BatchHeader::new(table, DType::F32).with(Flags::FOUND, kind == Kind::Contains);
+        let take = |chunk: &Chunk, reply: Reply| set_found(&routing, chunk, &reply, found);
+        let routed = Routed(table, header, Rows::Keys(&routing.distinct));
+        self.fetch(&mut self.cluster.session(), kind, &[routed], take)
+    }
+}
+
+fn set_found(routing: &Routing, chunk: &Chunk, reply: &Reply, found: &mut [u8]) {
+    for (index, &has_row) in chunk.rows.clone().zip(reply.found) {
+        routing.occurrences(index).for_each(|at| found[at] = (has_row != 0).into());
+    }
+}
+
+fn scatter(kernels: Kernels, routing: &Routing, chunk: &Chunk, reply: Reply, out: &mut Outputs) {
+    kernels.run_at(
+        chunk.header.format(),
+        #[inline(always)]
+        |format| {
+            for (index, cell) in chunk.rows.clone().zip(reply.rows.chunks_exact(format.bytes())) {
+                for at in routing.occurrences(index) {
+                    format.decode(cell, out.rows.row(at, format.width));
+                }
+            }
+        },
+    );
+    if let Some(state) = out.state.as_mut().filter(|_| !reply.state.is_empty()) {
+        for (index, row) in chunk.rows.clone().zip(reply.state.chunks_exact(chunk.header.state_bytes())) {
+            let row: &[f32] = cast_slice(row);
+            routing.occurrences(index).for_each(|at| state.row(at, row.len()).copy_from_slice(row));
+        }
+    }
+    out.found.iter_mut().for_each(|found| set_found(routing, chunk, &reply, found));
+}
+
+fn fill_padding(table: &TableHandle, keys: &Keys, out: &mut Outputs) {
+    let Some(padding) = keys.padding else { return };
+    for at in (0..keys.ids.len()).filter(|&at| keys.ids[at] == padding) {
+        out.rows.row(at, table.width()).fill(0.0);
+        if let Some(state) = &mut out.state {
+            let (_, state_width) = state.shape();
+            table.settings().optimizer.reset(state.row(at, state_width));
+        }
+        out.found.iter_mut().for_each(|found| found[at] = 0);
+    }
+}

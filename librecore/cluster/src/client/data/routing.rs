@@ -1,0 +1,203 @@
+//! Which shard has each of a call's keys, and which of them are equal.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use recore_common::Result;
+use recore_engine::{Dedup, Keys, count_keys, mix, shard_of, try_filled, try_with_capacity};
+
+const PADDING: u16 = u16::MAX;
+
+/// A bag with more keys than this for one shard travels as several.
+const BAG_KEYS: usize = 8192;
+
+/// The cache keeps at most this many routings, with this many occurrences in all.
+const CACHED_ROUTINGS: usize = 1024;
+const CACHED_OCCURRENCES: usize = 4 << 20;
+
+/// A call's keys, sorted by shard. An *occurrence* is a position in the call, and an *index* a position here.
+pub struct ShardedKeys {
+    /// Each shard's, in the order of their first occurrences. Padding is left out.
+    keys: Vec<u64>,
+    /// Where each shard's keys begin, and then where the last end.
+    starts: Vec<usize>,
+    /// For each index.
+    first: Vec<u32>,
+    /// For each occurrence.
+    shards: Vec<u16>,
+}
+
+impl ShardedKeys {
+    /// Equal keys stay apart.
+    pub fn new(keys: &Keys, shard_count: usize) -> Result<Self> {
+        let all = || keys.without_padding().enumerate().filter_map(|(at, key)| Some((at, key?)));
+        Self::sort(&[keys], shard_count, all)
+    }
+
+    /// A counting sort of the occurrences that get an index, with their keys.
+    fn sort<I>(parts: &[&Keys], shard_count: usize, firsts: impl Fn() -> I) -> Result<Self>
+    where
+        I: Iterator<Item = (usize, u64)>,
+    {
+        let mut shards = try_with_capacity(count_keys(parts.iter().copied())?)?;
+        let shard = |key: Option<u64>| key.map_or(PADDING, |key| shard_of(key, shard_count) as u16);
+        parts.iter().for_each(|part| shards.extend(part.without_padding().map(shard)));
+        let mut starts = vec![0; shard_count + 2];
+        firsts().for_each(|(at, _)| starts[usize::from(shards[at]) + 2] += 1);
+        (2..starts.len()).for_each(|shard| starts[shard] += starts[shard - 1]);
+        let count = starts.pop().unwrap_or_default();
+        let (mut keys, mut first) = (try_filled(0, count)?, try_filled(0, count)?);
+        firsts().for_each(|(at, key)| {
+            let index = &mut starts[usize::from(shards[at]) + 1];
+            (keys[*index], first[*index]) = (key, at as u32);
+            *index += 1;
+        });
+        Ok(Self { keys, starts, first, shards })
+    }
+
+    pub fn keys(&self) -> &[u64] {
+        &self.keys
+    }
+
+    pub fn indices(&self, shard: usize) -> Range<usize> {
+        self.starts[shard]..self.starts[shard + 1]
+    }
+
+    #[inline(always)]
+    pub fn first(&self, index: usize) -> usize {
+        self.first[index] as usize
+    }
+
+    /// `None` for padding.
+    #[inline(always)]
+    pub fn shard(&self, occurrence: usize) -> Option<usize> {
+        Some(self.shards[occurrence]).filter(|&shard| shard != PADDING).map(usize::from)
+    }
+}
+
+/// A call's distinct keys, and where each occurs.
+pub struct Routing {
+    pub(super) distinct: ShardedKeys,
+    pub(super) dedup: Dedup,
+}
+
+impl Routing {
+    /// Of several parts' keys, one after another. `salt` is for hashing them.
+    pub fn new(parts: &[&Keys], shard_count: usize, salt: u64) -> Result<Self> {
+        let dedup = Dedup::of_parts(parts, salt)?;
+        let firsts = || dedup.keys().iter().enumerate().map(|(at, &key)| (dedup.first(at), key));
+        Ok(Self { distinct: ShardedKeys::sort(parts, shard_count, firsts)?, dedup })
+    }
+
+    /// In input order.
+    #[inline(always)]
+    pub fn occurrences(&self, index: usize) -> impl Iterator<Item = usize> {
+        self.dedup.starting_at(self.distinct.first(index))
+    }
+
+    fn is_of(&self, Keys { ids, padding, .. }: &Keys) -> bool {
+        let ShardedKeys { keys, shards, .. } = &self.distinct;
+        shards.len() == ids.len()
+            && (0..keys.len()).all(|index| self.occurrences(index).all(|at| ids[at] == keys[index]))
+            && (0..ids.len()).all(|at| (shards[at] == PADDING) == (*padding == Some(ids[at])))
+    }
+}
+
+/// The routings of the latest reads, for the backward pass.
+#[derive(Default)]
+pub struct RoutingCache(Mutex<Cached>);
+
+#[derive(Default)]
+struct Cached {
+    /// Each with its `fingerprint`, oldest first.
+    routings: VecDeque<(u64, Arc<Routing>)>,
+    occurrences: usize,
+    /// A client that has never taken a step keeps none.
+    is_training: bool,
+}
+
+impl RoutingCache {
+    /// Tells most calls apart from a few of their keys.
+    fn fingerprint(ids: &[u64]) -> u64 {
+        ids.iter().step_by(ids.len() / 8 + 1).fold(ids.len() as u64, |hash, &key| mix(hash ^ key))
+    }
+
+    pub fn keep(&self, keys: &Keys, routing: &Arc<Routing>) {
+        let mut cached = self.0.lock().unwrap();
+        let Cached { routings, occurrences, is_training: true } = &mut *cached else { return };
+        routings.push_back((Self::fingerprint(&keys.ids), routing.clone()));
+        *occurrences += routing.distinct.shards.len();
+        while *occurrences > CACHED_OCCURRENCES || routings.len() > CACHED_ROUTINGS {
+            *occurrences -= routings.pop_front().map_or(0, |(_, oldest)| oldest.distinct.shards.len());
+        }
+    }
+
+    pub fn take(&self, keys: &Keys) -> Option<Arc<Routing>> {
+        let (fingerprint, mut cached) = (Self::fingerprint(&keys.ids), self.0.lock().unwrap());
+        cached.is_training = true;
+        let at = cached.routings.iter().rposition(|it| it.0 == fingerprint)?;
+        let (_, routing) = cached.routings.remove(at)?;
+        cached.occurrences -= routing.distinct.shards.len();
+        drop(cached);
+        routing.is_of(keys).then_some(routing)
+    }
+}
+
+/// One shard's keys, still in their bags. Bags that have none of them are left out.
+#[derive(Clone)]
+pub struct ShardBags {
+    pub keys: Vec<u64>,
+    pub offsets: Vec<i64>,
+    pub weights: Vec<f32>,
+    /// For each bag: the caller's row that it stands for.
+    pub rows: Vec<usize>,
+}
+
+impl ShardBags {
+    pub fn for_shards(count: usize) -> Vec<Self> {
+        vec![Self { keys: Vec::new(), offsets: vec![0], weights: Vec::new(), rows: Vec::new() }; count]
+    }
+
+    /// Rows come in order.
+    #[inline(always)]
+    pub fn push(&mut self, key: u64, row: usize, weight: f32) {
+        let start = self.offsets[self.rows.len().saturating_sub(1)] as usize;
+        if self.rows.last() != Some(&row) || self.keys.len() - start == BAG_KEYS {
+            self.rows.push(row);
+            self.offsets.push(0);
+        }
+        self.keys.push(key);
+        self.weights.push(weight);
+        self.offsets[self.rows.len()] = self.keys.len() as i64;
+    }
+
+    /// The most rows that would travel, if the keys stayed in their bags over that many shards.
+    pub fn rows_of(keys: &Keys, shards: usize) -> usize {
+        let spread = |pair: &[i64]| shards.min((pair[1] - pair[0]) as usize);
+        keys.bags.as_ref().map_or(keys.ids.len(), |bags| bags.offsets.windows(2).map(spread).sum())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_gets_the_routing_of_its_read_and_no_other() {
+        let (routings, ids): (_, Vec<u64>) = (RoutingCache::default(), (0..100).map(|at| at % 30).collect());
+        let keys = Keys::new(&ids, None, None).unwrap();
+        let read = Arc::new(Routing::new(&[&keys], 3, 1).unwrap());
+        assert_eq!(read.distinct.keys.len(), 30);
+        assert!(routings.take(&keys).is_none());
+
+        let mut other = ids.clone();
+        other[1] = 2;
+        for step in [Keys::new(&other, None, None).unwrap(), Keys::new(&ids, None, Some(7)).unwrap()] {
+            routings.keep(&keys, &read);
+            assert!(routings.take(&step).is_none());
+        }
+        routings.keep(&keys, &read);
+        assert!(Arc::ptr_eq(&routings.take(&keys).unwrap(), &read));
+    }
+}

@@ -1,0 +1,187 @@
+//! A shard's side of the two-phase commit of checkpoints and rollbacks. The client with its lock coordinates.
+
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use recore_common::{Future, Result, bail, contain_panic, error, require, spawn};
+use recore_engine::{Backend, Catalog, Checkpoint, Description, Mutation};
+
+use super::shard::Shard;
+use crate::metadata;
+use crate::wire::{Rollback, Sequences, ShardProgress, to_json};
+
+/// How long all mutations may be paused for one that has reached only other shards.
+const CATCH_UP: Duration = Duration::from_millis(500);
+
+/// How far one request may advance the checkpoint ids or the epoch. They only rise, so more could exhaust them.
+const MAX_ID_LEAP: u64 = 1 << 32;
+
+/// Dropping it ends whatever it had begun.
+pub struct Participant<'a> {
+    shard: &'a Arc<Shard>,
+    is_paused: bool,
+    is_rollback_prepared: bool,
+    saving: Option<(JoinHandle<()>, Arc<Future>)>,
+}
+
+impl Drop for Participant<'_> {
+    fn drop(&mut self) {
+        if self.is_rollback_prepared {
+            self.shard.set_lost_updates();
+        }
+        self.resume();
+        _ = self.finish_saving();
+    }
+}
+
+impl<'a> Participant<'a> {
+    pub fn new(shard: &'a Arc<Shard>) -> Self {
+        Self { shard, is_paused: false, is_rollback_prepared: false, saving: None }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    pub fn pause(&mut self) -> Result<ShardProgress> {
+        self.finish_saving()?;
+        // The background thread reports its failures.
+        _ = self.shard.store.directory().and_then(|it| it.compact_after_checkpoint());
+        self.is_paused = true;
+        Ok(self.shard.sequencer.pause())
+    }
+
+    fn check_paused(&self) -> Result<()> {
+        self.is_paused.then_some(()).ok_or_else(|| error!(Disconnected, "mutations are not paused"))
+    }
+
+    fn resume(&mut self) {
+        if std::mem::take(&mut self.is_paused) {
+            self.shard.sequencer.resume();
+        }
+    }
+
+    pub fn snapshot(&mut self, checkpoint: Checkpoint, targets: &Sequences) -> Result<()> {
+        self.check_paused().and(self.shard.check_consistent())?;
+        check_leap(&self.shard.catalog()?, checkpoint.id)?;
+        if !self.shard.sequencer.catch_up(targets, CATCH_UP) {
+            self.resume();
+            bail!(
+                Pending,
+                "a client's call has reached only some shards, and no checkpoint may hold half of it"
+            );
+        }
+        let ((begun, snapshot_taken), future) = (channel(), Arc::<Future>::default());
+        let (shard, outcome) = (self.shard.clone(), future.clone());
+        let save =
+            move || outcome.complete(contain_panic(|| shard.prepare(checkpoint, || _ = begun.send(()))));
+        self.saving = Some((spawn("recore-save", save)?, future));
+        let has_begun = snapshot_taken.recv().is_ok();
+        self.resume();
+        if has_begun { Ok(()) } else { self.finish_saving() }
+    }
+
+    fn finish_saving(&mut self) -> Result<()> {
+        let Some((thread, future)) = self.saving.take() else { return Ok(()) };
+        _ = thread.join();
+        future.wait(Duration::ZERO)
+    }
+
+    pub fn await_prepared(&mut self, uid: &str) -> Result<()> {
+        self.finish_saving()?;
+        if self.shard.catalog()?.all().all(|it| it.uid != uid) {
+            bail!(Unavailable, "the checkpoint failed here, or a later one took its place; take another");
+        }
+        Ok(())
+    }
+
+    /// On shard 0, this is the commit point of the whole store's checkpoint.
+    pub fn commit(&self, uid: &str) -> Result<Catalog> {
+        self.shard.edit_checkpoints(|catalog| {
+            match catalog.prepared.iter().position(|it| it.uid == uid).map(|at| catalog.prepared.remove(at)) {
+                Some(prepared) => catalog.put(prepared),
+                None => _ = catalog.find(uid)?,
+            }
+            Ok(())
+        })?;
+        self.shard.committed()
+    }
+
+    pub fn prepare_copy(&self, from: Option<&str>, new: Checkpoint, tables: Vec<Description>) -> Result<()> {
+        check_leap(&self.shard.catalog()?, new.id)?;
+        self.shard.store.directory()?.derive(from, new, tables, self.shard.replace_prepared())
+    }
+
+    pub fn keep(&self, uid: &str) -> Result<Catalog> {
+        self.shard.edit_checkpoints(|catalog| catalog.list_prepared(uid))?;
+        self.shard.committed()
+    }
+
+    /// A shard that lacks the leader's head keeps its own list, so that it can roll back to one that both have.
+    pub fn follow(&self, leader: &Catalog) -> Result<()> {
+        let mut catalog = self.shard.catalog()?;
+        check_leap(&catalog, leader.next_id)?;
+        let before = to_json(&catalog);
+        if let Some(head) = leader.head().filter(|head| catalog.all().all(|own| own.uid != head.uid)) {
+            return self.shard.record_missing_head(head, leader.next_id);
+        }
+        catalog.follow(leader)?;
+        if to_json(&catalog) == before { Ok(()) } else { self.shard.edit_checkpoints(|it| it.follow(leader)) }
+    }
+
+    /// Dropping one that has gone already succeeds.
+    pub fn drop_checkpoint(&self, uid: &str) -> Result<Catalog> {
+        if self.shard.catalog()?.checkpoints.iter().any(|it| it.uid == uid) {
+            self.shard.store.checkpoints()?.remove(uid)?;
+        }
+        self.shard.committed()
+    }
+
+    pub fn accept(&self, gone: &[u64], digest: u64) -> Result<()> {
+        self.check_paused().and_then(|()| self.shard.begin_mutation())?;
+        self.shard.sequencer.sessions(|sessions| gone.iter().for_each(|&id| _ = sessions.forget(id)));
+        self.shard.sequencer.sessions(|sessions| sessions.set_digest(digest));
+        Ok(())
+    }
+
+    pub fn drop_leftover(&self, table: &str) -> Result<()> {
+        self.check_paused().and_then(|()| self.shard.begin_mutation())?;
+        self.shard.store.apply(Mutation::DropTable(table)).map(drop)
+    }
+
+    /// So that no shard begins a rollback that another cannot make.
+    pub fn verify(&self, uid: &str) -> Result<()> {
+        if self.shard.catalog()?.all().all(|it| it.uid != uid) {
+            bail!(Damaged, "its directory lacks that checkpoint; roll the store back to another");
+        }
+        metadata::verify(&self.shard.store.directory()?.reader(Some(uid))?)
+    }
+
+    pub fn prepare_rollback(&mut self) -> Result<()> {
+        self.check_paused()?;
+        self.shard.mark_unsaved().map(|()| self.is_rollback_prepared = true)
+    }
+
+    pub fn roll_back(
+        &mut self,
+        uid: Option<&str>,
+        undone: &Sequences,
+        record: Option<Rollback>,
+    ) -> Result<()> {
+        self.check_paused()?;
+        let epochs = self.shard.epoch() + 1..=self.shard.epoch() + MAX_ID_LEAP;
+        let is_valid = |it: &Rollback| epochs.contains(&it.epoch) && it.by.len() <= 255;
+        require!(record.as_ref().is_none_or(is_valid), "the rollback's record is impossible");
+        // First, so that a `HelloReply` with the new epoch also has the undone mutations.
+        self.shard.sequencer.undo(undone);
+        self.shard.roll_back(uid, record).map(|()| self.is_rollback_prepared = false)
+    }
+}
+
+fn check_leap(catalog: &Catalog, id: u64) -> Result<()> {
+    let next = catalog.next_id;
+    require!(id <= next + MAX_ID_LEAP, "checkpoint {id} is too far past {next}, the next one here");
+    Ok(())
+}
