@@ -1,6 +1,6 @@
 # The long checks.
 
-.PHONY: soak histories fuzz test-valgrind
+.PHONY: soak histories fuzz test-races test-valgrind
 
 MINUTES ?=
 # Each is part of the names of some tests.
@@ -25,6 +25,21 @@ fuzz-recstore:
 
 fuzz-%:
 	cargo $(RUST_TESTS) --quiet -- --test-threads 4 $*
+
+NIGHTLY ?= nightly
+HOST = $(shell rustc --print host-tuple)
+ENGINE_TESTS := test --locked -p recore-engine
+# The standard library is built anew, since the sanitizer must see its locks.
+UNDER_TSAN = RUSTFLAGS='-Zsanitizer=thread --cfg thread_sanitizer' cargo +$(NIGHTLY) $(ENGINE_TESTS) \
+    -Zbuild-std --target $(HOST) --target-dir target/tsan --test tables --
+
+test-races:
+	LOOM_MAX_PREEMPTIONS=2 cargo $(RUST_TESTS) --lib interleavings
+	rustup toolchain list | grep -q '^$(NIGHTLY)' || rustup toolchain install --profile minimal $(NIGHTLY)
+	rustup component add --toolchain $(NIGHTLY) miri rust-src
+	MIRIFLAGS='-Zmiri-disable-isolation -Zmiri-many-seeds=0..4' cargo +$(NIGHTLY) miri $(ENGINE_TESTS) --lib interleavings
+	$(UNDER_TSAN) --ignored canary 2>&1 | grep 'ThreadSanitizer: data race'
+	$(UNDER_TSAN) concurrency:: mutations::
 
 # A forked child never frees what its parent's threads held, so only the C++ tests are checked for leaks.
 test-valgrind: $(PACKAGE)/librecore.so.0

@@ -29,8 +29,8 @@ mod ops;
 mod db;
 
 #[cfg(test)]
-#[path = "../tests/loom/mod.rs"]
-mod loom_tests;
+#[path = "../tests/interleavings/mod.rs"]
+mod interleavings;
 
 pub use backend::{Backend, Checkpoints, JsonObject, ScanCursor, Shards, TableWriter};
 pub use batch::{

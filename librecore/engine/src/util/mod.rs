@@ -10,7 +10,7 @@ mod threads;
 
 pub use hash::{mix, random_bits, random_stream};
 pub use json::is_default;
-#[cfg(test)]
+#[cfg(all(test, not(miri)))]
 pub use kernels::reset_racy_words;
 pub use kernels::{
     DType, Format, Kernels, Rounding, add_scaled, largest_bits, largest_magnitude, map_columns, prefetch,

@@ -168,3 +168,15 @@ fn a_checkpoint_misses_no_row_that_moves_behind_it() {
     assert!(store.stats().rows_in_memory < 590);
     assert!(open(reader(disk.shared())).lookup(keys(&ids[..600])) == rows[..600 * width]);
 }
+
+/// `make test-races` runs it to see that ThreadSanitizer is at work.
+#[test]
+#[cfg(thread_sanitizer)]
+#[ignore = "it races on purpose"]
+#[allow(unsafe_code)]
+fn canary() {
+    static mut COUNT: u64 = 0;
+    // SAFETY: none.
+    let race = || unsafe { COUNT += 1 };
+    thread::scope(|scope| _ = [scope.spawn(race), scope.spawn(race)]);
+}

@@ -9,6 +9,7 @@ mod histories;
 mod kernels;
 mod map;
 mod model;
+mod mutations;
 #[path = "../../../../tests/rust/rounds.rs"]
 mod rounds;
 

@@ -5,6 +5,10 @@ use super::{DType, Format, Kernels};
 impl Kernels {
     /// As `run`, passing `format` as a constant if it is a common one, so that loops over a row unroll.
     pub fn run_at<R>(self, format: Format, body: impl FnOnce(Format) -> R) -> R {
+        // Tests of the locking need only one copy of each loop, which is much quicker to compile.
+        if cfg!(any(test, miri, thread_sanitizer)) {
+            return body(format);
+        }
         macro_rules! with {
             ($dtype:expr, $width:expr) => {
                 self.run_knowing(

@@ -1,9 +1,12 @@
-//! The engine's own reads and steps under loom, which tries the interleavings and the weak memory orderings.
+//! The engine's own reads and steps, two threads at a time. Loom tries their interleavings and weak memory
+//! orderings. Under Miri they run on real threads, and it looks for data races and other undefined behaviour.
 //!
-//! As unit tests, they get loom's atomics in the index and in the rows, and tiny buckets and segments. A row is
-//! two floats that must always be seen equal, and that name their key.
+//! As unit tests, they get tiny buckets and segments. A row is two floats that must always be seen equal, and
+//! that name their key.
 
 use std::sync::Arc;
+#[cfg(miri)]
+use std::thread::spawn;
 
 use recore_common::Workers;
 
@@ -82,17 +85,8 @@ fn race(keys: usize, one: fn(&Fixture), other: fn(&Fixture), after: fn(&Fixture)
     explore(keys, other, one, after);
 }
 
-/// Loom's own stacks are too small for the kernels.
-fn spawn(body: impl FnOnce() + Send + 'static) -> loom::thread::JoinHandle<()> {
-    loom::thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
-}
-
 fn explore(keys: usize, one: fn(&Fixture), other: fn(&Fixture), after: fn(&Fixture)) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(2);
-    model.max_branches = 20_000;
-    let run = move || {
-        crate::util::reset_racy_words();
+    model(move || {
         let fixture = Arc::new(Fixture::new());
         (0..keys).for_each(|n| fixture.add_one(n));
         let shared = fixture.clone();
@@ -100,8 +94,30 @@ fn explore(keys: usize, one: fn(&Fixture), other: fn(&Fixture), after: fn(&Fixtu
         other(&fixture);
         thread.join().unwrap();
         after(&fixture);
-    };
-    model.check(move || spawn(run).join().unwrap());
+    });
+}
+
+#[cfg(miri)]
+fn model(body: impl Fn()) {
+    body();
+}
+
+#[cfg(not(miri))]
+fn model(body: impl Fn() + Copy + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    // LOOM_MAX_PREEMPTIONS raises it.
+    model.preemption_bound.get_or_insert(1);
+    model.max_branches = 20_000;
+    model.check(move || {
+        crate::util::reset_racy_words();
+        spawn(body).join().unwrap();
+    });
+}
+
+/// Loom's own stacks are too small for the kernels.
+#[cfg(not(miri))]
+fn spawn(body: impl FnOnce() + Send + 'static) -> loom::thread::JoinHandle<()> {
+    loom::thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
 }
 
 #[test]
@@ -151,4 +167,47 @@ fn a_key_away_from_home_stays_found_while_its_neighbour_goes() {
 fn an_update_is_not_lost_to_a_split() {
     let after = |t: &Fixture| assert_eq!((t.read(1), t.rows()), (Some(2), 4));
     race(SPLITS_AT, |t| t.add_one(SPLITS_AT), |t| t.add_one(1), after);
+}
+
+/// What only a store with a directory does to its rows: loading, copying for a checkpoint, and moving.
+#[test]
+#[cfg(miri)]
+#[allow(unsafe_code)]
+fn rows_are_loaded_copied_beside_a_writer_and_moved() {
+    use crate::memtable::{MemTable, RowState, SlotState};
+    use crate::schema::Address;
+    use crate::util::{Budget, Charge};
+
+    let layout = Description::new(
+        "t",
+        2,
+        Settings { optimizer: Optimizer::Adam(Adam::default()), ..Settings::default() },
+    )
+    .layout();
+    let mut table = MemTable::new(layout, 1, Charge::new(Arc::new(Budget::new(None))), true, true).unwrap();
+    let content = |key: u64, byte: u8| [&key.to_le_bytes()[..], &[byte; 24]].concat();
+    let contents = Vec::from_iter((0..20).map(|key| content(key, key as u8)));
+    let records = Vec::from_iter(contents.iter().zip(0..).map(|(it, at)| (Address::new(1, at), &it[..])));
+    // SAFETY: nothing else has the table.
+    assert_eq!(unsafe { table.load(&records, false) }, Ok(None));
+    let copy = |table: &MemTable, key| {
+        let mut copy = vec![0; layout.content_bytes()];
+        table.copy_record(table.slot_of(key).unwrap(), &mut copy);
+        copy
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| table.lock(19).unwrap().set(Kernels::BASELINE, &[99; 8], &[99; 16]));
+        assert!(copy(&table, 19)[8..].iter().all(|byte| [19, 99].contains(byte)));
+    });
+
+    assert_eq!(table.remove(&Vec::from_iter(0..15)), 15);
+    table.shrink(&table.slots_to_move()).unwrap();
+    assert_eq!(table.slot_count(), 5);
+    for key in 15..20 {
+        assert_eq!(copy(&table, key), content(key, if key == 19 { 99 } else { key as u8 }));
+        assert!(
+            table.meta(table.slot_of(key).unwrap()).state()
+                == RowState::new(SlotState::Clean, Address::new(1, key as u32))
+        );
+    }
 }
