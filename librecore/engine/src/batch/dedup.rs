@@ -11,53 +11,57 @@ const NONE: u32 = u32::MAX;
 pub struct Dedup {
     /// The distinct keys, in the order of their first occurrences.
     keys: Vec<u64>,
-    /// For each of those, its first occurrence.
-    firsts: Vec<u32>,
+    ends: Vec<Ends>,
     /// For each occurrence.
     next: Vec<u32>,
 }
 
+/// A distinct key's first and last occurrence.
+struct Ends {
+    first: u32,
+    last: u32,
+}
+
 impl Dedup {
-    /// Of `count` occurrences, at most `MAX_KEYS`. Those that are `None` are numbered, but left out.
-    pub fn new(occurrences: impl Iterator<Item = Option<u64>>, count: usize, salt: u64) -> Result<Self> {
-        let (mut keys, mut firsts, mut lasts) =
-            (try_with_capacity(count)?, try_with_capacity(count)?, try_with_capacity(count)?);
+    /// Of runs with `count` occurrences in all, at most `MAX_KEYS`. Those that are `None` are numbered, but left out.
+    fn new(runs: impl Iterator<Item: Iterator<Item = Option<u64>>>, count: usize, salt: u64) -> Result<Self> {
         // Sparse for a small call, where a mispredicted branch costs more than the memory does.
-        let sparseness = if count <= 1024 {
-            8
-        } else if count < 8192 {
-            4
-        } else {
-            2
-        };
-        let (mut numbers, mut next) =
-            (try_filled(NONE, (count * sparseness).next_power_of_two())?, try_filled(NONE, count)?);
-        let mask = numbers.len() - 1;
-        occurrences.enumerate().for_each(|(at, key)| {
-            let Some(key) = key else { return };
-            let mut place = mix(key ^ salt) as usize & mask;
-            while numbers[place] != NONE && keys[numbers[place] as usize] != key {
-                place = (place + 1) & mask;
-            }
-            if numbers[place] == NONE {
-                numbers[place] = keys.len() as u32;
-                keys.push(key);
-                firsts.push(at as u32);
-                lasts.push(at);
+        let places = (count
+            * if count <= 1024 {
+                8
+            } else if count < 8192 {
+                4
             } else {
-                next[std::mem::replace(&mut lasts[numbers[place] as usize], at)] = at as u32;
+                2
+            })
+        .next_power_of_two();
+        let (mut numbers, mut next) = (try_filled(NONE, places)?, try_filled(NONE, count)?);
+        let (mut keys, mut ends, mut at) = (try_with_capacity(count)?, try_with_capacity::<Ends>(count)?, 0);
+        for run in runs {
+            for key in run {
+                if let Some(key) = key {
+                    let mut place = mix(key ^ salt) as usize & (places - 1);
+                    while numbers[place] != NONE && keys[numbers[place] as usize] != key {
+                        place = (place + 1) & (places - 1);
+                    }
+                    match ends.get_mut(numbers[place] as usize) {
+                        Some(ends) => next[std::mem::replace(&mut ends.last, at) as usize] = at,
+                        None => {
+                            numbers[place] = keys.len() as u32;
+                            keys.push(key);
+                            ends.push(Ends { first: at, last: at });
+                        }
+                    }
+                }
+                at += 1;
             }
-        });
-        Ok(Self { keys, firsts, next })
+        }
+        Ok(Self { keys, ends, next })
     }
 
     /// Of several parts' keys, one after another, without their padding.
     pub fn of_parts(parts: &[&Keys], salt: u64) -> Result<Self> {
-        Self::new(
-            parts.iter().flat_map(|part| part.without_padding()),
-            count_keys(parts.iter().copied())?,
-            salt,
-        )
+        Self::new(parts.iter().map(|part| part.without_padding()), count_keys(parts.iter().copied())?, salt)
     }
 
     /// The distinct keys, in the order of their first occurrences.
@@ -69,7 +73,7 @@ impl Dedup {
     /// The first occurrence of distinct key number `number`.
     #[inline(always)]
     pub fn first(&self, number: usize) -> usize {
-        self.firsts[number] as usize
+        self.ends[number].first as usize
     }
 
     /// That occurrence, and the later ones of its key, in order.
@@ -120,7 +124,11 @@ impl<'a> Coalesced<'a> {
             terms.extend(run.iter().map(|it| (grads.row(it.row as usize, grads.shape().1), it.weight)));
         }
         Ok(Self {
-            dedup: Dedup::new(partitions.keys_of(partition).map(Some), terms.len(), partitions.salt())?,
+            dedup: Dedup::new(
+                runs().map(|(_, run)| run.iter().map(|it| Some(it.key))),
+                terms.len(),
+                partitions.salt(),
+            )?,
             terms,
         })
     }
@@ -133,7 +141,7 @@ impl<'a> Coalesced<'a> {
     /// Starts fetching the first gradient of key number `at`, if there is such a key.
     #[inline(always)]
     pub fn prefetch(&self, at: usize, width: usize) {
-        if let Some(&first) = self.dedup.firsts.get(at) {
+        if let Some(&Ends { first, .. }) = self.dedup.ends.get(at) {
             prefetch_floats(self.terms[first as usize].0.as_ptr(), width);
         }
     }

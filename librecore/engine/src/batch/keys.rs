@@ -188,7 +188,10 @@ impl<'a> Keys<'a> {
         for bag in rows {
             let members = bags.keys_of(bag..bag + 1);
             let share = self.divisor(bags, members.clone()).map_or(scale, |divisor| scale / divisor);
-            members.for_each(|at| visit(at, bag, share * bags.weight(at)));
+            match bags.weights.as_deref() {
+                Some(weights) => members.for_each(|at| visit(at, bag, share * weights[at])),
+                None => members.for_each(|at| visit(at, bag, share)),
+            }
         }
     }
 

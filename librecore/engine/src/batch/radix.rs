@@ -132,7 +132,8 @@ impl RadixPartitions {
         let span = keys.keys_of(range.clone());
         let mut partitions = try_with_capacity(span.len())?;
         let mut ends = vec![0u32; self.numbers().len()];
-        let is_real = |key: u64| keys.padding != Some(key);
+        let padding = keys.padding;
+        let is_real = move |key: u64| padding != Some(key);
         partitions.extend(keys.ids[span.clone()].iter().map(|&key| {
             // As the index hashes, so that a partition's keys share its stripes.
             let partition = if self.bits == 0 { 0 } else { Hash::new(key, self.salt).prefix(self.bits) };
@@ -143,14 +144,19 @@ impl RadixPartitions {
         let total = ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
 
         let mut occurrences = try_filled(Occurrence::default(), total as usize)?;
-        keys.for_each_term(range, scale, |at, row, weight| {
-            let key = keys.ids[at];
-            if is_real(key) {
-                let end = &mut ends[usize::from(partitions[at - span.start])];
-                occurrences[*end as usize] = Occurrence { key, row: row as u32, weight };
-                *end += 1;
-            }
-        });
+        let (ids, partitions, next, sorted) = (&*keys.ids, &*partitions, &mut *ends, &mut *occurrences);
+        keys.for_each_term(
+            range,
+            scale,
+            #[inline(always)]
+            move |at, row, weight| {
+                if is_real(ids[at]) {
+                    let end = &mut next[usize::from(partitions[at - span.start])];
+                    sorted[*end as usize] = Occurrence { key: ids[at], row: row as u32, weight };
+                    *end += 1;
+                }
+            },
+        );
         Ok(SortedChunk { part, occurrences, ends })
     }
 }

@@ -61,7 +61,7 @@ impl Checkpointer {
         let (versions, Some(current)) = (&self.versions, self.versions.current()) else { return false };
         let has_rows = |(table, saved): (&Arc<TableHandle>, &SavedTable)| {
             let is_same = table.name() == saved.description.name && table.steps() == saved.description.steps;
-            is_same && Table::of(&table).data().is_ok_and(|it| it.read().unwrap().are_exactly(&saved.rows))
+            is_same && Table::of(table).data().is_ok_and(|it| it.read().unwrap().are_exactly(&saved.rows))
         };
         let (tables, is_behind) = (self.db.tables().all(), versions.catalog().head != Some(current.id));
         is_behind

@@ -90,16 +90,11 @@ impl Bucket {
         #[cfg(all(target_arch = "x86_64", not(any(test, miri, thread_sanitizer))))]
         if kernels != Kernels::BASELINE {
             use std::arch::x86_64::*;
-            let mut line = [0u64; 8];
             // SAFETY: a bucket is one line of atomics, its keys first, and the processor has these instructions.
             // A load that overlaps a writer can only pick a wrong entry among those in use, whose slot is loaded
             // atomically and is mapped. The bucket's version then shows the overlap.
             return unsafe {
-                crate::util::racy_load(
-                    kernels,
-                    std::ptr::from_ref(self).cast(),
-                    bytemuck::bytes_of_mut(&mut line),
-                );
+                let line: [u64; 8] = crate::util::racy_read(kernels, std::ptr::from_ref(self).cast());
                 if kernels.has_avx512() {
                     return _mm512_cmpeq_epi64_mask(
                         _mm512_loadu_si512(line.as_ptr().cast()),

@@ -6,11 +6,12 @@
 
 use std::ptr;
 
+use bytemuck::Pod;
 use recore_common::streaming::StreamingWriter;
 
 use super::MemTable;
 use crate::index::{AHEAD, OptimisticRead, find_block, resolve_block};
-use crate::util::{DType, Format, Kernels, LINE, prefetch_values, racy_load};
+use crate::util::{Cell, DType, Format, Kernels, LINE, prefetch_values, racy_read};
 
 /// Memory idles while a run's keys are hashed, and while its last buckets come. Longer ones would leave the cache.
 const RUN: usize = 1024;
@@ -132,41 +133,29 @@ pub struct RowValues<'a> {
     format: Format,
 }
 
+impl Cell for RowValues<'_> {
+    #[inline(always)]
+    fn load<T: Pod>(self, offset: usize) -> T {
+        assert!(offset + size_of::<T>() <= self.format.bytes());
+        // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
+        unsafe { racy_read(self.format.kernels, self.start.add(offset)) }
+    }
+}
+
 impl RowValues<'_> {
     #[inline(always)]
-    fn load(self, offset: usize, target: &mut [u8]) {
-        assert!(offset + target.len() <= self.format.bytes());
-        // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
-        unsafe { racy_load(self.format.kernels, self.start.add(offset), target) }
-    }
-
-    #[inline(always)]
     pub fn copy_to(self, out: &mut [f32], writer: &StreamingWriter) {
-        match self.format.dtype {
-            DType::F32 if writer.bypasses_cache() && out.len().is_multiple_of(LINE / 4) => {
-                for (at, target) in out.as_chunks_mut::<{ LINE / 4 }>().0.iter_mut().enumerate() {
-                    let mut line = [0.0; LINE / 4];
-                    self.load(at * LINE, bytemuck::cast_slice_mut(&mut line));
-                    writer.copy_row(target, &line);
-                }
-            }
-            DType::F32 => self.load(0, bytemuck::cast_slice_mut(out)),
-            _ => self.format.decode_with(
-                #[inline(always)]
-                |at, bytes| self.load(at, bytes),
-                out,
-                |_, value| value,
-            ),
+        if self.format.dtype != DType::F32 || !writer.bypasses_cache() || !out.len().is_multiple_of(LINE / 4)
+        {
+            return self.format.decode_with(self, out, |_, value| value);
+        }
+        for (at, target) in out.as_chunks_mut::<{ LINE / 4 }>().0.iter_mut().enumerate() {
+            writer.copy_row(target, &self.load::<[f32; LINE / 4]>(at * LINE));
         }
     }
 
     #[inline(always)]
     pub fn add_to(self, sum: &mut [f32], weight: f32) {
-        self.format.decode_with(
-            #[inline(always)]
-            |at, bytes| self.load(at, bytes),
-            sum,
-            |sum, value| sum + weight * value,
-        )
+        self.format.decode_with(self, sum, |sum, value| sum + weight * value)
     }
 }

@@ -13,7 +13,10 @@ use recore_common::Result;
 use super::{Frequency, RowMeta, RowState, Slots};
 use crate::index::{BLOCK, Index, OptimisticRead, SeqLock, SlotGuard, find_block};
 use crate::schema::{Record, RowLayout, Stamps};
-use crate::util::{Cells, Charge, Column, Kernels, prefetch, prefetch_values, racy_load, racy_store};
+use crate::util::{
+    Cells, Charge, Column, DType, Format, Kernels, RacyFloats, prefetch, prefetch_values, racy_load,
+    racy_store,
+};
 
 /// Any number of threads may read, write and remove its rows at once.
 pub struct MemTable {
@@ -292,7 +295,7 @@ impl RowGuard<'_> {
     #[inline(always)]
     pub fn get(&self) -> (&[u8], &[f32]) {
         let (table, slot) = (self.table, self.slot());
-        // SAFETY: both cells are mapped and that long, and only `set` writes to them while the lock is held.
+        // SAFETY: both cells are mapped and that long, and only this guard writes to them, through `&mut self`.
         unsafe {
             (
                 slice::from_raw_parts(table.values_at(slot), table.layout.format.bytes()),
@@ -304,12 +307,35 @@ impl RowGuard<'_> {
     /// Replaces both, within those kernels.
     #[inline(always)]
     pub fn set(&mut self, kernels: Kernels, values: &[u8], state: &[u8]) {
-        let (table, slot) = (self.table, self.slot());
-        assert!(values.len() == table.layout.format.bytes() && state.len() == table.layout.state_bytes());
-        // SAFETY: both cells are mapped and that long. The lock keeps out all but `racy_load`s.
+        assert!(state.len() == self.table.layout.state_bytes());
+        self.set_values(kernels, values);
+        // SAFETY: as in `set_values`.
+        unsafe { racy_store(kernels, self.table.state_at(self.slot()).cast(), state) }
+    }
+
+    #[inline(always)]
+    pub fn set_values(&mut self, kernels: Kernels, values: &[u8]) {
+        assert!(values.len() == self.table.layout.format.bytes());
+        // SAFETY: the cell is mapped and that long. The lock keeps out all but racy loads.
+        unsafe { racy_store(kernels, self.table.values_at(self.slot()), values) }
+    }
+
+    /// Both, to be changed in place. `format` is the table's own, and unless it is float32 there are no values.
+    #[inline(always)]
+    pub fn floats(&mut self, format: Format) -> [RacyFloats<'_>; 2] {
+        let (table, slot, width) =
+            (self.table, self.slot(), if format.dtype == DType::F32 { format.width } else { 0 });
+        assert!(
+            width == 0
+                || format.bytes() == table.layout.format.bytes() && table.layout.format.dtype == DType::F32
+        );
+        let values = if width == 0 { ptr::dangling_mut() } else { table.values_at(slot).cast() };
+        // SAFETY: both cells are mapped, aligned and that long. The lock keeps out all but racy loads.
         unsafe {
-            racy_store(kernels, table.values_at(slot), values);
-            racy_store(kernels, table.state_at(slot).cast(), state);
+            [
+                RacyFloats::from_raw(format.kernels, values, width),
+                RacyFloats::from_raw(format.kernels, table.state_at(slot), table.layout.state_width),
+            ]
         }
     }
 

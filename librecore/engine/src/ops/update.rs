@@ -1,6 +1,5 @@
 //! A step: sum the gradients of equal keys, then move each key once.
 
-use bytemuck::cast_slice;
 use recore_common::{Error, Result};
 
 use super::modify_rows;
@@ -8,7 +7,7 @@ use crate::batch::{Coalesced, Exec, RadixPartitions, Step, TableHandle};
 use crate::index::{BLOCK, BURST};
 use crate::optim::{Rule, apply_clipped, safe_gradient};
 use crate::table::{Evictor, PreparedWrite, Table};
-use crate::util::{DType, Format, Rounding, add_scaled, largest_magnitude, map_columns, mix};
+use crate::util::{DType, Floats, Format, RacyFloats, Rounding, add_scaled, largest_magnitude, mix};
 
 pub fn take_steps(exec: &Exec, evictor: &Evictor, steps: Vec<Step>) -> Result<()> {
     let (mut taken, mut kept, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
@@ -92,12 +91,13 @@ impl<'a> RowUpdater<'a> {
         let is_narrow = format.dtype != DType::F32;
         let (mut writer, initializer, optimizer) =
             (write.writer(), table.initializer(), table.settings().optimizer);
-        // Readers may be loading a row, so it changes in these and is then stored.
+        let (kernels, state_width) = (format.kernels, write.layout().state_width);
         let (mut scratch, mut cell) =
-            (vec![0.0; 2 * width + write.layout().state_width], vec![0; format.bytes()]);
+            (vec![0.0; 2 * width + state_width], vec![0; if is_narrow { format.bytes() } else { 0 }]);
         let mut squares = vec![0.0; if rule.needs_squares() { width } else { 0 }];
         let (sum, rest) = scratch.split_at_mut(width);
-        let ((values, state), cell) = (rest.split_at_mut(width), &mut cell[..format.bytes()]);
+        let (widened, fresh_state) = rest.split_at_mut(width);
+        optimizer.reset(fresh_state);
         for (first, keys) in (0usize..).step_by(BLOCK).zip(coalesced.keys().chunks(BLOCK)) {
             writer.find(keys, format);
             for (at, &key) in (first..).zip(keys) {
@@ -116,15 +116,22 @@ impl<'a> RowUpdater<'a> {
                 let mut summary = rule.summarize(&lone.unwrap_or(sum)[..width]);
                 let (mut row, is_new) = writer.lock(at - first, key, format)?;
                 if is_new {
-                    initializer.fill(key, values);
-                    format.round(values);
-                    optimizer.reset(state);
-                } else {
-                    format.decode(&row.get().0[..format.bytes()], values);
-                    map_columns([&mut *state], row.get().1, |_, old| [old]);
+                    initializer.fill(key, widened);
+                    format.round(widened);
+                } else if is_narrow {
+                    format.decode(&row.get().0[..format.bytes()], widened);
+                }
+                let [mut values, mut state] = row.floats(format);
+                if is_narrow {
+                    values = RacyFloats::new(kernels, widened);
+                } else if is_new {
+                    values.copy_from(widened);
+                }
+                if is_new {
+                    state.copy_from(fresh_state);
                 }
                 if rule.weight_decay != 0.0 {
-                    add_scaled(sum, rule.weight_decay, values);
+                    add_scaled(sum, rule.weight_decay, values.get());
                     summary = rule.summarize(sum);
                     // The step's bound knows nothing of the row.
                     clips |= !CHECKS && !self.is_safe(largest_magnitude(sum).into());
@@ -133,12 +140,13 @@ impl<'a> RowUpdater<'a> {
                 if clips {
                     apply_clipped(rule, optimizer, [values, state], grad, &squares);
                 } else {
-                    rule.apply(values, state, grad, summary, &mut squares);
+                    rule.apply(values, state, grad, summary, RacyFloats::new(kernels, &mut squares));
                 }
                 if is_narrow {
-                    format.encode(values, cell, Rounding::stochastic(self.rounding_seed, key));
+                    let cell = &mut cell[..format.bytes()];
+                    format.encode(widened, cell, Rounding::stochastic(self.rounding_seed, key));
+                    row.set_values(kernels, cell);
                 }
-                row.set(format.kernels, if is_narrow { cell } else { cast_slice(values) }, cast_slice(state));
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 //! Momentum holds steps, with their rates, and not gradients. And each occurrence of a key is squared on its own.
 
 use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
-use crate::util::{map_columns, split_state};
+use crate::util::{Floats, RacyFloats, map_columns};
 
 /// `keep` is what weight decay leaves of the row.
 #[derive(Clone, Copy)]
@@ -67,7 +67,7 @@ impl KerasRule {
 
     /// `squares` is the sum of the squares of the key's gradients, if `needs_squares`. It is used up.
     #[inline(always)]
-    pub fn apply(self, row: &mut [f32], state: &mut [f32], grad: &[f32], squares: &mut [f32]) {
+    pub fn apply(self, row: RacyFloats, mut state: RacyFloats, grad: &[f32], mut squares: RacyFloats) {
         let (Self { lr, keep, .. }, width) = (self, grad.len());
         match self.kind {
             KerasFormula::Sgd => map_columns([row], grad, |[w], g| [keep * w - lr * g]),
@@ -87,13 +87,16 @@ impl KerasRule {
                 |[w, sum, square], g| [keep * w - lr * g / (sum + square + eps).sqrt(), sum + square, square],
             ),
             KerasFormula::Adam { rates, eps, amsgrad } => {
-                let (moments, largest) = state.split_at_mut(2 * width);
-                let [first, second] = split_state(moments, width);
-                map_columns([&mut *second], squares, |[second], square| {
+                let ([first, mut second], mut largest) = (state.take(width), state);
+                map_columns([second.reborrow()], squares.get(), |[second], square| {
                     [second + rates.1 * (square - second)]
                 });
                 if amsgrad {
-                    map_columns([&mut *largest], second, |[largest], second| [largest.max(second)]);
+                    map_columns(
+                        [largest.reborrow()],
+                        second.get(),
+                        |[largest], second| [largest.max(second)],
+                    );
                 }
                 map_columns(
                     [row, first, if amsgrad { largest } else { second }],
@@ -106,31 +109,31 @@ impl KerasRule {
                 );
             }
             KerasFormula::RmsProp { alpha, rate, eps, momentum, centered } => {
-                let (mean_squares, rest) = state.split_at_mut(width);
-                let (velocities, means) = rest.split_at_mut(if momentum == 0.0 { 0 } else { width });
-                map_columns([mean_squares, &mut *squares], grad, |[mean, square], _| {
+                let [mean_squares] = state.take(width);
+                let ([velocities], means) = (state.take(if momentum == 0.0 { 0 } else { width }), state);
+                map_columns([mean_squares, squares.reborrow()], grad, |[mean, square], _| {
                     [alpha * mean + rate * square; 2]
                 });
                 if centered {
-                    map_columns([means, &mut *squares], grad, |[mean, square], g| {
+                    map_columns([means, squares.reborrow()], grad, |[mean, square], g| {
                         let mean = alpha * mean + rate * g;
                         // A key's occurrences can make this negative, where Keras's own rows become NaN.
                         let variance = square - mean * mean;
                         [mean, if variance + eps > 0.0 { variance } else { square }]
                     });
                 }
-                map_columns([&mut *squares], grad, |[variance], g| [lr * g / (variance + eps).sqrt()]);
+                map_columns([squares.reborrow()], grad, |[variance], g| [lr * g / (variance + eps).sqrt()]);
                 if momentum == 0.0 {
-                    map_columns([row], squares, |[w], step| [keep * w - step]);
+                    map_columns([row], squares.get(), |[w], step| [keep * w - step]);
                 } else {
-                    map_columns([row, velocities], squares, |[w, velocity], step| {
+                    map_columns([row, velocities], squares.get(), |[w, velocity], step| {
                         let velocity = momentum * velocity + step;
                         [keep * w - velocity, velocity]
                     });
                 }
             }
             KerasFormula::Ftrl { l1, l2, beta, shrinkage, power } => {
-                let [sums, linear] = split_state(state, width);
+                let [sums, linear] = state.take(width);
                 let column = |[w, before, linear, square]: [f32; 4], g: f32, raise: fn(f32, f32) -> f32| {
                     let (w, root) = (keep * w, raise(before + square, power));
                     let linear = linear + (g + shrinkage * w - (root - raise(before, power)) / lr * w);

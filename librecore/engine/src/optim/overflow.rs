@@ -5,7 +5,7 @@
 
 use super::Rule;
 use crate::schema::{Ftrl, Optimizer, RmsProp, Sgd};
-use crate::util::largest_magnitude;
+use crate::util::{Floats, Kernels, RacyFloats, largest_magnitude};
 
 /// Its square is 2^100.
 const SAFE_TO_SQUARE: f64 = (1u64 << 50) as f64;
@@ -42,14 +42,14 @@ pub fn safe_gradient(optimizer: &Optimizer, lr: f64) -> f32 {
 pub fn apply_clipped(
     rule: Rule,
     optimizer: Optimizer,
-    [row, state]: [&mut [f32]; 2],
+    [mut row, mut state]: [RacyFloats; 2],
     grad: &[f32],
     squares: &[f32],
 ) {
-    let (old_row, old_state) = (row.to_vec(), state.to_vec());
-    let was_finite = largest_magnitude(row).is_finite() && largest_magnitude(state).is_finite();
+    let (old_row, old_state) = (row.get().to_vec(), state.get().to_vec());
+    let was_finite = largest_magnitude(row.get()).is_finite() && largest_magnitude(state.get()).is_finite();
     let largest_state = match optimizer {
-        Optimizer::Sgd(_) => LARGEST_MOMENTUM.max(largest_magnitude(state)),
+        Optimizer::Sgd(_) => LARGEST_MOMENTUM.max(largest_magnitude(state.get())),
         _ => f32::MAX,
     };
     let (mut grad, mut limit) = (grad.to_vec(), f32::INFINITY);
@@ -57,12 +57,20 @@ pub fn apply_clipped(
         let mut squares: Vec<_> = squares.iter().map(|square| square.min(limit * limit)).collect();
         // A key's gradients may cancel, where their squares do not.
         let size = largest_magnitude(&grad).max(largest_magnitude(&squares).sqrt());
-        rule.apply(row, state, &grad, rule.summarize(&grad), &mut squares);
-        if !was_finite || largest_magnitude(row).is_finite() && largest_magnitude(state) <= largest_state {
+        rule.apply(
+            row.reborrow(),
+            state.reborrow(),
+            &grad,
+            rule.summarize(&grad),
+            RacyFloats::new(Kernels::BASELINE, &mut squares),
+        );
+        if !was_finite
+            || largest_magnitude(row.get()).is_finite() && largest_magnitude(state.get()) <= largest_state
+        {
             return;
         }
-        row.copy_from_slice(&old_row);
-        state.copy_from_slice(&old_state);
+        row.copy_from(&old_row);
+        state.copy_from(&old_state);
         if limit == 0.0 {
             return;
         }

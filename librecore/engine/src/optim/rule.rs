@@ -2,7 +2,7 @@
 
 use super::KerasRule;
 use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
-use crate::util::{map_columns, split_state, sum_of_squares};
+use crate::util::{Floats, RacyFloats, map_columns, sum_of_squares};
 
 /// One step's arithmetic, with all that is the same for every row worked out.
 #[derive(Clone, Copy)]
@@ -49,7 +49,7 @@ impl Rms {
     }
 
     #[inline(always)]
-    fn apply(self, row: &mut [f32], state: &mut [f32], grad: &[f32]) {
+    fn apply(self, row: RacyFloats, mut state: RacyFloats, grad: &[f32]) {
         match (self.has_momentum, self.centered) {
             (false, false) => map_columns(
                 [row, state],
@@ -61,7 +61,7 @@ impl Rms {
                 },
             ),
             (true, false) => {
-                let [squares, momenta] = split_state(state, grad.len());
+                let [squares, momenta] = state.take(grad.len());
                 map_columns(
                     [row, squares, momenta],
                     grad,
@@ -73,7 +73,7 @@ impl Rms {
                 );
             }
             (false, true) => {
-                let [squares, means] = split_state(state, grad.len());
+                let [squares, means] = state.take(grad.len());
                 map_columns(
                     [row, squares, means],
                     grad,
@@ -85,7 +85,7 @@ impl Rms {
                 );
             }
             (true, true) => {
-                let [squares, momenta, means] = split_state(state, grad.len());
+                let [squares, momenta, means] = state.take(grad.len());
                 map_columns(
                     [row, squares, momenta, means],
                     grad,
@@ -193,7 +193,14 @@ impl Rule {
     }
 
     #[inline(always)]
-    pub fn apply(&self, row: &mut [f32], state: &mut [f32], grad: &[f32], summary: f32, squares: &mut [f32]) {
+    pub fn apply(
+        &self,
+        row: RacyFloats,
+        mut state: RacyFloats,
+        grad: &[f32],
+        summary: f32,
+        squares: RacyFloats,
+    ) {
         match self.formula {
             Formula::Keras(keras) => keras.apply(row, state, grad, squares),
             Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
@@ -217,12 +224,13 @@ impl Rule {
                 },
             ),
             Formula::RowWiseAdagrad { lr, eps } => {
-                state[0] += summary;
-                let rate = lr / (state[0].sqrt() + eps);
+                let sum = state.get()[0] + summary;
+                state.set(0, [sum]);
+                let rate = lr / (sum.sqrt() + eps);
                 map_columns([row], grad, |[w], g| [w - rate * g]);
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
-                let [first, second, largest] = split_state(state, grad.len());
+                let [first, second, largest] = state.take(grad.len());
                 map_columns(
                     [row, first, second, largest],
                     grad,
@@ -236,7 +244,7 @@ impl Rule {
                 );
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: false } => {
-                let (first, second) = state.split_at_mut(grad.len());
+                let [first, second] = state.take(grad.len());
                 map_columns(
                     [row, first, second],
                     grad,
@@ -249,7 +257,7 @@ impl Rule {
                 );
             }
             Formula::Ftrl { lr, l1, l2, beta } => {
-                let (squares, linear) = state.split_at_mut(grad.len());
+                let [squares, linear] = state.take(grad.len());
                 map_columns(
                     [row, squares, linear],
                     grad,

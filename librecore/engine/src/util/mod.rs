@@ -13,8 +13,9 @@ pub use json::is_default;
 #[cfg(all(test, not(miri)))]
 pub use kernels::reset_racy_words;
 pub use kernels::{
-    DType, Format, Kernels, Rounding, add_scaled, largest_bits, largest_magnitude, map_columns, prefetch,
-    prefetch_floats, prefetch_values, racy_load, racy_store, set_scaled, split_state, sum_of_squares,
+    Cell, DType, Floats, Format, Kernels, RacyFloats, Rounding, add_scaled, largest_bits, largest_magnitude,
+    map_columns, prefetch, prefetch_floats, prefetch_values, racy_load, racy_read, racy_store, set_scaled,
+    sum_of_squares,
 };
 pub use memory::{
     AlignedBuffer, Arena, AtomicSlice, Budget, Cells, Charge, Column, LINE, MappedVec, Mapping, PAGE,

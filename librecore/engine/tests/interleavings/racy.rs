@@ -40,3 +40,15 @@ pub unsafe fn racy_store(_: Kernels, shared: *mut u8, source: &[u8]) {
         unsafe { shared.add(4 * at).cast::<[u8; 4]>().write(bytes) };
     }
 }
+
+pub unsafe fn racy_read<T: bytemuck::Pod>(kernels: Kernels, shared: *const u8) -> T {
+    let mut value = T::zeroed();
+    // SAFETY: it only uses the address.
+    unsafe { racy_load(kernels, shared, bytemuck::bytes_of_mut(&mut value)) };
+    value
+}
+
+pub unsafe fn racy_write<T: bytemuck::Pod>(kernels: Kernels, shared: *mut u8, value: T) {
+    // SAFETY: as the caller promised.
+    unsafe { racy_store(kernels, shared, bytemuck::bytes_of(&value)) }
+}

@@ -81,19 +81,14 @@ impl Format {
         }
     }
 
-    /// Replaces each of `out` by `combine` of it and the cell's value. `load` fills a buffer from an offset of the cell.
+    /// Replaces each of `out` by `combine` of it and the cell's value.
     #[inline(always)]
-    pub(crate) fn decode_with(
-        self,
-        load: impl Fn(usize, &mut [u8]),
-        out: &mut [f32],
-        combine: impl Fn(f32, f32) -> f32,
-    ) {
+    pub(crate) fn decode_with(self, cell: impl Cell, out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
         assert!(out.len() == self.width);
         match self.dtype {
-            DType::F32 => fold(load, out, combine, |block: [f32; LANES]| block, |value| value),
+            DType::F32 => fold(cell, out, combine, |block: [f32; LANES]| block, |value| value),
             DType::F16 => fold(
-                load,
+                cell,
                 out,
                 combine,
                 #[inline(always)]
@@ -101,7 +96,7 @@ impl Format {
                 from_f16,
             ),
             DType::Bf16 => fold(
-                load,
+                cell,
                 out,
                 combine,
                 #[inline(always)]
@@ -109,10 +104,10 @@ impl Format {
                 from_bf16,
             ),
             DType::Int8 => {
-                let [scale, offset] = load_at(&load, self.width);
+                let [scale, offset] = cell.load(self.width);
                 let value = |level| Scaling { scale, offset }.value(level);
                 fold(
-                    load,
+                    cell,
                     out,
                     combine,
                     #[inline(always)]
@@ -127,12 +122,7 @@ impl Format {
     #[inline(always)]
     pub fn decode(self, cell: &[u8], out: &mut [f32]) {
         assert!(cell.len() == self.bytes());
-        self.decode_with(
-            #[inline(always)]
-            |at, bytes| bytes.copy_from_slice(&cell[at..][..bytes.len()]),
-            out,
-            |_, value| value,
-        )
+        self.decode_with(cell, out, |_, value| value)
     }
 
     /// From float32 to a cell.
@@ -199,16 +189,21 @@ impl Format {
     }
 }
 
-#[inline(always)]
-fn load_at<T: Pod>(load: &impl Fn(usize, &mut [u8]), offset: usize) -> T {
-    let mut value = T::zeroed();
-    load(offset, bytemuck::bytes_of_mut(&mut value));
-    value
+/// The bytes of one row's values.
+pub trait Cell: Copy {
+    fn load<T: Pod>(self, offset: usize) -> T;
+}
+
+impl Cell for &[u8] {
+    #[inline(always)]
+    fn load<T: Pod>(self, offset: usize) -> T {
+        bytemuck::pod_read_unaligned(&self[offset..][..size_of::<T>()])
+    }
 }
 
 #[inline(always)]
 fn fold<T: Pod>(
-    load: impl Fn(usize, &mut [u8]),
+    cell: impl Cell,
     out: &mut [f32],
     combine: impl Fn(f32, f32) -> f32,
     widen_block: impl Fn([T; LANES]) -> [f32; LANES],
@@ -216,14 +211,14 @@ fn fold<T: Pod>(
 ) {
     let (blocks, rest) = out.as_chunks_mut::<LANES>();
     for (at, block) in blocks.iter_mut().enumerate() {
-        let (values, mut lanes) = (widen_block(load_at(&load, at * size_of::<[T; LANES]>())), *block);
+        let (values, mut lanes) = (widen_block(cell.load(at * size_of::<[T; LANES]>())), *block);
         for lane in 0..LANES {
             lanes[lane] = combine(lanes[lane], values[lane]);
         }
         *block = lanes;
     }
     for (at, value) in (blocks.len() * LANES..).zip(rest) {
-        *value = combine(*value, widen(load_at(&load, at * size_of::<T>())));
+        *value = combine(*value, widen(cell.load(at * size_of::<T>())));
     }
 }
 

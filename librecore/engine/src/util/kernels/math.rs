@@ -2,22 +2,40 @@
 
 const LANES: usize = 16;
 
+/// Floats that `map_columns` can change.
+pub trait Floats {
+    fn get(&self) -> &[f32];
+    fn set<const N: usize>(&mut self, at: usize, values: [f32; N]);
+}
+
+impl Floats for &mut [f32] {
+    #[inline(always)]
+    fn get(&self) -> &[f32] {
+        self
+    }
+
+    #[inline(always)]
+    fn set<const N: usize>(&mut self, at: usize, values: [f32; N]) {
+        *self[at..].first_chunk_mut().expect("they fit") = values;
+    }
+}
+
 /// Replaces each column of the `N` rows in `targets` by `f` of that column and of `source`'s.
 #[inline(always)]
 pub fn map_columns<const N: usize>(
-    targets: [&mut [f32]; N],
+    mut targets: [impl Floats; N],
     source: &[f32],
     f: impl Fn([f32; N], f32) -> [f32; N],
 ) {
     for target in &targets {
-        assert_eq!(target.len(), source.len());
+        assert_eq!(target.get().len(), source.len());
     }
     // Whole blocks are loaded before any is stored, so the compiler need not prove the rows disjoint.
     let (blocks, rest) = source.as_chunks::<LANES>();
     for (at, &source) in blocks.iter().enumerate() {
         let mut block = [[0.0; LANES]; N];
         for row in 0..N {
-            block[row] = targets[row].as_chunks().0[at];
+            block[row] = targets[row].get().as_chunks().0[at];
         }
         for lane in 0..LANES {
             let column = f(std::array::from_fn(|row| block[row][lane]), source[lane]);
@@ -26,13 +44,13 @@ pub fn map_columns<const N: usize>(
             }
         }
         for row in 0..N {
-            targets[row].as_chunks_mut().0[at] = block[row];
+            targets[row].set(at * LANES, block[row]);
         }
     }
     for (at, &source) in (blocks.len() * LANES..).zip(rest) {
-        let column = f(std::array::from_fn(|row| targets[row][at]), source);
+        let column = f(std::array::from_fn(|row| targets[row].get()[at]), source);
         for row in 0..N {
-            targets[row][at] = column[row];
+            targets[row].set(at, [column[row]]);
         }
     }
 }
@@ -67,12 +85,6 @@ pub fn sum_of_squares(row: &[f32]) -> f32 {
 #[inline(always)]
 pub fn largest_bits(row: &[f32]) -> u32 {
     row.iter().fold(0, |largest, value| value.abs().to_bits().max(largest))
-}
-
-/// A row's state as its buffers, each as long as the row.
-#[inline(always)]
-pub fn split_state<const N: usize>(mut state: &mut [f32], width: usize) -> [&mut [f32]; N] {
-    std::array::from_fn(|_| state.split_off_mut(..width).expect("the state has that many"))
 }
 
 /// NaN if any value is.

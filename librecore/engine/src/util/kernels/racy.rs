@@ -8,15 +8,35 @@
 use std::arch::asm;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use bytemuck::Pod;
+
 use super::Kernels;
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m128, __m256, __m512};
 
-/// Fills `target`, perhaps with a mix of several writes.
+/// The value may be a mix of several writes.
 ///
 /// # Safety
-/// `shared` is valid for `target.len()` bytes outside `target`. Any write to them meanwhile is atomic.
+/// `shared` is valid for a `T`, at any alignment. Any write to it meanwhile is atomic.
+#[inline(always)]
+pub unsafe fn racy_read<T: Pod>(kernels: Kernels, shared: *const u8) -> T {
+    let mut value = T::zeroed();
+    // SAFETY: as the caller promised, and any bytes are a `T`.
+    unsafe { copy_one::<T, false>(kernels, shared.cast_mut(), (&raw mut value).cast()) };
+    value
+}
+
+/// # Safety
+/// As for `racy_store`, for a `T`.
+#[inline(always)]
+pub unsafe fn racy_write<T: Pod>(kernels: Kernels, shared: *mut u8, mut value: T) {
+    // SAFETY: as the caller promised.
+    unsafe { copy_one::<T, true>(kernels, shared, (&raw mut value).cast()) }
+}
+
+/// # Safety
+/// As for `racy_read`, for `target.len()` bytes outside `target`.
 #[inline(always)]
 pub unsafe fn racy_load(kernels: Kernels, shared: *const u8, target: &mut [u8]) {
     // SAFETY: as the caller promised.
@@ -24,82 +44,100 @@ pub unsafe fn racy_load(kernels: Kernels, shared: *const u8, target: &mut [u8]) 
 }
 
 /// # Safety
-/// `shared` is valid for `source.len()` bytes outside `source`. Any other access to them meanwhile is a `racy_load`.
+/// `shared` is valid for `source.len()` bytes outside `source`. Any other access to them meanwhile is a racy load.
 #[inline(always)]
 pub unsafe fn racy_store(kernels: Kernels, shared: *mut u8, source: &[u8]) {
     // SAFETY: as the caller promised, and a store only reads its own side.
     unsafe { copy::<true>(kernels, shared, source.as_ptr().cast_mut(), source.len()) }
 }
 
+/// Both pointers are valid for `len` bytes.
 #[inline(always)]
 unsafe fn copy<const STORES: bool>(kernels: Kernels, shared: *mut u8, own: *mut u8, len: usize) {
-    // SAFETY: as the caller promised, and the processor has the kernels' instructions.
+    let mut at = 0;
+    macro_rules! in_units_of {
+        ($($unit:ty),+) => {$(
+            while len - at >= size_of::<$unit>() {
+                // SAFETY: the unit is in bounds.
+                unsafe { copy_one::<$unit, STORES>(kernels, shared.add(at), own.add(at)) };
+                at += size_of::<$unit>();
+            }
+        )+};
+    }
+    in_units_of!([u8; 64], [u8; 16], u32, u8);
+}
+
+/// Both pointers are valid for a `T`. Its size picks the instructions, so that only those are compiled.
+#[inline(always)]
+#[allow(unused_variables)]
+unsafe fn copy_one<T, const STORES: bool>(kernels: Kernels, shared: *mut u8, own: *mut u8) {
+    macro_rules! try_with {
+        ($mover:ident, $bytes:literal, $is_available:expr) => {
+            if const { size_of::<T>() % $bytes == 0 && ($bytes == 1 || !cfg!(any(miri, thread_sanitizer))) }
+                && $is_available
+            {
+                let mut at = 0;
+                while at < size_of::<T>() {
+                    // SAFETY: the bytes are in bounds, and the processor has the instruction.
+                    unsafe { $mover::<STORES>(shared.add(at), own.add(at)) };
+                    at += $bytes;
+                }
+                return;
+            }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    {
+        try_with!(zmm, 64, kernels.has_avx512());
+        try_with!(ymm, 32, kernels != Kernels::BASELINE);
+        try_with!(xmm, 16, kernels != Kernels::BASELINE);
+    }
+    try_with!(vector, 16, true);
+    try_with!(word, 4, true);
+    try_with!(byte, 1, true);
+}
+
+#[inline]
+unsafe fn byte<const STORES: bool>(shared: *mut u8, own: *mut u8) {
+    // SAFETY: both are valid, and every access to the shared one is atomic.
     unsafe {
-        match kernels {
-            #[cfg(target_arch = "x86_64")]
-            _ if kernels.has_avx512() => avx512::<STORES>(shared, own, len),
-            #[cfg(target_arch = "x86_64")]
-            _ if kernels != Kernels::BASELINE => avx::<STORES>(shared, own, len),
-            _ => baseline::<STORES>(shared, own, len),
-        }
+        let shared = AtomicU8::from_ptr(shared);
+        if STORES { shared.store(*own, Relaxed) } else { *own = shared.load(Relaxed) }
     }
 }
 
-/// Declares a copy that uses each kind of register in turn, the widest first, and then single bytes.
-macro_rules! copier {
-    ($name:ident, $feature:literal, $(($type:ty, $class:ident, $load:literal, $store:literal)),+) => {
+/// Declares functions that each move one register's worth.
+macro_rules! movers {
+    ($($name:ident($feature:literal, $type:ty, $class:ident, $load:literal, $store:literal);)+) => {$(
         #[inline]
         #[target_feature(enable = $feature)]
-        unsafe fn $name<const STORES: bool>(shared: *mut u8, own: *mut u8, len: usize) {
-            let mut at = 0;
-            // SAFETY: each access is in bounds on both sides, at any alignment, and atomic on the shared one.
+        unsafe fn $name<const STORES: bool>(shared: *mut u8, own: *mut u8) {
+            let own = own.cast::<$type>();
+            // SAFETY: each instruction touches only those bytes, at any alignment.
             unsafe {
-                $(while !cfg!(any(miri, thread_sanitizer)) && at + size_of::<$type>() <= len {
-                    let (shared, own) = (shared.add(at), own.add(at).cast::<$type>());
-                    if STORES {
-                        asm!($store, in($class) own.read_unaligned(), in(reg) shared, options(nostack, preserves_flags));
-                    } else {
-                        let value: $type;
-                        asm!($load, lateout($class) value, in(reg) shared, options(pure, readonly, nostack, preserves_flags));
-                        own.write_unaligned(value);
-                    }
-                    at += size_of::<$type>();
-                })+
-                for (byte, own) in (at..len).map(|at| (AtomicU8::from_ptr(shared.add(at)), own.add(at))) {
-                    if STORES { byte.store(*own, Relaxed) } else { *own = byte.load(Relaxed) }
+                if STORES {
+                    asm!($store, in($class) own.read_unaligned(), in(reg) shared, options(nostack, preserves_flags));
+                } else {
+                    let value: $type;
+                    asm!($load, lateout($class) value, in(reg) shared, options(pure, readonly, nostack, preserves_flags));
+                    own.write_unaligned(value);
                 }
             }
         }
-    };
+    )+};
 }
 
 #[cfg(target_arch = "x86_64")]
-copier! {
-    avx512, "avx512f",
-    (__m512, zmm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}"),
-    (__m256, ymm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}"),
-    (__m128, xmm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}"),
-    (u32, reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}")
-}
-
-#[cfg(target_arch = "x86_64")]
-copier! {
-    avx, "avx",
-    (__m256, ymm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}"),
-    (__m128, xmm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}"),
-    (u32, reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}")
-}
-
-#[cfg(target_arch = "x86_64")]
-copier! {
-    baseline, "sse",
-    (__m128, xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}"),
-    (u32, reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}")
+movers! {
+    zmm("avx512f", __m512, zmm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}");
+    ymm("avx", __m256, ymm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}");
+    xmm("avx", __m128, xmm_reg, "vmovups {0}, [{1}]", "vmovups [{1}], {0}");
+    vector("sse", __m128, xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}");
+    word("sse", u32, reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}");
 }
 
 #[cfg(target_arch = "aarch64")]
-copier! {
-    baseline, "neon",
-    (std::arch::aarch64::float32x4_t, vreg, "ldr {0:q}, [{1}]", "str {0:q}, [{1}]"),
-    (u32, reg, "ldr {0:w}, [{1}]", "str {0:w}, [{1}]")
+movers! {
+    vector("neon", std::arch::aarch64::float32x4_t, vreg, "ldr {0:q}, [{1}]", "str {0:q}, [{1}]");
+    word("neon", u32, reg, "ldr {0:w}, [{1}]", "str {0:w}, [{1}]");
 }
