@@ -79,8 +79,11 @@ static void lie_about_a_length(void* unused) {
   close(STDERR_FILENO);
   const uint64_t key = 1;
   recore_table* table = new_table(new_store(), "t", 100, "{}");
-  OK(recore_table_write(table, &key, 1, calloc(100, sizeof(float)), 100));
-  recore_table_read(table, &key, 1, malloc(99 * sizeof(float)), 100);
+  // The sanitizer sees the library's calls of memcpy, and this one copies the gradients.
+  recore_call* call;
+  OK(recore_call_new(&call));
+  OK(recore_call_add_accumulate(call, table, &key, 1, calloc(99, sizeof(float)), 100));
+  recore_call_run(call);
 }
 
 static void test_the_sanitizer_watches_the_library(void) {

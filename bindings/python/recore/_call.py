@@ -12,7 +12,6 @@ from . import _native
 from ._arguments import ArrayLike, Floats
 from ._errors import InvalidArgumentError
 from ._future import Future
-from ._overlap import overlaps
 from ._trace import run_profiled
 
 Mode = Literal["sum", "mean"]
@@ -67,13 +66,10 @@ class Call:
         call.run()
     """
 
-    __slots__ = ("_name", "_native", "_reads", "_unchecked")
+    __slots__ = ("_name", "_native")
 
     def __init__(self) -> None:
         self._native, self._name = _native.Call(), "call"
-        self._reads: list[tuple[_Keys, Floats]] = []
-        #: Whether a caller's `out` has yet to be checked against the call's other arrays.
-        self._unchecked = False
 
     def _add(
         self, kind: str, table: _Table, keys: _Keys, matrix: Floats, missing: Missing = "initial"
@@ -94,18 +90,7 @@ class Call:
     def _add_read(self, table: _Table, keys: _Keys, out: ArrayLike | None, missing: Missing) -> Floats:
         rows = arguments.out(out, (keys.rows, table.width))
         self._add("read", table, keys, rows, missing)
-        self._reads.append((keys, rows))
-        self._unchecked = self._unchecked or out is not None
         return rows
-
-    def _check_overlap(self) -> None:
-        """Parts run in parallel, so they would race on shared memory."""
-        inputs = [it for keys, _ in self._reads for it in (keys.ids, keys.offsets, keys.weights)]
-        if overlaps([rows for _, rows in self._reads], [it for it in inputs if it is not None]):
-            raise InvalidArgumentError(
-                "out must not overlap the call's keys, offsets or weights, or another out"
-            )
-        self._unchecked = False
 
     def read(
         self,
@@ -125,7 +110,6 @@ class Call:
         if state:
             results.append(np.empty((part.rows, table.state_width), np.float32))
             self._native.set_state_out(results[-1])
-            self._reads.append((part, results[-1]))
         if found:
             results.append(np.empty(part.rows, np.bool_))
             self._native.set_found(results[-1])
@@ -188,8 +172,6 @@ class Call:
 
     def run(self) -> None:
         """Runs the call."""
-        if self._unchecked:
-            self._check_overlap()
         run_profiled(self._name, self._native.run)
 
     def start(self) -> Future[None]:
@@ -197,6 +179,4 @@ class Call:
         return self._start(None)
 
     def _start(self, value: T) -> Future[T]:
-        if self._unchecked:
-            self._check_overlap()
         return Future(self._native.start(), value)

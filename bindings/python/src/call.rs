@@ -2,11 +2,13 @@
 
 use std::sync::Mutex;
 
+use numpy::PyUntypedArrayMethods;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::convert::Access::{self, Read, Write};
-use crate::convert::{Array, View, check, packed, rows};
+use crate::convert::{Array, View, check, error, packed, rows};
+use crate::overlap::{Footprint, any_overlap};
 use crate::sys;
 use crate::table::Table;
 
@@ -23,6 +25,7 @@ pub struct Call {
     handle: *mut sys::recore_call,
     /// Its arrays and tables. They outlive the handle, so freeing that never saves a store, and can keep the GIL.
     owners: Mutex<Vec<Py<PyAny>>>,
+    footprints: Mutex<Vec<Footprint>>,
 }
 
 // SAFETY: the header lets threads share handles.
@@ -32,7 +35,23 @@ unsafe impl Sync for Call {}
 
 impl Call {
     fn keep<T>(&self, array: Array, access: Access) -> PyResult<(*mut T, usize)> {
-        packed(&array, access).inspect(|_| self.owners.lock().unwrap().push(array.into_any().unbind()))
+        packed(&array, access)
+            .inspect(|&(start, len)| self.own(array, &View { start, len, stride: None }, access))
+    }
+
+    fn own<T>(&self, array: Array, view: &View<T>, access: Access) {
+        let (rows, stride) = view.stride.map_or((1, view.len), |stride| (array.shape()[0], stride));
+        let (row_bytes, stride) = (array.len() / rows * size_of::<T>(), stride * size_of::<T>());
+        let footprint =
+            Footprint { start: view.start.addr(), rows, row_bytes, stride, is_written: access == Write };
+        self.footprints.lock().unwrap().extend((row_bytes > 0).then_some(footprint));
+        self.owners.lock().unwrap().push(array.into_any().unbind());
+    }
+
+    fn check_overlap(&self, py: Python) -> PyResult<()> {
+        let message = "out must not overlap the call's keys, offsets or weights, or another out";
+        let overlaps = any_overlap(&mut self.footprints.lock().unwrap());
+        if overlaps { Err(error(py, sys::RECORE_INVALID_ARGUMENT, message)) } else { Ok(()) }
     }
 }
 
@@ -42,13 +61,19 @@ impl Call {
     fn new(py: Python) -> PyResult<Self> {
         // There is room for one pooled part.
         let (mut handle, owners) = (std::ptr::null_mut(), Mutex::new(Vec::with_capacity(8)));
-        record!(py, recore_call_new(&mut handle)).map(|()| Self { handle, owners })
+        record!(py, recore_call_new(&mut handle)).map(|()| Self {
+            handle,
+            owners,
+            footprints: Mutex::default(),
+        })
     }
 
     fn add(&self, py: Python, kind: &str, table: Py<Table>, keys: Array, matrix: Array) -> PyResult<()> {
         let ((keys, count), call, handle) = (self.keep(keys, Read)?, self.handle, table.get().0);
-        let View { start, len, stride } = rows(&matrix, if kind == "read" { Write } else { Read })?;
-        self.owners.lock().unwrap().extend([matrix.into_any().unbind(), table.into_any()]);
+        let access = if kind == "read" { Write } else { Read };
+        let view @ View { start, len, stride } = rows(&matrix, access)?;
+        self.own(matrix, &view, access);
+        self.owners.lock().unwrap().push(table.into_any());
         match kind {
             "read" => record!(py, recore_call_add_read(call, handle, keys, count, start, len)),
             "write" => record!(py, recore_call_add_write(call, handle, keys, count, start, len)),
@@ -93,10 +118,12 @@ impl Call {
     }
 
     fn run(&self, py: Python) -> PyResult<()> {
+        self.check_overlap(py)?;
         call!(py, recore_call_run(self.handle))
     }
 
     fn start(this: Py<Self>, py: Python) -> PyResult<Future> {
+        this.get().check_overlap(py)?;
         let handle = call!(py, fetch recore_call_start(this.get().handle))?;
         Ok(Future(handle, Some(this.into_any())))
     }

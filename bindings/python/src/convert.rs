@@ -11,7 +11,7 @@ use crate::sys::{self, RECORE_INVALID_ARGUMENT, RECORE_OK, recore_status as Stat
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 
-fn error(py: Python, status: Status, message: &str) -> PyErr {
+pub fn error(py: Python, status: Status, message: &str) -> PyErr {
     let made =
         py.import("recore._errors").and_then(|errors| errors.call_method1("from_status", (status, message)));
     made.map_or_else(|failure| failure, PyErr::from_value)

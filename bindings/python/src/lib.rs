@@ -45,6 +45,7 @@ mod call;
 mod convert;
 mod copy;
 mod endpoint;
+mod overlap;
 mod server;
 mod store;
 mod sys;

@@ -125,7 +125,7 @@ impl Checkpointer {
 
     fn snapshot(&self) -> Result<Vec<TableSnapshot>> {
         let tables = self.db.tables().all();
-        let data = tables.iter().map(|table| Table::of(&table).data()).collect::<Result<Vec<_>>>()?;
+        let data = tables.iter().map(|table| Table::of(table).data()).collect::<Result<Vec<_>>>()?;
         self.db.set_changed(false);
         self.compactor.checkpoint_begins();
         let snapshot = |(table, data): (Arc<TableHandle>, SharedData)| {

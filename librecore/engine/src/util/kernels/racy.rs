@@ -73,8 +73,9 @@ unsafe fn copy<const STORES: bool>(kernels: Kernels, shared: *mut u8, own: *mut 
 unsafe fn copy_one<T, const STORES: bool>(kernels: Kernels, shared: *mut u8, own: *mut u8) {
     macro_rules! try_with {
         ($mover:ident, $bytes:literal, $is_available:expr) => {
-            if const { size_of::<T>() % $bytes == 0 && ($bytes == 1 || !cfg!(any(miri, thread_sanitizer))) }
-                && $is_available
+            if const {
+                size_of::<T>().is_multiple_of($bytes) && ($bytes == 1 || !cfg!(any(miri, thread_sanitizer)))
+            } && $is_available
             {
                 let mut at = 0;
                 while at < size_of::<T>() {
