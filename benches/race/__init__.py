@@ -1,1 +1,1 @@
-"""Races recore against its peers. `docs/performance.md` gives the method."""
+"""Races recore against its peers. `docs/reference/performance.md` gives the method."""

@@ -1,7 +1,7 @@
 //! What to change, going by the data.
 //!
 //! A rule applies only if its fault is large and the evidence is more than chance would give.
-//! `docs/report.md` lists the thresholds.
+//! `docs/guides/report.md` lists the thresholds.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! Turns traces into a page that says where the time and memory went. `docs/report.md` is its manual.
+//! Turns traces into a page that says where the time and memory went. `docs/guides/report.md` is its manual.
 //!
 //! [`Trace`] holds the records, [`Run`] sums them up, and [`page`] wraps that with the scripts in `page/`.
 //! Everything that depends on the number of spans is done here, so the scripts only filter and draw.

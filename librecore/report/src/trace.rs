@@ -1,4 +1,4 @@
-//! Reads the files of `docs/trace-format.md`.
+//! Reads the files of `docs/internals/trace-format.md`.
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! Prometheus metrics. `docs/monitoring.md` lists them.
+//! Prometheus metrics. `docs/guides/monitoring.md` lists them.
 
 use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
