@@ -1,37 +1,63 @@
 //! What to measure, and how.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use recore_common::{Result, error};
+use clap::builder::RangedI64ValueParser;
+use clap::{Args, value_parser};
+use recore_common::{Result, cores, error};
 use recore_engine::JsonObject;
 
 use crate::pattern::Pattern;
 
 /// The flags of `recore bench`. No number is zero.
-#[allow(missing_docs)]
+#[derive(Args)]
 pub struct Plan {
-    /// None chooses every case.
-    pub only: Vec<Pattern>,
-    /// For each case.
-    pub time: Duration,
-    /// Of each array, region or file. Each part has a default of its own.
-    pub size: Option<usize>,
-    pub rows: u64,
-    pub width: usize,
-    pub batch: usize,
-    pub threads: usize,
-    pub disk: Option<PathBuf>,
-    /// With none, the store is embedded.
+    /// memory, copy, disk, transport or store, or some of their rows, as in transport/tcp [default: all]
+    #[arg(value_name = "CASE")]
+    pub(crate) only: Vec<Pattern>,
+    /// A directory on the disk to measure, or a file there to only read
+    #[arg(long, value_name = "PATH")]
+    pub(crate) disk: Option<PathBuf>,
+    /// Measure the store on these servers, all its shards in order, in a table of its own
+    #[arg(long, value_name = "ADDRESS,...", value_delimiter = ',')]
     pub servers: Vec<String>,
-    pub connect: JsonObject,
+    /// The client's transport, timeout, tls or rdma, such as '{"transport": "tcp"}'
+    #[arg(long, value_name = "JSON", requires = "servers")]
+    #[arg(value_parser = |json: &str| serde_json::from_str::<JsonObject>(json))]
+    pub(crate) connect: Option<JsonObject>,
+    /// How long each case is timed
+    #[arg(long, default_value = "0.5", value_parser = seconds)]
+    pub(crate) seconds: Duration,
+    /// Of each array, region or file [default: 4 times the caches; 1GiB of disk; 1MiB for transports]
+    #[arg(long, value_parser = size)]
+    pub(crate) size: Option<usize>,
+    /// The rows in the store's table
+    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
+    #[arg(value_parser = value_parser!(u64).range(1..=1 << 40))]
+    pub(crate) rows: u64,
+    /// The floats in a row
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = within(1..=65_536))]
+    pub(crate) width: usize,
+    /// The keys in a call to the store, and the blocks in a batch of copies
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = within(1..=1 << 24))]
+    pub(crate) batch: usize,
+    /// The most that a call or a batch of copies uses [default: the cores]
+    #[arg(long, value_name = "N", value_parser = within(1..=1024))]
+    threads: Option<usize>,
     /// Setting it ends the run, once its table has been dropped.
+    #[arg(skip)]
     pub stop: Arc<AtomicBool>,
 }
 
 impl Plan {
+    pub(crate) fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(cores)
+    }
+
     pub(crate) fn chooses(&self, case: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|pattern| pattern.matches(case))
     }
@@ -42,7 +68,7 @@ impl Plan {
 
     /// Tells whether one of `parts` equal parts of a case's time, from now, is over.
     pub(crate) fn timer(&self, parts: usize) -> impl Fn() -> bool + Sync {
-        let end = Instant::now() + self.time / parts as u32;
+        let end = Instant::now() + self.seconds / parts as u32;
         move || Instant::now() >= end || self.stop.load(Relaxed)
     }
 
@@ -56,4 +82,18 @@ impl Plan {
             }
         }
     }
+}
+
+fn within(range: RangeInclusive<i64>) -> RangedI64ValueParser<usize> {
+    RangedI64ValueParser::new().range(range)
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be from 0.001 to 3600")
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_size::parse_size(text.trim()).ok().filter(|bytes| (4096..=1 << 44).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("it must be a size from 4KiB to 16TiB")
 }

@@ -50,14 +50,14 @@ impl Results {
                 metrics.insert(format!("{}/{column}", row.name), metric);
             }
         }
-        let Plan { size, rows, width, batch, threads, servers, .. } = plan;
+        let Plan { size, rows, width, batch, servers, .. } = plan;
         Self {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
             node: rustix::system::uname().nodename().to_string_lossy().into(),
             settings: json!({
                 "size": size, "rows": rows, "width": width, "batch": batch,
-                "threads": threads, "shards": servers.len(),
+                "threads": plan.threads(), "shards": servers.len(),
             }),
             metrics,
         }

@@ -4,7 +4,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use clap::Args;
-use recore_engine::{Catalog, Checkpoint, CheckpointReader, SavedTableReader, Settings, ShardId};
+use recore_engine::{
+    Catalog, Checkpoint, CheckpointInfo, CheckpointReader, SavedTableReader, Settings, ShardId,
+};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -27,19 +29,10 @@ pub struct Inspect {
 struct Report<'a> {
     keep: u32,
     head: Option<u64>,
-    checkpoints: Vec<CheckpointReport<'a>>,
+    checkpoints: Vec<CheckpointInfo>,
     /// The one that `tables` are from.
     checkpoint: Option<u64>,
     tables: Vec<TableReport<'a>>,
-}
-
-#[derive(Serialize)]
-struct CheckpointReport<'a> {
-    id: u64,
-    uid: &'a str,
-    name: Option<&'a str>,
-    time: f64,
-    metadata: Option<&'a RawValue>,
 }
 
 #[derive(Serialize)]
@@ -78,7 +71,7 @@ fn print_json(catalog: &Catalog, reader: Option<&CheckpointReader>) -> Result<()
     let report = Report {
         keep: catalog.keep,
         head: catalog.head,
-        checkpoints: catalog.checkpoints.iter().map(CheckpointReport::new).collect(),
+        checkpoints: catalog.checkpoints.iter().cloned().map(CheckpointInfo::from).collect(),
         checkpoint: reader.map(|it| it.checkpoint().id),
         tables: reader.into_iter().flat_map(CheckpointReader::tables).map(TableReport::new).collect(),
     };
@@ -86,16 +79,15 @@ fn print_json(catalog: &Catalog, reader: Option<&CheckpointReader>) -> Result<()
 }
 
 fn print_checkpoints(catalog: &Catalog) -> Result<()> {
-    let row = |it: CheckpointReport| {
-        let mut metadata = one_line(it.metadata.map_or("-", RawValue::get));
+    let row = |it: &Checkpoint| {
+        let mut metadata = one_line(it.label.metadata.as_deref().map_or("-", RawValue::get));
         if let Some((end, _)) = metadata.char_indices().nth(METADATA_CHARS) {
             metadata.replace_range(end.., "...");
         }
         let head = if catalog.head == Some(it.id) { " (head)" } else { "" };
-        [format!("{}{head}", it.id), it.name.unwrap_or("-").into(), date(it.time), metadata]
+        [format!("{}{head}", it.id), it.label.name.as_deref().unwrap_or("-").into(), date(it.time), metadata]
     };
-    let rows = catalog.checkpoints.iter().map(CheckpointReport::new).map(row);
-    columns(["CHECKPOINT", "NAME", "TIME", "METADATA"], rows)
+    columns(["CHECKPOINT", "NAME", "TIME", "METADATA"], catalog.checkpoints.iter().map(row))
 }
 
 fn print_tables(reader: &CheckpointReader) -> Result<()> {
@@ -116,12 +108,6 @@ fn print_tables(reader: &CheckpointReader) -> Result<()> {
     say(format!("Tables of checkpoint {}:", reader.checkpoint().id))?;
     let titles = ["TABLE", "WIDTH", "DTYPE", "OPTIMIZER", "ROWS", "STEPS", "LIVE BYTES"];
     columns(titles, reader.tables().map(TableReport::new).map(row))
-}
-
-impl<'a> CheckpointReport<'a> {
-    fn new(Checkpoint { id, uid, time, label, .. }: &'a Checkpoint) -> Self {
-        Self { id: *id, uid, name: label.name.as_deref(), time: *time, metadata: label.metadata.as_deref() }
-    }
 }
 
 impl<'a> TableReport<'a> {

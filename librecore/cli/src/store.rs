@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use recore_common::{Result, Workers};
 use recore_engine::{
     Catalog, CheckpointReader, DirectoryOptions, Engine, Exec, LocalDisk, check_not_of_shards,
@@ -49,20 +49,14 @@ pub struct WriteArgs {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = budget)]
     pub memory: u64,
     /// Where the index of rows beyond the budget is kept
-    #[arg(long, value_enum, default_value = "memory")]
-    index: IndexLocation,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum IndexLocation {
-    Memory,
-    Ssd,
+    #[arg(long, value_parser = ["memory", "ssd"], default_value = "memory")]
+    index: String,
 }
 
 impl WriteArgs {
     pub fn open(&self, create: bool, keep: Option<u32>) -> Result<Engine> {
         check_not_of_shards(&self.path)?;
-        let index_on_ssd = self.index == IndexLocation::Ssd;
+        let index_on_ssd = self.index == "ssd";
         let defaults = DirectoryOptions::new(LocalDisk::new(&self.path));
         Engine::new(
             exec()?,

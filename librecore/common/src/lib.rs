@@ -38,7 +38,10 @@ pub fn proc_field(path: &str, name: &str) -> Option<String> {
 }
 
 /// Starts a named thread.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
     let thread = thread::Builder::new().name(name.into()).spawn(work);
     thread.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))
 }

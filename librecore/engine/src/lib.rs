@@ -47,9 +47,9 @@ pub use schema::{
     shard_of, table_replaced,
 };
 pub use storage::{
-    Catalog, Checkpoint, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk, Lock, OpenMode,
-    ReadRequest, Reads, RecordKind, Repair, Repaired, Ring, SavedRows, SavedTableReader, ShardEntry,
-    StoreBuilder, check_not_of_shards,
+    Catalog, Checkpoint, CheckpointInfo, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk,
+    Lock, OpenMode, ReadRequest, Reads, RecordKind, Repair, Repaired, Ring, SavedRows, SavedTableReader,
+    ShardEntry, StoreBuilder, check_not_of_shards,
 };
 pub use util::{
     AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, try_filled,

@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use recore_common::{Result, require};
 use recore_engine::{
     Backend, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Optimizer, Settings, Sgd,
-    TableHandle, Write, mix, try_with_capacity,
+    TableHandle, Write, mix, try_filled,
 };
 use serde_json::{Value, json};
 
@@ -177,8 +177,7 @@ impl KeySpace {
             }
             charge(4 * positions.len() * table.width())?;
             let own: Vec<u64> = positions.iter().map(|&at| keys[at]).collect();
-            let (mut rows, mut found) = (try_with_capacity(own.len() * table.width())?, vec![0; own.len()]);
-            rows.resize(own.len() * table.width(), 0.0);
+            let (mut rows, mut found) = (try_filled(0.0, own.len() * table.width())?, vec![0; own.len()]);
             let out = MatrixMut::new("rows", &mut rows, (own.len(), table.width()))?;
             let lookup = Lookup::new(table.clone(), Keys::new(&own, None, None)?, Missing::Zeros, out)?;
             store.lookup(vec![lookup.with_found(&mut found)?])?;

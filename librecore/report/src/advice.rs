@@ -52,12 +52,7 @@ pub fn apply_rules(groups: &[Group], memory: &MemoryHistory, duration: f64, trac
     let mut advice = Vec::from_iter(failures(groups));
     // Calls without keys, such as checkpoints, wait for the disk or for other clients.
     let loads = groups.iter().filter(|group| group.keys > 0.0).flat_map(|group| &group.shards);
-    let total = |loads: Vec<&Load>| {
-        let mut total = Load::default();
-        loads.into_iter().for_each(|load| total.add(load));
-        total
-    };
-    let loads: Vec<Load> = group_by(loads, |load| load.shard).map(total).collect();
+    let loads: Vec<Load> = group_by(loads.copied(), |load| load.shard).map(Load::total).collect();
     for load in loads.iter().filter(|_| loads.len() > 1) {
         let others: Vec<_> = loads.iter().filter(|other| other.shard != load.shard).collect();
         let found = slow_shard(load, &others).into_iter().chain(hot_shard(load, &others));

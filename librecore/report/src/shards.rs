@@ -51,15 +51,19 @@ pub struct Lateness {
 }
 
 impl Load {
-    pub fn add(&mut self, other: &Self) {
-        self.shard = other.shard;
-        self.requests += other.requests;
-        self.keys += other.keys;
-        self.time += other.time;
-        self.served += other.served;
-        self.late.sampled += other.late.sampled;
-        self.late.requests += other.late.requests;
-        self.late.time += other.late.time;
+    pub fn total(loads: impl IntoIterator<Item = Self>) -> Self {
+        let mut total = Self::default();
+        for load in loads {
+            total.shard = load.shard;
+            total.requests += load.requests;
+            total.keys += load.keys;
+            total.time += load.time;
+            total.served += load.served;
+            total.late.sampled += load.late.sampled;
+            total.late.requests += load.late.requests;
+            total.late.time += load.late.time;
+        }
+        total
     }
 }
 
@@ -81,9 +85,7 @@ pub fn loads(calls: &[Node]) -> Vec<Load> {
     let load = |(at, (shard, nodes)): (usize, (Shard, Vec<Node>))| {
         let others = usual.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, time)| *time);
         let others = if usual.len() > 1 { median(others) } else { f64::INFINITY };
-        let mut load = Load::default();
-        nodes.into_iter().for_each(|node| load.add(&request(shard, node, others)));
-        load
+        Load::total(nodes.into_iter().map(|node| request(shard, node, others)))
     };
     requests.into_iter().enumerate().map(load).collect()
 }

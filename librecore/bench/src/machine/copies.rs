@@ -48,7 +48,7 @@ struct Route<'a> {
 }
 
 fn measure(plan: &Plan, device: &str, block: usize) -> Result<Vec<f64>> {
-    let options = Options { device: Some(device.into()), threads: Some(plan.threads) };
+    let options = Options { device: Some(device.into()), threads: Some(plan.threads()) };
     let engine = recore_copy::open(&options, |threads| Workers::new(threads).map(Arc::new))?;
     let bytes = plan.size.unwrap_or_else(|| system::beyond_caches(&system::cpus())).next_multiple_of(block);
     system::check_memory(2 * bytes as u64, "--size")?;

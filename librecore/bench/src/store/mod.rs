@@ -47,13 +47,13 @@ pub struct Store<'a> {
 
 impl<'a> Store<'a> {
     pub fn open(plan: &'a Plan) -> Result<Self> {
-        let workers = Arc::new(Workers::new(plan.threads)?);
+        let workers = Arc::new(Workers::new(plan.threads())?);
         let backend: Box<dyn Backend> = if plan.servers.is_empty() {
             let options =
                 serde_json::from_value(json!({"memory": system::spare_bytes()})).expect("they are options");
             Box::new(Engine::open(&options, workers)?)
         } else {
-            let mut options = plan.connect.clone();
+            let mut options = plan.connect.clone().unwrap_or_default();
             for name in options.keys() {
                 require!(
                     CLIENT_OPTIONS.contains(&&**name),

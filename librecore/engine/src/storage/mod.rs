@@ -26,8 +26,8 @@ pub use segment::{
 };
 pub use shard_sets::check_not_of_shards;
 pub use version::{
-    COUNTER_BYTES, Catalog, Checkpoint, Label, Manifest, OpenCheckpoint, PinnedSegments, RecordKind,
-    SavedTable, ShardEntry, VersionSet,
+    COUNTER_BYTES, Catalog, Checkpoint, CheckpointInfo, Label, Manifest, OpenCheckpoint, PinnedSegments,
+    RecordKind, SavedTable, ShardEntry, VersionSet,
 };
 
 const _: () = assert!(cfg!(target_endian = "little"), "records are copied to files as they lie in memory");

@@ -178,7 +178,7 @@ pub unsafe fn describe(parts: &[TableArgs], span: Span) -> Span {
 
 pub unsafe fn run(parts: &[TableArgs]) -> Result<()> {
     // SAFETY: see the module.
-    parts[0].table.store().run(unsafe { to_call(parts) }?)
+    unsafe { to_call(parts) }?.run(parts[0].table.store().enter()?)
 }
 
 pub unsafe fn run_traced(parts: &[TableArgs]) -> Result<()> {

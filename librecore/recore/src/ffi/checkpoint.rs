@@ -76,7 +76,7 @@ pub extern "C" fn recore_store_rollback(store: In<recore_store>, checkpoint: In<
 /// sees all of one checkpoint. If the new one is damaged, the store goes on serving the old.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_refresh(store: In<recore_store>, moved: Out<bool>) -> Status {
-    guard(|| moved.set("moved", || store.get()?.refresh()))
+    guard(|| moved.set("moved", || store.get()?.enter()?.checkpoints()?.refresh()))
 }
 
 /// Deletes a checkpoint, other than the one that the store opens at.
@@ -101,5 +101,5 @@ pub extern "C" fn recore_store_copy_checkpoint(
 /// Frees all the disk space that no checkpoint needs. It first checkpoints any changes.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_compact(store: In<recore_store>) -> Status {
-    guard(|| store.get()?.compact())
+    guard(|| store.get()?.drained()?.compact())
 }

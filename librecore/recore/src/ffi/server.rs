@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use recore_common::{Status, error, interrupt, require};
+use recore_engine::CheckpointInfo;
 use serde::Deserialize;
 
 use super::guard::guard;
 use super::pointers::{In, Out, Owned, handle};
 use crate::server::HostedServer;
-use crate::store::checkpoints::CheckpointInfo;
 
 /// A server of one shard, on threads of this process.
 pub struct recore_server;

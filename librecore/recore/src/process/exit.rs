@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
-use recore_common::{Error, Result, Status, contain_panic, error, spawn, trace};
+use recore_common::{Result, Status, contain_panic, error, spawn, trace};
 
 use super::fork::{ForkSafe, Generation};
 
@@ -109,18 +109,13 @@ pub fn prepare() -> Result<()> {
 /// No caller is there to hear of a failure, so it goes to stderr, unless the user has deleted the directory.
 pub fn save(path: Option<String>, save: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
     // The exiting thread's thread-locals may be gone by now, so a new thread does the work.
-    let outcome = Arc::new(OnceLock::new());
-    let own = outcome.clone();
-    let result = spawn("recore-exit", move || _ = own.set(contain_panic(save))).and_then(|thread| {
-        _ = thread.join();
-        outcome.get().cloned().unwrap_or(Err(error!(Internal, "the save did not end")))
-    });
+    let result = spawn("recore-exit", move || contain_panic(save))
+        .and_then(|thread| thread.join().unwrap_or(Err(error!(Internal, "the save did not end"))));
     match (&result, path.filter(|path| Path::new(path).exists())) {
-        (Err(Error { status: Status::Closed, .. }), _) | (_, None) => Ok(()),
-        (Err(cause), Some(path)) => {
+        (Err(cause), Some(path)) if cause.status != Status::Closed => {
             _ = writeln!(io::stderr(), "recore: {path} was never closed, and could not be saved: {cause}");
             result
         }
-        (Ok(()), _) => Ok(()),
+        _ => Ok(()),
     }
 }

@@ -6,27 +6,11 @@ use std::time::Duration;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Result, error, interrupt, require};
-use recore_engine::{Checkpoint, CheckpointReader, Checkpoints, Label, LocalDisk};
+use recore_engine::{CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Store;
-
-/// A checkpoint as callers see it.
-#[derive(Serialize)]
-pub struct CheckpointInfo {
-    id: u64,
-    uid: String,
-    name: Option<String>,
-    time: f64,
-    metadata: Option<Box<RawValue>>,
-}
-
-impl From<Checkpoint> for CheckpointInfo {
-    fn from(Checkpoint { id, uid, time, label: Label { name, metadata }, .. }: Checkpoint) -> Self {
-        Self { id, uid, name, time, metadata }
-    }
-}
 
 /// The checkpoints in a directory.
 #[derive(Serialize)]
@@ -96,17 +80,13 @@ impl Store {
     }
 
     /// Once the calls and checkpoints made so far have ended.
-    fn drained(&self) -> Result<&dyn Checkpoints> {
+    pub fn drained(&self) -> Result<&dyn Checkpoints> {
         self.drain(&self.checkpoints)?;
         self.enter()?.checkpoints()
     }
 
     pub fn roll_back(&self, which: &str) -> Result<()> {
         self.drained()?.roll_back(which)
-    }
-
-    pub fn refresh(&self) -> Result<bool> {
-        self.enter()?.checkpoints()?.refresh()
     }
 
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
@@ -116,9 +96,5 @@ impl Store {
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {
         require!(!path.is_empty(), "the path to copy to is empty");
         self.drained()?.copy(which, LocalDisk::new(path))
-    }
-
-    pub fn compact(&self) -> Result<()> {
-        self.drained()?.compact()
     }
 }

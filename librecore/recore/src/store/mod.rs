@@ -103,10 +103,6 @@ impl Store {
         if self.engine.is_none() { interrupt::check() } else { Ok(()) }
     }
 
-    pub fn run(&self, call: Call) -> Result<()> {
-        call.run(self.enter()?)
-    }
-
     /// `then` follows the call if it succeeds, before the future ends.
     pub fn start(
         &self,

@@ -309,12 +309,10 @@ impl Backend for Client {
                 use_pending(tables, keeps, |steps| self.take_steps(steps)).map(Into::into)
             }
             Mutation::Delete(table, keys) => self.delete(table, keys).map(Into::into),
-            Mutation::Clear(table) => self
-                .row_store()
-                .clear()
-                .and(table.check_alive())
-                .map(|()| table.clear_pending())
-                .map(Into::into),
+            Mutation::Clear(table) => {
+                self.row_store().clear()?;
+                table.check_alive().map(|()| table.clear_pending()).map(Into::into)
+            }
             Mutation::SetRate(table, lr) => table.set_lr(lr).map(|_| Applied::default()),
             Mutation::CreateTable { name, width, schema, exist_ok } => {
                 self.create_view(name, width, schema.settings, exist_ok).map(Into::into)

@@ -148,13 +148,11 @@ impl Service {
         let mut answer = Value::Null;
         let respond = |store: &dyn Backend| self.space.answer(store, ask).map(|it| answer = it);
         match ask {
-            ExtRequest::InitMetadata { .. } | ExtRequest::DeleteMetadata { .. } if is_read_only => {
-                Err(read_only())
+            ExtRequest::Info | ExtRequest::ListKeys { .. } | ExtRequest::GetMetadata { .. } => {
+                self.server.read(respond)
             }
-            ExtRequest::InitMetadata { .. } | ExtRequest::DeleteMetadata { .. } => {
-                self.server.change(respond)
-            }
-            _ => self.server.read(respond),
+            _ if is_read_only => Err(read_only()),
+            _ => self.server.change(respond),
         }?;
         Ok(answer.to_string())
     }

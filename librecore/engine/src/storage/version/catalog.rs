@@ -93,6 +93,22 @@ impl Checkpoint {
     }
 }
 
+/// A checkpoint as callers see it.
+#[derive(Serialize)]
+pub struct CheckpointInfo {
+    id: u64,
+    uid: String,
+    name: Option<String>,
+    time: f64,
+    metadata: Option<Box<RawValue>>,
+}
+
+impl From<Checkpoint> for CheckpointInfo {
+    fn from(Checkpoint { id, uid, time, label: Label { name, metadata }, .. }: Checkpoint) -> Self {
+        Self { id, uid, name, time, metadata }
+    }
+}
+
 /// What the catalog of a server's directory has besides checkpoints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardEntry {
