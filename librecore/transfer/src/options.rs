@@ -28,7 +28,7 @@ impl Options {
         require!(self.token.as_deref() != Some(""), "a token must not be empty");
         require!(self.read_token.as_deref() != Some(""), "a read_token must not be empty");
         require!(self.token.is_none() || self.token != self.read_token, "read_token must differ from token");
-        let (transport, allows_tls) = (self.transport, self.transport.allows(Transport::Tcp));
+        let (transport, allows_tls) = (self.transport.name(), self.transport.allows(Transport::Tcp));
         require!(
             self.tls.is_none() || allows_tls,
             "with tls, transport must be tcp or auto; got {transport}"

@@ -1,4 +1,4 @@
-//! Sampled spans and memory use, written to a file. `docs/trace-format.md` gives the lines.
+//! Sampled spans and memory use, written to a file. `docs/internals/trace-format.md` gives the lines.
 //!
 //! Invariants:
 //! - While nothing is recorded, a span costs one load and a branch.

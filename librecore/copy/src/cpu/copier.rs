@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Queue, Result, Workers, require};
 use serde_json::{Value, json};
 
@@ -25,22 +24,17 @@ impl CpuCopier {
     }
 }
 
-fn run(workers: &Workers, request: &CopyRequest) {
-    let _span = Span::call(Layer::Copy, "copy").with(|it| it.bytes = Some(request.bytes()));
-    parallel::run(workers, request);
-}
-
 impl Copier for CpuCopier {
     fn submit(&self, request: CopyRequest, stream: Stream) -> Result<Arc<Future>> {
         require!(stream == Stream::default(), "the CPU's copier takes no stream");
         if parallel::cost(request.count(), request.bytes()) <= INLINE_COST && self.queue.is_idle() {
-            run(&self.workers, &request);
+            parallel::run(&self.workers, &request);
             return Ok(Arc::new(Future::finished()));
         }
         let (request, workers, spare) =
             (request.into_owned(&self.spare)?, self.workers.clone(), self.spare.clone());
         self.queue.submit(move || {
-            run(&workers, &request);
+            parallel::run(&workers, &request);
             spare.keep(request);
             Ok(())
         })

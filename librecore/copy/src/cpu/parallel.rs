@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use recore_common::Workers;
+use recore_common::trace::{Layer, Span};
 
 use super::strategy::Strategy;
 use crate::request::{Block, CopyKind, CopyRequest, IndexedRows};
@@ -21,6 +22,7 @@ pub(super) fn cost(count: usize, bytes: usize) -> usize {
 
 /// For a request whose memory is all the host's.
 pub(super) fn run(workers: &Workers, request: &CopyRequest) {
+    let _span = Span::call(Layer::Copy, "copy").with(|it| it.bytes = Some(request.bytes()));
     // SAFETY: the request was checked, and its caller vouched for the rest.
     unsafe {
         match request.kind() {

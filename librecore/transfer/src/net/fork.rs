@@ -3,35 +3,20 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
+
+use scopeguard::{ScopeGuard, guard};
 
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 /// A forked child must neither use nor drop its copy of this.
-pub struct CloseOnFork<T: AsRawFd>(T);
+pub type CloseOnFork<T> = ScopeGuard<T, fn(T)>;
 
-impl<T: AsRawFd> CloseOnFork<T> {
-    pub fn new(socket: T) -> Self {
-        watch_forks();
-        SOCKETS.lock().unwrap().insert(socket.as_raw_fd());
-        Self(socket)
-    }
-}
-
-impl<T: AsRawFd> Deref for CloseOnFork<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T: AsRawFd> Drop for CloseOnFork<T> {
-    fn drop(&mut self) {
-        SOCKETS.lock().unwrap().remove(&self.0.as_raw_fd());
-    }
+pub fn close_on_fork<T: AsRawFd>(socket: T) -> CloseOnFork<T> {
+    watch_forks();
+    SOCKETS.lock().unwrap().insert(socket.as_raw_fd());
+    guard(socket, |socket| _ = SOCKETS.lock().unwrap().remove(&socket.as_raw_fd()))
 }
 
 fn watch_forks() {

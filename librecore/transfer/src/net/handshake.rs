@@ -147,8 +147,8 @@ impl Handshake {
                 Ok(made) => return Ok(made),
                 Err(cause) if self.is_broken => return Err(cause),
                 Err(cause) => {
-                    passed_over.insert(transport.to_string(), cause.to_string());
-                    failure = Some(error!(Unavailable, "no {transport} to {}: {cause}", self.peer));
+                    passed_over.insert(transport.name().into(), cause.to_string());
+                    failure = Some(error!(Unavailable, "no {} to {}: {cause}", transport.name(), self.peer));
                 }
             }
         }

@@ -26,7 +26,7 @@ pub fn greet(
     mut candidates: Vec<Transport>,
 ) -> Result<(Vec<Transport>, bool)> {
     let nonce = format!("{:032x}", super::unguessable());
-    let transports = candidates.iter().map(Transport::to_string).collect();
+    let transports = candidates.iter().map(|it| it.name().into()).collect();
     let mine = Hello { versions: vec![VERSION], nonce, transports, channel: handshake.is_for_channel };
     let theirs: Hello = handshake.exchange(Ok(&mine))?;
     if !theirs.versions.contains(&VERSION) {
@@ -41,7 +41,7 @@ pub fn greet(
         if handshake.is_client() { [&mine.nonce, &theirs.nonce] } else { [&theirs.nonce, &mine.nonce] };
     let is_read_only = auth.prove_token(handshake, nonces)?;
 
-    candidates.retain(|it| theirs.transports.contains(&it.to_string()));
+    candidates.retain(|it| theirs.transports.iter().any(|name| name == it.name()));
     if candidates.is_empty() {
         let [mine, theirs] = [mine, theirs].map(|hello| hello.transports.join(" or "));
         bail!(Unavailable, "this side takes only {mine}, and {} only {theirs}", handshake.peer());

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::{Result, contain_panic, error, spawn};
 
-use super::fork::CloseOnFork;
+use super::fork::{CloseOnFork, close_on_fork};
 use super::handshake::Handshake;
 
 /// The most that are in a handshake or await `accept`. Later ones wait in the kernel's queue.
@@ -54,7 +54,7 @@ impl<T: Send + 'static> Listener<T> {
             timeout: timeout.min(LONGEST_HANDSHAKE),
             greet: Box::new(greet),
             is_usable,
-            socket: CloseOnFork::new(socket),
+            socket: close_on_fork(socket),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });

@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, recvmsg, sendmsg};
 
+use super::socket::not_at_end;
+
 pub struct NonBlocking<S> {
     socket: S,
     pub(super) tls: Option<Box<rustls::Connection>>,
@@ -31,15 +33,13 @@ impl<S: AsFd> NonBlocking<S> {
                 result => break result?,
             }
         };
-        if count == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(count) }
+        not_at_end(count)
     }
 
     /// Gives TLS what has come. Its errors are inside the `io::Error`.
     pub fn read_records(&mut self) -> io::Result<()> {
         let (Some(tls), mut socket) = (&mut self.tls, RawSocket(self.socket.as_fd())) else { return Ok(()) };
-        if tls.read_tls(&mut socket)? == 0 {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
+        not_at_end(tls.read_tls(&mut socket)?)?;
         let processed = tls.process_new_packets().map(drop);
         // The alert tells the peer why.
         processed.inspect_err(|_| _ = tls.write_tls(&mut socket)).map_err(io::Error::other)

@@ -14,7 +14,7 @@ use rustix::net::{
     SendFlags, Shutdown, sockopt,
 };
 
-use super::fork::CloseOnFork;
+use super::fork::{CloseOnFork, close_on_fork};
 use super::wait::poll;
 
 /// Its calls block until they move a byte, or it is shut down. None raises SIGPIPE.
@@ -23,20 +23,18 @@ pub struct Socket(CloseOnFork<OwnedFd>);
 impl Socket {
     /// The kernel probes a silent peer, so that an idle connection also ends when its link is cut.
     pub fn tcp(socket: &TcpStream, timeout: Duration) -> io::Result<Self> {
-        socket.set_read_timeout(None)?;
-        socket.set_write_timeout(None)?;
         let pause = timeout.clamp(Duration::from_secs(1), Duration::from_secs(600));
         sockopt::set_socket_keepalive(socket, true)?;
         sockopt::set_tcp_keepidle(socket, pause)?;
         sockopt::set_tcp_keepintvl(socket, pause)?;
         sockopt::set_tcp_keepcnt(socket, 3)?;
         sockopt::set_tcp_user_timeout(socket, 4 * timeout.max(pause).as_millis().min(1 << 28) as u32)?;
-        Ok(Self(CloseOnFork::new(socket.try_clone()?.into())))
+        Ok(Self(close_on_fork(socket.try_clone()?.into())))
     }
 
     pub fn local(socket: UnixStream) -> Self {
         _ = sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
-        Self(CloseOnFork::new(socket.into()))
+        Self(close_on_fork(socket.into()))
     }
 
     pub fn shutdown(&self) {

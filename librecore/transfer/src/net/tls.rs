@@ -37,17 +37,12 @@ impl Tls {
     pub fn load(Settings { certificate, key, ca, name }: &Settings) -> Result<Self> {
         require!(certificate.is_some() == key.is_some(), "tls needs certificate and key together");
         require!(certificate.is_some() || ca.is_some(), "tls needs a certificate and key, a ca, or both");
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
-        )]
-        let provider = Arc::new(ring::default_provider());
         let own = certificate.as_ref().zip(key.as_ref());
-        let own = own.map(|(certificate, key)| identity(certificate, key, &provider)).transpose()?;
+        let own = own.map(|(certificate, key)| identity(certificate, key)).transpose()?;
         let roots = ca.as_deref().map(roots).transpose()?;
         Ok(Self {
-            listener: own.clone().map(|own| listener_config(&provider, own, roots.clone())),
-            client: roots.map(|roots| client_config(&provider, own, roots)),
+            listener: own.clone().map(|own| listener_config(own, roots.clone())),
+            client: roots.map(|roots| client_config(own, roots)),
             name: name.as_deref().map(server_name).transpose()?,
         })
     }
@@ -75,27 +70,24 @@ impl Tls {
     }
 }
 
-fn listener_config(
-    provider: &Arc<CryptoProvider>,
-    own: Arc<SingleCertAndKey>,
-    roots: Option<Arc<RootCertStore>>,
-) -> Arc<ServerConfig> {
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn listener_config(own: Arc<SingleCertAndKey>, roots: Option<Arc<RootCertStore>>) -> Arc<ServerConfig> {
     let verifier = roots.map_or_else(WebPkiClientVerifier::no_client_auth, |roots| {
-        WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build().expect("there is a root")
+        WebPkiClientVerifier::builder_with_provider(roots, provider()).build().expect("there is a root")
     });
-    let builder = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13]);
+    let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let mut config =
         builder.expect("ring has TLS 1.3").with_client_cert_verifier(verifier).with_cert_resolver(own);
     config.send_tls13_tickets = 0;
     Arc::new(config)
 }
 
-fn client_config(
-    provider: &Arc<CryptoProvider>,
-    own: Option<Arc<SingleCertAndKey>>,
-    roots: Arc<RootCertStore>,
-) -> Arc<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13]);
+fn client_config(own: Option<Arc<SingleCertAndKey>>, roots: Arc<RootCertStore>) -> Arc<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let builder = builder.expect("ring has TLS 1.3").with_root_certificates(roots);
     let mut config = match own {
         Some(own) => builder.with_client_cert_resolver(own),
@@ -105,7 +97,7 @@ fn client_config(
     Arc::new(config)
 }
 
-fn identity(certificate: &Path, key: &Path, provider: &CryptoProvider) -> Result<Arc<SingleCertAndKey>> {
+fn identity(certificate: &Path, key: &Path) -> Result<Arc<SingleCertAndKey>> {
     let chain = read_pem(certificate, "certificate")?;
     let secret: PrivateKeyDer = read_pem(key, "unencrypted private key")?.remove(0);
     let mismatch = |cause| match cause {
@@ -114,7 +106,7 @@ fn identity(certificate: &Path, key: &Path, provider: &CryptoProvider) -> Result
         }
         cause => unusable(key, format!("it is no key for {} ({cause})", certificate.display())),
     };
-    Ok(Arc::new(CertifiedKey::from_der(chain, secret, provider).map_err(mismatch)?.into()))
+    Ok(Arc::new(CertifiedKey::from_der(chain, secret, &provider()).map_err(mismatch)?.into()))
 }
 
 fn roots(ca: &Path) -> Result<Arc<RootCertStore>> {

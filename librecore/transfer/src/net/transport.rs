@@ -1,7 +1,5 @@
 //! The choice of a transport.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// What carries the bytes of a channel or a connection.
@@ -27,11 +25,5 @@ impl Transport {
 
     pub(crate) fn allows(self, other: Self) -> bool {
         self == Self::Auto || self == other
-    }
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(self.name())
     }
 }

@@ -71,10 +71,7 @@ impl Link {
             Err(cause) => return transfer.outcome.set(Err(cause)),
         };
         let posted = match &mut *self.shared.lock() {
-            Ok(Queues { transfers, .. }) => {
-                transfers.push(transfer, keys.local, remote);
-                transfers.post()
-            }
+            Ok(Queues { transfers, .. }) => transfers.start(transfer, keys.local, remote),
             Err(cause) => return transfer.outcome.set(Err(cause.clone())),
         };
         posted.unwrap_or_else(|cause| self.shared.fail(&cause));
@@ -82,10 +79,7 @@ impl Link {
 
     /// Never blocks.
     pub fn send(&self, message: Vec<u8>) {
-        let posted = self.shared.lock().as_mut().map_or(Ok(()), |Queues { messages, .. }| {
-            messages.push(message);
-            messages.post()
-        });
+        let posted = self.shared.lock().as_mut().map_or(Ok(()), |queues| queues.messages.send(message));
         posted.unwrap_or_else(|cause| self.shared.fail(&cause));
     }
 

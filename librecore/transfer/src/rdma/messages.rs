@@ -48,8 +48,9 @@ impl Messages {
         Ok(messages)
     }
 
-    pub fn push(&mut self, message: Vec<u8>) {
+    pub fn send(&mut self, message: Vec<u8>) -> Result<()> {
         self.waiting.push_back(message);
+        self.post()
     }
 
     /// Posts as many fragments as there are free slots.

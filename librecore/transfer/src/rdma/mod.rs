@@ -1,6 +1,5 @@
 //! RDMA through verbs. A `Fabric` establishes a `Link`, whose queue pairs carry transfers and messages.
 
-mod establish;
 mod fabric;
 mod link;
 mod messages;

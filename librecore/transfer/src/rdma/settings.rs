@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 const MAX_QUEUE_PAIRS: u32 = 64;
 
 /// How an endpoint uses RDMA. What is left unset is found.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// An adapter's name, such as `mlx5_0`.

@@ -61,14 +61,10 @@ impl Transfers {
         self.queues.iter().map(|queue| &queue.pair)
     }
 
-    pub fn push(&mut self, transfer: Transfer, local_key: u32, remote: RemoteRegion) {
-        self.waiting.push_back(PendingTransfer {
-            transfer: Arc::new(transfer),
-            local_key,
-            remote,
-            extent: 0,
-            offset: 0,
-        });
+    pub fn start(&mut self, transfer: Transfer, local_key: u32, remote: RemoteRegion) -> Result<()> {
+        let transfer = Arc::new(transfer);
+        self.waiting.push_back(PendingTransfer { transfer, local_key, remote, extent: 0, offset: 0 });
+        self.post()
     }
 
     /// Posts as much as fits, each chain to the queue with the least to do.

@@ -1,11 +1,15 @@
-//! The bytes on a connection's socket. `docs/endpoint-protocol.md` gives them too.
+//! The bytes on a connection's socket. `docs/internals/endpoint-protocol.md` gives them too.
 
+use bytemuck::{CheckedBitPattern, NoUninit};
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Access;
 use crate::rdma;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+const _: () = assert!(cfg!(target_endian = "little"), "a header travels as it lies in memory");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, CheckedBitPattern, NoUninit)]
+#[repr(u32)]
 pub enum Kind {
     /// `count` ranges follow, each an offset and a length.
     Read = 1,
@@ -28,7 +32,8 @@ pub enum Kind {
 }
 
 /// Little-endian, in this order. A field that a kind does not use is zero.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, CheckedBitPattern, NoUninit)]
+#[repr(C)]
 pub struct Header {
     pub kind: Kind,
     pub count: u32,
@@ -38,15 +43,14 @@ pub struct Header {
 }
 
 impl Header {
-    pub const BYTES: usize = 32;
+    pub const BYTES: usize = size_of::<Self>();
 
     pub fn of(kind: Kind) -> Self {
         Self { kind, count: 0, ticket: 0, region: 0 }
     }
 
     pub fn encode(self, rest: &[u8]) -> Vec<u8> {
-        let (kind, count) = ((self.kind as u32).to_le_bytes(), self.count.to_le_bytes());
-        [&kind, &count, &self.ticket.to_le_bytes()[..], &self.region.to_le_bytes(), rest].concat()
+        [bytemuck::bytes_of(&self), rest].concat()
     }
 
     /// With `count` set to the length of `rest`.
@@ -55,17 +59,7 @@ impl Header {
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        use Kind::*;
-        let (kind, rest) = bytes.split_first_chunk()?;
-        let (count, rest) = rest.split_first_chunk()?;
-        let (ticket, region) = rest.split_first_chunk()?;
-        let kinds = [Read, Write, Resolve, Done, Refused, Message, Credit, Revoke, Goodbye];
-        Some(Self {
-            kind: kinds.into_iter().find(|it| *it as u32 == u32::from_le_bytes(*kind))?,
-            count: u32::from_le_bytes(*count),
-            ticket: u64::from_le_bytes(*ticket),
-            region: u128::from_le_bytes(region.try_into().ok()?),
-        })
+        bytemuck::checked::try_pod_read_unaligned(bytes).ok()
     }
 }
 

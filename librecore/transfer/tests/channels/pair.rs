@@ -66,7 +66,7 @@ pub fn for_each_transport(test: impl Fn(&Value, &Value)) {
 pub fn in_one_process(test: impl Fn(Channel, Channel)) {
     for_each_transport(|listener, client| {
         let (server, client) = open(listener, client).unwrap();
-        assert_eq!(client.transport().to_string(), listener["transport"].as_str().unwrap_or("tcp"));
+        assert_eq!(client.transport().name(), listener["transport"].as_str().unwrap_or("tcp"));
         test(server, client);
     });
 }
