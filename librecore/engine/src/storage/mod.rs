@@ -2,7 +2,7 @@
 //!
 //! Records lie in segments, which never change once a checkpoint names them. A manifest says which records
 //! of which segments make up one checkpoint, and the catalog lists the manifests. Replacing the catalog
-//! is the only step that changes what the directory holds. `docs/format.md` gives the bytes.
+//! is the only step that changes what the directory holds. `docs/internals/format.md` gives the bytes.
 
 mod builder;
 mod checksum;
