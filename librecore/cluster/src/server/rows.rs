@@ -87,7 +87,7 @@ pub fn describe<'a>(shard: &Shard, span: &mut Span, batches: impl Iterator<Item 
     let describe = |batch: TableBatch| {
         span.describe(|it| {
             let Ok(table) = shard.table(batch.table) else { return };
-            let access = table.part(batch.keys.len(), batch.header.rows as usize);
+            let access = table.access(batch.keys.len(), batch.header.rows as usize);
             it.tables.push(TableAccess { sample: TableAccess::sample_of(batch.keys, 8), ..access });
         });
         batch.keys.len()

@@ -28,7 +28,7 @@ pub struct TableHandle {
     restarted_at: AtomicU64,
     skipped_steps: AtomicU64,
     /// The last step of each of the latest optimizers of a framework to step it, in order.
-    followed: Mutex<Vec<OptimizerStep>>,
+    recorded_steps: Mutex<Vec<OptimizerStep>>,
     /// Why calls on it fail, once it has been dropped.
     failure: ArcSwapOption<Error>,
     /// What its backend keeps with it: for an engine, the rows.
@@ -82,7 +82,7 @@ impl TableHandle {
             steps: description.steps.into(),
             restarted_at: description.restarted_at.into(),
             skipped_steps: description.skipped_steps.into(),
-            followed: Mutex::default(),
+            recorded_steps: Mutex::default(),
             failure: ArcSwapOption::empty(),
             attachment: Box::new(attach(salt)?),
         };
@@ -135,7 +135,7 @@ impl TableHandle {
         self.config().initializer
     }
 
-    /// For a table whose rows are elsewhere, or get contents to match.
+    /// For a table whose rows are elsewhere, or whose data is replaced to match.
     pub fn set_schema(&self, schema: Schema) -> Result<()> {
         self.replace_schema(self.schema(), schema)
     }
@@ -154,7 +154,7 @@ impl TableHandle {
     }
 
     /// For a trace: that many keys of it, for that many rows of a caller's.
-    pub fn part(&self, keys: usize, rows: usize) -> TableAccess {
+    pub fn access(&self, keys: usize, rows: usize) -> TableAccess {
         let (table, dtype) = (self.name.clone(), self.settings().dtype.name());
         TableAccess { table, keys, rows, width: self.width(), dtype, sample: Vec::new() }
     }
@@ -202,28 +202,28 @@ impl TableHandle {
     }
 
     /// Notes that it takes this step now.
-    pub fn follow(&self, step: OptimizerStep) {
+    pub fn record_step(&self, step: OptimizerStep) {
         const REMEMBERED: usize = 64;
-        let mut followed = self.followed.lock().unwrap();
-        followed.pop_if(|last| last.id == step.id);
-        let excess = followed.len().saturating_sub(REMEMBERED - 1);
-        followed.drain(..excess);
-        followed.push(step);
+        let mut recorded_steps = self.recorded_steps.lock().unwrap();
+        recorded_steps.pop_if(|last| last.id == step.id);
+        let excess = recorded_steps.len().saturating_sub(REMEMBERED - 1);
+        recorded_steps.drain(..excess);
+        recorded_steps.push(step);
     }
 
-    /// The one that `follow` was last given.
-    pub fn last_followed(&self) -> Option<OptimizerStep> {
-        self.followed.lock().unwrap().last().copied()
+    /// The one that `record_step` was last given.
+    pub fn last_recorded_step(&self) -> Option<OptimizerStep> {
+        self.recorded_steps.lock().unwrap().last().copied()
     }
 
-    /// Whether `follow` has been given a step of that optimizer.
-    pub fn has_followed(&self, optimizer: u64) -> bool {
-        self.followed.lock().unwrap().iter().any(|step| step.id == optimizer)
+    /// Whether `record_step` has been given a step of that optimizer.
+    pub fn has_recorded(&self, optimizer: u64) -> bool {
+        self.recorded_steps.lock().unwrap().iter().any(|step| step.id == optimizer)
     }
 
     /// For when its optimizer state is replaced by a saved one, which may be that of any of them.
     pub fn forget_optimizers(&self) {
-        self.followed.lock().unwrap().clear();
+        self.recorded_steps.lock().unwrap().clear();
     }
 
     /// The steps taken.
@@ -244,10 +244,15 @@ impl TableHandle {
 
     /// As `Mutation::SetSteps`, for a backend.
     pub fn set_steps(&self, steps: u64) -> Result<()> {
-        require!(i64::try_from(steps).is_ok(), "steps must be less than 2^63; got {steps}");
-        self.check_alive()?;
-        self.set_counts(&Description { steps, restarted_at: 0, ..self.describe_without_rows() });
+        Self::check_steps(steps).and_then(|()| self.check_alive())?;
+        self.steps.store(steps, Relaxed);
+        self.restarted_at.store(0, Relaxed);
         self.forget_optimizers();
+        Ok(())
+    }
+
+    pub(crate) fn check_steps(steps: u64) -> Result<()> {
+        require!(i64::try_from(steps).is_ok(), "steps must be less than 2^63; got {steps}");
         Ok(())
     }
 

@@ -29,6 +29,7 @@ impl TableMap {
 
     /// As `Mutation::CreateTable`, for a table whose rows are elsewhere.
     pub fn create(&self, new: &Description, exist_ok: bool) -> Result<Arc<TableHandle>> {
+        new.check()?;
         self.create_with(new, exist_ok, || self.check_open().and_then(|()| TableHandle::new(new, |_| Ok(()))))
     }
 
@@ -38,7 +39,6 @@ impl TableMap {
         exist_ok: bool,
         make: impl FnOnce() -> Result<Arc<TableHandle>>,
     ) -> Result<Arc<TableHandle>> {
-        new.check()?;
         let mut tables = self.tables.write().unwrap();
         match tables.get(&new.name) {
             Some(table) => check_matches(table, new, exist_ok).map(|()| table.clone()),
@@ -48,7 +48,12 @@ impl TableMap {
 
     /// Later calls on the table fail.
     pub fn remove(&self, name: &str) -> Option<Arc<TableHandle>> {
-        let table = self.tables.write().unwrap().remove(name);
+        self.remove_with(name, || {})
+    }
+
+    /// `removed` runs before the name can be used again.
+    pub(crate) fn remove_with(&self, name: &str, removed: impl FnOnce()) -> Option<Arc<TableHandle>> {
+        let table = self.tables.write().unwrap().remove(name).inspect(|_| removed());
         table.inspect(|table| table.invalidate("dropped"))
     }
 

@@ -49,7 +49,7 @@ impl Checkpointer {
     /// Makes sure that the store would open as it is now. A shard only heals its files.
     pub fn save_changes(&self) -> Result<()> {
         self.heal()?;
-        if self.db.is_changed() && !self.is_shard && !self.is_only_looking() {
+        if self.db.is_changed() && !self.is_shard && !self.is_unchanged_behind_head() {
             self.save(self.next(Label::default()), || {})?;
         }
         Ok(())
@@ -57,7 +57,7 @@ impl Checkpointer {
 
     /// Whether it was opened behind its head, and still has just that checkpoint's rows. Then only an explicit
     /// checkpoint may move the head.
-    fn is_only_looking(&self) -> bool {
+    fn is_unchanged_behind_head(&self) -> bool {
         let (versions, Some(current)) = (&self.versions, self.versions.current()) else { return false };
         let has_rows = |(table, saved): (&Arc<TableHandle>, &SavedTable)| {
             let is_same = table.name() == saved.description.name && table.steps() == saved.description.steps;

@@ -6,16 +6,17 @@ use std::sync::{Arc, RwLockReadGuard};
 use recore_common::{Result, Status};
 
 use super::{Compactor, Db};
-use crate::batch::{Applied, Mutation, Step, check_matches, use_pending};
+use crate::batch::{Applied, Mutation, Step, TableHandle, check_matches, use_pending};
 use crate::ops::{delete_keys, set_steps, take_steps, write_rows};
 use crate::schema::{Description, SchemaEdit};
 use crate::table::{Conversion, Table};
 
 /// Applies mutations, and numbers those that change the store.
 ///
-/// The numbers count from 1, with no gaps. One is taken before its call leaves the barrier, so a mutation that has
-/// returned has a lower number than any that begins later. Mutations that overlap lock each row on its own, so they
-/// may reach a row in either order.
+/// The numbers count from 1, with no gaps. One is taken before its call returns, so a mutation that has returned has
+/// a lower number than any that begins later. Mutations that overlap lock each row on its own, so they may reach a
+/// row in either order. Creating or dropping a table takes its number under the table map's lock, so nothing that
+/// finds the change there gets a lower one.
 pub struct Committer {
     db: Arc<Db>,
     compactor: Option<Arc<Compactor>>,
@@ -39,34 +40,36 @@ impl Committer {
             }
             Mutation::SkipStep(table) => self.change(|| table.check_alive().map(|()| table.skip_step())),
             Mutation::Clear(table) => self.change(|| Table::of(table).clear(evictor)),
-            Mutation::SetSteps(table, steps) => self.change(|| set_steps(Table::of(table), steps)),
-            Mutation::Delete(table, keys) => self.remove(|| delete_keys(Table::of(table), keys)),
-            Mutation::DropTable(name) => {
-                self.remove(|| Ok(db.tables().remove(name).map(|it| Table::of(&it).free()).is_some().into()))
+            Mutation::SetSteps(table, steps) => {
+                TableHandle::check_steps(steps)?;
+                self.change(|| set_steps(Table::of(table), steps))
             }
+            Mutation::Delete(table, keys) => {
+                let (_call, count) = (self.begin()?, delete_keys(Table::of(table), keys));
+                self.commit(count != Ok(0), count)
+            }
+            Mutation::DropTable(name) => self.drop_table(name),
             Mutation::SetRate(table, lr) => {
                 self.commit(table.set_lr(lr)? && !db.resources().is_read_only(), Ok(()))
             }
             Mutation::Configure(table, edit) => self.configure(Table::of(table), &edit),
             Mutation::CreateTable { name, width, schema, exist_ok } => {
-                let new = Description::new(name, width, schema);
-                match new.check().map(|()| db.tables().get(name))? {
-                    Some(table) => check_matches(&table, &new, exist_ok).map(|()| table.into()),
-                    None => self
-                        .change(|| db.tables().create_with(&new, exist_ok, || Table::create(&new, evictor))),
-                }
+                self.create_table(&Description::new(name, width, schema), exist_ok)
             }
         }
     }
 
-    /// The commit point. A mutation that failed part way has changed the store too.
+    /// The commit point.
+    fn next_sequence(&self) -> u64 {
+        self.db.set_changed(true);
+        self.last_sequence.fetch_add(1, Relaxed) + 1
+    }
+
+    /// A mutation that failed part way has changed the store too.
     fn commit(&self, is_effective: bool, result: Result<impl Into<Applied>>) -> Result<Applied> {
         let has_changed =
             result.as_ref().map_or_else(|cause| cause.status == Status::Incomplete, |_| is_effective);
-        let sequence = has_changed.then(|| {
-            self.db.set_changed(true);
-            self.last_sequence.fetch_add(1, Relaxed) + 1
-        });
+        let sequence = has_changed.then(|| self.next_sequence());
         result.map(|it| Applied { sequence, ..it.into() })
     }
 
@@ -85,10 +88,23 @@ impl Committer {
         self.commit(true, run())
     }
 
-    /// For one that may find nothing to remove.
-    fn remove(&self, run: impl FnOnce() -> Result<u64>) -> Result<Applied> {
-        let (_call, count) = (self.begin()?, run());
-        self.commit(count != Ok(0), count)
+    fn create_table(&self, new: &Description, exist_ok: bool) -> Result<Applied> {
+        // First, since a reader may open a table this way.
+        if let Some(table) = new.check().map(|()| self.db.tables().get(&new.name))? {
+            return check_matches(&table, new, exist_ok).map(|()| table.into());
+        }
+        let (_call, mut sequence) = (self.begin()?, None);
+        let make =
+            || Table::create(new, self.db.evictor()).inspect(|_| sequence = Some(self.next_sequence()));
+        let table = self.db.tables().create_with(new, exist_ok, make)?;
+        Ok(Applied { sequence, ..table.into() })
+    }
+
+    fn drop_table(&self, name: &str) -> Result<Applied> {
+        let (_call, mut sequence) = (self.begin()?, None);
+        let table = self.db.tables().remove_with(name, || sequence = Some(self.next_sequence()));
+        table.iter().for_each(|table| Table::of(table).free());
+        Ok(Applied { sequence, ..u64::from(table.is_some()).into() })
     }
 
     /// If rows are then held otherwise, they are all copied, and the copy replaces them. So a failure changes nothing.

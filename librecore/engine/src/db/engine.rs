@@ -25,7 +25,7 @@ pub struct Engine {
 impl Engine {
     /// With the threads that look after its directory. `workers` are as many as the options ask for.
     pub fn open(options: &Options, workers: Arc<Workers>) -> Result<Self> {
-        let follow = options.follow()?;
+        let follow = options.follow_interval()?;
         let engine = Self::new(Exec::new(workers)?, options.memory()?, options.directory()?)?;
         if let Some(directory) = &engine.directory {
             engine.background.start(engine.db.clone(), directory.clone(), follow)?;

@@ -86,7 +86,7 @@ impl Options {
     }
 
     /// How often the store moves to the newest checkpoint by itself, if it does.
-    pub(super) fn follow(&self) -> Result<Option<Duration>> {
+    pub(super) fn follow_interval(&self) -> Result<Option<Duration>> {
         let follows = self.read_only;
         let seconds = self.follow.unwrap_or(if follows { 1.0 } else { 0.0 });
         require!((0.0..=1e9).contains(&seconds), "follow must be from 0 to 1e9 seconds; got {seconds}");

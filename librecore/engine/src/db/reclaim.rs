@@ -161,7 +161,7 @@ impl ReclaimPass<'_> {
             let Some(first) = self.candidates.front().map(Candidate::needs) else { break };
             let _span = Span::always(Layer::Ssd, "compact");
             let borrows = files.is_disk_full() || first > self.free_bytes() / 2;
-            let borrowed = files.reserve().sizes().1.min(most).max(first);
+            let borrowed = files.reserve().segment_bytes().min(most).max(first);
             let (loan, left) = (
                 borrows.then(|| files.reserve().lend(SpaceUse::Compaction, borrowed.max(least_loan))),
                 self.candidates.len(),

@@ -14,7 +14,7 @@ impl Checkpointer {
         let files = self.versions.files();
         let largest = self.db.all_data().iter().map(|it| it.read().unwrap().table_bytes()).max().unwrap_or(0);
         let with_reserve = |bytes: u64| {
-            // Each segment ends with a meta of a page.
+            // Each segment ends with part of a page.
             let segment = files.segment_bytes(largest);
             bytes + bytes / segment * PAGE as u64 + files.reserve().shortfall(bytes, segment + segment / 2)
         };
@@ -119,7 +119,7 @@ impl Checkpointer {
         let mut others = self.versions.read_manifests();
         others.retain(|(it, _)| it.uid != head.uid);
         let kept: u64 = candidates(&self.db, &others, true).iter().map(|it| it.needs()).sum();
-        let wanted = kept + self.shortage(0).unwrap_or(0) + 2 * versions.files().reserve().sizes().0;
+        let wanted = kept + self.shortage(0).unwrap_or(0) + 2 * versions.files().reserve().manifest_bytes();
         // Under a quota, only taking the space proves that it is there.
         let more = wanted.saturating_sub(versions.files().disk_bytes());
         if more > 0 && versions.files().disk().scratch().and_then(|file| file.allocate(0..more)).is_err() {

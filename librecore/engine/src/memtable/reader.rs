@@ -6,12 +6,12 @@
 
 use std::ptr;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice_mut};
 use recore_common::streaming::StreamingWriter;
 
 use super::MemTable;
 use crate::index::{AHEAD, OptimisticRead, find_block, resolve_block};
-use crate::util::{Cell, DType, Format, Kernels, LINE, prefetch_values, racy_read};
+use crate::util::{Cell, DType, Format, Kernels, LINE, prefetch_values, racy_load, racy_read};
 
 /// Memory idles while a run's keys are hashed, and while its last buckets come. Longer ones would leave the cache.
 const RUN: usize = 1024;
@@ -76,7 +76,9 @@ impl<'a> RowReader<'a> {
         assert!(out.len() == self.rows.layout.state_width);
         if let Some(hit) = self.hits[at].filter(|_| !out.is_empty()) {
             // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
-            unsafe { ptr::copy_nonoverlapping(self.rows.state_at(hit.slot()), out.as_mut_ptr(), out.len()) }
+            unsafe {
+                racy_load(Kernels::BASELINE, self.rows.state_at(hit.slot()).cast(), cast_slice_mut(out))
+            }
         }
         self.hits[at].is_some()
     }

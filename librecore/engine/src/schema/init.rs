@@ -1,7 +1,7 @@
 //! Initial rows: a pure function of seed, key and column.
 //!
 //! Missing keys read from it, so it is part of the stored format. It uses only IEEE operations, never
-//! the platform's logarithm or sine, and gives the same bits everywhere. `docs/tables.md` spells it out.
+//! the platform's logarithm or sine, and gives the same bits everywhere. `docs/reference/tables.md` spells it out.
 
 use std::f32::consts::{LN_2, PI};
 

@@ -45,7 +45,7 @@ impl Conversion<'_> {
             evictor.resources().set_stuck(false);
             Ok(())
         })?;
-        let mut staying = evictor.all_data();
+        let mut staying = evictor.all_allocated();
         staying.retain(|data| !Arc::ptr_eq(data, &from));
         evictor.check_index_fits(&staying).map(|()| to)
     }

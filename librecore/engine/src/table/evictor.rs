@@ -46,7 +46,8 @@ impl Evictor {
         Ok(data)
     }
 
-    pub fn all_data(&self) -> Vec<SharedData> {
+    /// Includes the data of dropped tables that a call still uses.
+    pub fn all_allocated(&self) -> Vec<SharedData> {
         self.all.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -63,7 +64,7 @@ impl Evictor {
     }
 
     fn evict(&self) -> Result<()> {
-        let all = self.all_data();
+        let all = self.all_allocated();
         for _ in (0..ROUNDS).take_while(|_| self.resources.budget().excess() > 0) {
             let (mut rows_in_memory, mut resident, mut vacant) = (0, 0, 0);
             for rows in all.iter().map(|rows| rows.read().unwrap()) {

@@ -23,11 +23,13 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn new() -> Self {
+    fn new(momentum: f64) -> Self {
         let exec = Exec { workers: Arc::new(Workers::new(1).unwrap()), kernels: Kernels::BASELINE };
         let engine = Engine::new(exec, None, None).unwrap();
-        let settings =
-            Settings { optimizer: Optimizer::Sgd(Sgd { lr: 1.0, ..Sgd::default() }), ..Settings::default() };
+        let settings = Settings {
+            optimizer: Optimizer::Sgd(Sgd { lr: 1.0, momentum, ..Sgd::default() }),
+            ..Settings::default()
+        };
         Self { table: engine.create_table("t", 2, settings.into(), false).unwrap(), engine }
     }
 
@@ -87,7 +89,7 @@ fn race(keys: usize, one: fn(&Fixture), other: fn(&Fixture), after: fn(&Fixture)
 
 fn explore(keys: usize, one: fn(&Fixture), other: fn(&Fixture), after: fn(&Fixture)) {
     model(move || {
-        let fixture = Arc::new(Fixture::new());
+        let fixture = Arc::new(Fixture::new(0.0));
         (0..keys).for_each(|n| fixture.add_one(n));
         let shared = fixture.clone();
         let thread = spawn(move || one(&shared));
@@ -123,6 +125,23 @@ fn spawn(body: impl FnOnce() + Send + 'static) -> loom::thread::JoinHandle<()> {
 #[test]
 fn a_reader_sees_a_row_before_or_after_an_update() {
     race(1, |t| t.add_one(0), |t| assert!(matches!(t.read(0), Some(1 | 2))), |_| ());
+}
+
+#[test]
+fn a_row_is_read_with_the_optimizer_state_of_the_same_step() {
+    model(|| {
+        let fixture = Arc::new(Fixture::new(1.0));
+        fixture.add_one(0);
+        let shared = fixture.clone();
+        let thread = spawn(move || shared.add_one(0));
+        let (ids, mut row, mut state) = ([fixture.key(0)], [0.0; 2], [0.0; 2]);
+        let (keys, out) = (Keys::new(&ids, None, None).unwrap(), MatrixMut::new("out", &mut row, (1, 2)));
+        let lookup = Lookup::new(fixture.table.clone(), keys, Missing::Zeros, out.unwrap()).unwrap();
+        let lookup = lookup.with_state(MatrixMut::new("state", &mut state, (1, 2)).unwrap()).unwrap();
+        fixture.engine.lookup(vec![lookup]).unwrap();
+        assert!([([1.0; 2], [-1.0; 2]), ([3.0; 2], [-2.0; 2])].contains(&(row, state)), "{row:?} {state:?}");
+        thread.join().unwrap();
+    });
 }
 
 #[test]

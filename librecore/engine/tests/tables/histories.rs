@@ -22,7 +22,7 @@ struct Kept {
     is_undone: bool,
 }
 
-/// What `docs/storage.md` says of checkpoints.
+/// What `docs/guides/storage.md` says of checkpoints.
 #[derive(Default)]
 struct Model {
     now: State,

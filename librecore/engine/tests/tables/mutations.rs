@@ -6,6 +6,7 @@ use recore_common::Status;
 use recore_engine::*;
 use serde_json::json;
 
+use crate::fake_disk::FakeDisk;
 use crate::{Fixture, keys};
 
 fn fixture() -> Fixture {
@@ -53,6 +54,36 @@ fn a_mutation_that_changes_nothing_takes_no_number() {
     let refused = engine.apply(Mutation::Update(store.gradients(keys(&[1]), &[f32::NAN])));
     assert_eq!(refused.err().map(|cause| cause.status), Some(Status::NonFinite));
     assert_eq!(engine.apply(Mutation::Clear(table)).unwrap().sequence, Some(2));
+}
+
+#[test]
+fn a_table_is_numbered_before_any_write_to_it_and_only_once() {
+    let store = fixture();
+    let create_and_clear = || {
+        let numbers = |n: usize| {
+            let (name, schema) = (&*n.to_string(), store.table.schema());
+            let create = Mutation::CreateTable { name, width: 1, schema, exist_ok: true };
+            let created = store.engine.apply(create).unwrap().sequence;
+            let table = store.engine.tables().get(name).unwrap();
+            (created, store.engine.apply(Mutation::Clear(&table)).unwrap().sequence)
+        };
+        Vec::from_iter((0..200).map(numbers))
+    };
+    let [ours, theirs] = thread::scope(|scope| {
+        [scope.spawn(create_and_clear), scope.spawn(create_and_clear)].map(|it| it.join().unwrap())
+    });
+    for (ours, theirs) in ours.into_iter().zip(theirs) {
+        assert!(ours.0.xor(theirs.0).unwrap() < ours.1.min(theirs.1).unwrap());
+    }
+}
+
+#[test]
+fn a_refused_count_of_steps_leaves_the_store_unchanged() {
+    let disk = FakeDisk::default().shared();
+    let store = Fixture::open(DirectoryOptions::new(disk), None, 1, 1, Settings::default()).unwrap();
+    store.checkpoint().unwrap();
+    assert!(store.engine.apply(Mutation::SetSteps(&store.table, u64::MAX)).is_err());
+    assert!(!store.engine.directory().unwrap().stats().changed);
 }
 
 #[test]

@@ -171,7 +171,7 @@ pub unsafe fn describe(parts: &[TableArgs], span: Span) -> Span {
         let keys = unsafe { part.keys.get() };
         let rows = part.bags.map_or(keys.len(), |(offsets, _)| offsets.len.saturating_sub(1));
         let sample = TableAccess::sample_of(keys, parts.len());
-        TableAccess { sample, ..part.table.handle().part(keys.len(), rows) }
+        TableAccess { sample, ..part.table.handle().access(keys.len(), rows) }
     };
     span.with(|it| it.tables = parts.iter().map(describe).collect())
 }

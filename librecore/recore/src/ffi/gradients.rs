@@ -26,7 +26,7 @@ fn on_tables<T: Default>(
 
 /// Its keys are those of the pending gradients.
 fn span(name: &'static str, tables: &[Arc<TableHandle>]) -> Span {
-    let part = |table: &Arc<TableHandle>| table.part(table.pending_keys(), table.pending_keys());
+    let part = |table: &Arc<TableHandle>| table.access(table.pending_keys(), table.pending_keys());
     Span::call(Layer::Binding, name).with(|it| it.tables = tables.iter().map(part).collect())
 }
 

@@ -20,16 +20,16 @@ pub fn take(store: &dyn Backend, table: &TableHandle, mut offer: Offer) -> Resul
         store.apply(Mutation::Configure(table, SchemaEdit::Offer(offer)))?;
     }
     if let Some(step) = offer.step {
-        let is_new_optimizer = table.last_followed().is_none_or(|last| last.id != step.id);
+        let is_new_optimizer = table.last_recorded_step().is_none_or(|last| last.id != step.id);
         table.schedule(step.lr, step.unscaled, is_new_optimizer)?;
-        table.follow(step);
+        table.record_step(step);
     }
     Ok(table.schema().inherits.optimizer)
 }
 
 /// Works out whether the optimizer is new to the table, and whether the table's state is that optimizer's.
 fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offer: &mut Offer) -> Result<()> {
-    let (name, last) = (table.name(), table.last_followed().filter(|last| last.id == step.id));
+    let (name, last) = (table.name(), table.last_recorded_step().filter(|last| last.id == step.id));
     offer.again = last.is_some();
     let Some(rule) = &mut offer.optimizer else {
         bail!(InvalidArgument, "table {name:?} has no rule of its own, and its optimizer has none for it");
@@ -38,7 +38,7 @@ fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offe
         return Ok(());
     }
     require!(
-        offer.again || step.number == 0 || !table.has_followed(step.id),
+        offer.again || step.number == 0 || !table.has_recorded(step.id),
         "two optimizers take turns to step table {name:?}, which holds the state of only one; leave it out of \
          the other, or give its layer a rule of its own with optimizer="
     );

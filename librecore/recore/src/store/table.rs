@@ -72,7 +72,8 @@ impl OpenTable {
 
     /// Begins a trace of a call with only keys.
     pub fn span(&self, name: &'static str, keys: &[u64]) -> Span {
-        Span::call(Layer::Binding, name).with(|it| it.tables = vec![self.handle.part(keys.len(), keys.len())])
+        Span::call(Layer::Binding, name)
+            .with(|it| it.tables = vec![self.handle.access(keys.len(), keys.len())])
     }
 
     pub fn check_same_store(&self, other: &Self) -> Result<()> {

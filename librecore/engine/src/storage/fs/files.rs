@@ -288,7 +288,7 @@ impl Files {
     }
 }
 
-/// A write refused for want of space has harmed none of the file's earlier bytes.
+/// A write refused for lack of space has harmed none of the file's earlier bytes.
 pub fn is_full(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
 }

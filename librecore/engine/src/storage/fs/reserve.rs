@@ -115,9 +115,14 @@ impl Reserve {
         ]
     }
 
-    /// The sizes of the listed manifests, and of the largest segment.
-    pub fn sizes(&self) -> (u64, u64) {
-        (self.manifest_bytes.load(Relaxed), self.segment_bytes.load(Relaxed))
+    /// The size of the listed manifests.
+    pub fn manifest_bytes(&self) -> u64 {
+        self.manifest_bytes.load(Relaxed)
+    }
+
+    /// The size of the largest segment.
+    pub fn segment_bytes(&self) -> u64 {
+        self.segment_bytes.load(Relaxed)
     }
 
     /// For when space has been freed.
