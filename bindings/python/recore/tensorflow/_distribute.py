@@ -4,7 +4,8 @@ Each worker gathers all the replicas' gradients. It applies them to the tables t
 first worker applies them to those on servers, while the others wait.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -41,10 +42,11 @@ def wait_for_workers(strategy: Any) -> tf.Tensor:
     return _sum_over_workers(strategy, tf.timestamp())
 
 
-def on_all_workers(strategy: Any, work: Callable[[], None]) -> None:
-    """Does it, and waits for the others to. If any fails, all do."""
+@contextmanager
+def on_all_workers(strategy: Any) -> Iterator[None]:
+    """Waits for the others to finish the block too. If any fails, all do."""
     try:
-        work()
+        yield
     except Exception:
         _sum_over_workers(strategy, tf.constant(1.0))
         raise

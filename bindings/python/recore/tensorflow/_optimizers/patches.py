@@ -60,10 +60,6 @@ def _apply(apply: Function, optimizer: Any, grads: Any, trainable_variables: Any
     return apply(optimizer, grads, given)
 
 
-def _values(grads: Any) -> list[Any]:
-    return [it.values if isinstance(it, RowGradients) else it for it in grads]
-
-
 @around(keras.optimizers.LossScaleOptimizer, "check_finite")
 def _check_finite(check_finite: Function, optimizer: Any, grads: Any) -> Any:
     return check_finite(optimizer, [it.values if isinstance(it, tf.IndexedSlices) else it for it in grads])
@@ -90,7 +86,8 @@ def _clip(clip: Function, optimizer: Any, grads: Any) -> Any:
 
     if not (optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm):
         return clip(optimizer, grads)
-    return list(map(rebuilt, grads, clip(optimizer, _values(grads))))
+    values = [it.values if isinstance(it, RowGradients) else it for it in grads]
+    return list(map(rebuilt, grads, clip(optimizer, values)))
 
 
 def _defer_decay(optimizer: Any) -> None:
@@ -123,7 +120,7 @@ def _step(update: Function, optimizer: Any, grads: Any, variables: Any, learning
 @around(_Optimizer, "load_own_variables")
 def _record_load(load_own_variables: Function, optimizer: Any, store: Any) -> None:
     load_own_variables(optimizer, store)
-    if (load := loads.current()) and len(store.keys()) == len(optimizer.variables):
+    if (load := loads.current.get()) and len(store.keys()) == len(optimizer.variables):
         load.optimizers.append(optimizer)
         # A saved config has only the current rate, which a callback may have lowered.
         for owner in Anchors.owners(optimizer._trainable_variables):

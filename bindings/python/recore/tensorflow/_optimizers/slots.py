@@ -37,7 +37,7 @@ class Slot(backend.Variable):  # type: ignore[misc]
         """A file, or a checkpoint of the store, has the state beside the rows."""
         owner, table = self._owner, self._owner.table
         is_ours = owner.optimizer is not None and owner.optimizer() is self._optimizer()
-        if references.current() or not (is_ours and owner.carries_rows and owner.accepts_rule):
+        if references.current.get() or not (is_ours and owner.carries_rows and owner.accepts_rule):
             return self.value.numpy()
         keys = adapters.sorted_keys(table)
         return arrays.records(keys, table.read(keys, state=True)[1][:, self._columns])

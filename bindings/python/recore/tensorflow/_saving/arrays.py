@@ -128,16 +128,17 @@ def load(owner: Anchors, weight: Any, value: Any, is_initial: bool = False) -> N
             loads.check_may_erase(
                 f"the rows that table {table.name!r} has been trained to, for those of weights="
             )
-        loads.check_other_writers(
-            owner, table, source, matches_save(table, source, len(source.get("keys", keys)))
-        )
+        check_other_writers(owner, source, len(source.get("keys", keys)))
 
     with loads.scope() as load:
         load.add_once(loads.Change(owner, lambda: replace_rows(owner, keys, rows, source), check))
 
 
-def matches_save(table: recore.Table, saved: Mapping[str, Any], rows: int) -> bool:
-    return (saved.get("optimizer_steps"), rows) == (table._info()["optimizer_steps"], len(table))
+def check_other_writers(owner: Anchors, saved: Mapping[str, Any], rows: int) -> None:
+    """For a save that carries that many of the table's rows."""
+    table = owner.table
+    matches_save = (saved.get("optimizer_steps"), rows) == (table._info()["optimizer_steps"], len(table))
+    loads.check_other_writers(owner, table, saved, matches_save)
 
 
 def _init_in(array: Any) -> Any:

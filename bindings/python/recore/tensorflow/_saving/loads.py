@@ -1,7 +1,7 @@
 """A load changes its tables last, once all have been checked. If it fails, the dense weights are restored."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -46,9 +46,10 @@ class Load:
             self.changes.append(change)
 
 
-_current: ContextVar[Load | None] = ContextVar("load", default=None)
+current: ContextVar[Load | None] = ContextVar("load", default=None)
 _row_policy: ContextVar[str | None] = ContextVar("rows", default=None)
-_is_resuming = ContextVar("is_resuming", default=False)
+#: Whether every disconnected client counts as an earlier run of this job.
+is_resuming = ContextVar("is_resuming", default=False)
 
 
 @contextmanager
@@ -63,28 +64,19 @@ def loading(rows: Literal["replace", "keep"]) -> Iterator[None]:
         yield
 
 
-def resuming() -> AbstractContextManager[bool]:
-    """Treats every disconnected client as an earlier run of this job."""
-    return scoped(_is_resuming, True)
-
-
 def keeps_rows() -> bool:
     return _row_policy.get() == "keep"
-
-
-def current() -> Load | None:
-    return _current.get()
 
 
 @contextmanager
 def scope(dense: Callable[[], Iterable[Any]] = tuple) -> Iterator[Load]:
     """Joins the load in progress, or starts one. `dense` gives the variables that it may change."""
-    if (load := _current.get()) is not None:
+    if (load := current.get()) is not None:
         yield load
         return
     variables = [it if isinstance(it, tf.Variable) else it.value for it in dense()]
     before = [(it, it.read_value()) for it in variables]
-    token = _current.set(load := Load())
+    token = current.set(load := Load())
     try:
         yield load
         if load.refusal and not keeps_rows():
@@ -96,7 +88,7 @@ def scope(dense: Callable[[], Iterable[Any]] = tuple) -> Iterator[Load]:
         load.is_aborted = True
         raise
     finally:
-        _current.reset(token)
+        current.reset(token)
         for variable, value in before if load.is_aborted else ():
             variable.assign(value)
 
@@ -107,16 +99,10 @@ def _commit(changes: list[Change]) -> None:
     if strategy is not None and not _distribute.is_first_worker(strategy):
         changes = [it for it in changes if not it.owner.table.store.servers]
 
-    def check() -> None:
-        for change in changes:
-            change.check()
-
-    def apply() -> None:
-        for change in changes:
-            change.apply()
-
-    for work in (check, apply):
-        work() if strategy is None else _distribute.on_all_workers(strategy, work)
+    for phase in ([it.check for it in changes], [it.apply for it in changes]):
+        with nullcontext() if strategy is None else _distribute.on_all_workers(strategy):
+            for work in phase:
+                work()
 
 
 def check_may_erase(what: str) -> None:
@@ -146,6 +132,6 @@ def check_other_writers(
     for writer in now["writers"]:
         client = writer["client"]
         is_saved = writer["time"] <= seen.get((client, writer["shard"]), 0)
-        has_ended = not writer["is_connected"] and (client in job or matches_save or _is_resuming.get())
+        has_ended = not writer["is_connected"] and (client in job or matches_save or is_resuming.get())
         if not (is_saved or has_ended or client == now["client"]) and len(table):
             check_may_erase(f"what another client has written to table {table.name!r}")

@@ -66,7 +66,7 @@ def _save_state(save: Function, *args: Any, **named: Any) -> Any:
 
 @around(saving_lib, "_load_state")
 def _load_state(load_state: Function, saveable: Any, *args: Any, **named: Any) -> None:
-    is_outermost = loads.current() is None
+    is_outermost = loads.current.get() is None
     with loads.scope(lambda: _variables_of(saveable)) as load:
         load_state(saveable, *args, **named)
         # Keras raises an error for these once it has loaded the rest.
@@ -83,7 +83,7 @@ def _drop_backups(on_train_end: Function, callback: Any, *args: Any, **named: An
 
 @around(keras.callbacks.BackupAndRestore, "on_train_begin")
 def _resume(on_train_begin: Function, *args: Any, **named: Any) -> None:
-    with loads.resuming():
+    with scoped(loads.is_resuming, True):
         on_train_begin(*args, **named)
 
 

@@ -53,22 +53,18 @@ class Save:
     leases: list[retention.Lease] = field(default_factory=list)
 
 
-_current: ContextVar[Save | None] = ContextVar("save", default=None)
-
-
-def current() -> Save | None:
-    return _current.get()
+current: ContextVar[Save | None] = ContextVar("save", default=None)
 
 
 @contextmanager
 def scope(file: Any = None, is_in_memory: bool = False) -> Iterator[Save]:
     """Joins the save in progress, or starts one. It takes one checkpoint of each store."""
-    if (save := _current.get()) is not None:
+    if (save := current.get()) is not None:
         yield save
         return
     path = retention.absolute(file) if isinstance(file, str | os.PathLike) else None
     overwritten = retention.checkpoints_in(path) if path else {}
-    with scoped(_current, Save(path, is_in_memory)) as save:
+    with scoped(current, Save(path, is_in_memory)) as save:
         yield save
     if path and (save.references or overwritten):
         retention.release_unless_copied(path, overwritten)

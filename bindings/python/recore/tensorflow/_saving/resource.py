@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import random
 import weakref
@@ -102,12 +103,12 @@ class ReferredTable(tf.saved_model.experimental.TrackableResource):  # type: ign
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         """Also called to learn the fields, and for a SavedModel, which serves the store as it then is."""
-        return self.save() if references.current() else {"handle": handle_of(self)}
+        return self.save() if references.current.get() else {"handle": handle_of(self)}
 
     def _restore_from_tensors(self, saved: Mapping[str, Any]) -> Any:
         if tf.executing_eagerly():
             self.load(saved)
-        elif loads.current():
+        elif loads.current.get():
             tf.py_function(lambda handle: self.load({"handle": handle}), [saved["handle"]], [])
 
 
@@ -188,12 +189,8 @@ class CarriedTable(ReferredTable):
             else:
                 self._import(saved)
 
-        def check() -> None:
-            loads.check_other_writers(
-                owner, self.table, info, arrays.matches_save(self.table, info, len(rows))
-            )
-
         with loads.scope() as load:
+            check = functools.partial(arrays.check_other_writers, owner, info, len(rows))
             load.add_once(loads.Change(owner, apply, check))
 
     def _import(self, saved: Mapping[str, Any]) -> Any:

@@ -51,10 +51,8 @@ class Prefetcher(Generic[Batch]):
         staleness: int = 0,
     ) -> None:
         self.loader = loader
-        self._lookups = {
-            module: inputs for module, inputs in lookups.items() if isinstance(module, LookupModule)
-        }
-        if len(self._lookups) < len(lookups):
+        self._lookups: dict[LookupModule, Callable[[Batch], Any]] = dict(lookups)
+        if not all(isinstance(module, LookupModule) for module in lookups):
             raise recore.InvalidArgumentError(
                 "the keys of lookups must be recore.torch's embeddings or collections"
             )
@@ -66,8 +64,10 @@ class Prefetcher(Generic[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         loader = _LoaderThread.of(self.loader)
+        # The other thread must look rows up as this one would.
+        prepare = torch.set_grad_enabled(torch.is_grad_enabled())(self._look_ahead)
         try:
-            for batch, early in loader.batches(self._depth, self._prepare):
+            for batch, early in loader.batches(self._depth, prepare):
                 for module, versions, lookup, rows in early or ():
                     is_fresh = all(
                         now[0] == then[0] and 0 <= now[1] - then[1] <= self._staleness
@@ -79,11 +79,6 @@ class Prefetcher(Generic[Batch]):
             loader.pause()
             for module in self._lookups:
                 module._prefetched = None
-
-    @property
-    def _prepare(self) -> Callable[[Batch], list[_Prefetched]]:
-        """For another thread, which must look rows up as this one would."""
-        return torch.set_grad_enabled(torch.is_grad_enabled())(self._look_ahead)
 
     def _look_ahead(self, batch: Batch) -> list[_Prefetched]:
         early = []

@@ -96,10 +96,6 @@ class Gradient(VirtualTensor):
     def _stored_keys(self) -> Tensor:
         return self._coalesced().keys
 
-    def _has_other_ids(self) -> bool:
-        keys = self._stored_keys()
-        return bool(((keys < 0) | (keys >= self.table_state.size)).any())
-
     def _read(self, keys: Tensor) -> Tensor:
         coalesced = self._coalesced()
         rows = coalesced.grads.new_zeros(len(keys), self.table.width)

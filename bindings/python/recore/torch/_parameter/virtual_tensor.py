@@ -62,9 +62,10 @@ class VirtualTensor(Tensor):
     def _stored_keys(self) -> Tensor:
         """The ids that have rows, in order."""
 
-    @abstractmethod
     def _has_other_ids(self) -> bool:
         """Whether any of those is not below the size."""
+        keys = self._stored_keys()
+        return bool(((keys < 0) | (keys >= self.table_state.size)).any())
 
     @abstractmethod
     def _read(self, keys: Tensor) -> Tensor:

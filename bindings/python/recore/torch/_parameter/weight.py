@@ -44,8 +44,7 @@ class Weight(VirtualTensor):
         if not 0 < (rows := len(table)) <= size:
             return rows > size
         if rows < size // 8:
-            keys = self._stored_keys()
-            return bool(((keys < 0) | (keys >= size)).any())
+            return super()._has_other_ids()
         return bool(table.contains(np.arange(size)).sum() < rows)
 
     def _read(self, keys: Tensor) -> Tensor:

@@ -139,7 +139,9 @@ class _Sharder:
 
     fused_params: dict[str, Any] | None
 
+    #: The names of a collection's layers, and of its method that gives their configs.
     _attribute: ClassVar[str]
+    _configs: ClassVar[str]
     _sharded: ClassVar[type[_WithStore]]
 
     def __init__(
@@ -159,9 +161,6 @@ class _Sharder:
     def __deepcopy__(self, memo: Any) -> _Sharder:
         """A planner may copy its sharders, which a store cannot be."""
         return copy.copy(self)
-
-    @abstractmethod
-    def _configs(self, module: Any) -> list[Any]: ...
 
     @abstractmethod
     def _collection(self, module: Any, configs: list[Any], is_ours: bool, **options: Any) -> Any:
@@ -186,7 +185,7 @@ class _Sharder:
             raise recore.InvalidArgumentError(
                 f"the model has no tables {sorted(unknown)}; it has {sorted(self._planned)}"
             )
-        configs, layers = self._configs(module), getattr(module, self._attribute)
+        configs, layers = list(getattr(module, self._configs)()), getattr(module, self._attribute)
         taken, left = ([it for it in configs if self._is_ours(it.name) == side] for side in (True, False))
         if not taken:
             return super().shard(module, params, env, device, module_fqn)  # type: ignore[misc]
@@ -224,10 +223,7 @@ class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectio
         settings: As for `recore.torch.EmbeddingBagCollection`. With `optimizer`, they use that rule.
     """
 
-    _attribute, _sharded = "embedding_bags", _ShardedBags
-
-    def _configs(self, module: Any) -> list[Any]:
-        return list(module.embedding_bag_configs())
+    _attribute, _configs, _sharded = "embedding_bags", "embedding_bag_configs", _ShardedBags
 
     def _collection(self, module: Any, configs: list[Any], is_ours: bool, **options: Any) -> Any:
         return (collections if is_ours else torchrec).EmbeddingBagCollection(
@@ -238,10 +234,7 @@ class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectio
 class EmbeddingCollectionSharder(_Sharder, embedding.EmbeddingCollectionSharder):  # type: ignore[misc]
     """As `EmbeddingBagCollectionSharder`, for an `EmbeddingCollection`."""
 
-    _attribute, _sharded = "embeddings", _ShardedRows
-
-    def _configs(self, module: Any) -> list[Any]:
-        return list(module.embedding_configs())
+    _attribute, _configs, _sharded = "embeddings", "embedding_configs", _ShardedRows
 
     def _collection(self, module: Any, configs: list[Any], is_ours: bool, **options: Any) -> Any:
         kind = (collections if is_ours else torchrec).EmbeddingCollection
