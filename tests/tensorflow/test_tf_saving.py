@@ -123,7 +123,7 @@ def test_another_optimizer_starts_afresh(tmp_path):
     ("width", "options", "cause"),
     [
         (3, {}, "saved rows"),
-        (2, {"max_rows": 4}, "5 rows .* max_rows=4"),
+        (2, {"max_rows": 4}, "5 rows, but the table has max_rows=4"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_leaves_the_table_alone(tmp_path, store, width, options, cause):
