@@ -162,10 +162,8 @@ impl ReclaimPass<'_> {
             let _span = Span::always(Layer::Ssd, "compact");
             let borrows = files.is_disk_full() || first > self.free_bytes() / 2;
             let borrowed = files.reserve().segment_bytes().min(most).max(first);
-            let (loan, left) = (
-                borrows.then(|| files.reserve().lend(SpaceUse::Compaction, borrowed.max(least_loan))),
-                self.candidates.len(),
-            );
+            let loan = borrows.then(|| files.reserve().lend(SpaceUse::Compaction, borrowed.max(least_loan)));
+            let left = self.candidates.len();
             if first > self.free_bytes() {
                 bail!(
                     Disk,

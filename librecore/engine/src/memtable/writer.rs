@@ -34,10 +34,8 @@ impl MemTable {
             stripes[self.index.hash(key).prefix(STRIPES.ilog2())].push((key, at));
         }
         let order = stripes.concat();
-        let (reservation, mut slots) = (
-            self.reserve(order.len(), if is_budgeted { order.len() } else { 0 })?,
-            Vec::with_capacity(order.len()),
-        );
+        let reservation = self.reserve(order.len(), if is_budgeted { order.len() } else { 0 })?;
+        let mut slots = Vec::with_capacity(order.len());
         for (next, &(key, at)) in order.iter().enumerate() {
             order.get(next + AHEAD).inspect(|later| self.prefetch_bucket(later.0));
             match self.index.lock_or_insert(key, |cache| reservation.refill(cache))? {

@@ -89,10 +89,8 @@ impl Evictor {
     }
 
     pub fn check_index_bytes(&self, index: u64) -> Result<()> {
-        let (limit, counters) = (
-            self.resources.budget().limit().unwrap_or(u64::MAX),
-            self.resources.counter_bytes().saturating_sub(FREE_COUNTER_BYTES),
-        );
+        let limit = self.resources.budget().limit().unwrap_or(u64::MAX);
+        let counters = self.resources.counter_bytes().saturating_sub(FREE_COUNTER_BYTES);
         if index + counters <= limit {
             return Ok(());
         }

@@ -17,6 +17,11 @@ use crate::*;
 const GROWS_AT: usize = 1;
 const SPLITS_AT: usize = 3;
 
+/// What key number `n` counts in. Not `powi`, to which Miri adds a random error.
+fn unit(n: usize) -> f32 {
+    (1 << (4 * n)) as f32
+}
+
 struct Fixture {
     engine: Engine,
     table: Arc<TableHandle>,
@@ -39,9 +44,8 @@ impl Fixture {
         (1..).filter(|&key| hash(key).prefix(2) == n % 2 && hash(key).home(2) == 0).nth(n / 2).unwrap()
     }
 
-    /// Key number `n` counts in units of 16^n.
     fn add_one(&self, n: usize) {
-        let (ids, grads) = ([self.key(n)], [-(16f32.powi(n as i32)); 2]);
+        let (ids, grads) = ([self.key(n)], [-unit(n); 2]);
         let (keys, grads) =
             (Keys::new(&ids, None, None).unwrap(), Matrix::new("grads", &grads, None, (1, 2)).unwrap());
         self.engine
@@ -74,7 +78,7 @@ impl Fixture {
     fn read(&self, n: usize) -> Option<u64> {
         let (row, found) = self.lookup(&[n], false);
         assert_eq!(row[0], row[1], "half a row");
-        let count = row[0] / 16f32.powi(n as i32);
+        let count = row[0] / unit(n);
         assert!(if found { [1.0, 2.0].contains(&count) } else { count == 0.0 }, "another key's row");
         found.then_some(count as u64)
     }
