@@ -1,4 +1,4 @@
-"""RecStore's Python modules, on recore. `docs/recstore.md` lists the differences."""
+"""RecStore's Python modules, on recore. `docs/guides/recstore.md` lists the differences."""
 
 from ._store import LIBRARY
 from .DistEmb import DistEmbedding

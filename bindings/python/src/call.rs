@@ -139,13 +139,8 @@ impl Drop for Call {
 // The second field keeps alive any memory that the work uses. Freeing the handle waits for that work.
 handle!(Future(recore_future, Option<Py<PyAny>>), recore_future_free);
 
-#[pymethods]
-impl Future {
-    fn done(&self, py: Python) -> PyResult<bool> {
-        call!(py, fetch recore_future_done(self.0))
-    }
-
-    fn wait(&self, py: Python, seconds: f64) -> PyResult<()> {
-        call!(py, recore_future_wait(self.0, seconds))
-    }
+methods! {
+    Future:
+    done() -> bool = fetch recore_future_done();
+    wait(seconds: f64) = recore_future_wait(seconds);
 }

@@ -15,15 +15,18 @@ handle!(Region(recore_region, Option<Py<PyAny>>), recore_region_free);
 handle!(Listener(recore_listener), recore_listener_free);
 handle!(Connection(recore_connection), recore_connection_free);
 
+methods! {
+    Endpoint:
+    info() -> String = fetch_text recore_endpoint_info();
+    listen(address: CString) -> Listener = fetch recore_endpoint_listen(address.as_ptr()) => Listener;
+    connect(address: CString) -> Connection = fetch recore_endpoint_connect(address.as_ptr()) => Connection;
+}
+
 #[pymethods]
 impl Endpoint {
     #[new]
     fn new(py: Python, options: CString) -> PyResult<Self> {
         call!(py, fetch recore_endpoint_new(options.as_ptr())).map(Self)
-    }
-
-    fn info(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_endpoint_info(self.0))
     }
 
     /// The Python layer has checked that `owner` keeps `bytes` writable bytes at `address`.
@@ -51,14 +54,6 @@ impl Endpoint {
         let handle = call!(py, fetch recore_endpoint_allocate(self.0, bytes, access, &mut data))?;
         Ok((Region(handle, None), data as usize))
     }
-
-    fn listen(&self, py: Python, address: CString) -> PyResult<Listener> {
-        call!(py, fetch recore_endpoint_listen(self.0, address.as_ptr())).map(Listener)
-    }
-
-    fn connect(&self, py: Python, address: CString) -> PyResult<Connection> {
-        call!(py, fetch recore_endpoint_connect(self.0, address.as_ptr())).map(Connection)
-    }
 }
 
 #[pymethods]
@@ -77,27 +72,22 @@ impl Region {
     }
 }
 
-#[pymethods]
-impl Listener {
-    fn address(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_listener_address(self.0))
-    }
+methods! {
+    Listener:
+    address() -> String = fetch_text recore_listener_address();
+    accept(seconds: f64) -> Connection = fetch recore_listener_accept(seconds) => Connection;
+    close() = recore_listener_close();
+}
 
-    fn accept(&self, py: Python, seconds: f64) -> PyResult<Connection> {
-        call!(py, fetch recore_listener_accept(self.0, seconds)).map(Connection)
-    }
-
-    fn close(&self, py: Python) -> PyResult<()> {
-        call!(py, recore_listener_close(self.0))
-    }
+methods! {
+    Connection:
+    info() -> String = fetch_text recore_connection_info();
+    send(message: &[u8], seconds: f64) = recore_connection_send(message.as_ptr(), message.len(), seconds);
+    close() = recore_connection_close();
 }
 
 #[pymethods]
 impl Connection {
-    fn info(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_connection_info(self.0))
-    }
-
     /// `pieces` has the local offsets, then the remote ones, and then the sizes.
     fn transfer(
         &self,
@@ -122,15 +112,7 @@ impl Connection {
         Ok(Future(future?, None))
     }
 
-    fn send(&self, py: Python, message: &[u8], seconds: f64) -> PyResult<()> {
-        call!(py, recore_connection_send(self.0, message.as_ptr(), message.len(), seconds))
-    }
-
     fn receive<'py>(&self, py: Python<'py>, seconds: f64) -> PyResult<Bound<'py, PyBytes>> {
         call!(py, fetch_bytes recore_connection_receive(self.0, seconds))
-    }
-
-    fn close(&self, py: Python) -> PyResult<()> {
-        call!(py, recore_connection_close(self.0))
     }
 }

@@ -17,6 +17,23 @@ macro_rules! call {
     };
 }
 
+/// Declares methods of a class that each `call!` one function, with the handle before the arguments given.
+macro_rules! methods {
+    (
+        $class:ident:
+        $($name:ident($($parameter:ident: $type:ty),*) $(-> $output:ty)?
+            = $($callee:ident)+($($argument:expr),*) $(=> $wrap:ident)?;)*
+    ) => {
+        #[pymethods]
+        #[allow(unused_parens)]
+        impl $class {
+            $(fn $name(&self, py: Python, $($parameter: $type),*) -> PyResult<($($output)?)> {
+                call!(py, $($callee)+(self.0 $(, $argument)*))$(.map($wrap))?
+            })*
+        }
+    };
+}
+
 /// Declares a Python class that owns a handle. Its second field, if any, is dropped after the handle is freed.
 ///
 /// Freeing can save a store, or wait for a peer that is a thread of this interpreter, so it releases the GIL.

@@ -11,63 +11,30 @@ use crate::sys;
 handle!(Table(recore_table), recore_table_free);
 handle!(Scan(recore_scan), recore_scan_free);
 
+methods! {
+    Table:
+    width() -> usize = fetch recore_table_width();
+    state_width() -> usize = fetch recore_table_state_width();
+    settings() -> String = fetch_text recore_table_settings();
+    info() -> String = fetch_text recore_table_info();
+    configure(settings: CString) = recore_table_configure(settings.as_ptr());
+    offer(offer: CString) -> bool = fetch recore_table_offer(offer.as_ptr());
+    schedule_lr(lr: f64, unscaled: f64, starts: bool) = recore_table_schedule_lr(lr, unscaled, starts);
+    stats() -> String = fetch_text recore_table_stats();
+    len() -> u64 = fetch recore_table_len();
+    lr() -> f64 = fetch recore_table_lr();
+    set_lr(lr: f64) = recore_table_set_lr(lr);
+    steps() -> u64 = fetch recore_table_steps();
+    set_steps(steps: u64) = recore_table_set_steps(steps);
+    clear() = recore_table_clear();
+    scan() -> Scan = fetch recore_scan_new() => Scan;
+}
+
 #[pymethods]
 impl Table {
-    fn width(&self, py: Python) -> PyResult<usize> {
-        call!(py, fetch recore_table_width(self.0))
-    }
-
-    fn state_width(&self, py: Python) -> PyResult<usize> {
-        call!(py, fetch recore_table_state_width(self.0))
-    }
-
-    fn settings(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_table_settings(self.0))
-    }
-
-    fn info(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_table_info(self.0))
-    }
-
-    fn configure(&self, py: Python, settings: CString) -> PyResult<()> {
-        call!(py, recore_table_configure(self.0, settings.as_ptr()))
-    }
-
-    fn offer(&self, py: Python, offer: CString) -> PyResult<bool> {
-        call!(py, fetch recore_table_offer(self.0, offer.as_ptr()))
-    }
-
-    fn schedule_lr(&self, py: Python, lr: f64, unscaled: f64, starts: bool) -> PyResult<()> {
-        call!(py, recore_table_schedule_lr(self.0, lr, unscaled, starts))
-    }
-
     fn gradients(&self, py: Python, keys: Array, counts: Array, grads: Array) -> PyResult<usize> {
         let (keys, counts, grads) = (packed(&keys, Write)?, packed(&counts, Write)?, packed(&grads, Write)?);
         call!(py, fetch recore_table_gradients(self.0, keys.0, keys.1, counts.0, counts.1, grads.0, grads.1))
-    }
-
-    fn stats(&self, py: Python) -> PyResult<String> {
-        call!(py, fetch_text recore_table_stats(self.0))
-    }
-
-    fn len(&self, py: Python) -> PyResult<u64> {
-        call!(py, fetch recore_table_len(self.0))
-    }
-
-    fn lr(&self, py: Python) -> PyResult<f64> {
-        call!(py, fetch recore_table_lr(self.0))
-    }
-
-    fn set_lr(&self, py: Python, lr: f64) -> PyResult<()> {
-        call!(py, recore_table_set_lr(self.0, lr))
-    }
-
-    fn steps(&self, py: Python) -> PyResult<u64> {
-        call!(py, fetch recore_table_steps(self.0))
-    }
-
-    fn set_steps(&self, py: Python, steps: u64) -> PyResult<()> {
-        call!(py, recore_table_set_steps(self.0, steps))
     }
 
     fn contains(&self, py: Python, keys: Array, found: Array) -> PyResult<()> {
@@ -83,14 +50,6 @@ impl Table {
     fn prefetch(&self, py: Python, keys: Array) -> PyResult<()> {
         let (keys, count) = packed(&keys, Read)?;
         call!(py, recore_table_prefetch(self.0, keys, count))
-    }
-
-    fn clear(&self, py: Python) -> PyResult<()> {
-        call!(py, recore_table_clear(self.0))
-    }
-
-    fn scan(&self, py: Python) -> PyResult<Scan> {
-        call!(py, fetch recore_scan_new(self.0)).map(Scan)
     }
 }
 

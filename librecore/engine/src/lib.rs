@@ -5,6 +5,7 @@
 //!
 //! The modules are listed from the lowest layer up, and each imports only those before it.
 
+#[macro_use]
 mod util;
 
 mod schema;

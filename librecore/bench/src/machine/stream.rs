@@ -8,7 +8,7 @@ use std::sync::Barrier;
 use std::time::Instant;
 
 use recore_common::Result;
-use recore_engine::{AlignedBuffer, Kernels};
+use recore_engine::{AlignedBuffer, Kernels, inlined};
 
 use crate::system::{self, Affinity};
 use crate::timing::{bandwidth, together};
@@ -77,10 +77,7 @@ fn run(mut arrays: [AlignedBuffer; 3], barrier: &Barrier) -> [[Range<Instant>; 4
         KERNELS.map(|(kernel, _)| {
             barrier.wait();
             let begun = Instant::now();
-            kernels.run(
-                #[inline(always)]
-                || kernel.apply(black_box(a), black_box(b), black_box(c)),
-            );
+            inlined!(kernels.run(), || kernel.apply(black_box(a), black_box(b), black_box(c)));
             begun..Instant::now()
         })
     })

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use recore_common::Result;
-use recore_engine::{DType, Format, Kernels, MAX_WIDTH, TableHandle, try_filled};
+use recore_engine::{DType, Format, Kernels, MAX_WIDTH, TableHandle, inlined, try_filled};
 use recore_transfer::MAX_FRAME_BYTES;
 
 use super::frame::{Header, Kind, malformed};
@@ -245,9 +245,5 @@ pub fn decode_rows(kernels: Kernels, format: Format, cells: &[u8]) -> Result<Cow
 }
 
 pub fn decode_into(kernels: Kernels, dtype: DType, cells: &[u8], rows: &mut [f32]) {
-    kernels.run_at(
-        Format::new(dtype, rows.len()),
-        #[inline(always)]
-        |format| format.decode(cells, rows),
-    );
+    inlined!(kernels.run_at(Format::new(dtype, rows.len())), |format| format.decode(cells, rows));
 }

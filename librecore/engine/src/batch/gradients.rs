@@ -45,16 +45,13 @@ impl Batch<'_> {
         let keys = self.keys.keys_of(rows.clone());
         let weights = self.keys.bags.as_ref().and_then(|bags| bags.weights.as_deref());
         let weights = weights.map_or(&[1.0][..], |weights| &weights[keys.clone()]);
-        let largest = kernels.run(
-            #[inline(always)]
-            || {
-                let mut largest = ONE;
-                for run in self.grads.runs(rows) {
-                    largest = largest_bits(run).max(largest);
-                }
-                [largest, largest_bits(weights)]
-            },
-        );
+        let largest = inlined!(kernels.run(), || {
+            let mut largest = ONE;
+            for run in self.grads.runs(rows) {
+                largest = largest_bits(run).max(largest);
+            }
+            [largest, largest_bits(weights)]
+        });
         largest.map(|bits| f64::from(f32::from_bits(bits))).iter().product::<f64>() * keys.len() as f64
     }
 }

@@ -135,25 +135,15 @@ impl<'a> Keys<'a> {
 
     /// Pools every bag from each key's row, which is `None` for padding.
     pub fn pool_rows(&self, kernels: Kernels, bags: &Bags, rows: &[Option<&[f32]>], out: &mut MatrixMut) {
-        kernels.run_at(
-            Format::new(DType::F32, out.shape().1),
-            #[inline(always)]
-            |Format { width, .. }| {
-                for bag in 0..self.rows() {
-                    self.pool(
-                        bags,
-                        bag,
-                        out.row(bag, width),
-                        #[inline(always)]
-                        |sum, at, weight| {
-                            if let Some(row) = rows[at] {
-                                add_scaled(sum, weight, &row[..width]);
-                            }
-                        },
-                    );
-                }
-            },
-        );
+        inlined!(kernels.run_at(Format::new(DType::F32, out.shape().1)), |Format { width, .. }| {
+            for bag in 0..self.rows() {
+                inlined!(self.pool(bags, bag, out.row(bag, width)), |sum, at, weight| {
+                    if let Some(row) = rows[at] {
+                        add_scaled(sum, weight, &row[..width]);
+                    }
+                });
+            }
+        });
     }
 
     /// Turns a bag's sum into its mean, if that is what it pools to.

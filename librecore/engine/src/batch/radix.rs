@@ -145,18 +145,13 @@ impl RadixPartitions {
 
         let mut occurrences = try_filled(Occurrence::default(), total as usize)?;
         let (ids, partitions, next, sorted) = (&*keys.ids, &*partitions, &mut *ends, &mut *occurrences);
-        keys.for_each_term(
-            range,
-            scale,
-            #[inline(always)]
-            move |at, row, weight| {
-                if is_real(ids[at]) {
-                    let end = &mut next[usize::from(partitions[at - span.start])];
-                    sorted[*end as usize] = Occurrence { key: ids[at], row: row as u32, weight };
-                    *end += 1;
-                }
-            },
-        );
+        inlined!(keys.for_each_term(range, scale), move |at, row, weight| {
+            if is_real(ids[at]) {
+                let end = &mut next[usize::from(partitions[at - span.start])];
+                sorted[*end as usize] = Occurrence { key: ids[at], row: row as u32, weight };
+                *end += 1;
+            }
+        });
         Ok(SortedChunk { part, occurrences, ends })
     }
 }

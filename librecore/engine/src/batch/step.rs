@@ -74,17 +74,14 @@ fn reduce(
         let (coalesced, width) =
             (Coalesced::new(&steps[at].batches, &partitions[at], number)?, steps[at].table.width());
         let (mut sum, mut columns) = (vec![0.0; width], vec![0.0; width]);
-        exec.kernels.run(
-            #[inline(always)]
-            || {
-                for at in 0..coalesced.keys().len() {
-                    coalesced.sum(at, &mut sum);
-                    for (column, &value) in columns.iter_mut().zip(&sum) {
-                        *column = combine(*column, measure(value.into()));
-                    }
+        inlined!(exec.kernels.run(), || {
+            for at in 0..coalesced.keys().len() {
+                coalesced.sum(at, &mut sum);
+                for (column, &value) in columns.iter_mut().zip(&sum) {
+                    *column = combine(*column, measure(value.into()));
                 }
-            },
-        );
+            }
+        });
         Ok(columns.into_iter().fold(0.0, &combine))
     });
     totals.into_iter().try_fold(0.0, |all, total| Ok(combine(all, total?)))

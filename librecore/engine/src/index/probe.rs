@@ -67,11 +67,5 @@ pub fn resolve_block<'a>(
 ) {
     hits.clear();
     hits.resize(keys.len(), None);
-    find_block(
-        kernels,
-        index,
-        keys,
-        #[inline(always)]
-        |at, hit| hits[at] = Some(hit),
-    );
+    inlined!(find_block(kernels, index, keys), |at, hit| hits[at] = Some(hit));
 }

@@ -59,10 +59,7 @@ impl<'a> ReadTask<'a> {
     /// Optimistic: the result is of use only if no one writes to the table until the task has run.
     pub fn resolve(&self, kernels: Kernels) -> Option<Resolved<'a>> {
         let (version, mut reader) = (self.rows.seqlock.read_begin()?, RowReader::new(self.rows));
-        kernels.run_knowing(
-            #[inline(always)]
-            |kernels| reader.find_all(kernels, self.ids(), self.keys.padding),
-        );
+        inlined!(kernels.run_knowing(), |kernels| reader.find_all(kernels, self.ids(), self.keys.padding));
         Some((version, reader))
     }
 
@@ -81,16 +78,10 @@ impl<'a> ReadTask<'a> {
     fn pass(&self, pass: ReadPass, kernels: Kernels, out: &mut Outputs) {
         let format = self.rows.layout.format;
         match self.keys.bags_to_pool(self.range.clone()) {
-            None => kernels.run_at(
-                format,
-                #[inline(always)]
-                |format| self.gather(pass, out, format),
-            ),
-            Some(bags) => kernels.run_at(
-                format,
-                #[inline(always)]
-                |format| self.pool(pass, bags, &mut out.rows, format),
-            ),
+            None => inlined!(kernels.run_at(format), |format| self.gather(pass, out, format)),
+            Some(bags) => {
+                inlined!(kernels.run_at(format), |format| self.pool(pass, bags, &mut out.rows, format))
+            }
         }
     }
 
@@ -144,20 +135,14 @@ impl<'a> ReadTask<'a> {
             for bag in run {
                 let (target, mut registers) = (out.row(bag - self.range.start, width), [0.0; REGISTER_WIDTH]);
                 let sum = registers.get_mut(..width).unwrap_or(&mut *target);
-                self.keys.pool(
-                    bags,
-                    bag,
-                    sum,
-                    #[inline(always)]
-                    |sum, at, weight| match found.row(at - first) {
-                        Some(values) => values.add_to(sum, weight),
-                        None if *padding == Some(ids[at]) => {}
-                        None => {
-                            self.fill_missing(ids[at], &mut scratch[..width], format);
-                            add_scaled(sum, weight, &scratch[..width]);
-                        }
-                    },
-                );
+                inlined!(self.keys.pool(bags, bag, sum), |sum, at, weight| match found.row(at - first) {
+                    Some(values) => values.add_to(sum, weight),
+                    None if *padding == Some(ids[at]) => {}
+                    None => {
+                        self.fill_missing(ids[at], &mut scratch[..width], format);
+                        add_scaled(sum, weight, &scratch[..width]);
+                    }
+                });
                 if let Some(sum) = registers.get(..width) {
                     writer.copy_row(target, sum);
                 }

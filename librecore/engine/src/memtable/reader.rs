@@ -40,13 +40,8 @@ impl<'a> RowReader<'a> {
         self.hits.clear();
         self.addresses = vec![ptr::null(); keys.len() + AHEAD];
         for (keys, addresses) in keys.chunks(RUN).zip(self.addresses.chunks_mut(RUN)) {
-            find_block(
-                kernels,
-                &rows.index,
-                keys,
-                #[inline(always)]
-                |at, hit| addresses[at] = rows.values_at(hit.slot()),
-            );
+            inlined!(find_block(kernels, &rows.index, keys), |at, hit| addresses[at] =
+                rows.values_at(hit.slot()));
         }
         forget_padding(&mut self.addresses, keys, padding, ptr::null());
     }

@@ -34,16 +34,10 @@ pub fn take_steps(exec: &Exec, evictor: &Evictor, steps: Vec<Step>) -> Result<()
             if !updater.is_safe(taken[at].bound) {
                 return updater.apply_checked(write, &coalesced);
             }
-            exec.kernels.run_at(
-                write.layout().format,
-                #[inline(always)]
-                |format| {
-                    updater.rule.specialize(
-                        #[inline(always)]
-                        |rule| RowUpdater { rule, ..updater }.apply::<false>(write, &coalesced, format),
-                    )
-                },
-            )
+            inlined!(exec.kernels.run_at(write.layout().format), |format| {
+                inlined!(updater.rule.specialize(), |rule| RowUpdater { rule, ..updater }
+                    .apply::<false>(write, &coalesced, format))
+            })
         });
         results.into_iter().collect()
     })

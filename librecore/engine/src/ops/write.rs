@@ -20,11 +20,12 @@ pub fn write_rows(exec: &Exec, evictor: &Evictor, parts: &[Write]) -> Result<()>
     let partitions = RadixPartitions::of_tables(exec, &(0..tables.len()).map(keys).collect::<Vec<_>>())?;
     modify_rows(evictor, false, &tables, partitions, |partitions, writes| {
         let results = RadixPartitions::map(exec, partitions, |at, number| {
-            exec.kernels.run_at(
-                writes[at].layout().format,
-                #[inline(always)]
-                |format| put(&parts[at], partitions[at].runs(number), &writes[at], format),
-            )
+            inlined!(exec.kernels.run_at(writes[at].layout().format), |format| put(
+                &parts[at],
+                partitions[at].runs(number),
+                &writes[at],
+                format
+            ))
         });
         results.into_iter().collect()
     })

@@ -71,21 +71,19 @@ impl KerasRule {
         let (Self { lr, keep, .. }, width) = (self, grad.len());
         match self.kind {
             KerasFormula::Sgd => map_columns([row], grad, |[w], g| [keep * w - lr * g]),
-            KerasFormula::Momentum { momentum, nesterov } => map_columns(
-                [row, state],
-                grad,
-                #[inline(always)]
-                |[w, velocity], g| {
+            KerasFormula::Momentum { momentum, nesterov } => {
+                inlined!(map_columns([row, state], grad), |[w, velocity], g| {
                     let velocity = momentum * velocity - lr * g;
                     [keep * w + if nesterov { momentum * velocity - lr * g } else { velocity }, velocity]
-                },
-            ),
-            KerasFormula::Adagrad { eps } => map_columns(
-                [row, state, squares],
-                grad,
-                #[inline(always)]
-                |[w, sum, square], g| [keep * w - lr * g / (sum + square + eps).sqrt(), sum + square, square],
-            ),
+                })
+            }
+            KerasFormula::Adagrad { eps } => {
+                inlined!(map_columns([row, state, squares], grad), |[w, sum, square], g| [
+                    keep * w - lr * g / (sum + square + eps).sqrt(),
+                    sum + square,
+                    square
+                ])
+            }
             KerasFormula::Adam { rates, eps, amsgrad } => {
                 let ([first, mut second], mut largest) = (state.take(width), state);
                 map_columns([second.reborrow()], squares.get(), |[second], square| {
@@ -98,14 +96,12 @@ impl KerasRule {
                         |[largest], second| [largest.max(second)],
                     );
                 }
-                map_columns(
-                    [row, first, if amsgrad { largest } else { second }],
-                    grad,
-                    #[inline(always)]
+                inlined!(
+                    map_columns([row, first, if amsgrad { largest } else { second }], grad),
                     |[w, first, second], g| {
                         let first = first + rates.0 * (g - first);
                         [keep * w - lr * first / (second.sqrt() + eps), first, second]
-                    },
+                    }
                 );
             }
             KerasFormula::RmsProp { alpha, rate, eps, momentum, centered } => {

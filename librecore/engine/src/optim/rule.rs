@@ -51,47 +51,28 @@ impl Rms {
     #[inline(always)]
     fn apply(self, row: RacyFloats, mut state: RacyFloats, grad: &[f32]) {
         match (self.has_momentum, self.centered) {
-            (false, false) => map_columns(
-                [row, state],
-                grad,
-                #[inline(always)]
-                |[w, square], g| {
-                    let [w, square, ..] = self.column([w, square, 0.0, 0.0], g, false);
-                    [w, square]
-                },
-            ),
+            (false, false) => inlined!(map_columns([row, state], grad), |[w, square], g| {
+                let [w, square, ..] = self.column([w, square, 0.0, 0.0], g, false);
+                [w, square]
+            }),
             (true, false) => {
                 let [squares, momenta] = state.take(grad.len());
-                map_columns(
-                    [row, squares, momenta],
-                    grad,
-                    #[inline(always)]
-                    |[w, square, momentum], g| {
-                        let [w, square, momentum, _] = self.column([w, square, momentum, 0.0], g, false);
-                        [w, square, momentum]
-                    },
-                );
+                inlined!(map_columns([row, squares, momenta], grad), |[w, square, momentum], g| {
+                    let [w, square, momentum, _] = self.column([w, square, momentum, 0.0], g, false);
+                    [w, square, momentum]
+                });
             }
             (false, true) => {
                 let [squares, means] = state.take(grad.len());
-                map_columns(
-                    [row, squares, means],
-                    grad,
-                    #[inline(always)]
-                    |[w, square, mean], g| {
-                        let [w, square, _, mean] = self.column([w, square, 0.0, mean], g, true);
-                        [w, square, mean]
-                    },
-                );
+                inlined!(map_columns([row, squares, means], grad), |[w, square, mean], g| {
+                    let [w, square, _, mean] = self.column([w, square, 0.0, mean], g, true);
+                    [w, square, mean]
+                });
             }
             (true, true) => {
                 let [squares, momenta, means] = state.take(grad.len());
-                map_columns(
-                    [row, squares, momenta, means],
-                    grad,
-                    #[inline(always)]
-                    |column, g| self.column(column, g, true),
-                );
+                inlined!(map_columns([row, squares, momenta, means], grad), |column, g| self
+                    .column(column, g, true));
             }
         }
     }
@@ -204,25 +185,17 @@ impl Rule {
         match self.formula {
             Formula::Keras(keras) => keras.apply(row, state, grad, squares),
             Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
-            Formula::Momentum { lr, momentum, share, nesterov } => map_columns(
-                [row, state],
-                grad,
-                #[inline(always)]
-                |[w, buffer], g| {
+            Formula::Momentum { lr, momentum, share, nesterov } => {
+                inlined!(map_columns([row, state], grad), |[w, buffer], g| {
                     let buffer = momentum * buffer + share * g;
                     [w - lr * if nesterov { g + momentum * buffer } else { buffer }, buffer]
-                },
-            ),
+                })
+            }
             Formula::RmsProp(rms) => rms.apply(row, state, grad),
-            Formula::Adagrad { lr, eps } => map_columns(
-                [row, state],
-                grad,
-                #[inline(always)]
-                |[w, squares], g| {
-                    let squares = squares + g * g;
-                    [w - lr * (g / (squares.sqrt() + eps)), squares]
-                },
-            ),
+            Formula::Adagrad { lr, eps } => inlined!(map_columns([row, state], grad), |[w, squares], g| {
+                let squares = squares + g * g;
+                [w - lr * (g / (squares.sqrt() + eps)), squares]
+            }),
             Formula::RowWiseAdagrad { lr, eps } => {
                 let sum = state.get()[0] + summary;
                 state.set(0, [sum]);
@@ -231,50 +204,34 @@ impl Rule {
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
                 let [first, second, largest] = state.take(grad.len());
-                map_columns(
-                    [row, first, second, largest],
-                    grad,
-                    #[inline(always)]
+                inlined!(
+                    map_columns([row, first, second, largest], grad),
                     |[w, first, second, largest], g| {
                         let first = first + rates.0 * (g - first);
                         let second = second + rates.1 * (g * g - second);
                         let largest = if second < largest { largest } else { second };
                         [keep * w - step_size * (first / (largest.sqrt() + eps)), first, second, largest]
-                    },
+                    }
                 );
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: false } => {
                 let [first, second] = state.take(grad.len());
-                map_columns(
-                    [row, first, second],
-                    grad,
-                    #[inline(always)]
-                    |[w, first, second], g| {
-                        let first = first + rates.0 * (g - first);
-                        let second = second + rates.1 * (g * g - second);
-                        [keep * w - step_size * (first / (second.sqrt() + eps)), first, second]
-                    },
-                );
+                inlined!(map_columns([row, first, second], grad), |[w, first, second], g| {
+                    let first = first + rates.0 * (g - first);
+                    let second = second + rates.1 * (g * g - second);
+                    [keep * w - step_size * (first / (second.sqrt() + eps)), first, second]
+                });
             }
             Formula::Ftrl { lr, l1, l2, beta } => {
                 let [squares, linear] = state.take(grad.len());
-                map_columns(
-                    [row, squares, linear],
-                    grad,
-                    #[inline(always)]
-                    |[w, before, linear], g| {
-                        let squares = before + g * g;
-                        let root = squares.sqrt();
-                        let linear = linear + g - (root - before.sqrt()) / lr * w;
-                        let curvature = (beta + root) / lr + l2;
-                        let is_zero = linear.abs() <= l1 || curvature == 0.0;
-                        [
-                            if is_zero { 0.0 } else { (l1.copysign(linear) - linear) / curvature },
-                            squares,
-                            linear,
-                        ]
-                    },
-                );
+                inlined!(map_columns([row, squares, linear], grad), |[w, before, linear], g| {
+                    let squares = before + g * g;
+                    let root = squares.sqrt();
+                    let linear = linear + g - (root - before.sqrt()) / lr * w;
+                    let curvature = (beta + root) / lr + l2;
+                    let is_zero = linear.abs() <= l1 || curvature == 0.0;
+                    [if is_zero { 0.0 } else { (l1.copysign(linear) - linear) / curvature }, squares, linear]
+                });
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod hash;
 mod json;
+#[macro_use]
 mod kernels;
 mod memory;
 mod position;

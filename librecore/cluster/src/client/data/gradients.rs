@@ -7,7 +7,7 @@ use recore_common::trace::{Layer, Span};
 use recore_common::{Error, Result, Status};
 use recore_engine::{
     Batch, DType, Format, Gradients, Rounding, Step, TableHandle, Term, check_norm_order, discard_pending,
-    pending_norm, terms_of, use_pending,
+    inlined, pending_norm, terms_of, use_pending,
 };
 use recore_transfer::Frame;
 
@@ -99,11 +99,8 @@ impl DataPlane {
         };
         let routed = Vec::from_iter((0..steps.len()).map(route));
         let fill = |chunk: &Chunk, batch: TableBatchMut| {
-            self.exec.kernels.run_at(
-                chunk.header.format(),
-                #[inline(always)]
-                |format| encodings[chunk.part].fill(chunk, format, batch.rows),
-            );
+            inlined!(self.exec.kernels.run_at(chunk.header.format()), |format| encodings[chunk.part]
+                .fill(chunk, format, batch.rows));
         };
         ShardedMutation::new(&self.cluster, kind, |shard| match results[shard] {
             Some(_) => Ok(vec![Frame::new(Header::BYTES)?]),

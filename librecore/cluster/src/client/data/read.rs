@@ -7,7 +7,8 @@ use bytemuck::cast_slice;
 use recore_common::Result;
 use recore_common::trace::{Layer, Span};
 use recore_engine::{
-    DType, Format, Kernels, Keys, Lookup, MatrixMut, Missing, Outputs, TableHandle, add_scaled, try_filled,
+    DType, Format, Kernels, Keys, Lookup, MatrixMut, Missing, Outputs, TableHandle, add_scaled, inlined,
+    try_filled,
 };
 use recore_transfer::{Channel, WINDOW};
 
@@ -57,17 +58,15 @@ impl Strategy {
     fn pool(&self, kernels: Kernels, keys: &Keys, staged: &[f32], out: &mut MatrixMut) -> Result<()> {
         let (bags, width) = (keys.bags_to_pool(0..keys.rows()).expect("only bags are staged"), out.shape().1);
         match self {
-            Self::Summed(shards) => kernels.run_at(
-                Format::new(DType::F32, width),
-                #[inline(always)]
-                |Format { width, .. }| {
+            Self::Summed(shards) => {
+                inlined!(kernels.run_at(Format::new(DType::F32, width)), |Format { width, .. }| {
                     (0..keys.rows()).for_each(|bag| out.row(bag, width).fill(0.0));
                     for (&bag, sum) in shards.iter().flat_map(|it| &it.rows).zip(staged.chunks_exact(width)) {
                         add_scaled(out.row(bag, width), 1.0, sum);
                     }
                     (0..keys.rows()).for_each(|bag| keys.average(bags, bag, out.row(bag, width)));
-                },
-            ),
+                })
+            }
             Self::Pooled(routing) | Self::Copied(routing) => {
                 let mut rows = try_filled(None, keys.ids.len())?;
                 for (index, row) in staged.chunks_exact(width).enumerate() {
@@ -220,17 +219,13 @@ fn set_found(routing: &Routing, chunk: &Chunk, reply: &Reply, found: &mut [u8]) 
 }
 
 fn scatter(kernels: Kernels, routing: &Routing, chunk: &Chunk, reply: Reply, out: &mut Outputs) {
-    kernels.run_at(
-        chunk.header.format(),
-        #[inline(always)]
-        |format| {
-            for (index, cell) in chunk.rows.clone().zip(reply.rows.chunks_exact(format.bytes())) {
-                for at in routing.occurrences(index) {
-                    format.decode(cell, out.rows.row(at, format.width));
-                }
+    inlined!(kernels.run_at(chunk.header.format()), |format| {
+        for (index, cell) in chunk.rows.clone().zip(reply.rows.chunks_exact(format.bytes())) {
+            for at in routing.occurrences(index) {
+                format.decode(cell, out.rows.row(at, format.width));
             }
-        },
-    );
+        }
+    });
     if let Some(state) = out.state.as_mut().filter(|_| !reply.state.is_empty()) {
         for (index, row) in chunk.rows.clone().zip(reply.state.chunks_exact(chunk.header.state_bytes())) {
             let row: &[f32] = cast_slice(row);

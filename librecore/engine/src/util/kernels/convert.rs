@@ -131,30 +131,14 @@ impl Format {
         assert!(row.len() == self.width && cell.len() == self.bytes());
         match (self.dtype, rounding) {
             (DType::F32, _) => cell.copy_from_slice(bytemuck::cast_slice(row)),
-            (DType::F16, Rounding::Nearest) => halve(
-                row,
-                cell,
-                #[inline(always)]
-                |value, _| to_f16(value, None),
-            ),
-            (DType::Bf16, Rounding::Nearest) => halve(
-                row,
-                cell,
-                #[inline(always)]
-                |value, _| to_bf16(value, None),
-            ),
-            (DType::F16, Rounding::Stochastic(stream)) => halve(
-                row,
-                cell,
-                #[inline(always)]
-                |value, column| to_f16(value, Some(random_bits(stream, column))),
-            ),
-            (DType::Bf16, Rounding::Stochastic(stream)) => halve(
-                row,
-                cell,
-                #[inline(always)]
-                |value, column| to_bf16(value, Some(random_bits(stream, column))),
-            ),
+            (DType::F16, Rounding::Nearest) => inlined!(halve(row, cell), |value, _| to_f16(value, None)),
+            (DType::Bf16, Rounding::Nearest) => inlined!(halve(row, cell), |value, _| to_bf16(value, None)),
+            (DType::F16, Rounding::Stochastic(stream)) => {
+                inlined!(halve(row, cell), |value, column| to_f16(value, Some(random_bits(stream, column))))
+            }
+            (DType::Bf16, Rounding::Stochastic(stream)) => {
+                inlined!(halve(row, cell), |value, column| to_bf16(value, Some(random_bits(stream, column))))
+            }
             (DType::Int8, _) => {
                 let (scaling, (levels, rest)) = (Scaling::of(row), cell.split_at_mut(self.width));
                 for (level, &value) in levels.iter_mut().zip(row) {

@@ -2,6 +2,15 @@
 
 use super::{DType, Format, Kernels};
 
+/// Makes the call with the closure as its last argument, and inlines that. Code gets a kernel's instruction set and
+/// constants only by being inlined into it.
+#[macro_export]
+macro_rules! inlined {
+    ($($callee:ident).+($($argument:expr),* $(,)?), $closure:expr $(,)?) => {
+        $($callee).+($($argument,)* #[inline(always)] $closure)
+    };
+}
+
 impl Kernels {
     /// As `run`, passing `format` as a constant if it is a common one, so that loops over a row unroll.
     pub fn run_at<R>(self, format: Format, body: impl FnOnce(Format) -> R) -> R {
@@ -11,10 +20,7 @@ impl Kernels {
         }
         macro_rules! with {
             ($dtype:expr, $width:expr) => {
-                self.run_knowing(
-                    #[inline(always)]
-                    |kernels| body(Format { dtype: $dtype, width: $width, kernels }),
-                )
+                inlined!(self.run_knowing(), |kernels| body(Format { dtype: $dtype, width: $width, kernels }))
             };
         }
         match (format.dtype, format.width) {

@@ -101,10 +101,7 @@ impl Kernels {
     /// Runs `body` with this set's instructions. It, and all it calls, must be `#[inline(always)]`.
     #[inline(always)]
     pub fn run<R>(self, body: impl FnOnce() -> R) -> R {
-        self.run_knowing(
-            #[inline(always)]
-            |_| body(),
-        )
+        inlined!(self.run_knowing(), |_| body())
     }
 
     /// As `run`, passing this set as a constant.

@@ -1,7 +1,9 @@
 //! Vector code, compiled for each instruction set.
 
-mod convert;
+#[macro_use]
 mod dispatch;
+
+mod convert;
 mod isa;
 mod math;
 mod prefetch;
