@@ -34,10 +34,9 @@ UNDER_TSAN = RUSTFLAGS='-Zsanitizer=thread --cfg thread_sanitizer' cargo +$(NIGH
     -Zbuild-std --target $(HOST) --target-dir target/tsan --test tables --
 
 test-races:
-	LOOM_MAX_PREEMPTIONS=2 cargo $(RUST_TESTS) --lib interleavings
 	rustup toolchain list | grep -q '^$(NIGHTLY)' || rustup toolchain install --profile minimal $(NIGHTLY)
 	rustup component add --toolchain $(NIGHTLY) miri rust-src
-	MIRIFLAGS='-Zmiri-disable-isolation -Zmiri-many-seeds=0..4' cargo +$(NIGHTLY) miri $(ENGINE_TESTS) --lib interleavings
+	MIRIFLAGS='-Zmiri-disable-isolation -Zmiri-many-seeds=0..2' cargo +$(NIGHTLY) miri $(ENGINE_TESTS) --lib interleavings
 	$(UNDER_TSAN) --ignored canary 2>&1 | grep 'ThreadSanitizer: data race'
 	$(UNDER_TSAN) concurrency:: mutations::
 

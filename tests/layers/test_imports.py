@@ -38,6 +38,9 @@ def rust_imports(root):
     exports = {
         it: {path[-1]: path for path in rust_paths(" ".join(exported.findall(code[it])))} for it in code
     }
+    for module in sorted(code, key=len, reverse=True):
+        for child in re.findall(r"^pub use (\w+)::\*;", code[module], re.MULTILINE):
+            exports[module] |= {name: (child, name) for name in exports[(*module, child)]}
 
     def resolve(module, path):
         """The module that defines what the path names, or None if another crate does."""
@@ -108,6 +111,13 @@ def test_imports_point_one_way(root):
             "a/x.rs": "use crate::b::B;",
             "a/y.rs": "",
             "b.rs": "use crate::a::y::Y;",
+        },
+        {
+            "lib.rs": "",
+            "a/mod.rs": "pub use b::*;",
+            "a/b/mod.rs": "pub use x::X;",
+            "a/b/x.rs": "use crate::a::y::Y;",
+            "a/y.rs": "use super::X;",
         },
         {"p/__init__.py": "from .a import A", "p/a.py": "def f():\n    from . import B"},
     ],

@@ -53,13 +53,8 @@ pub struct Generator {
 
 impl Generator {
     pub fn new(rows: u64, seed: u64) -> Self {
-        Self {
-            random: SmallRng::seed_from_u64(seed),
-            rows,
-            reads: Vec::new(),
-            writes: Vec::new(),
-            modified: 0,
-        }
+        let random = SmallRng::seed_from_u64(seed);
+        Self { random, rows, reads: Vec::new(), writes: Vec::new(), modified: 0 }
     }
 
     pub fn draw(&mut self, workload: Workload, operations: usize) {

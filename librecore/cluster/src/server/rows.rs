@@ -9,7 +9,7 @@ use recore_common::trace::{Span, TableAccess};
 use recore_common::{Error, Result, Status, bail, require};
 use recore_engine::{
     Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, NonFinite,
-    Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, table_replaced,
+    Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, inlined, table_replaced,
 };
 
 use super::request::MutationRequest;
@@ -123,11 +123,8 @@ pub fn read(
     store.lookup(lookups.collect::<Result<_>>()?)?;
     for ((part, reply), wide) in parts.iter().zip(replies).zip(wide) {
         let Some(wide) = wide else { continue };
-        store.exec().kernels.run_at(
-            Format::new(dtype(part), wide.len()),
-            #[inline(always)]
-            |format| format.encode(&wide, reply.rows, Rounding::Nearest),
-        );
+        let (kernels, format) = (store.exec().kernels, Format::new(dtype(part), wide.len()));
+        inlined!(kernels.run_at(format), |format| format.encode(&wide, reply.rows, Rounding::Nearest));
     }
     Ok(())
 }

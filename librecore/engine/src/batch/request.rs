@@ -40,14 +40,8 @@ impl<'i, 'o> Lookup<'i, 'o> {
         rows: MatrixMut<'o>,
     ) -> Result<Self> {
         table.check_shape("out", rows.shape(), (keys.rows(), table.width()))?;
-        Ok(Self {
-            table,
-            keys,
-            missing,
-            out: Outputs { rows, state: None, found: None },
-            is_for_another_core: false,
-            is_scan: false,
-        })
+        let out = Outputs { rows, state: None, found: None };
+        Ok(Self { table, keys, missing, out, is_for_another_core: false, is_scan: false })
     }
 
     /// Also reads each key's optimizer state, from the same moment as its row.

@@ -57,16 +57,7 @@ impl Directory {
         memory: Option<u64>,
         options: DirectoryOptions,
     ) -> Result<(Arc<Db>, Self)> {
-        let DirectoryOptions {
-            disk,
-            read_only,
-            create,
-            checkpoint,
-            keep,
-            index_on_ssd,
-            as_shard,
-            loads_nothing,
-        } = options;
+        let DirectoryOptions { read_only, checkpoint, keep, index_on_ssd, as_shard, .. } = options;
         require!(keep != Some(0), "keep must be at least 1");
         require!(keep.is_none() || !read_only, "keep changes the store, so it needs a writer");
         require!(
@@ -74,13 +65,13 @@ impl Directory {
             "index=\"ssd\" needs a `memory` budget: without one, no row is cold"
         );
         let (versions, existed) = match read_only {
-            true => (VersionSet::open_to_read(disk)?, true),
-            false => VersionSet::open_to_write(disk, create && checkpoint.is_none())?,
+            true => (VersionSet::open_to_read(options.disk)?, true),
+            false => VersionSet::open_to_write(options.disk, options.create && checkpoint.is_none())?,
         };
         if !as_shard {
             versions.catalog().check_unsharded(versions.files().disk().path().display())?;
         }
-        let loaded = if loads_nothing { None } else { versions.load(checkpoint.as_deref())? };
+        let loaded = if options.loads_nothing { None } else { versions.load(checkpoint.as_deref())? };
         let db =
             Db::new(exec, Resources::new(memory, Some(versions.files().clone()), index_on_ssd, read_only));
         let versions = Arc::new(versions);
@@ -105,10 +96,8 @@ impl Directory {
         }
         let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
         let checkpointer = Checkpointer::new(db.clone(), versions.clone(), compactor.clone(), as_shard);
-        Ok((
-            db.clone(),
-            Self { db, versions, compactor, checkpointer, restorer, is_pinned: checkpoint.is_some().into() },
-        ))
+        let is_pinned = checkpoint.is_some().into();
+        Ok((db.clone(), Self { db, versions, compactor, checkpointer, restorer, is_pinned }))
     }
 
     /// `None` for a reader.

@@ -9,7 +9,6 @@ mod engine;
 mod options;
 mod reclaim;
 mod restore;
-mod space;
 mod state;
 
 pub use background::Background;

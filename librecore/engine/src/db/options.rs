@@ -72,17 +72,9 @@ impl Options {
             "{path:?} looks like an address: connect to a server, or start a directory like it with ./"
         );
         check_not_of_shards(path.as_ref())?;
-        let disk = LocalDisk::new(path);
-        Ok(Some(DirectoryOptions {
-            disk,
-            read_only,
-            create,
-            checkpoint,
-            keep,
-            index_on_ssd,
-            as_shard,
-            loads_nothing,
-        }))
+        let base =
+            DirectoryOptions { as_shard, loads_nothing, ..DirectoryOptions::new(LocalDisk::new(path)) };
+        Ok(Some(DirectoryOptions { read_only, create, checkpoint, keep, index_on_ssd, ..base }))
     }
 
     /// How often the store moves to the newest checkpoint by itself, if it does.

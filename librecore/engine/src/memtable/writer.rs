@@ -56,13 +56,8 @@ impl MemTable {
                     .cast::<u8>()
                     .copy_from_nonoverlapping(record.state.as_ptr(), record.state.len());
             }
-            self.set_meta(
-                slot,
-                key,
-                RowState::new(SlotState::Clean, address),
-                record.stamps,
-                Frequency::UNUSED,
-            );
+            let state = RowState::new(SlotState::Clean, address);
+            self.set_meta(slot, key, state, record.stamps, Frequency::UNUSED);
         }
         Ok(None)
     }

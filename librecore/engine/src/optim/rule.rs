@@ -71,8 +71,7 @@ impl Rms {
             }
             (true, true) => {
                 let [squares, momenta, means] = state.take(grad.len());
-                inlined!(map_columns([row, squares, momenta, means], grad), |column, g| self
-                    .column(column, g, true));
+                inlined!(map_columns([row, squares, momenta, means], grad), |it, g| self.column(it, g, true));
             }
         }
     }
@@ -93,19 +92,16 @@ impl Rule {
             Optimizer::Sgd(sgd) if sgd.momentum == 0.0 => (sgd.weight_decay, Formula::Sgd { lr: lr as f32 }),
             &Optimizer::Sgd(Sgd { weight_decay, momentum, dampening, nesterov, .. }) => {
                 let share = if step == 1.0 { 1.0 } else { 1.0 - dampening as f32 };
-                (
-                    weight_decay,
-                    Formula::Momentum { lr: lr as f32, momentum: momentum as f32, share, nesterov },
-                )
+                let formula = Formula::Momentum { lr: lr as f32, momentum: momentum as f32, share, nesterov };
+                (weight_decay, formula)
             }
             &Optimizer::RmsProp(RmsProp { alpha, eps, weight_decay, momentum, centered, .. }) => {
                 let [lr, rate, alpha, eps, momentum] =
                     [lr, 1.0 - alpha, alpha, eps, momentum].map(|it| it as f32);
                 let has_momentum = optimizer.buffers().contains(&"momentum");
-                (
-                    weight_decay,
-                    Formula::RmsProp(Rms { lr, alpha, rate, eps, momentum, has_momentum, centered }),
-                )
+                let formula =
+                    Formula::RmsProp(Rms { lr, alpha, rate, eps, momentum, has_momentum, centered });
+                (weight_decay, formula)
             }
             Optimizer::Adagrad(it) => {
                 (it.weight_decay, Formula::Adagrad { lr: decayed(it), eps: it.eps as f32 })
@@ -113,26 +109,15 @@ impl Rule {
             Optimizer::RowWiseAdagrad(it) => {
                 (it.weight_decay, Formula::RowWiseAdagrad { lr: decayed(it), eps: it.eps as f32 })
             }
-            &Optimizer::Adam(Adam {
-                betas,
-                eps,
-                weight_decay,
-                decoupled_weight_decay,
-                amsgrad,
-                corrected_eps,
-                ..
-            }) => {
+            &Optimizer::Adam(adam @ Adam { betas, eps, weight_decay, amsgrad, .. }) => {
                 let (coupled, decoupled) =
-                    if decoupled_weight_decay { (0.0, weight_decay) } else { (weight_decay, 0.0) };
+                    if adam.decoupled_weight_decay { (0.0, weight_decay) } else { (weight_decay, 0.0) };
                 let correction = (1.0 - betas.1.powf(step)).sqrt();
+                let corrected_eps = ((eps * correction) as f32).max(f32::MIN_POSITIVE);
                 let formula = Formula::Adam {
                     step_size: (lr * correction / (1.0 - betas.0.powf(step))) as f32,
                     rates: ((1.0 - betas.0) as f32, (1.0 - betas.1) as f32),
-                    eps: if corrected_eps {
-                        ((eps * correction) as f32).max(f32::MIN_POSITIVE)
-                    } else {
-                        eps as f32
-                    },
+                    eps: if adam.corrected_eps { corrected_eps } else { eps as f32 },
                     amsgrad,
                     keep: (1.0 - lr * decoupled) as f32,
                 };

@@ -15,19 +15,11 @@ mod version;
 
 pub use builder::{StoreBuilder, streams_of};
 pub use checksum::{Flip, find_flip, leading_change};
-pub use fs::{
-    Disk, File, Files, IoStats, LOCK_FILE, Lease, Loan, LocalDisk, Lock, Numbered, OpenMode, ReadRequest,
-    Reads, Ring, SegmentId, SpaceUse, batch_records, is_full,
-};
+pub use fs::*;
 pub use reader::{CheckpointReader, SavedRows, SavedTableReader};
 pub use repair::{Repair, Repaired};
-pub use segment::{
-    Appended, Appender, Salvaged, Segment, SegmentMeta, SegmentSet, Selection, SharedAppender, key_of,
-};
+pub use segment::*;
 pub use shard_sets::check_not_of_shards;
-pub use version::{
-    COUNTER_BYTES, Catalog, Checkpoint, CheckpointInfo, Label, Manifest, OpenCheckpoint, PinnedSegments,
-    RecordKind, SavedTable, ShardEntry, VersionSet,
-};
+pub use version::*;
 
 const _: () = assert!(cfg!(target_endian = "little"), "records are copied to files as they lie in memory");

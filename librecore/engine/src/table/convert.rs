@@ -117,13 +117,8 @@ impl Conversion<'_> {
     }
 
     fn stamps(self, stamps: Stamps) -> Stamps {
-        carry_stamps(
-            stamps,
-            &self.old.schema.settings,
-            &self.new.schema.settings,
-            self.new.steps,
-            self.new.calls,
-        )
+        let Self { old, new } = self;
+        carry_stamps(stamps, &old.schema.settings, &new.schema.settings, new.steps, new.calls)
     }
 
     /// For each buffer of state that both rules have: its old offset, its new one, and its length, in bytes.

@@ -51,20 +51,11 @@ impl TableData {
         // These charges take three quarters of the budget at most.
         let fits = Some(others as u64 * TABLE_BYTES / 3 * 4) < resources.budget().limit();
         overhead.set(if !is_free && fits { TABLE_BYTES } else { 0 });
+        let (is_saved, is_tiered) = (resources.has_directory(), resources.is_tiered());
+        let index_bytes = if is_free { FREE_INDEX_BYTES } else { 2 * PAGE as u64 };
         Ok(Self {
-            mem: MemTable::new(
-                layout,
-                salt,
-                resources.charge(),
-                resources.has_directory(),
-                resources.is_tiered(),
-            )?,
-            cold: ColdIndex::new(
-                salt,
-                layout.stamps,
-                resources,
-                if is_free { FREE_INDEX_BYTES } else { 2 * PAGE as u64 },
-            ),
+            mem: MemTable::new(layout, salt, resources.charge(), is_saved, is_tiered)?,
+            cold: ColdIndex::new(salt, layout.stamps, resources, index_bytes),
             log: RecordLog::default(),
             resources: resources.clone(),
             salt,

@@ -16,25 +16,16 @@ impl TableData {
         mut visit: impl FnMut(RowInfo) + Send,
     ) -> Result<()> {
         self.cold.for_each(|entry| {
-            let row = RowInfo {
-                key: entry.key,
-                address: entry.address,
-                stamps: entry.stamps,
-                state: SlotState::Clean,
-            };
+            let (key, address, stamps) = (entry.key, entry.address, entry.stamps);
+            let row = RowInfo { key, address, stamps, state: SlotState::Clean };
             if is_wanted(&row) && self.mem.slot_of(row.key).is_none() {
                 visit(row);
             }
         })?;
         for slot in 0..self.mem.slot_count() {
             let meta = self.mem.meta(slot);
-            let state = meta.state();
-            let row = RowInfo {
-                key: meta.key(),
-                address: state.address(),
-                stamps: meta.stamps(),
-                state: state.slot_state(),
-            };
+            let (key, state, stamps) = (meta.key(), meta.state(), meta.stamps());
+            let row = RowInfo { key, address: state.address(), stamps, state: state.slot_state() };
             if row.state != SlotState::Vacant && is_wanted(&row) {
                 visit(row);
             }

@@ -93,13 +93,8 @@ impl<'a> RowWriter<'a> {
             self.added += 1;
             ColdEntry { key, address: Address::NONE, frequency: Frequency::UNUSED, stamps: [0; 2] }
         });
-        data.mem.set_meta(
-            row.slot(),
-            key,
-            RowState::new(data.dirty, entry.address),
-            entry.stamps,
-            entry.frequency.used(),
-        );
+        let state = RowState::new(data.dirty, entry.address);
+        data.mem.set_meta(row.slot(), key, state, entry.stamps, entry.frequency.used());
         let record = cold.content(key).map(|content| data.layout().parse(content));
         record.inspect(|record| row.set(Kernels::BASELINE, record.values, record.state));
         Ok((row, record.is_none()))
@@ -110,13 +105,8 @@ impl<'a> RowWriter<'a> {
     pub fn load(&mut self, record: &Record, address: Address, frequency: Frequency) -> Result<()> {
         if let (mut row, true) = self.mem.lock_or_insert(record.key)? {
             row.set(Kernels::BASELINE, record.values, record.state);
-            self.data.mem.set_meta(
-                row.slot(),
-                record.key,
-                RowState::new(SlotState::Clean, address),
-                record.stamps,
-                frequency,
-            );
+            let state = RowState::new(SlotState::Clean, address);
+            self.data.mem.set_meta(row.slot(), record.key, state, record.stamps, frequency);
         }
         Ok(())
     }

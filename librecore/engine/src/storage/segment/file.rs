@@ -212,10 +212,8 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         KEPT_OPEN.fetch_sub(self.reader.get().is_some().into(), Relaxed);
-        self.files
-            .reserve
-            .entry_bytes
-            .fetch_sub(ENTRY_BYTES + u64::from(*self.records.get_mut() / 8), Relaxed);
+        let entry_bytes = ENTRY_BYTES + u64::from(*self.records.get_mut() / 8);
+        self.files.reserve.entry_bytes.fetch_sub(entry_bytes, Relaxed);
         self.files.release(self.id());
     }
 }

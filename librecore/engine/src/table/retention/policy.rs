@@ -39,14 +39,8 @@ pub struct Retention {
 
 impl Retention {
     pub fn new(&Description { schema, calls, dropped, .. }: &Description, resources: &Resources) -> Self {
-        let mut new = Self {
-            admission: None,
-            expiry: None,
-            capacity: None,
-            evict: schema.settings.evict,
-            calls,
-            dropped,
-        };
+        let evict = schema.settings.evict;
+        let mut new = Self { admission: None, expiry: None, capacity: None, evict, calls, dropped };
         new.configure(&schema.settings, resources);
         new
     }

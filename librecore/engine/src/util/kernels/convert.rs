@@ -86,34 +86,15 @@ impl Format {
     pub(crate) fn decode_with(self, cell: impl Cell, out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
         assert!(out.len() == self.width);
         match self.dtype {
-            DType::F32 => fold(cell, out, combine, |block: [f32; LANES]| block, |value| value),
-            DType::F16 => fold(
-                cell,
-                out,
-                combine,
-                #[inline(always)]
-                |block| from_f16s(block, self.kernels),
-                from_f16,
-            ),
-            DType::Bf16 => fold(
-                cell,
-                out,
-                combine,
-                #[inline(always)]
-                |block| lanewise(block, from_bf16),
-                from_bf16,
-            ),
+            DType::F32 => fold(cell, out, combine, |value| value, |block: [f32; LANES]| block),
+            DType::F16 => {
+                inlined!(fold(cell, out, combine, from_f16), |block| from_f16s(block, self.kernels))
+            }
+            DType::Bf16 => inlined!(fold(cell, out, combine, from_bf16), |block| lanewise(block, from_bf16)),
             DType::Int8 => {
                 let [scale, offset] = cell.load(self.width);
                 let value = |level| Scaling { scale, offset }.value(level);
-                fold(
-                    cell,
-                    out,
-                    combine,
-                    #[inline(always)]
-                    |block| lanewise(block, value),
-                    value,
-                );
+                inlined!(fold(cell, out, combine, value), |block| lanewise(block, value));
             }
         }
     }
@@ -154,20 +135,11 @@ impl Format {
     pub(crate) fn round(self, row: &mut [f32]) {
         match self.dtype {
             DType::F32 => {}
-            DType::F16 => row.iter_mut().for_each(
-                #[inline(always)]
-                |value| *value = from_f16(to_f16(*value, None)),
-            ),
-            DType::Bf16 => row.iter_mut().for_each(
-                #[inline(always)]
-                |value| *value = from_bf16(to_bf16(*value, None)),
-            ),
+            DType::F16 => inlined!(map_values(row), |value| from_f16(to_f16(value, None))),
+            DType::Bf16 => inlined!(map_values(row), |value| from_bf16(to_bf16(value, None))),
             DType::Int8 => {
                 let scaling = Scaling::of(row);
-                row.iter_mut().for_each(
-                    #[inline(always)]
-                    |value| *value = scaling.value(scaling.level(*value)),
-                );
+                inlined!(map_values(row), |value| scaling.value(scaling.level(value)));
             }
         }
     }
@@ -190,8 +162,8 @@ fn fold<T: Pod>(
     cell: impl Cell,
     out: &mut [f32],
     combine: impl Fn(f32, f32) -> f32,
-    widen_block: impl Fn([T; LANES]) -> [f32; LANES],
     widen: impl Fn(T) -> f32,
+    widen_block: impl Fn([T; LANES]) -> [f32; LANES],
 ) {
     let (blocks, rest) = out.as_chunks_mut::<LANES>();
     for (at, block) in blocks.iter_mut().enumerate() {
@@ -203,6 +175,13 @@ fn fold<T: Pod>(
     }
     for (at, value) in (blocks.len() * LANES..).zip(rest) {
         *value = combine(*value, widen(cell.load(at * size_of::<T>())));
+    }
+}
+
+#[inline(always)]
+fn map_values(row: &mut [f32], map: impl Fn(f32) -> f32) {
+    for value in row {
+        *value = map(*value);
     }
 }
 
