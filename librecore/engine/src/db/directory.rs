@@ -288,7 +288,7 @@ impl Checkpoints for Directory {
         let (_maintenance, checkpointer) = (self.maintain_as_writer()?, &self.checkpointer);
         let reclaim_all = || reclaim(&self.db, &self.versions, ReclaimGoal::All).map(drop);
         // A shard takes no checkpoint by itself.
-        let saved = if checkpointer.is_shard { Ok(()) } else { checkpointer.save_changes() };
+        let saved = if checkpointer.is_shard() { Ok(()) } else { checkpointer.save_changes() };
         reclaim_all()?;
         match saved {
             Err(Error { status: Status::Disk, .. }) => {
