@@ -4,6 +4,7 @@
 //! never used as an address or a length, and callers overwrite it unless it is then validated.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::ptr;
 
 use bytemuck::{Pod, cast_slice_mut};
@@ -11,7 +12,7 @@ use recore_common::streaming::StreamingWriter;
 
 use super::MemTable;
 use crate::index::{AHEAD, OptimisticRead, find_block, resolve_block};
-use crate::util::{Cell, DType, Format, Kernels, LINE, prefetch_values, racy_load, racy_read};
+use crate::util::{Cell, DType, Format, Kernels, LINE, LaneOp, prefetch_values, racy_load, racy_read};
 
 /// Memory idles while a run's keys are hashed, and while its last buckets come. Longer ones would leave the cache.
 const RUN: usize = 1024;
@@ -118,24 +119,31 @@ impl<'a> FoundRows<'a> {
     #[inline(always)]
     pub fn row(self, at: usize) -> Option<RowValues<'a>> {
         self.fetch(self.addresses[at + AHEAD]);
-        let start = &self.addresses[at];
-        (!start.is_null()).then_some(RowValues { start, format: self.format })
+        let start = self.addresses[at];
+        (!start.is_null()).then_some(RowValues { start, format: self.format, reader: PhantomData })
     }
 }
 
 /// A mapped cell of values.
 #[derive(Clone, Copy)]
 pub struct RowValues<'a> {
-    start: &'a *const u8,
+    start: *const u8,
     format: Format,
+    reader: PhantomData<&'a ()>,
 }
 
-impl Cell for RowValues<'_> {
+// SAFETY: the cell is mapped and that long, and writers use `racy_store`.
+unsafe impl Cell for RowValues<'_> {
+    #[inline(always)]
+    fn address(self, offset: usize, len: usize) -> *const u8 {
+        assert!(offset + len <= self.format.bytes());
+        self.start.wrapping_add(offset)
+    }
+
     #[inline(always)]
     fn load<T: Pod>(self, offset: usize) -> T {
-        assert!(offset + size_of::<T>() <= self.format.bytes());
-        // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
-        unsafe { racy_read(self.format.kernels, self.start.add(offset)) }
+        // SAFETY: as for the trait.
+        unsafe { racy_read(self.format.kernels, self.address(offset, size_of::<T>())) }
     }
 }
 
@@ -146,13 +154,23 @@ impl RowValues<'_> {
         {
             return self.format.decode_with(self, out, |_, value| value);
         }
-        for (at, target) in out.as_chunks_mut::<{ LINE / 4 }>().0.iter_mut().enumerate() {
-            writer.copy_row(target, &self.load::<[f32; LINE / 4]>(at * LINE));
+        for (first, target) in (0..).step_by(8).zip(out.chunks_mut(8 * 16)) {
+            let lines = &mut [[0.0; 16]; 8][..target.len() / 16];
+            for (at, line) in lines.iter_mut().enumerate() {
+                *line = self.load((first + at) * LINE);
+            }
+            writer.copy_row(target, lines.as_flattened());
         }
     }
 
     #[inline(always)]
     pub fn add_to(self, sum: &mut [f32], weight: f32) {
-        self.format.decode_with(self, sum, |sum, value| sum + weight * value)
+        let is_plain = weight == 1.0 && self.format.dtype == DType::F32 && sum.len().is_multiple_of(16);
+        if !is_plain || self.lanes(self.format.kernels, LaneOp::Add, 0, [0.0; 16]).is_none() {
+            return self.format.decode_with(self, sum, |sum, value| sum + weight * value);
+        }
+        for (at, block) in sum.as_chunks_mut().0.iter_mut().enumerate() {
+            *block = self.lanes(self.format.kernels, LaneOp::Add, at * LINE, *block).unwrap_or(*block);
+        }
     }
 }

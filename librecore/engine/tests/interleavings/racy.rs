@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::atomic::AtomicU32;
 
-use super::Kernels;
+use super::{Kernels, LaneOp};
 
 type Words = (Vec<usize>, std::rc::Rc<[AtomicU32]>);
 
@@ -51,4 +51,8 @@ pub unsafe fn racy_read<T: bytemuck::Pod>(kernels: Kernels, shared: *const u8) -
 pub unsafe fn racy_write<T: bytemuck::Pod>(kernels: Kernels, shared: *mut u8, value: T) {
     // SAFETY: as the caller promised.
     unsafe { racy_store(kernels, shared, bytemuck::bytes_of(&value)) }
+}
+
+pub unsafe fn racy_lanes(_: Kernels, _: LaneOp, _: *const u8, _: [f32; 16]) -> Option<[f32; 16]> {
+    None
 }

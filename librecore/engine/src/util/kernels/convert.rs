@@ -4,7 +4,7 @@
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
-use super::Kernels;
+use super::{Kernels, LaneOp, racy_lanes};
 use crate::util::{random_bits, random_stream};
 
 const LANES: usize = 16;
@@ -86,16 +86,41 @@ impl Format {
     pub(crate) fn decode_with(self, cell: impl Cell, out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
         assert!(out.len() == self.width);
         match self.dtype {
-            DType::F32 => fold(cell, out, combine, |value| value, |block: [f32; LANES]| block),
-            DType::F16 => {
-                inlined!(fold(cell, out, combine, from_f16), |block| from_f16s(block, self.kernels))
+            DType::F32 => self.fold(cell, out, (LaneOp::F32, |value| value), combine),
+            DType::F16 => self.fold(cell, out, (LaneOp::F16, from_f16), combine),
+            DType::Bf16 => self.fold(cell, out, (LaneOp::Bf16, from_bf16), combine),
+            DType::Int8 => self.fold(cell, out, (LaneOp::U8, u8::into), combine),
+        }
+    }
+
+    #[inline(always)]
+    fn fold<T: Pod>(
+        self,
+        cell: impl Cell,
+        out: &mut [f32],
+        (op, widen): (LaneOp, impl Fn(T) -> f32),
+        combine: impl Fn(f32, f32) -> f32,
+    ) {
+        let [scale, offset] = match op {
+            LaneOp::U8 => [cell.repeat(self.kernels, self.width), cell.repeat(self.kernels, self.width + 4)],
+            _ => [[0.0; LANES]; 2],
+        };
+        let scaled =
+            |value, lane: usize| if size_of::<T>() == 1 { offset[lane] + scale[lane] * value } else { value };
+        let (blocks, rest) = out.as_chunks_mut::<LANES>();
+        for (at, block) in blocks.iter_mut().enumerate() {
+            let (start, mut lanes) = (at * size_of::<[T; LANES]>(), *block);
+            let values = match cell.lanes(self.kernels, op, start, lanes) {
+                Some(values) => values,
+                None => lanewise(cell.load(start), &widen),
+            };
+            for lane in 0..LANES {
+                lanes[lane] = combine(lanes[lane], scaled(values[lane], lane));
             }
-            DType::Bf16 => inlined!(fold(cell, out, combine, from_bf16), |block| lanewise(block, from_bf16)),
-            DType::Int8 => {
-                let [scale, offset] = cell.load(self.width);
-                let value = |level| Scaling { scale, offset }.value(level);
-                inlined!(fold(cell, out, combine, value), |block| lanewise(block, value));
-            }
+            *block = lanes;
+        }
+        for (at, value) in (blocks.len() * LANES..).zip(rest) {
+            *value = combine(*value, scaled(widen(cell.load(at * size_of::<T>())), 0));
         }
     }
 
@@ -139,42 +164,52 @@ impl Format {
             DType::Bf16 => inlined!(map_values(row), |value| from_bf16(to_bf16(value, None))),
             DType::Int8 => {
                 let scaling = Scaling::of(row);
-                inlined!(map_values(row), |value| scaling.value(scaling.level(value)));
+                inlined!(map_values(row), |value| scaling.offset
+                    + scaling.scale * f32::from(scaling.level(value)));
             }
         }
     }
 }
 
 /// The bytes of one row's values.
-pub trait Cell: Copy {
+///
+/// # Safety
+/// `address` is valid for `len` bytes, and any write to them meanwhile is a racy store.
+pub unsafe trait Cell: Copy {
+    fn address(self, offset: usize, len: usize) -> *const u8;
+
     fn load<T: Pod>(self, offset: usize) -> T;
+
+    /// As `racy_lanes`.
+    #[inline(always)]
+    fn lanes(self, kernels: Kernels, op: LaneOp, offset: usize, sum: [f32; LANES]) -> Option<[f32; LANES]> {
+        let len = match op {
+            LaneOp::Broadcast => 4,
+            LaneOp::U8 => LANES,
+            LaneOp::F16 | LaneOp::Bf16 => 2 * LANES,
+            LaneOp::Add | LaneOp::F32 => 4 * LANES,
+        };
+        // SAFETY: as the trait requires.
+        unsafe { racy_lanes(kernels, op, self.address(offset, len), sum) }
+    }
+
+    /// One float32 in every lane.
+    #[inline(always)]
+    fn repeat(self, kernels: Kernels, offset: usize) -> [f32; LANES] {
+        self.lanes(kernels, LaneOp::Broadcast, offset, [0.0; LANES]).unwrap_or([self.load(offset); LANES])
+    }
 }
 
-impl Cell for &[u8] {
+// SAFETY: the range is checked, and the bytes are borrowed.
+unsafe impl Cell for &[u8] {
+    #[inline(always)]
+    fn address(self, offset: usize, len: usize) -> *const u8 {
+        self[offset..][..len].as_ptr()
+    }
+
     #[inline(always)]
     fn load<T: Pod>(self, offset: usize) -> T {
         bytemuck::pod_read_unaligned(&self[offset..][..size_of::<T>()])
-    }
-}
-
-#[inline(always)]
-fn fold<T: Pod>(
-    cell: impl Cell,
-    out: &mut [f32],
-    combine: impl Fn(f32, f32) -> f32,
-    widen: impl Fn(T) -> f32,
-    widen_block: impl Fn([T; LANES]) -> [f32; LANES],
-) {
-    let (blocks, rest) = out.as_chunks_mut::<LANES>();
-    for (at, block) in blocks.iter_mut().enumerate() {
-        let (values, mut lanes) = (widen_block(cell.load(at * size_of::<[T; LANES]>())), *block);
-        for lane in 0..LANES {
-            lanes[lane] = combine(lanes[lane], values[lane]);
-        }
-        *block = lanes;
-    }
-    for (at, value) in (blocks.len() * LANES..).zip(rest) {
-        *value = combine(*value, widen(cell.load(at * size_of::<T>())));
     }
 }
 
@@ -192,19 +227,6 @@ fn lanewise<T: Copy>(block: [T; LANES], widen: impl Fn(T) -> f32) -> [f32; LANES
         values[lane] = widen(block[lane]);
     }
     values
-}
-
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn from_f16s(block: [u16; LANES], kernels: Kernels) -> [f32; LANES] {
-    #[cfg(target_arch = "x86_64")]
-    if kernels != Kernels::BASELINE {
-        use std::arch::x86_64::_mm256_cvtph_ps;
-        let [low, high] = bytemuck::cast(block);
-        // SAFETY: every later set has the instruction.
-        return bytemuck::cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] });
-    }
-    lanewise(block, from_f16)
 }
 
 #[inline(always)]
@@ -289,10 +311,5 @@ impl Scaling {
         let level = if self.scale > 0.0 { (value - self.offset) / self.scale } else { 0.0 };
         // Adding 2^23 rounds to the nearest whole number, and leaves it in the low bits.
         (if level < 255.0 { level } else { 255.0 } + 8_388_608.0).to_bits() as u8
-    }
-
-    #[inline(always)]
-    fn value(self, level: u8) -> f32 {
-        self.offset + self.scale * f32::from(level)
     }
 }

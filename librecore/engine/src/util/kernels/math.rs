@@ -92,3 +92,14 @@ pub fn largest_bits(row: &[f32]) -> u32 {
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(largest_bits(values))
 }
+
+/// What a load of 16 lanes also does: adds float32 values to a sum, repeats one, or converts values to float32.
+#[derive(Clone, Copy)]
+pub enum LaneOp {
+    Add,
+    Broadcast,
+    F32,
+    F16,
+    Bf16,
+    U8,
+}

@@ -10,10 +10,13 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use bytemuck::Pod;
 
-use super::Kernels;
+use super::{Kernels, LaneOp};
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__m128, __m256, __m512};
+use {
+    bytemuck::cast,
+    std::arch::x86_64::{__m128, __m256, __m512},
+};
 
 /// The value may be a mix of several writes.
 ///
@@ -49,6 +52,32 @@ pub unsafe fn racy_load(kernels: Kernels, shared: *const u8, target: &mut [u8]) 
 pub unsafe fn racy_store(kernels: Kernels, shared: *mut u8, source: &[u8]) {
     // SAFETY: as the caller promised, and a store only reads its own side.
     unsafe { copy::<true>(kernels, shared, source.as_ptr().cast_mut(), source.len()) }
+}
+
+/// Loads 16 lanes with instructions that also do `op`, if the processor has them. `sum` is for `LaneOp::Add`.
+///
+/// # Safety
+/// As for `racy_read`, for the values that `op` reads.
+#[inline(always)]
+#[allow(unused_variables)]
+pub unsafe fn racy_lanes(
+    kernels: Kernels,
+    op: LaneOp,
+    shared: *const u8,
+    sum: [f32; 16],
+) -> Option<[f32; 16]> {
+    #[cfg(target_arch = "x86_64")]
+    if kernels != Kernels::BASELINE && !cfg!(any(miri, thread_sanitizer)) {
+        let [low, high] = cast(sum);
+        // SAFETY: as the caller promised, and the processor has the instructions.
+        return Some(unsafe {
+            match kernels.has_avx512() {
+                true => cast(zmm_lanes::<0>(op, shared, cast(sum))),
+                false => cast([ymm_lanes::<0>(op, shared, low), ymm_lanes::<8>(op, shared, high)]),
+            }
+        });
+    }
+    None
 }
 
 /// Both pointers are valid for `len` bytes.
@@ -136,6 +165,38 @@ movers! {
     vector("sse", __m128, xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}");
     word("sse", u32, reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}");
 }
+
+/// Declares a function that fills one register for `racy_lanes`, from value number `FIRST` on.
+macro_rules! lanes {
+    ($name:ident($feature:literal, $type:ty, $class:ident)) => {
+        #[cfg(target_arch = "x86_64")]
+        #[inline]
+        #[target_feature(enable = $feature)]
+        unsafe fn $name<const FIRST: usize>(op: LaneOp, shared: *const u8, mut lanes: $type) -> $type {
+            macro_rules! run {
+                        ($direction:ident, $bytes:literal, $code:literal) => {
+                            asm!($code, $direction($class) lanes, in(reg) shared, const $bytes * FIRST,
+                                options(pure, readonly, nostack, preserves_flags))
+                        };
+                    }
+            // SAFETY: each reads only a register's worth of values.
+            unsafe {
+                match op {
+                    LaneOp::Add => run!(inout, 4, "vaddps {0}, {0}, [{1} + {2}]"),
+                    LaneOp::Broadcast => run!(lateout, 0, "vbroadcastss {0}, [{1} + {2}]"),
+                    LaneOp::F32 => run!(lateout, 4, "vmovups {0}, [{1} + {2}]"),
+                    LaneOp::F16 => run!(lateout, 2, "vcvtph2ps {0}, [{1} + {2}]"),
+                    LaneOp::Bf16 => run!(lateout, 2, "vpmovzxwd {0}, [{1} + {2}]\nvpslld {0}, {0}, 16"),
+                    LaneOp::U8 => run!(lateout, 1, "vpmovzxbd {0}, [{1} + {2}]\nvcvtdq2ps {0}, {0}"),
+                }
+            }
+            lanes
+        }
+    };
+}
+
+lanes!(zmm_lanes("avx512f", __m512, zmm_reg));
+lanes!(ymm_lanes("avx2", __m256, ymm_reg));
 
 #[cfg(target_arch = "aarch64")]
 movers! {
