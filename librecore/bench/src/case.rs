@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 /// What a figure counts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Unit {
     #[serde(rename = "GB/s")]
     Bandwidth,

@@ -40,7 +40,6 @@ pub struct ShardMeta {
 }
 
 impl ShardMeta {
-    /// Of a new server.
     pub fn new() -> Self {
         Self { id: random(), incarnation: random(), ..Self::default() }
     }

@@ -13,7 +13,6 @@ use crate::metadata::ShardMeta;
 /// If this many keys all lie in half of the partitions, they belong to one shard.
 const SIGNIFICANT_KEYS: u32 = 64;
 
-/// How to repair.
 #[derive(Clone, Copy, Default)]
 pub struct RepairOptions<'a> {
     /// Another shard of the same store, for one that has lost its catalog.

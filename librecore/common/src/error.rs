@@ -6,7 +6,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::status::Status;
 
-/// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// On the wire it is an object with one field: `{"not_found": "..."}`.
@@ -47,7 +46,6 @@ macro_rules! require {
 }
 
 impl Error {
-    /// See also [`error!`].
     pub fn new(status: Status, message: impl Into<String>) -> Self {
         Self { status, message: message.into() }
     }

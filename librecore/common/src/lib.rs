@@ -37,7 +37,6 @@ pub fn proc_field(path: &str, name: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_whitespace().next()?.into()))
 }
 
-/// Starts a named thread.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,

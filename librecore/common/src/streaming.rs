@@ -33,7 +33,6 @@ pub fn exceeds_cache(bytes: usize) -> bool {
 
 /// The widest stores that a writer may use.
 #[derive(Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
 pub enum Simd {
     Baseline,
     Avx,

@@ -13,7 +13,6 @@ use serde::Deserialize;
 pub use copier::{Copier, Stream};
 pub use request::{AddressRange, Block, CopyRequest};
 
-/// How a copier is opened.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {

@@ -17,7 +17,6 @@ const MAX_BYTES: usize = 1 << 56;
 pub struct AddressRange {
     /// Of its first byte. May be zero only if the range is empty.
     pub address: usize,
-    /// Its length.
     pub bytes: usize,
 }
 
@@ -35,14 +34,10 @@ impl AddressRange {
     }
 }
 
-/// One copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Block {
-    /// The address to write to.
     pub to: usize,
-    /// The address to read from.
     pub from: usize,
-    /// How much.
     pub bytes: usize,
 }
 

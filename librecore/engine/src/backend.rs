@@ -15,7 +15,6 @@ pub trait Backend: Send + Sync {
     fn tables(&self) -> &TableMap;
     /// What its calls run on in this process.
     fn exec(&self) -> &Exec;
-    /// The table of that name.
     fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>>;
     /// Its schema and counts as they are now. The handle then has that schema too.
     fn describe(&self, table: &TableHandle) -> Result<Description>;
@@ -116,7 +115,6 @@ pub type JsonObject = serde_json::Map<String, serde_json::Value>;
 pub struct TableWriter {
     /// As `Shards::client_id`.
     pub client: u64,
-    /// The shard's number.
     pub shard: usize,
     /// Of its last change, in microseconds by that shard's clock.
     pub time: u64,
@@ -136,7 +134,6 @@ pub struct ScanCursor {
 }
 
 impl ScanCursor {
-    /// The beginning of a shard.
     pub fn of_shard(shard: usize) -> Self {
         Self { shard, ..Self::default() }
     }

@@ -17,7 +17,6 @@ pub struct Scan {
 }
 
 impl Scan {
-    /// Starts at the beginning.
     pub fn new(table: Arc<TableHandle>) -> Self {
         Self { table, cursor: Some(ScanCursor::default()), listed: Vec::new() }
     }

@@ -64,7 +64,6 @@ impl Endpoint {
         &self.regions
     }
 
-    /// Its access rules.
     pub fn auth(&self) -> &Auth {
         &self.auth
     }

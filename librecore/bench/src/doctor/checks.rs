@@ -16,7 +16,6 @@ const RINGS_BYTES: u64 = 8 << 20;
 
 /// One thing, such as "io_uring" or "cuda:1".
 #[derive(Serialize)]
-#[allow(missing_docs)]
 pub struct Check {
     pub name: String,
     pub usable: bool,

@@ -26,7 +26,6 @@ pub struct Verdict {
 
 /// A metric of one node that is too far from the baseline, or missing.
 #[derive(Serialize)]
-#[allow(missing_docs)]
 pub struct Shortfall {
     pub node: String,
     pub file: String,

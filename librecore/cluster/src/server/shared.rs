@@ -13,7 +13,6 @@ use super::request::RequestBudget;
 use super::shard::Shard;
 
 /// A request that has been answered.
-#[allow(missing_docs)]
 pub struct Served<'a> {
     pub operation: &'static str,
     pub keys: usize,

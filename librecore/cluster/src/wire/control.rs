@@ -21,7 +21,9 @@ pub enum ControlRequest {
     /// The session has ended. It has no reply.
     Goodbye,
     /// Makes the server a shard of the store that has these servers.
-    Join { members: Vec<u64> },
+    Join {
+        members: Vec<u64>,
+    },
     /// Returns the shard's stats.
     Stats,
     /// Returns the table's `Description`, if there is such a table.
@@ -32,30 +34,49 @@ pub enum ControlRequest {
         watches: bool,
     },
     /// Returns the table's `TableStats`.
-    TableStats { table: String },
+    TableStats {
+        table: String,
+    },
     /// Returns the table's `TableWriter`s.
-    Writers { table: String },
+    Writers {
+        table: String,
+    },
     /// Returns a `KeyPage`.
-    List { table: String, from: ScanCursor },
+    List {
+        table: String,
+        from: ScanCursor,
+    },
     /// Sets these tables' base learning rates.
-    SetRates { rates: BTreeMap<String, f64> },
+    SetRates {
+        rates: BTreeMap<String, f64>,
+    },
     /// Returns a `ShardStatus`.
     Status,
     /// Returns a `ShardProgress` without pausing mutations. It returns nothing while they are paused, or updates
     /// are lost, or, `if_just_started`, once the shard has had a mutation since it started.
     #[serde(rename = "glance")]
-    Progress { if_just_started: bool },
+    Progress {
+        if_just_started: bool,
+    },
     /// Returns the descriptions of that checkpoint's tables.
-    DescribeSaved { uid: String },
+    DescribeSaved {
+        uid: String,
+    },
     /// Streams a checkpoint's records. No record spans two frames.
-    Export { uid: String, table: String, kind: RecordKind },
+    Export {
+        uid: String,
+        table: String,
+        kind: RecordKind,
+    },
 
     /// Waits for the catalog lock, which the requests below need. Returns a `ShardStatus`.
     Lock,
     /// Releases the lock, and resumes mutations.
     Unlock,
     /// Adopts shard 0's list of checkpoints.
-    Follow { leader: Catalog },
+    Follow {
+        leader: Catalog,
+    },
     /// Pauses mutations, and returns a `ShardProgress`.
     #[serde(rename = "hold")]
     Pause,
@@ -66,29 +87,51 @@ pub enum ControlRequest {
         digest: u64,
     },
     /// Drops a table that shard 0 has dropped.
-    DropLeftover { table: String },
+    DropLeftover {
+        table: String,
+    },
     /// Lets the sessions reach these sequence numbers, takes the checkpoint's snapshot, and resumes mutations.
     #[serde(rename = "cut")]
-    Snapshot { checkpoint: Checkpoint, targets: Sequences },
+    Snapshot {
+        checkpoint: Checkpoint,
+        targets: Sequences,
+    },
     /// Waits until that checkpoint is prepared: on disk, but not yet listed.
-    Await { uid: String },
+    Await {
+        uid: String,
+    },
     /// Lists a prepared checkpoint. Returns the `Catalog`.
-    Commit { uid: String },
+    Commit {
+        uid: String,
+    },
     /// Prepares a checkpoint with the rows of the one whose uid is `from`. It has `tables` too, if only empty.
     #[serde(rename = "restage")]
-    PrepareCopy { from: Option<String>, checkpoint: Checkpoint, tables: Vec<Description> },
+    PrepareCopy {
+        from: Option<String>,
+        checkpoint: Checkpoint,
+        tables: Vec<Description>,
+    },
     /// As `Commit`, but it drops no other checkpoint, and becomes the head only if there is none.
-    Keep { uid: String },
+    Keep {
+        uid: String,
+    },
     /// Returns the `Catalog`.
-    DropCheckpoint { uid: String },
+    DropCheckpoint {
+        uid: String,
+    },
     /// Reads and checks all of that checkpoint's rows.
-    Verify { uid: String },
+    Verify {
+        uid: String,
+    },
     /// If the lock is released before a `RollBack` has succeeded, the shard counts as having lost updates.
     PrepareRollBack,
     /// To that checkpoint, or else to an empty store. Mutations up to these sequence numbers count as undone.
     /// Without a `record` no epoch begins, because the client or one of the shards does not use epochs.
-    RollBack { uid: Option<String>, undone: Sequences, record: Option<Rollback> },
-    /// Compacts the shard's directory.
+    RollBack {
+        uid: Option<String>,
+        undone: Sequences,
+        record: Option<Rollback>,
+    },
     Compact,
 }
 

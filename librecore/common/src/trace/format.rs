@@ -13,7 +13,6 @@ const SAMPLED_KEYS: usize = 32;
 /// The part of the system that a span's time goes to.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs)]
 pub enum Layer {
     Binding,
     Client,
@@ -26,7 +25,6 @@ pub enum Layer {
 
 /// What a call did with one table.
 #[derive(Serialize)]
-#[allow(missing_docs)]
 pub struct TableAccess {
     pub table: String,
     pub keys: usize,
@@ -48,7 +46,6 @@ impl TableAccess {
 
 /// What a span may say besides its time.
 #[derive(Default, Serialize)]
-#[allow(missing_docs)]
 pub struct Attributes {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tables: Vec<TableAccess>,
@@ -90,7 +87,6 @@ pub enum Line {
     Other(Value),
 }
 
-/// The first line.
 pub fn process_line() -> Line {
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     let program = std::env::current_exe().unwrap_or_default();

@@ -10,7 +10,6 @@ use crate::error::Result;
 
 /// Lets another thread or process continue a trace. A `parent` of zero begins one.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Context {
     pub trace: u64,
     pub parent: u64,

@@ -8,7 +8,6 @@ use crate::util::Kernels;
 
 /// A pool of threads, and the vector kernels that they use.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct Exec {
     pub workers: Arc<Workers>,
     pub kernels: Kernels,

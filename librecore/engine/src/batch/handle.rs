@@ -226,7 +226,6 @@ impl TableHandle {
         self.recorded_steps.lock().unwrap().clear();
     }
 
-    /// The steps taken.
     pub fn steps(&self) -> u64 {
         self.steps.load(Relaxed)
     }

@@ -27,7 +27,6 @@ pub struct Bags<'a> {
     pub offsets: Cow<'a, [i64]>,
     /// One for each key.
     pub weights: Option<Cow<'a, [f32]>>,
-    /// Sum or mean.
     pub pooling: Pooling,
 }
 
@@ -75,7 +74,6 @@ fn describe_fall(offsets: &[i64], at: usize) -> String {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Keys<'a> {
-    /// The keys themselves.
     pub ids: Cow<'a, [u64]>,
     /// Their bags, if they are in any.
     pub bags: Option<Bags<'a>>,

@@ -43,7 +43,6 @@ impl<'a> Matrix<'a> {
         Ok(Self { data: data.into(), rows, width, stride })
     }
 
-    /// Its rows and columns.
     pub fn shape(&self) -> (usize, usize) {
         (self.rows, self.width)
     }
@@ -79,7 +78,6 @@ impl<'a> Matrix<'a> {
 }
 
 /// Where a read puts its results.
-#[allow(missing_docs)]
 pub struct Outputs<'a> {
     pub rows: MatrixMut<'a>,
     pub state: Option<MatrixMut<'a>>,
@@ -121,7 +119,6 @@ impl<'a> MatrixMut<'a> {
         Ok(Self { start, rows, width, stride, borrow: PhantomData })
     }
 
-    /// Its rows and columns.
     pub fn shape(&self) -> (usize, usize) {
         (self.rows, self.width)
     }

@@ -6,7 +6,6 @@ use super::{Gradients, TableHandle, Write};
 use crate::schema::{Schema, SchemaEdit};
 
 /// A backend applies it whole, or refuses it and changes nothing, unless the error is `Incomplete`.
-#[allow(missing_docs)]
 pub enum Mutation<'a> {
     /// Sets rows in any number of tables. Of equal keys, the last wins.
     Write(Vec<Write<'a>>),

@@ -76,12 +76,10 @@ pub fn use_pending<R>(
     result
 }
 
-/// Drops the tables' pending gradients.
 pub fn discard_pending(tables: &[Arc<TableHandle>]) -> Result<()> {
     lock(tables).map(|mut guards| guards.iter_mut().for_each(|(_, pending)| pending.discard()))
 }
 
-/// Multiplies the tables' pending gradients.
 pub fn scale_pending(tables: &[Arc<TableHandle>], factor: f64) -> Result<()> {
     lock(tables).map(|mut guards| guards.iter_mut().for_each(|(_, pending)| pending.scale(factor)))
 }

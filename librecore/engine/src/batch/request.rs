@@ -13,13 +13,11 @@ use crate::util::{DType, largest_bits};
 pub enum Missing {
     /// The row that the table's initializer gives it.
     Initial,
-    /// Zeros.
     Zeros,
 }
 
 /// One table's part of a read. It borrows its keys for `'i`, and its outputs for `'o`.
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Lookup<'i, 'o> {
     pub table: Arc<TableHandle>,
     pub keys: Keys<'i>,
@@ -73,7 +71,6 @@ impl<'i, 'o> Lookup<'i, 'o> {
 }
 
 /// One table's part of a write.
-#[allow(missing_docs)]
 pub struct Write<'a> {
     pub table: Arc<TableHandle>,
     pub keys: Keys<'a>,
@@ -147,7 +144,6 @@ impl<'a> Gradients<'a> {
         check_rate("lr", lr).map(|()| Self { lr, ..self })
     }
 
-    /// The table that they are for.
     pub fn table(&self) -> &TableHandle {
         &self.table
     }

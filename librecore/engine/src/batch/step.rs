@@ -8,7 +8,6 @@ use super::{Batch, Coalesced, Exec, Gradients, RadixPartitions, TableHandle, bou
 
 /// All that one table gets in a step.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct Step<'a> {
     pub table: &'a TableHandle,
     pub lr: f64,

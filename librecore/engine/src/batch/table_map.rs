@@ -17,7 +17,6 @@ pub struct TableMap {
 }
 
 impl TableMap {
-    /// The table of that name.
     pub fn get(&self, name: &str) -> Option<Arc<TableHandle>> {
         self.tables.read().unwrap().get(name).cloned()
     }

@@ -180,11 +180,8 @@ impl Checkpointer {
         };
         let exceeds = |&bytes: &u64| files.is_disk_full() || bytes + margin > files.disk().free_bytes();
         let dirty = |_| bytes_to_save(&self.db, |rows| rows.dirty_slots().count() as u64);
-        Some(with_reserve(bytes_to_save(&self.db, |rows| rows.mem().len())))
-            .filter(exceeds)
-            .map(dirty)
-            .map(with_reserve)
-            .filter(exceeds)
+        let all = bytes_to_save(&self.db, |rows| rows.mem().len());
+        Some(with_reserve(all)).filter(exceeds).map(dirty).map(with_reserve).filter(exceeds)
     }
 
     /// If space is short, frees what it can, and borrows from the reserve. A store that has grown gets no

@@ -21,7 +21,6 @@ const CLOSING_ROUNDS: usize = 64;
 /// The counters of a store with a directory.
 #[derive(Clone, Debug, Serialize)]
 pub struct DirectoryStats {
-    /// The directory.
     pub path: String,
     /// Whether it was opened to read.
     pub read_only: bool,
@@ -29,13 +28,11 @@ pub struct DirectoryStats {
     pub checkpoint: Option<u64>,
     /// Whether a call may have changed it since.
     pub changed: bool,
-    /// The size of its files.
     pub disk_bytes: u64,
     /// With a budget: keys, repeats included, that calls found in memory.
     pub hits: u64,
     /// And those whose rows were cold.
     pub misses: u64,
-    /// How it reaches its disk.
     #[serde(flatten)]
     pub io: IoStats,
 }
@@ -114,12 +111,10 @@ impl Directory {
         self.db.check_writable().and_then(|()| self.maintain())
     }
 
-    /// Where it is.
     pub fn path(&self) -> String {
         self.versions.files().disk().path().to_string_lossy().into_owned()
     }
 
-    /// Its counters.
     pub fn stats(&self) -> DirectoryStats {
         let (files, resources) = (self.versions.files(), self.db.resources());
         let (hits, misses) = resources.cache_stats().hits_and_misses();

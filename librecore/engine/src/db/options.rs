@@ -89,7 +89,6 @@ impl Options {
 
 /// Where a store is kept, and how to open it.
 pub struct DirectoryOptions {
-    /// Its files.
     pub disk: Arc<dyn Disk>,
     /// Any number of readers may have a directory open, beside one writer.
     pub read_only: bool,

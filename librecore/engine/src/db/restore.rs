@@ -125,13 +125,8 @@ impl Restorer {
         let index = |data: &SharedData| data.read().unwrap().cold().charged_bytes();
         let final_index =
             |it: &TableDiff| it.data.read().unwrap().cold().charge_for(it.saved.rows.live_count());
-        let limit = self
-            .db
-            .resources()
-            .budget()
-            .limit()
-            .unwrap_or(u64::MAX)
-            .saturating_sub(self.db.resources().counter_bytes());
+        let resources = self.db.resources();
+        let limit = resources.budget().limit().unwrap_or(u64::MAX).saturating_sub(resources.counter_bytes());
         let mut room = limit.saturating_sub(self.db.all_data().iter().map(index).sum());
         let (mut held, is_opening) = (0, self.db.tables().all().is_empty());
         for (diff, wanted) in diffs.iter_mut() {

@@ -92,11 +92,8 @@ impl<'a> RowReader<'a> {
 
 fn forget_padding<T: Copy>(found: &mut [T], keys: &[u64], padding: Option<u64>, nothing: T) {
     if let Some(padding) = padding {
-        found
-            .iter_mut()
-            .zip(keys)
-            .filter(|(_, key)| **key == padding)
-            .for_each(|(found, _)| *found = nothing);
+        let padded = found.iter_mut().zip(keys).filter(|(_, key)| **key == padding);
+        padded.for_each(|(found, _)| *found = nothing);
     }
 }
 

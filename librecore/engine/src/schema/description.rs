@@ -14,14 +14,12 @@ const MAX_STATE_WIDTH: usize = 2 * MAX_WIDTH;
 /// All that a checkpoint holds of a table, besides its rows and admission counters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
-    /// Its name in its store.
     pub name: String,
     /// The floats in a row.
     pub width: usize,
     /// Its settings and base rate.
     #[serde(flatten)]
     pub schema: Schema,
-    /// Steps taken.
     pub steps: u64,
     /// Those of them that came before the optimizer's state last started afresh.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -30,7 +28,6 @@ pub struct Description {
     pub skipped_steps: u64,
     /// Writes and steps, if `max_rows` is set.
     pub calls: u64,
-    /// What it has dropped.
     pub dropped: DropCounts,
 }
 

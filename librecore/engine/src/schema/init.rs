@@ -13,7 +13,6 @@ use crate::util::{mix, random_bits, random_stream};
 /// What a key reads as before it has a row. A seed that is left out comes from the table's name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-#[allow(missing_docs)]
 pub enum Init {
     Zeros {},
     Constant {

@@ -15,7 +15,6 @@ macro_rules! optimizers {
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
             #[serde(default, deny_unknown_fields)]
-            #[allow(missing_docs)]
             pub struct $name {
                 $(pub $field: $type,)+
                 $($(#[serde(skip_serializing_if = "is_default")] pub $later: $later_type,)+)?
@@ -60,7 +59,6 @@ optimizers! {
 /// An optimizer and its settings. `buffers` gives the state of each.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-#[allow(missing_docs)]
 pub enum Optimizer {
     Sgd(Sgd),
     Adagrad(Adagrad),

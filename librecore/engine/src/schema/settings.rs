@@ -6,14 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::{Init, Optimizer};
 use crate::util::DType;
 
-/// The widest row.
 pub const MAX_WIDTH: usize = 65_536;
 
 /// A table's settings, besides its name and width.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// How a step moves a row.
     pub optimizer: Optimizer,
     /// What a key reads as before it has a row.
     pub init: Init,
@@ -29,7 +27,6 @@ pub struct Settings {
     pub ttl_steps: Option<u64>,
     /// Rows beyond this many are deleted.
     pub max_rows: Option<u64>,
-    /// Which those are.
     pub evict: Evict,
 }
 

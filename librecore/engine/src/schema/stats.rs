@@ -21,7 +21,6 @@ impl DropCounts {
     }
 }
 
-/// A table's counters.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TableStats {
     /// Keys that have a row.
@@ -32,13 +31,11 @@ pub struct TableStats {
     pub bytes: u64,
     /// What the other rows take on disk.
     pub cold_bytes: u64,
-    /// Steps taken.
     pub steps: u64,
     /// Steps left out for a NaN or infinite gradient.
     pub skipped_steps: u64,
     /// Keys, repeats included, whose gradients await a step.
     pub pending_keys: u64,
-    /// What it has dropped.
     #[serde(flatten)]
     pub dropped: DropCounts,
 }

@@ -10,7 +10,6 @@ use crate::util::{DType, is_default};
 /// What a table was not given, and so takes from the framework that uses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[allow(missing_docs)]
 pub struct Inherits {
     pub optimizer: bool,
     pub lr: bool,
@@ -38,7 +37,6 @@ pub struct Schema {
     first_tag: Option<u32>,
 }
 
-/// A change to a schema.
 #[derive(Clone, Copy)]
 pub enum SchemaEdit<'a> {
     /// Replaces these settings. "lr" is the base rate.
@@ -46,7 +44,6 @@ pub enum SchemaEdit<'a> {
     /// Takes what the table has none of.
     Offer(Offer),
     /// From a client to a shard. The first shard takes only the revision after its own, which settles any race.
-    #[allow(missing_docs)]
     Revision { schema: Schema, is_follower: bool },
 }
 

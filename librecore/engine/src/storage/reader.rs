@@ -99,11 +99,8 @@ impl CheckpointReader {
 
     /// The size of the segments that it needs.
     pub fn segment_bytes(&self) -> u64 {
-        self.loaded
-            .manifest
-            .segments()
-            .map(|meta| u64::from(meta.records) * meta.segment.record_bytes as u64)
-            .sum()
+        let segments = self.loaded.manifest.segments();
+        segments.map(|meta| u64::from(meta.records) * meta.segment.record_bytes as u64).sum()
     }
 
     /// Checks every record, live or dead, of each segment that `is_new` by its number, and returns one error
@@ -133,12 +130,10 @@ impl CheckpointReader {
 }
 
 impl<'a> SavedTableReader<'a> {
-    /// Its settings and counts.
     pub fn description(self) -> &'a Description {
         &self.0.description
     }
 
-    /// The number of its rows.
     pub fn row_count(self) -> u64 {
         self.0.rows.live_count()
     }

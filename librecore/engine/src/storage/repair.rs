@@ -19,9 +19,7 @@ use crate::schema::{Address, Description};
 /// What a repair did to one table of one checkpoint. Keys are signed, as scans give them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Repaired {
-    /// Its id.
     pub checkpoint: u64,
-    /// Its name.
     pub table: String,
     /// Rows in which one bit had flipped. They are exact again.
     pub corrected: BTreeSet<i64>,
@@ -34,7 +32,6 @@ pub struct Repaired {
     /// If not every lost row's key is certain: the rows of the checkpoint before that this one lacks. Each was
     /// lost, or deleted in between.
     pub missing: BTreeSet<i64>,
-    /// Admission counts that were lost.
     pub lost_counts: u64,
 }
 
@@ -205,11 +202,8 @@ fn repair_table(versions: &mut [TableVersion], kind: RecordKind, restores_missin
     if !damage.lost.is_empty() {
         salvage(&all, |address, record| {
             let is_wanted = |key: &u64| named.contains(key) || !sets.iter().all(|it| it.is_live(address));
-            record
-                .content()
-                .map(key_of)
-                .filter(is_wanted)
-                .inspect(|&key| places.entry(key).or_default().push(address));
+            let key = record.content().map(key_of).filter(is_wanted);
+            key.inspect(|&key| places.entry(key).or_default().push(address));
         })?;
     }
     let described: Vec<_> = versions

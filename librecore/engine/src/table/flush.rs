@@ -72,11 +72,8 @@ impl TableData {
 
     /// Keeps the pre-images' memory bounded, however far behind the checkpoint is.
     pub fn save_pre_images_if_many(&self) {
-        let most = self
-            .resources
-            .budget()
-            .limit()
-            .map_or(PRE_IMAGE_BYTES, |limit| PRE_IMAGE_BYTES.min(limit / PRE_IMAGE_SHARE));
+        let limit = self.resources.budget().limit();
+        let most = limit.map_or(PRE_IMAGE_BYTES, |limit| PRE_IMAGE_BYTES.min(limit / PRE_IMAGE_SHARE));
         while self.resources.pre_image_bytes() > most
             && self.save_some_pre_images(&mut self.log.spill.lock().unwrap())
         {}

@@ -34,7 +34,6 @@ impl Deref for Table<'_> {
 }
 
 impl<'a> Table<'a> {
-    /// Makes an empty one.
     pub fn create(description: &Description, evictor: &Evictor) -> Result<Arc<TableHandle>> {
         TableHandle::new(description, |salt| {
             let data = Some(evictor.new_data(description.layout(), salt)?).into();

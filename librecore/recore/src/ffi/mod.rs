@@ -3,6 +3,7 @@
 //! Entry points take their pointers as the wrappers of `pointers`, which are laid out as raw pointers, and check
 //! what can be checked. An entry point is `unsafe` if it also relies on memory that its arguments do not borrow.
 #![allow(unsafe_code, non_camel_case_types)]
+#![warn(missing_docs)]
 
 mod args;
 mod builder;

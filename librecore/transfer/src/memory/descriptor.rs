@@ -22,7 +22,6 @@ pub struct Extent {
     pub local: u64,
     /// Its offset in the remote one.
     pub remote: u64,
-    /// Its bytes.
     pub len: u64,
 }
 
@@ -32,9 +31,7 @@ pub struct Extent {
 pub enum Access {
     /// Nothing: it is only the local end of transfers.
     Local,
-    /// Read it.
     Read,
-    /// Read and write it.
     Write,
 }
 

@@ -13,7 +13,6 @@ pub enum Transport {
     Shm,
     /// Verbs.
     Rdma,
-    /// TCP.
     Tcp,
 }
 

@@ -27,7 +27,6 @@ pub struct Settings {
     pub ack_timeout: u8,
     /// How often in a row, 0 to 7. Soft-RoCE takes 7 to mean for ever.
     pub retries: u8,
-    /// How completions are awaited.
     pub completion: Completion,
 }
 

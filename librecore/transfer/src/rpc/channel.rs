@@ -90,7 +90,6 @@ impl Channel {
         self.transport
     }
 
-    /// The other side's address.
     pub fn peer(&self) -> &str {
         &self.close_state.peer
     }

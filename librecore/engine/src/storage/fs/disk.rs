@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 /// Why a file is opened. `direct` asks to bypass the kernel's cache, where that is allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum OpenMode {
     Read {
         direct: bool,
@@ -23,7 +22,6 @@ pub enum OpenMode {
 
 /// A kind of lock on a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Lock {
     Shared,
     Exclusive,
@@ -33,7 +31,6 @@ pub enum Lock {
 pub type Lease = Box<dyn Send + Sync>;
 
 /// One directory. New, renamed and removed names last through a power loss only after `sync`.
-#[allow(missing_docs)]
 pub trait Disk: Send + Sync {
     /// For messages.
     fn path(&self) -> &Path;
@@ -54,7 +51,6 @@ pub trait Disk: Send + Sync {
 }
 
 /// An open file. Its bytes and size last through a power loss only after `sync`.
-#[allow(missing_docs)]
 pub trait File: Send + Sync {
     /// Reads less than the whole buffer only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;

@@ -7,7 +7,6 @@ use super::File;
 use crate::util::PAGE;
 
 /// One read, which need not be aligned.
-#[allow(missing_docs)]
 pub struct ReadRequest {
     pub file: Arc<dyn File>,
     pub offset: u64,

@@ -55,7 +55,6 @@ pub struct Checkpoint {
     pub uid: String,
     /// Seconds since 1970.
     pub time: f64,
-    /// Its name and metadata.
     pub label: Label,
     /// It stands in for a head that was dropped on a full disk, and lacks the rows that had changed.
     #[serde(default, skip_serializing_if = "is_default")]

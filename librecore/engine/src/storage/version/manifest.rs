@@ -27,7 +27,6 @@ pub enum RecordKind {
 }
 
 impl RecordKind {
-    /// Both kinds.
     pub const ALL: [Self; 2] = [Self::Rows, Self::Counters];
 
     /// The bytes of one, without its checksum.

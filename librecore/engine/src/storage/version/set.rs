@@ -325,11 +325,8 @@ fn find_catalog(files: &Files) -> Result<Option<Catalog>> {
     // A listing may miss a name that is being replaced, so the file has the last word.
     let missing =
         |_| files.damaged(CATALOG, "is missing: the store is damaged, or is a copy that was not finished");
-    names
-        .iter()
-        .any(|name| Numbered::parse(name).is_some())
-        .then(|| read_catalog(files).map_err(missing))
-        .transpose()
+    let has_files = names.iter().any(|name| Numbered::parse(name).is_some());
+    has_files.then(|| read_catalog(files).map_err(missing)).transpose()
 }
 
 fn read_catalog(files: &Files) -> Result<Catalog> {

@@ -20,10 +20,8 @@ const BF16_MAX: u32 = 0x7f7f_0000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DType {
-    /// IEEE single precision.
     #[default]
     F32,
-    /// IEEE half precision.
     F16,
     /// The high half of a float32.
     Bf16,
@@ -41,7 +39,6 @@ impl DType {
 /// Which of its two neighbours a value becomes. Finite values stay finite: they stop at the largest.
 #[derive(Clone, Copy)]
 pub enum Rounding {
-    /// The nearer.
     Nearest,
     /// Either, with the odds that keep the mean, drawn from this stream.
     Stochastic(u64),
@@ -57,16 +54,13 @@ impl Rounding {
 /// The values of a row, as they are held.
 #[derive(Clone, Copy)]
 pub struct Format {
-    /// Of each value.
     pub dtype: DType,
-    /// The number of values.
     pub width: usize,
     /// Those that the running loop was compiled for. The results are the same.
     pub(crate) kernels: Kernels,
 }
 
 impl Format {
-    /// Of rows of `width` values.
     pub fn new(dtype: DType, width: usize) -> Self {
         Self { dtype, width, kernels: Kernels::BASELINE }
     }

@@ -83,12 +83,10 @@ impl AlignedBuffer {
         Ok(Self { mapping: Mapping::new(len, len >= HUGE_PAGE)?, len })
     }
 
-    /// Its first byte.
     pub fn start(&self) -> *mut u8 {
         self.mapping.start()
     }
 
-    /// All of it.
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: mapped, zero at first, and borrowed exclusively through `self`.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
