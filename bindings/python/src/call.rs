@@ -61,11 +61,8 @@ impl Call {
     fn new(py: Python) -> PyResult<Self> {
         // There is room for one pooled part.
         let (mut handle, owners) = (std::ptr::null_mut(), Mutex::new(Vec::with_capacity(8)));
-        record!(py, recore_call_new(&mut handle)).map(|()| Self {
-            handle,
-            owners,
-            footprints: Mutex::default(),
-        })
+        record!(py, recore_call_new(&mut handle))?;
+        Ok(Self { handle, owners, footprints: Mutex::default() })
     }
 
     fn add(&self, py: Python, kind: &str, table: Py<Table>, keys: Array, matrix: Array) -> PyResult<()> {

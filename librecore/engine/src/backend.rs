@@ -30,12 +30,7 @@ pub trait Backend: Send + Sync {
     /// Hints that the keys will soon be read. It never waits for a disk.
     fn prefetch(&self, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()>;
     /// Appends some thousands of keys at most, and returns the cursor after them unless it is the end.
-    fn list_keys(
-        &self,
-        table: &TableHandle,
-        from: ScanCursor,
-        keys: &mut Vec<u64>,
-    ) -> Result<Option<ScanCursor>>;
+    fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>>;
 
     /// Fails if the store may only be read.
     fn check_writable(&self) -> Result<()>;
@@ -124,7 +119,7 @@ pub struct TableWriter {
 
 /// Where a scan goes on from. The default is the beginning.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct ScanCursor {
+pub struct Cursor {
     /// The shards before this one are done.
     pub shard: usize,
     /// In the index. It keeps its meaning when segments split.
@@ -133,7 +128,7 @@ pub struct ScanCursor {
     pub(crate) order: Option<u16>,
 }
 
-impl ScanCursor {
+impl Cursor {
     pub fn of_shard(shard: usize) -> Self {
         Self { shard, ..Self::default() }
     }

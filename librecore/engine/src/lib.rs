@@ -33,7 +33,7 @@ mod db;
 #[path = "../tests/interleavings/mod.rs"]
 mod interleavings;
 
-pub use backend::{Backend, Checkpoints, JsonObject, ScanCursor, Shards, TableWriter};
+pub use backend::{Backend, Checkpoints, Cursor, JsonObject, Shards, TableWriter};
 pub use batch::{
     Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
     Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_mask,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use recore_common::{Result, require};
 
-use crate::backend::{Backend, ScanCursor};
+use crate::backend::{Backend, Cursor};
 use crate::batch::{Keys, Lookup, MatrixMut, Missing, TableHandle};
 
 /// A walk through a table, in no particular order.
@@ -12,13 +12,13 @@ use crate::batch::{Keys, Lookup, MatrixMut, Missing, TableHandle};
 /// It gives once every key that has a row throughout, and at most once those that come or go meanwhile.
 pub struct Scan {
     table: Arc<TableHandle>,
-    cursor: Option<ScanCursor>,
+    cursor: Option<Cursor>,
     listed: Vec<u64>,
 }
 
 impl Scan {
     pub fn new(table: Arc<TableHandle>) -> Self {
-        Self { table, cursor: Some(ScanCursor::default()), listed: Vec::new() }
+        Self { table, cursor: Some(Cursor::default()), listed: Vec::new() }
     }
 
     /// Fills the buffers from the front, and returns how many rows that was: zero only at the end.

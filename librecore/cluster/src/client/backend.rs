@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use recore_common::{Result, bail};
 use recore_engine::{
-    Applied, Backend, Catalog, Checkpoint, Checkpoints, Description, Disk, Exec, JsonObject, Label, Lookup,
-    Mutation, ScanCursor, Shards, TableHandle, TableMap, TableStats, TableWriter, check_mask,
+    Applied, Backend, Catalog, Checkpoint, Checkpoints, Cursor, Description, Disk, Exec, JsonObject, Label,
+    Lookup, Mutation, Shards, TableHandle, TableMap, TableStats, TableWriter, check_mask,
 };
 
 use super::Client;
@@ -53,17 +53,12 @@ impl Backend for Client {
         self.call(|| self.data.probe(Kind::Prefetch, table, if is_useful { keys } else { &[] }, &mut []))
     }
 
-    fn list_keys(
-        &self,
-        table: &TableHandle,
-        from: ScanCursor,
-        keys: &mut Vec<u64>,
-    ) -> Result<Option<ScanCursor>> {
+    fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>> {
         let request = ControlRequest::List { table: table.name().into(), from };
         let fetch = || table.check_alive().and_then(|()| self.cluster.request(from.shard, &request));
         let page: KeyPage = self.call(fetch)?;
         keys.extend(page.keys);
-        let next_shard = self.cluster.shards().nth(from.shard + 1).map(ScanCursor::of_shard);
+        let next_shard = self.cluster.shards().nth(from.shard + 1).map(Cursor::of_shard);
         Ok(page.next.filter(|next| next.shard == from.shard).or(next_shard))
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
 use recore_common::{Error, Result, Status, bail, contain_panic, error, random, require};
-use recore_engine::{Backend, Mutation, RecordKind, ScanCursor};
+use recore_engine::{Backend, Cursor, Mutation, RecordKind};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
@@ -372,7 +372,7 @@ fn json(reply: impl Serialize) -> Result<Vec<u8>> {
     Ok(wire::to_json(&reply))
 }
 
-fn list_keys(shard: &Shard, name: &str, from: ScanCursor) -> Result<KeyPage> {
+fn list_keys(shard: &Shard, name: &str, from: Cursor) -> Result<KeyPage> {
     shard.check_consistent()?;
     let (table, mut page) = (shard.table(name)?, KeyPage { keys: Vec::new(), next: Some(from) });
     while let Some(from) = page.next.filter(|_| page.keys.len() < PAGE_KEYS) {

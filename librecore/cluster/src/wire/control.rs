@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use recore_engine::{
-    Catalog, Checkpoint, Description, Inherits, RecordKind, ScanCursor, Schema, Settings, is_default,
+    Catalog, Checkpoint, Cursor, Description, Inherits, RecordKind, Schema, Settings, is_default,
 };
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub enum ControlRequest {
     /// Returns a `KeyPage`.
     List {
         table: String,
-        from: ScanCursor,
+        from: Cursor,
     },
     /// Sets these tables' base learning rates.
     SetRates {
@@ -267,5 +267,5 @@ pub struct ShutdownSave {
 #[derive(Serialize, Deserialize)]
 pub struct KeyPage {
     pub keys: Vec<u64>,
-    pub next: Option<ScanCursor>,
+    pub next: Option<Cursor>,
 }

@@ -43,14 +43,9 @@ fn checksum(page: &Page, number: u32) -> u64 {
 
 impl Pages {
     pub fn new(on_disk: Option<Arc<Files>>, free_bytes: u64, charge: Charge) -> Self {
-        let scratch = on_disk.map(|files| Scratch {
-            files,
-            file: None,
-            len: 0,
-            written: 0,
-            held: BTreeMap::new(),
-            refused: 0,
-        });
+        let held = BTreeMap::new();
+        let scratch =
+            on_disk.map(|files| Scratch { files, file: None, len: 0, written: 0, held, refused: 0 });
         Self { in_memory: MappedVec::new(), scratch, free_bytes, charge }
     }
 

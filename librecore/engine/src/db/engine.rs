@@ -7,7 +7,7 @@ use recore_common::{Result, Workers, bail, error};
 use serde_json::{Value, json};
 
 use super::{Background, Committer, Db, Directory, DirectoryOptions, Options};
-use crate::backend::{Backend, Checkpoints, JsonObject, ScanCursor};
+use crate::backend::{Backend, Checkpoints, Cursor, JsonObject};
 use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
 use crate::ops::{mark_found, read_rows};
 use crate::resources::Resources;
@@ -117,19 +117,14 @@ impl Backend for Engine {
         self.background.prefetch(&self.db, table, keys)
     }
 
-    fn list_keys(
-        &self,
-        table: &TableHandle,
-        from: ScanCursor,
-        keys: &mut Vec<u64>,
-    ) -> Result<Option<ScanCursor>> {
+    fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>> {
         let order = Some(table.salt() as u16);
         if from.order.is_some() && from.order != order {
             bail!(Unavailable, "table {:?} was reopened during the scan; start again", table.name());
         }
         let (_call, data) = (self.db.begin_call(), Table::of(table).data()?);
         let end = data.read().unwrap().keys_from(from.at, keys)?;
-        Ok(end.map(|at| ScanCursor { at, order, ..from }))
+        Ok(end.map(|at| Cursor { at, order, ..from }))
     }
 
     fn check_writable(&self) -> Result<()> {

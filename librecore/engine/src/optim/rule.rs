@@ -189,15 +189,13 @@ impl Rule {
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
                 let [first, second, largest] = state.take(grad.len());
-                inlined!(
-                    map_columns([row, first, second, largest], grad),
-                    |[w, first, second, largest], g| {
-                        let first = first + rates.0 * (g - first);
-                        let second = second + rates.1 * (g * g - second);
-                        let largest = if second < largest { largest } else { second };
-                        [keep * w - step_size * (first / (largest.sqrt() + eps)), first, second, largest]
-                    }
-                );
+                let columns = [row, first, second, largest];
+                inlined!(map_columns(columns, grad), |[w, first, second, largest], g| {
+                    let first = first + rates.0 * (g - first);
+                    let second = second + rates.1 * (g * g - second);
+                    let largest = if second < largest { largest } else { second };
+                    [keep * w - step_size * (first / (largest.sqrt() + eps)), first, second, largest]
+                });
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: false } => {
                 let [first, second] = state.take(grad.len());

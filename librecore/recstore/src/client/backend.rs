@@ -6,8 +6,8 @@ use std::sync::{Arc, RwLock};
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use recore_common::{Error, Result, Status, Workers, error, require};
 use recore_engine::{
-    Applied, Backend, Checkpoints, Description, Exec, JsonObject, Lookup, Mutation, Optimizer, PARTITIONS,
-    ScanCursor, Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
+    Applied, Backend, Checkpoints, Cursor, Description, Exec, JsonObject, Lookup, Mutation, Optimizer,
+    PARTITIONS, Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -285,12 +285,7 @@ impl Backend for Client {
         Ok(())
     }
 
-    fn list_keys(
-        &self,
-        table: &TableHandle,
-        from: ScanCursor,
-        keys: &mut Vec<u64>,
-    ) -> Result<Option<ScanCursor>> {
+    fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>> {
         table.check_alive()?;
         let listing = self.row_store().list((!self.is_metadata(table)).then_some(table.width()), from)?;
         keys.extend(listing.keys);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use recore_common::Result;
-use recore_engine::{Backend, Optimizer, ScanCursor};
+use recore_engine::{Backend, Cursor, Optimizer};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -105,7 +105,7 @@ impl RowStore for Local {
         Ok(vec![self.ask(&*self.store_with_all()?, ExtRequest::Info)?])
     }
 
-    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<KeyPage> {
+    fn list(&self, width: Option<usize>, from: Cursor) -> Result<KeyPage> {
         self.ask(&*(self.get_store)()?, ExtRequest::ListKeys { width, from })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use recore_common::{Error, Result, Status, bail, require};
-use recore_engine::{Optimizer, ScanCursor};
+use recore_engine::{Cursor, Optimizer};
 use serde_json::{Value, json};
 
 use super::channel::ChannelOptions;
@@ -282,7 +282,7 @@ impl RowStore for Remote {
         self.with_session(|session| session.on_all(async |server| server.ask(ExtRequest::Info).await))
     }
 
-    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<KeyPage> {
+    fn list(&self, width: Option<usize>, from: Cursor) -> Result<KeyPage> {
         let (shard, mut within) = (from.shard, from);
         within.shard = 0;
         let ask = async |server: &Connection| server.ask(ExtRequest::ListKeys { width, from: within }).await;
@@ -294,7 +294,7 @@ impl RowStore for Remote {
         keys.retain(|&key| width.is_some() || key != PLACEMENT);
         next.iter_mut().for_each(|next| next.shard = shard);
         let has_more = width.is_some() && shard + 1 < sharding.servers.len();
-        Ok(KeyPage { keys, next: next.or(has_more.then(|| ScanCursor::of_shard(shard + 1))) })
+        Ok(KeyPage { keys, next: next.or(has_more.then(|| Cursor::of_shard(shard + 1))) })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use recore_common::{Error, Result, error};
-use recore_engine::{Backend, Optimizer, ScanCursor, TableHandle};
+use recore_engine::{Backend, Cursor, Optimizer, TableHandle};
 use serde_json::Value;
 
 use crate::protocol::extension::{ExtRequest, KeyPage, ShardInfo};
@@ -29,7 +29,7 @@ pub trait RowStore: Send + Sync {
     fn metadata(&self, ask: ExtRequest) -> Result<u64>;
     /// One for each shard.
     fn info(&self) -> Result<Vec<ShardInfo>>;
-    fn list(&self, width: Option<usize>, from: ScanCursor) -> Result<KeyPage>;
+    fn list(&self, width: Option<usize>, from: Cursor) -> Result<KeyPage>;
 
     /// The ordinary table that holds all the rows, if they all have that width and it is in this process.
     fn only_table(&self, _width: usize) -> Result<Option<LocalTable>> {

@@ -6,7 +6,7 @@ use std::pin::pin;
 use bytemuck::cast_slice;
 use futures_util::future::join_all;
 use recore_common::{Error, Result, Status, error, interrupt, require};
-use recore_engine::{Optimizer, ScanCursor};
+use recore_engine::{Cursor, Optimizer};
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
@@ -157,7 +157,7 @@ impl Connection {
             return Ok(None);
         }
         for width in self.ask::<ShardInfo>(ExtRequest::Info).await?.rows.into_keys() {
-            let (mut seen, mut position) = (0, Some(ScanCursor::default()));
+            let (mut seen, mut position) = (0, Some(Cursor::default()));
             while let Some(from) = position.filter(|_| seen < SAMPLED_KEYS) {
                 let KeyPage { keys, next } =
                     self.ask(ExtRequest::ListKeys { width: Some(width), from }).await?;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use recore_engine::{Optimizer, ScanCursor};
+use recore_engine::{Cursor, Optimizer};
 use serde::{Deserialize, Serialize};
 
 /// Metadata is 64-bit numbers that clients agree on, under keys of their own. Zero means none. As a row, a
@@ -20,7 +20,7 @@ pub enum ExtRequest {
     Info,
     /// Gives a `KeyPage` of the rows of that width, or with none, of the metadata.
     #[serde(rename = "list")]
-    ListKeys { width: Option<usize>, from: ScanCursor },
+    ListKeys { width: Option<usize>, from: Cursor },
     #[serde(rename = "note")]
     GetMetadata { key: u64 },
     /// Sets the number unless the key has one, and gives the one that it has then.
@@ -41,5 +41,5 @@ pub struct ShardInfo {
 #[derive(Default, Serialize, Deserialize)]
 pub struct KeyPage {
     pub keys: Vec<u64>,
-    pub next: Option<ScanCursor>,
+    pub next: Option<Cursor>,
 }

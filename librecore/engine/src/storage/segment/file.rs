@@ -34,15 +34,8 @@ impl Segment {
         files.reserve.entry_bytes.fetch_add(ENTRY_BYTES, Relaxed);
         files.retain((number, salt));
         let (files, is_sealed) = (files.clone(), is_sealed.into());
-        Arc::new(Self {
-            files,
-            number,
-            salt,
-            record_bytes,
-            records: 0.into(),
-            is_sealed,
-            reader: OnceLock::new(),
-        })
+        let (records, reader) = Default::default();
+        Arc::new(Self { files, number, salt, record_bytes, records, is_sealed, reader })
     }
 
     pub fn sealed(
