@@ -64,7 +64,7 @@ def test_a_prefetcher_takes_ids_on_the_gpu(stream, staleness):
     embedding = recore.torch.Embedding(4)
     batches = [IDS.cuda(), (IDS + 1).cuda()]
     for ids in recore.torch.Prefetcher(batches, {embedding: lambda ids: ids}, staleness=staleness):
-        rows = embedding._early[1][0] if staleness else embedding(ids).detach()
+        rows = embedding._prefetched[1][0] if staleness else embedding(ids).detach()
         assert torch.equal(rows.cpu().view(2, 3, 4), embedding(ids.cpu()))
 
 
