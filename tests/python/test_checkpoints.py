@@ -539,6 +539,14 @@ def test_a_checkpoint_saves_anew_what_was_in_files_that_have_gone(tmp_path, harm
         assert contents(store.table("t")) == {1: [2], 2: [2], 3: [2], 4: [1]}
 
 
+@pytest.mark.parametrize("name", ["lock", "reserve", "catalog.new", "catalog", "00000001.segment"])
+def test_a_new_store_overwrites_no_file_of_the_users(tmp_path, name):
+    (tmp_path / name).write_text("notes")
+    with pytest.raises(recore.Error, match="catalog" if name.endswith("segment") else name):
+        recore.open(tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "notes"}
+
+
 def test_a_missing_checkpoint_is_not_a_missing_store(tmp_path):
     with recore.open(tmp_path) as store:
         store.checkpoint()

@@ -13,5 +13,5 @@ pub use files::{Files, IoStats, LOCK_FILE, Numbered, SegmentId, batch_records, i
 pub use local::LocalDisk;
 pub use reads::Reads;
 pub use request::ReadRequest;
-pub use reserve::{Loan, Reserve, SpaceUse};
+pub use reserve::{Loan, RESERVE_FILE, Reserve, SpaceUse};
 pub use ring::Ring;

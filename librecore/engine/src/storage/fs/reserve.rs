@@ -12,7 +12,7 @@ use recore_common::Result;
 use super::{Disk, File, OpenMode};
 use crate::util::PAGE;
 
-const NAME: &str = "reserve";
+pub const RESERVE_FILE: &str = "reserve";
 
 /// Room for the metadata of one more checkpoint.
 const SLACK_BYTES: u64 = 64 << 10;
@@ -154,8 +154,8 @@ impl Reserve {
 
     fn open(&self) -> io::Result<Arc<dyn File>> {
         self.disk
-            .open(NAME, OpenMode::Amend { direct: false })
-            .or_else(|_| self.disk.open(NAME, OpenMode::Create))
+            .open(RESERVE_FILE, OpenMode::Amend { direct: false })
+            .or_else(|_| self.disk.open(RESERVE_FILE, OpenMode::Create))
     }
 
     fn resize(&self, state: &mut ReserveState) -> io::Result<()> {

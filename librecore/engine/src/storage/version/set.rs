@@ -8,7 +8,9 @@ use std::time::Duration;
 use recore_common::{Error, Result, Status, bail, error, require};
 
 use super::{Catalog, Checkpoint, Collector, Manifest, PinnedSegments, envelope};
-use crate::storage::{Disk, Files, LOCK_FILE, Lease, Lock, Numbered, OpenMode, SegmentMeta, SpaceUse};
+use crate::storage::{
+    Disk, Files, LOCK_FILE, Lease, Lock, Numbered, OpenMode, RESERVE_FILE, SegmentMeta, SpaceUse,
+};
 
 const CATALOG: &str = "catalog";
 const NEXT_CATALOG: &str = "catalog.new";
@@ -76,8 +78,8 @@ impl VersionSet {
     /// Also says whether the store was there.
     pub fn open_to_write(disk: Arc<dyn Disk>, create: bool) -> Result<(Self, bool)> {
         let files = Files::new(disk);
-        if find_catalog(&files)?.is_none() && !create {
-            return Err(no_store(&files));
+        if find_catalog(&files)?.is_none() {
+            if create { check_names_are_free(&files) } else { Err(no_store(&files)) }?;
         }
         files.disk.make().map_err(|cause| files.failed("make", "", cause))?;
         files
@@ -327,6 +329,20 @@ fn find_catalog(files: &Files) -> Result<Option<Catalog>> {
         |_| files.damaged(CATALOG, "is missing: the store is damaged, or is a copy that was not finished");
     let has_files = names.iter().any(|name| Numbered::parse(name).is_some());
     has_files.then(|| read_catalog(files).map_err(missing)).transpose()
+}
+
+/// A writer's first file is its empty lock, so without that, a file by one of a store's names is the user's.
+fn check_names_are_free(files: &Files) -> Result<()> {
+    let (names, path) = (files.names()?, files.disk.path().display());
+    let is_taken = |name: &&str| names.iter().any(|it| it == name);
+    let Some(name) = [LOCK_FILE, RESERVE_FILE, NEXT_CATALOG].into_iter().find(is_taken) else {
+        return Ok(());
+    };
+    let size = || files.disk.open(name, OpenMode::Read { direct: false })?.size();
+    if name != LOCK_FILE || size().map_err(|cause| files.failed("read", name, cause))? > 0 {
+        bail!(AlreadyExists, "a store in {path} would overwrite its file {name:?}; use a new directory");
+    }
+    Ok(())
 }
 
 fn read_catalog(files: &Files) -> Result<Catalog> {
