@@ -363,7 +363,7 @@ recore_status recore_table_configure(const struct recore_table *table,
 //   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
 //                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 //   "init"       taken while the table is empty and has none
-// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
+// `inherits` is whether the table uses the framework's optimizer. An offer that changes nothing is cheap.
 recore_status recore_table_offer(const struct recore_table *table,
                                  const char *offer,
                                  bool *inherits);
@@ -375,8 +375,8 @@ recore_status recore_table_lr(const struct recore_table *table, double *lr);
 recore_status recore_table_set_lr(const struct recore_table *table, double lr);
 
 // For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its
-// own scales it alike, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer: without it,
-// the call does nothing once recore_table_set_lr has ended the schedule.
+// own scales it by the same factor, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer:
+// without it, the call does nothing once recore_table_set_lr has ended the schedule.
 recore_status recore_table_schedule_lr(const struct recore_table *table,
                                        double lr,
                                        double unscaled,

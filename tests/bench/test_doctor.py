@@ -93,7 +93,7 @@ def test_it_names_each_node_and_metric_that_falls_short(run):
 def test_it_reads_what_bench_writes(run):
     Path("baseline").write_text(run("bench memory/all disk --json --size 4KiB --seconds 0.001")[0])
     Path("rules").write_text("* 0%")
-    assert run(f"{JUDGE} baseline") == ("Nothing falls short: 1 node, 5 metrics\n", "")
+    assert run(f"{JUDGE} baseline") == ("All pass: 1 node, 5 metrics\n", "")
     Path("rules").write_text("memory 0%\ndisk 5%")
     assert 'no figure for the rule "disk" on line 2' in run(f"{JUDGE} baseline", status=2)[1]
 

@@ -26,7 +26,7 @@ def labels(page, panel):
 
 def test_every_chart_is_drawn(show, trace):
     page = show(trace)
-    expect(page.locator("#overview h2")).to_have_text("No fault stands out")
+    expect(page.locator("#overview h2")).to_have_text("No problem found")
     assert [it.get_attribute("id") for it in page.locator("main section").all()] == PANELS
     for panel in PANELS:
         assert page.locator(f"#{panel} svg path").count() >= 4, panel
@@ -122,9 +122,7 @@ def test_the_policy_forbids_requests_and_other_scripts(browser, show, trace):
 
 def test_two_runs_stand_side_by_side(show, trace, tmp_path):
     page = show(Training(delay=2000).write(tmp_path / "slow.jsonl"), "--against", trace)
-    expect(page.locator("#overview h2")).to_have_text(
-        ["Shard 1 (10.0.0.2:7411) is slow", "No fault stands out"]
-    )
+    expect(page.locator("#overview h2")).to_have_text(["Shard 1 (10.0.0.2:7411) is slow", "No problem found"])
     assert column(page, "Run") == ["A", "B"] * 3
     assert 2.9 < float(column(page, "p50, A / B")[4][:-1]) < 3.2
     for panel in PANELS:

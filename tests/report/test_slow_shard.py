@@ -48,7 +48,7 @@ def test_the_page_names_the_slow_shard(show, tmp_path, slow, traces_servers, rem
 
 def test_a_healthy_run_gets_no_advice(show, tmp_path):
     page = show(*train(tmp_path, None, True)[0])
-    expect(page.locator(".advice h2")).to_have_text(["No fault stands out"])
+    expect(page.locator(".advice h2")).to_have_text(["No problem found"])
     expect(page.locator("#shard-time svg")).to_contain_text("in the server")
     expect(page.locator("#shard-keys svg")).to_contain_text("shard 1")
     expect(page.locator("#flame svg")).to_contain_text("tcp · shard 1")

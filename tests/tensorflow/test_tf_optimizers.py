@@ -199,7 +199,9 @@ FUSED = (
 
 @pytest.mark.parametrize("kind", [Custom, *(it for it in OTHERS if it.__name__ not in FUSED)])
 def test_any_other_optimizer_needs_a_rule_of_the_tables_own(kind):
-    with pytest.raises(recore.InvalidArgumentError, match=f"{kind.__name__} has no fused rule.*optimizer="):
+    with pytest.raises(
+        recore.InvalidArgumentError, match=f"{kind.__name__} has no fused version.*optimizer="
+    ):
         fit(build(rt.Embedding(SIZE, WIDTH), kind()))
     model = build(rt.Embedding(SIZE, WIDTH, optimizer=recore.SGD(0.1)), kind())
     fit(model)

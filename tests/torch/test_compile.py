@@ -8,6 +8,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused_with_a_remedy():
+    with pytest.raises(recore.InvalidArgumentError, match=r"use torch\.compile"):
+        torch.jit.script(torch.nn.Sequential(rt.Embedding(4)))
+
+
 def test_reads_see_the_updates_between_them(store):
     table = store.create_table("t", 1, recore.SGD(1))
 

@@ -251,7 +251,7 @@ class Signed(optim.SGD):
 @pytest.mark.parametrize("kind", [optim.Adafactor, optim.NAdam, optim.Adadelta, Signed])
 def test_a_kind_with_no_fused_rule_is_an_error(kind):
     model = tower(rt)
-    with pytest.raises(ValueError, match=f"{kind.__name__} has no fused rule.*optimizer="):
+    with pytest.raises(ValueError, match=f"{kind.__name__} has no fused version.*optimizer="):
         train(model, kind(model.parameters()))
     with pytest.raises(ValueError, match="dense_parameters"):
         optim.LBFGS(model.parameters())

@@ -289,5 +289,5 @@ def test_only_passes_that_fill_grad_reach_the_table():
 
 
 def test_a_group_cannot_set_the_tables_rule():
-    with pytest.raises(ValueError, match="weight_decay is part of a table's rule"):
+    with pytest.raises(ValueError, match="weight_decay is a setting of a table"):
         rt.Optimizer([{"params": rt.Embedding(1).parameters(), "weight_decay": 0.1}])

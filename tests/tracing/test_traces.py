@@ -190,7 +190,7 @@ def test_bad_settings_are_errors_and_no_other_file_is_lost(python, path):
     path.write_text(text := 'print({"kind":"process"})')
     os.mkfifo(unread := path.with_name("pipe"))
     for target, rate, words in [
-        (path, None, "some other file"),
+        (path, None, "is not a trace"),
         (path / "x", None, "Not a dir"),
         ("/dev/full", None, "No space"),
         (unread, None, "No such device"),

@@ -32,7 +32,7 @@ pub struct Plan {
     /// How long each case is timed
     #[arg(long, default_value = "0.5", value_parser = seconds)]
     pub(crate) seconds: Duration,
-    /// Of each array, region or file [default: 4 times the caches; 1GiB of disk; 1MiB for transports]
+    /// The size of each array, region or file [default: 4 times the caches; 1GiB of disk; 1MiB for transports]
     #[arg(long, value_parser = size)]
     pub(crate) size: Option<usize>,
     /// The rows in the store's table
@@ -45,7 +45,7 @@ pub struct Plan {
     /// The keys in a call to the store, and the blocks in a batch of copies
     #[arg(long, value_name = "N", default_value_t = 500, value_parser = within(1..=1 << 24))]
     pub(crate) batch: usize,
-    /// The most that a call or a batch of copies uses [default: the cores]
+    /// The most threads that a call or a batch of copies uses [default: the cores]
     #[arg(long, value_name = "N", value_parser = within(1..=1024))]
     threads: Option<usize>,
     /// Setting it ends the run, once its table has been dropped.

@@ -44,8 +44,8 @@ impl Doctor {
 fn print_checks(checks: &[Check]) -> Result<()> {
     let lines = checks.iter().flat_map(|Check { name, usable, detail, remedy }| {
         let found = [name.clone(), if *usable { "yes" } else { "no" }.into(), detail.clone()];
-        let mend = remedy.as_ref().map(|remedy| [String::new(), String::new(), format!("To mend: {remedy}")]);
-        [found].into_iter().chain(mend)
+        let fix = remedy.as_ref().map(|remedy| [String::new(), String::new(), format!("Fix: {remedy}")]);
+        [found].into_iter().chain(fix)
     });
     columns(["CHECK", "USABLE", "DETAIL"], lines)
 }
@@ -54,7 +54,7 @@ fn print_verdict(Verdict { nodes, metrics, shortfalls, warnings }: &Verdict) -> 
     warnings.iter().for_each(warn);
     if shortfalls.is_empty() {
         let (nodes, metrics) = (count(*nodes as u64, "node"), count(*metrics as u64, "metric"));
-        return say(format!("Nothing falls short: {nodes}, {metrics}"));
+        return say(format!("All pass: {nodes}, {metrics}"));
     }
     let line = |Shortfall { node, file, metric, value, baseline, unit, reason }: &Shortfall| {
         let value = value.map_or("-".into(), |value| figure(value, unit));

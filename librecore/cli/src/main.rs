@@ -25,7 +25,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Serves and looks after recore's stores of embedding tables.
+/// Serves and manages recore's stores of embedding tables.
 #[derive(Parser)]
 #[command(name = "recore", version)]
 enum Command {
@@ -35,7 +35,7 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Check every byte of a store's checkpoints
     Verify(verify::Verify),
-    /// Copy all that is sound in a damaged store to a new one, and list what was lost
+    /// Copy every intact row of a damaged store to a new one, and list what was lost
     Repair(repair::Repair),
     /// Free the disk space that no checkpoint needs
     Compact(compact::Compact),
@@ -51,7 +51,7 @@ enum Command {
     Report(report::Report),
     /// Measure this machine, and a store on it or on servers
     Bench(bench::Bench),
-    /// Say what this machine can use, or which nodes' results fall short
+    /// Say what this machine can use, or which nodes' results are below a baseline
     Doctor(doctor::Doctor),
 }
 

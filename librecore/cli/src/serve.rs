@@ -30,7 +30,7 @@ pub struct Serve {
     /// The memory budget for rows and index, such as 8GiB
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
-    /// The most that one call uses
+    /// The most threads that one call uses
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Keep this many of the newest checkpoints, besides the named ones. Shard 0's setting counts

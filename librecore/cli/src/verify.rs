@@ -39,7 +39,7 @@ impl Verify {
         }
         let Checked { checkpoints, segments, faults } = checked;
         let (checkpoints, path) = (count(checkpoints, "checkpoint"), self.store.path.display());
-        let found = count(faults.len() as u64, "fault");
+        let found = count(faults.len() as u64, "problem");
         ensure!(faults.is_empty(), "found {found} in {checkpoints} of {path}");
         say(format!("No damage in {checkpoints} and {}.", count(segments.len() as u64, "segment")))
     }

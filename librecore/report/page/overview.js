@@ -25,7 +25,7 @@ function overview(run) {
   return element(
     "section",
     {},
-    advice.length ? advice : run.groups.length > 0 && card("advice none", "No fault stands out"),
+    advice.length ? advice : run.groups.length > 0 && card("advice none", "No problem found"),
     element("div", {}, run.summary),
     element("dl", {}, figures.filter(Boolean).map(figure)),
     element("p", {}, badge(run), [source, ...run.notes].join(" ")),

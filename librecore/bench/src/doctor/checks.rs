@@ -67,9 +67,10 @@ fn huge_pages() -> Result<Check> {
     let got_one =
         recore_common::proc_field("/proc/self/smaps_rollup", "AnonHugePages:").is_some_and(|kib| kib != "0");
     Ok(match mode {
-        _ if got_one => {
-            Check::good(name, format!("the mode is {}, and a trial got them", mode.unwrap_or("unknown")))
-        }
+        _ if got_one => Check::good(
+            name,
+            format!("the mode is {}, and an allocation got them", mode.unwrap_or("unknown")),
+        ),
         None => Check::bad(name, "the kernel has none", "use a kernel with CONFIG_TRANSPARENT_HUGEPAGE"),
         Some("never") => {
             Check::bad(name, "the mode is never", format!("as root, echo madvise > {HUGE_PAGES}"))
@@ -85,7 +86,7 @@ fn huge_pages() -> Result<Check> {
         }
         Some(mode) => Check::bad(
             name,
-            format!("the mode is {mode}, but a trial got none"),
+            format!("the mode is {mode}, but an allocation got none"),
             "free some memory, and as root, echo 1 > /proc/sys/vm/compact_memory",
         ),
     })

@@ -20,7 +20,7 @@ const READINGS: [(&str, &str, &[&str]); 11] = [
     ("rows", "Rows, by where they are.", &["table", "tier"]),
     ("table_bytes", "What rows take, with their state, and in memory with the index.", &["table", "tier"]),
     ("budget_bytes", "The memory budget.", &[]),
-    ("disk_bytes", "The size of the files, with checkpoints and waste.", &[]),
+    ("disk_bytes", "The size of the files, with checkpoints and dead records.", &[]),
     ("checkpoint_age_seconds", "The time since the checkpoint that it would open at.", &[]),
     ("background_failing", "Whether the last attempt to compact failed.", &[]),
     ("found_keys_total", "With a budget: keys that calls found, by where their rows were.", &["tier"]),

@@ -36,7 +36,7 @@ impl TraceFile {
         if !first.is_empty()
             && !serde_json::from_slice(&first).is_ok_and(|line: Value| line["kind"] == "process")
         {
-            return Err(io::Error::other("it is some other file, which would be lost"));
+            return Err(io::Error::other("it exists and is not a trace"));
         }
         if is_only_user {
             trace.file.set_len(0)?;

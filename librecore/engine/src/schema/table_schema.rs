@@ -149,8 +149,8 @@ impl Schema {
             if offer.again {
                 require!(
                     optimizer.is_same_kind(&self.settings.optimizer),
-                    "table {name:?} now follows another kind of optimizer, from another client or a rollback; \
-                     give all its clients the same kind, or give it a rule of its own"
+                    "table {name:?} now uses another kind of optimizer, from another client or a rollback; \
+                     give all its clients the same kind, or give it its own optimizer"
                 );
                 *optimizer.lr_mut() = self.settings.optimizer.lr();
             } else if self.inherits.lr {

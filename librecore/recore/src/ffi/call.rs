@@ -52,8 +52,8 @@ fn add(call: Out<recore_call>, part: impl FnOnce() -> Result<TableArgs>) -> Stat
 }
 
 /// Changes the last part.
-fn set(call: Out<recore_call>, change: impl FnOnce(&mut TableArgs) -> Result<()>) -> Status {
-    guard(|| change(call.get()?.lock().unwrap().last()?))
+fn set<T>(call: Out<recore_call>, change: impl FnOnce(&mut TableArgs) -> Result<T>) -> Status {
+    guard(|| change(call.get()?.lock().unwrap().last()?).map(drop))
 }
 
 fn set_on_read(call: Out<recore_call>, change: impl FnOnce(&mut TableArgs) -> Result<()>) -> Status {
@@ -156,20 +156,14 @@ pub extern "C" fn recore_call_set_weights(
 /// Names a key that reads as zeros, is never written or trained, and does not count in a mean.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_call_set_padding(call: Out<recore_call>, key: u64) -> Status {
-    set(call, |part| {
-        part.padding = Some(key);
-        Ok(())
-    })
+    set(call, |part| Ok(part.padding.replace(key)))
 }
 
 /// Says that the part's rows or gradients start `stride` floats apart, as columns of a wider array do.
 /// Its length need only reach the end of the last row. Parts may fill one another's gaps.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_call_set_stride(call: Out<recore_call>, stride: usize) -> Status {
-    set(call, |part| {
-        part.stride = Some(stride);
-        Ok(())
-    })
+    set(call, |part| Ok(part.stride.replace(stride)))
 }
 
 /// Makes a read give zeros for a key that has no row, in place of its initial row.

@@ -67,7 +67,7 @@ pub extern "C" fn recore_table_configure(table: In<recore_table>, settings: In<c
 ///   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
 ///                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 ///   "init"       taken while the table is empty and has none
-/// `inherits` is whether the table takes its optimizer in this way. An offer that changes nothing is cheap.
+/// `inherits` is whether the table uses the framework's optimizer. An offer that changes nothing is cheap.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_offer(
     table: In<recore_table>,
@@ -93,8 +93,8 @@ pub extern "C" fn recore_table_set_lr(table: In<recore_table>, lr: f64) -> Statu
 }
 
 /// For a framework whose schedule has taken an optimizer's rate from `unscaled` to `lr`. A table with a rate of its
-/// own scales it alike, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer: without it,
-/// the call does nothing once recore_table_set_lr has ended the schedule.
+/// own scales it by the same factor, and any other uses `lr`. The base rate stays. Pass `starts` for a new optimizer:
+/// without it, the call does nothing once recore_table_set_lr has ended the schedule.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_schedule_lr(
     table: In<recore_table>,

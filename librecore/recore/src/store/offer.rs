@@ -32,7 +32,7 @@ fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offe
     let (name, last) = (table.name(), table.last_recorded_step().filter(|last| last.id == step.id));
     offer.again = last.is_some();
     let Some(rule) = &mut offer.optimizer else {
-        bail!(InvalidArgument, "table {name:?} has no rule of its own, and its optimizer has none for it");
+        bail!(InvalidArgument, "table {name:?} needs its own optimizer: this one has no fused version");
     };
     if !rule.has_state() {
         return Ok(());
@@ -40,7 +40,7 @@ fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offe
     require!(
         offer.again || step.number == 0 || !table.has_recorded(step.id),
         "two optimizers take turns to step table {name:?}, which holds the state of only one; leave it out of \
-         the other, or give its layer a rule of its own with optimizer="
+         the other, or give its layer its own with optimizer="
     );
     let is_next = last.is_some_and(|last| step.number.checked_sub(1) == Some(last.number));
     let mut offset = None;

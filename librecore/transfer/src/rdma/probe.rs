@@ -56,7 +56,7 @@ impl Probe {
         let mut pages = Vec::new();
         self.buffer.append_to(&mut pages, BYTES..(1 + pairs.len()) * BYTES);
         if pages != page_of(word).repeat(pairs.len()) {
-            bail!(Device, "a trial read brought the wrong bytes");
+            bail!(Device, "a test read brought the wrong bytes");
         }
         Ok(())
     }
@@ -72,7 +72,7 @@ fn next_completion(completions: &CompletionQueue, mut pause: impl FnMut() -> boo
             return Ok(*completion);
         }
         if !pause() {
-            bail!(Deadline, "a trial read got no answer in time");
+            bail!(Deadline, "a test read got no answer in time");
         }
     }
 }

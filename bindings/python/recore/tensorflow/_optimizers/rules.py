@@ -166,7 +166,7 @@ def encoded_rule(optimizer: Any, weight: Any) -> str:
 
 
 def no_rule(optimizer: Any, weight: Any) -> recore.InvalidArgumentError:
-    name = type(optimizer).__name__
+    name, label = type(optimizer).__name__, getattr(weight, "path", weight.name)
     is_plain = any(name == it.__name__ for it in (*_KINDS, keras.optimizers.AdamW))
     remedy = (
         "Make all its settings but the rate numbers"
@@ -174,6 +174,6 @@ def no_rule(optimizer: Any, weight: Any) -> recore.InvalidArgumentError:
         else "Use SGD, Adagrad, Adam, AdamW, RMSprop or Ftrl"
     )
     return recore.InvalidArgumentError(
-        f"{'this ' if is_plain else ''}{name} has no fused rule for {getattr(weight, 'path', weight.name)}. "
-        f"{remedy}, or give the layer a rule of its own, such as optimizer=recore.Adam(lr=0.01)"
+        f"{'this ' if is_plain else ''}{name} has no fused version for {label}. {remedy}, "
+        "or give the layer its own optimizer, such as optimizer=recore.Adam(lr=0.01)"
     )

@@ -196,6 +196,9 @@ class LookupModule(nn.Module, ABC):
     #: A lookup that a `Prefetcher` made, with its rows.
     _prefetched: tuple[Read | Pool, list[Tensor]] | None = None
 
+    def __prepare_scriptable__(self) -> None:
+        raise recore.InvalidArgumentError("TorchScript cannot compile a table's layer; use torch.compile")
+
     @abstractmethod
     def _lookup(self, *inputs: Any, **named: Any) -> Read | Pool:
         """The lookup that `forward` makes for these inputs."""

@@ -77,7 +77,7 @@ class Optimizer(TableOptimizer):
         group = _tables_only(param_group)
         if fixed := [name for name in _TABLE_SETTINGS if group.get(name)]:
             raise recore.InvalidArgumentError(
-                f"a group sets only lr; {fixed[0]} is part of a table's rule, so give it to optimizer="
+                f"a group sets only lr; {fixed[0]} is a setting of a table, so give it to optimizer="
             )
         has_lr = group.get("lr", self.defaults["lr"]) is not None
         if not has_lr:

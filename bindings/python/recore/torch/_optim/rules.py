@@ -85,8 +85,8 @@ def offer(
 
 def no_rule(state: TableState, optimizer: torch.optim.Optimizer) -> recore.InvalidArgumentError:
     return recore.InvalidArgumentError(
-        f"{type(optimizer).__name__} has no fused rule for table {state.table.name!r}. Use SGD, Adagrad, "
-        "Adam, AdamW, SparseAdam, RMSprop or RowWiseAdagrad for it, or give its layer a rule of its own, "
+        f"{type(optimizer).__name__} has no fused version for table {state.table.name!r}. Use SGD, Adagrad, "
+        "Adam, AdamW, SparseAdam, RMSprop or RowWiseAdagrad for it, or give its layer its own optimizer, "
         "such as optimizer=recore.Adam(lr=0.01)"
     )
 

@@ -271,7 +271,7 @@ def _fused_rule(table: str, weight: Tensor, fused_params: dict[str, Any] | None)
     unmatched += ["weight_decay"] if decay and kind != "adam" else []
     if kind not in rules or unmatched:
         raise recore.InvalidArgumentError(
-            f"no rule does for table {table!r} what FBGEMM does with {unmatched[0] if unmatched else kind}; "
+            f"no optimizer for table {table!r} matches FBGEMM's {unmatched[0] if unmatched else kind}; "
             "give the sharder one, such as optimizer=recore.RowWiseAdagrad(lr=0.01)"
         )
     return rules[kind]

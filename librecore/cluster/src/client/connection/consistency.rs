@@ -184,8 +184,8 @@ impl Consistency {
         bail!(
             LostUpdates,
             "another client has rolled the store back to {target}, which undid this client's changes since then. \
-             This call changed nothing, and any gathered gradients are dropped. Put the rest of the model back \
-             to match, or call again to go on from the rows as they are"
+             This call changed nothing, and any accumulated gradients are dropped. Restore the dense weights \
+             to match, or call again to continue from the rows as they are"
         )
     }
 

@@ -253,7 +253,7 @@ impl Files {
 
     pub fn damaged(&self, name: &str, fault: impl Display) -> Error {
         let path = self.disk.path().join(name);
-        error!(Damaged, "{} {fault}; `recore repair` recovers all that is sound", path.display())
+        error!(Damaged, "{} {fault}; `recore repair` recovers every intact row", path.display())
     }
 
     /// `verb` is what could not be done to the file, or with an empty name, to the directory.

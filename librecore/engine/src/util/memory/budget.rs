@@ -54,7 +54,7 @@ impl Charge {
         self.budget.used.fetch_update(Relaxed, Relaxed, grow).map_err(|used| {
             error!(
                 OutOfMemory,
-                "the new rows need {more} bytes, but {used} of the store's budget of {limit} are taken; \
+                "the new rows need {more} bytes, beyond the store's budget of {limit} ({used} in use); \
                  raise `memory`, give the store a `path` to keep cold rows in, or delete rows"
             )
         })?;
