@@ -73,7 +73,7 @@ def test_rows_that_were_looked_up_early_are_used(stream):
     stream.synchronize()
     for ids in recore.torch.Prefetcher(batches, {embedding: lambda ids: ids}, staleness=1):
         rows = embedding(ids)
-        assert embedding._early is None and torch.equal(rows.cpu(), embedding(ids.cpu()))
+        assert embedding._prefetched is None and torch.equal(rows.cpu(), embedding(ids.cpu()))
 
 
 def test_a_lookup_does_not_wait_for_other_streams():
