@@ -1,6 +1,7 @@
 //! Calls and futures, which keep alive the arrays that the library points into.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use numpy::PyUntypedArrayMethods;
 use pyo3::exceptions::PyValueError;
@@ -25,6 +26,8 @@ pub struct Call {
     handle: *mut sys::recore_call,
     /// Its arrays and tables. They outlive the handle, so freeing that never saves a store, and can keep the GIL.
     owners: Mutex<Vec<Py<PyAny>>>,
+    /// Only a read has outputs, and so needs footprints.
+    is_read: AtomicBool,
     footprints: Mutex<Vec<Footprint>>,
 }
 
@@ -40,11 +43,12 @@ impl Call {
     }
 
     fn own<T>(&self, array: Array, view: &View<T>, access: Access) {
-        let (rows, stride) = view.stride.map_or((1, view.len), |stride| (array.shape()[0], stride));
-        let (row_bytes, stride) = (array.len() / rows * size_of::<T>(), stride * size_of::<T>());
-        let footprint =
-            Footprint { start: view.start.addr(), rows, row_bytes, stride, is_written: access == Write };
-        self.footprints.lock().unwrap().extend((row_bytes > 0).then_some(footprint));
+        if self.is_read.load(Relaxed) && !array.is_empty() {
+            let (rows, stride) = view.stride.map_or((1, view.len), |stride| (array.shape()[0], stride));
+            let (row_bytes, stride) = (array.len() / rows * size_of::<T>(), stride * size_of::<T>());
+            let (start, is_written) = (view.start.addr(), access == Write);
+            self.footprints.lock().unwrap().push(Footprint { start, rows, row_bytes, stride, is_written });
+        }
         self.owners.lock().unwrap().push(array.into_any().unbind());
     }
 
@@ -62,10 +66,11 @@ impl Call {
         // There is room for one pooled part.
         let (mut handle, owners) = (std::ptr::null_mut(), Mutex::new(Vec::with_capacity(8)));
         record!(py, recore_call_new(&mut handle))?;
-        Ok(Self { handle, owners, footprints: Mutex::default() })
+        Ok(Self { handle, owners, is_read: false.into(), footprints: Mutex::default() })
     }
 
     fn add(&self, py: Python, kind: &str, table: Py<Table>, keys: Array, matrix: Array) -> PyResult<()> {
+        self.is_read.store(kind == "read", Relaxed);
         let ((keys, count), call, handle) = (self.keep(keys, Read)?, self.handle, table.get().0);
         let access = if kind == "read" { Write } else { Read };
         let view @ View { start, len, stride } = rows(&matrix, access)?;

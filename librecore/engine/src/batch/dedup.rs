@@ -26,15 +26,12 @@ impl Dedup {
     /// Of runs with `count` occurrences in all, at most `MAX_KEYS`. Those that are `None` are numbered, but left out.
     fn new(runs: impl Iterator<Item: Iterator<Item = Option<u64>>>, count: usize, salt: u64) -> Result<Self> {
         // Sparse for a small call, where a mispredicted branch costs more than the memory does.
-        let places = (count
-            * if count <= 1024 {
-                8
-            } else if count < 8192 {
-                4
-            } else {
-                2
-            })
-        .next_power_of_two();
+        let places = match count {
+            ..=1024 => 8 * count,
+            1025..8192 => 4 * count,
+            _ => 2 * count,
+        };
+        let places = places.next_power_of_two();
         let (mut numbers, mut next) = (try_filled(NONE, places)?, try_filled(NONE, count)?);
         let (mut keys, mut ends, mut at) = (try_with_capacity(count)?, try_with_capacity::<Ends>(count)?, 0);
         for run in runs {

@@ -131,7 +131,7 @@ impl RadixPartitions {
     fn sort(&self, part: usize, keys: &Keys, range: Range<usize>, scale: f32) -> Result<SortedChunk> {
         let span = keys.keys_of(range.clone());
         let mut partitions = try_with_capacity(span.len())?;
-        let mut ends = vec![0u32; self.numbers().len()];
+        let mut ends = try_filled(0u32, self.numbers().len())?;
         let padding = keys.padding;
         let is_real = move |key: u64| padding != Some(key);
         partitions.extend(keys.ids[span.clone()].iter().map(|&key| {

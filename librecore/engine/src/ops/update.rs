@@ -7,24 +7,25 @@ use crate::batch::{Coalesced, Exec, RadixPartitions, Step, TableHandle};
 use crate::index::{BLOCK, BURST};
 use crate::optim::{Rule, apply_clipped, safe_gradient};
 use crate::table::{Evictor, PreparedWrite, Table};
-use crate::util::{DType, Floats, Format, RacyFloats, Rounding, add_scaled, largest_magnitude, mix};
+use crate::util::{
+    DType, Floats, Format, RacyFloats, Rounding, add_scaled, largest_magnitude, mix, try_filled,
+};
 
 pub fn take_steps(exec: &Exec, evictor: &Evictor, steps: Vec<Step>) -> Result<()> {
-    let (mut taken, mut kept, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
-    for (partitions, step) in Step::partition(exec, &steps)?.into_iter().zip(&steps) {
+    let (mut taken, mut skipped) = (Vec::with_capacity(steps.len()), Vec::new());
+    for step in steps {
         if !step.batches.is_empty() {
             step.table.check_trainable()?;
         }
         if step.table.accepts_step(step.is_finite(exec)?)? {
             taken.push(step);
-            kept.push(partitions);
         } else {
             step.table.check_alive()?;
             skipped.push(step.table);
         }
     }
     let tables: Vec<_> = taken.iter().map(|step| Table::of(step.table)).collect();
-    modify_rows(evictor, true, &tables, kept, |partitions, writes| {
+    modify_rows(evictor, true, &tables, Step::partition(exec, &taken)?, |partitions, writes| {
         skipped.iter().for_each(|table| table.skip_step());
         let updaters: Vec<_> = taken.iter().map(|step| RowUpdater::new(step.table, step.lr)).collect();
         let results = RadixPartitions::map(exec, partitions, |at, number| {
@@ -86,8 +87,8 @@ impl<'a> RowUpdater<'a> {
         let (mut writer, initializer, optimizer) =
             (write.writer(), table.initializer(), table.settings().optimizer);
         let (kernels, state_width) = (format.kernels, write.layout().state_width);
-        let (mut scratch, mut cell) =
-            (vec![0.0; 2 * width + state_width], vec![0; if is_narrow { format.bytes() } else { 0 }]);
+        let mut scratch = try_filled(0.0, 2 * width + state_width).map_err(Error::part_way)?;
+        let mut cell = vec![0; if is_narrow { format.bytes() } else { 0 }];
         let mut squares = vec![0.0; if rule.needs_squares() { width } else { 0 }];
         let (sum, rest) = scratch.split_at_mut(width);
         let (widened, fresh_state) = rest.split_at_mut(width);

@@ -95,6 +95,9 @@ impl TableData {
 
 /// Runs `body` with the read lock of each of the tables, in the order given.
 pub fn with_read_locks<R>(all: &[SharedData], body: impl FnOnce(&[&TableData]) -> R) -> R {
+    if let [only] = all {
+        return body(&[&only.read().unwrap()]);
+    }
     // Once each and in one order, since a reader waits behind a writer that is waiting.
     let mut distinct: Vec<&SharedData> = all.iter().collect();
     distinct.sort_unstable_by_key(|data| Arc::as_ptr(data));

@@ -34,12 +34,11 @@ impl Column {
     /// Maps cells `0..cells`.
     pub fn grow_to(&self, cells: u64) -> Result<()> {
         assert!(cells <= 1 << 32);
-        let mut chunks = self.chunks.lock().unwrap();
-        loop {
-            let end = self.first_chunk() << chunks.len();
-            let start = if chunks.is_empty() { 0 } else { end / 2 };
-            if start >= cells || self.cell_bytes == 0 {
-                return Ok(());
+        while self.mapped.load(Acquire) < cells && self.cell_bytes > 0 {
+            let mut chunks = self.chunks.lock().unwrap();
+            let (start, end) = (self.mapped.load(Relaxed), self.first_chunk() << chunks.len());
+            if start >= cells {
+                break;
             }
             let chunk = Mapping::new((end - start) as usize * self.cell_bytes, start > 0)?;
             let origin = chunk.start().wrapping_sub(start as usize * self.cell_bytes);
@@ -49,6 +48,7 @@ impl Column {
             chunks.push(chunk);
             self.mapped.store(end, Release);
         }
+        Ok(())
     }
 
     /// The cell after the last that lies in one piece with this one.
