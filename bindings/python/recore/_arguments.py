@@ -93,17 +93,15 @@ def signed_key(value: Any, what: str) -> int:
 def _integers(what: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.ndim != 1:
         raise InvalidArgumentError(f"{what} must have one dimension; got shape {array.shape}")
-    if array.dtype.kind not in "iu" and array.size:
+    if (kind := array.dtype.kind) not in "iu" and array.size:
         raise InvalidArgumentError(f"{what} must be integers; got {array.dtype}")
-    return _packed(array, _UINT64 if array.dtype.kind == "u" else _INT64)
+    return _packed(array, _UINT64 if kind == "u" else _INT64)
 
 
 def keys(value: ArrayLike) -> NDArray[Any]:
     array = _array("keys", value)
     # NumPy makes floats or objects of a list that holds both negative keys and those past 2^63.
-    if array.ndim == 1 and (
-        array.dtype.kind == "O" or (array.dtype.kind == "f" and not hasattr(value, "dtype"))
-    ):
+    if array.dtype.kind in ("O" if hasattr(value, "dtype") else "Of") and array.ndim == 1:
         array = np.array([key(item) for item in value], np.uint64)
     return _integers("keys", array)
 
