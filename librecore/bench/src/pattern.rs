@@ -1,9 +1,8 @@
 //! Choosing cases and metrics by name.
 
-use std::fmt;
-
 /// The first parts of names, between slashes. A part that ends with `*` stands for all that begin like it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Display)]
+#[display("{_0:?}")]
 pub struct Pattern(String);
 
 impl Pattern {
@@ -21,12 +20,6 @@ impl Pattern {
 impl From<&str> for Pattern {
     fn from(text: &str) -> Self {
         Self(text.trim_end_matches('/').into())
-    }
-}
-
-impl fmt::Display for Pattern {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{:?}", self.0)
     }
 }
 

@@ -8,9 +8,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 /// Arguments that do not go together, in a way that clap cannot see. The exit status is then 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub &'static str);
+#[derive(Debug, derive_more::Display, derive_more::Error)]
+pub struct Usage(#[error(not(source))] pub &'static str);
 
 /// Without SIGHUP if that is ignored, as it is under `nohup`.
 pub fn ending_signals() -> impl Iterator<Item = i32> {

@@ -9,8 +9,8 @@ use crate::status::Status;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// On the wire it is an object with one field: `{"not_found": "..."}`.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display, derive_more::Error)]
+#[display("{message}")]
 pub struct Error {
     /// What callers decide by. It is never `Ok`.
     pub status: Status,

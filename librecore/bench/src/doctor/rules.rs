@@ -1,11 +1,11 @@
 //! Rules: a line each, with a pattern of metrics and how much worse than the baseline they may be.
 
-use std::fmt;
-
 use recore_common::{Result, error, require};
 
 use crate::pattern::Pattern;
 
+#[derive(derive_more::Display)]
+#[display("{pattern} on line {line}")]
 pub struct Rule {
     line: usize,
     pub pattern: Pattern,
@@ -35,12 +35,6 @@ impl Rule {
         let (pattern, tolerance) = text.split_once(char::is_whitespace)?;
         let tolerance: f64 = tolerance.strip_suffix('%')?.trim().parse().ok()?;
         (tolerance >= 0.0 && tolerance.is_finite()).then(|| Self { line, pattern: pattern.into(), tolerance })
-    }
-}
-
-impl fmt::Display for Rule {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} on line {}", self.pattern, self.line)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The process's GPUs: opening one by name, and telling its memory from the host's.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
@@ -16,6 +16,8 @@ use crate::copier::Stream;
 use crate::request::AddressRange;
 
 /// One GPU. Once opened, it lasts as long as the process.
+#[derive(derive_more::Display)]
+#[display("{vendor}:{ordinal}")]
 pub struct Device {
     vendor: &'static str,
     pub(super) ordinal: usize,
@@ -150,12 +152,6 @@ impl Device {
         let (file, offset) = self.driver.export_dmabuf(address..address + bytes)?;
         _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
         Ok((file, offset))
-    }
-}
-
-impl Display for Device {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}:{}", self.vendor, self.ordinal)
     }
 }
 

@@ -1,6 +1,5 @@
 //! A table whose rows are in this process.
 
-use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use arc_swap::ArcSwapOption;
@@ -19,18 +18,11 @@ struct Attachment {
 }
 
 /// A handle, with its rows. Its locks are taken in the order: pending gradients, retention, data.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Deref)]
 pub struct Table<'a> {
+    #[deref(forward)]
     handle: &'a TableHandle,
     attachment: &'a Attachment,
-}
-
-impl Deref for Table<'_> {
-    type Target = TableHandle;
-
-    fn deref(&self) -> &TableHandle {
-        self.handle
-    }
 }
 
 impl<'a> Table<'a> {

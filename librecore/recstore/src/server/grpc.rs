@@ -104,15 +104,11 @@ async fn answer(
     Ok(response.map(|body| Body::new(body.map_frame(hold))))
 }
 
+#[derive(derive_more::AsRef)]
 struct Charged {
+    #[as_ref([u8])]
     bytes: Bytes,
     _charge: Arc<Charge>,
-}
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 /// Memory is taken only as bytes come, whatever length they claim.

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Condvar, Mutex};
@@ -120,6 +119,7 @@ impl Region {
 }
 
 /// While one exists, its region's memory is valid.
+#[derive(derive_more::Deref)]
 pub struct RegionGuard(Arc<Region>);
 
 impl RegionGuard {
@@ -146,14 +146,6 @@ impl RegionGuard {
         }
         fence(SeqCst);
         remote.check_open()
-    }
-}
-
-impl Deref for RegionGuard {
-    type Target = Arc<Region>;
-
-    fn deref(&self) -> &Arc<Region> {
-        &self.0
     }
 }
 

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -86,7 +85,9 @@ fn check_range(address: usize, len: usize) -> Result<()> {
 }
 
 /// A region, as the program that registered it holds it. Dropping it closes the region.
+#[derive(derive_more::Deref)]
 pub struct OwnedRegion {
+    #[deref]
     region: Arc<Region>,
     regions: Arc<RegionTable>,
     closing: Mutex<()>,
@@ -112,14 +113,6 @@ impl OwnedRegion {
 
     pub(crate) fn is_of(&self, regions: &Arc<RegionTable>) -> bool {
         Arc::ptr_eq(&self.regions, regions)
-    }
-}
-
-impl Deref for OwnedRegion {
-    type Target = Arc<Region>;
-
-    fn deref(&self) -> &Arc<Region> {
-        &self.region
     }
 }
 
