@@ -40,7 +40,7 @@ fn reconcile(store: &dyn Backend, table: &TableHandle, step: OptimizerStep, offe
     require!(
         offer.again || step.number == 0 || !table.has_recorded(step.id),
         "two optimizers take turns to step table {name:?}, which holds the state of only one; leave it out of \
-         the other, or give its layer its own with optimizer="
+         the other, or give its layer its own optimizer="
     );
     let is_next = last.is_some_and(|last| step.number.checked_sub(1) == Some(last.number));
     let mut offset = None;

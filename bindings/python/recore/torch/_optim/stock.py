@@ -143,7 +143,7 @@ def _prepare(optimizer: Optimizer, group: Group, state: TableState) -> None:
     if is_stateful and state in stepped and owner not in (None, optimizer) and rules.offer(state, None):
         raise recore.InvalidArgumentError(
             f"two optimizers take turns to step table {state.table.name!r}, which holds the state of only "
-            "one; leave it out of the other, or give its layer its own with optimizer="
+            "one; leave it out of the other, or give its layer its own optimizer="
         )
     is_new = is_stateful and not param_state.get("step") and state.last_optimizer is not None
     # Other clients of servers may be training it, each with an optimizer of its own.
