@@ -227,7 +227,8 @@ recore_status recore_store_stats(const struct recore_store *store, char **json);
 
 // Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
 // {"optimizer": {"kind": "adam", "lr": 0.01}, "init": {"kind": "uniform", "low": -0.1, "high": 0.1}}
-// The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows" and "evict".
+// The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows", "evict" and
+// "dense_keys".
 // A table that is given no optimizer or initializer takes a framework's: see recore_table_offer.
 // With `exist_ok`, a table of that name and width is returned if it has these settings, or was made with them.
 recore_status recore_store_create_table(const struct recore_store *store,
@@ -341,6 +342,7 @@ recore_status recore_table_settings(const struct recore_table *table, char **jso
 // Gives a JSON object, to be freed with recore_text_free:
 //   "base_lr"          the rate without any schedule
 //   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
+//   "dense_keys"       as it was last given, or 0
 //   "optimizer_steps"  the steps since its optimizer state last started afresh
 //   "identity"         a number that tells it from a table of its name that was made with other settings
 //   "client"           on servers, a number that tells this client from the others
@@ -363,6 +365,7 @@ recore_status recore_table_configure(const struct recore_table *table,
 //   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
 //                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 //   "init"       taken while the table is empty and has none
+//   "dense_keys" a layer's size; taken if it is more than the table's
 // `inherits` is whether the table uses the framework's optimizer. An offer that changes nothing is cheap.
 recore_status recore_table_offer(const struct recore_table *table,
                                  const char *offer,

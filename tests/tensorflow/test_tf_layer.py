@@ -349,3 +349,8 @@ def test_new_tables_differ_unless_keras_is_seeded():
 def test_bad_input_is_refused(call, cause):
     with pytest.raises((recore.InvalidArgumentError, tf.errors.InvalidArgumentError), match=cause):
         call()
+
+
+def test_input_dim_makes_the_ids_dense():
+    assert rt.Embedding(1000, 4).table.dense_keys == 1000
+    assert rt.Embedding(4).table.dense_keys is None

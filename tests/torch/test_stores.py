@@ -313,3 +313,11 @@ def test_prefetching_past_the_budget_never_moves_a_gradient_to_another_key(tmp_p
     assert in_memory < 256
     expected = torch.from_numpy(rows_of(torch.cat(batches), width)) / 8
     assert torch.equal(results[0], expected) and torch.equal(results[1], expected)
+
+
+def test_a_layers_size_makes_its_ids_dense_also_in_a_copy():
+    layer = rt.Embedding.from_pretrained(torch.randn(20_000, 16))
+    for it in (layer, copy.deepcopy(layer)):
+        assert it.table.dense_keys == 20_000
+        assert it.table.stats()["bytes"] < 20_000 * (4 * 16 + 2)
+    assert rt.Embedding(16).table.dense_keys is None

@@ -46,6 +46,12 @@ def offer_init(table: Table, init: Init, what: str = "init") -> None:
     table._native.offer(to_json(what, {"init": encode("init", init, Init)}))
 
 
+def offer_size(table: Table, size: int | None) -> None:
+    """A layer's size is a hint that the ids below it are dense."""
+    if size and size > (table.dense_keys or 0) and not is_read_only(table.store):
+        table._native.offer(to_json("the size", {"dense_keys": size}))
+
+
 def needs_seed(init: Init | None) -> bool:
     return getattr(init, "seed", 0) is None
 

@@ -213,9 +213,12 @@ def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
 
 
 def encode_settings(settings: Mapping[str, Any]) -> str:
-    """The JSON for some of a table's settings, and perhaps its `lr`."""
+    """The JSON for some of a table's settings, and perhaps its `lr` and `dense_keys`."""
     encoders: dict[str, Callable[[Any], Any]] = {name: it.encode for name, it in SETTINGS.items()}
     encoders["lr"] = partial(arguments.number, "lr")
+    encoders["dense_keys"] = lambda it: (
+        it if it is None else arguments.integer("dense_keys", it, 0, 2**63 - 1)
+    )
     if unknown := [name for name in settings if name not in encoders]:
         raise InvalidArgumentError(f"a table has no setting {unknown[0]!r}; it has {', '.join(encoders)}")
     return to_json("settings", {name: encoders[name](value) for name, value in settings.items()})

@@ -79,6 +79,7 @@ class Store:
         init: Init | None = None,
         *positional: Any,
         exist_ok: bool = False,
+        dense_keys: int | None = None,
         **settings: Any,
     ) -> Table:
         """Makes an empty table, which grows as keys are written or trained.
@@ -89,6 +90,8 @@ class Store:
                 to get the table while it is empty, and until then `Zeros()`.
             exist_ok: Return the table of that name, if it has this width, and has these settings or was made
                 with them.
+            dense_keys: A hint that most ids from 0 up to this will have rows. Those then need no index, which
+                saves time and memory. It is no limit, and changes no result.
 
         The other settings, in order:
             dtype: How values are held: "f32" (the default), "f16", "bf16", or "int8", which cannot be
@@ -104,7 +107,8 @@ class Store:
         check_keywords(settings, SETTINGS)
         values = (optimizer, init, *positional)
         given = dict(**dict(zip(list(SETTINGS)[: len(values)], values, strict=True)), **settings)
-        encoded = encode_settings({name: it.default for name, it in SETTINGS.items()} | given)
+        defaults = {name: it.default for name, it in SETTINGS.items()}
+        encoded = encode_settings({**defaults, **given, "dense_keys": dense_keys})
         width = arguments.integer("width", width, 1, 65536)
         native = self._native.create_table(arguments.name(name), width, encoded, bool(exist_ok))
         return Table(self, name, native)
@@ -262,6 +266,11 @@ class Table(TableSettings):
         `ttl_steps` or `max_rows`, copies every row, and the store's other calls wait for that.
         """
         self._native.configure(encode_settings(settings))
+
+    @property
+    def dense_keys(self) -> int | None:
+        """As given to `create_table` or `configure`, or the size of its largest layer."""
+        return self._info()["dense_keys"] or None
 
     @property
     def state_width(self) -> int:

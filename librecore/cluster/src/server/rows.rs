@@ -227,9 +227,9 @@ fn norm(shard: &Shard, parts: &[Bound]) -> Result<f64> {
 fn apply_ddl(shard: &Shard, client: u64, ddl: Ddl) -> Result<u64> {
     let (store, follows) = (&shard.store, shard.index() > 0);
     match ddl {
-        Ddl::CreateTable { name, width, settings, inherits, exist_ok } => {
+        Ddl::CreateTable { name, width, settings, inherits, dense_keys, exist_ok } => {
             let mut schema = Schema::from(settings);
-            schema.inherits = inherits;
+            (schema.inherits, schema.dense_keys) = (inherits, dense_keys);
             let create = |exist_ok| store.create_table(&name, width, schema, exist_ok);
             match create(exist_ok || follows) {
                 Err(Error { status: Status::AlreadyExists, .. }) if follows => {

@@ -157,6 +157,8 @@ pub enum Ddl {
         settings: Settings,
         #[serde(default, skip_serializing_if = "is_default")]
         inherits: Inherits,
+        #[serde(default, skip_serializing_if = "is_default")]
+        dense_keys: u64,
         exist_ok: bool,
     },
     /// Shard 0 gets it first, and accepts only the revision after its own. The others accept the latest.

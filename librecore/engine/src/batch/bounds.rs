@@ -51,7 +51,8 @@ fn for_tiles<'a>(
         };
         batches.iter().enumerate().map(share).collect::<Vec<(_, Range<usize>)>>()
     };
-    let bypasses = exceeds_cache(total * size_of::<f32>());
+    // A copy shares the cache with its source.
+    let bypasses = exceeds_cache(2 * total * size_of::<f32>());
     let tiles = exec.workers.map(cost(1, total / 8), (0..count).map(tile).collect(), |tile| {
         // SAFETY: each run of the targets is written once, and read only after this task.
         #[allow(unsafe_code)]

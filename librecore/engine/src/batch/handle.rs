@@ -127,6 +127,10 @@ impl TableHandle {
         self.config().schema
     }
 
+    pub(crate) fn dense_keys(&self) -> u64 {
+        self.config().schema.dense_keys
+    }
+
     pub(crate) fn layout(&self) -> RowLayout {
         self.config().layout
     }

@@ -54,11 +54,6 @@ impl Bags<'_> {
         self.offsets[bags.start] as usize..self.offsets[bags.end] as usize
     }
 
-    /// The bag that holds key number `key`.
-    pub(crate) fn bag_of(&self, key: usize) -> usize {
-        self.offsets.partition_point(|&offset| offset as usize <= key) - 1
-    }
-
     /// Of key number `key`.
     #[inline(always)]
     pub fn weight(&self, key: usize) -> f32 {

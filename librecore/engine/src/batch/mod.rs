@@ -23,7 +23,7 @@ pub use keys::{Bags, Keys, MAX_KEYS, Pooling, check_mask, count_keys};
 pub use matrix::{Matrix, MatrixMut, Outputs};
 pub use mutation::{Applied, Mutation};
 pub use pending::{accumulate, discard_pending, pending_norm, read_pending, scale_pending, use_pending};
-pub use radix::{Occurrence, RadixPartitions};
+pub use radix::{NO_SLOT, Occurrence, Part, RadixPartitions};
 pub use request::{Gradients, Lookup, Missing, Write, check_fits};
 pub use step::{Step, check_norm_order};
 pub use table_map::{TableMap, check_matches};

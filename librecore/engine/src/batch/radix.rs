@@ -18,10 +18,15 @@ const CHUNK_KEYS: usize = 16 * 1024;
 /// Occurrences in a partition: few enough to coalesce within the nearest cache.
 const PARTITION_KEYS: usize = 1536;
 
+/// In place of the slot of a key that has no row in memory, or whose slot is not known.
+pub const NO_SLOT: u32 = u32::MAX;
+
 /// One occurrence of a key.
 #[derive(Clone, Copy, Default)]
+#[repr(C, packed(4))]
 pub struct Occurrence {
     pub key: u64,
+    pub slot: u32,
     /// The caller's row that goes with it.
     pub row: u32,
     /// What that row is multiplied by.
@@ -44,29 +49,34 @@ struct SortedChunk {
     ends: Vec<u32>,
 }
 
-/// A table's parts of a call: their keys, each with a factor for its weights.
-type Parts<'a> = (&'a TableHandle, Vec<(&'a Keys<'a>, f32)>);
+/// Keys that a call names for one table.
+pub struct Part<'a> {
+    pub keys: &'a Keys<'a>,
+    /// A factor for their weights.
+    pub scale: f32,
+    /// Their slots, if a read has found them.
+    pub slots: Option<&'a [u32]>,
+}
 
 impl RadixPartitions {
-    pub fn of_tables(exec: &Exec, tables: &[Parts]) -> Result<Vec<Self>> {
+    pub fn of_tables(exec: &Exec, tables: &[(&TableHandle, Vec<Part>)]) -> Result<Vec<Self>> {
         let _span = Span::child(Layer::Index, "deal");
         let (mut all, mut tasks) = (Vec::new(), Vec::new());
         for (at, (table, parts)) in tables.iter().enumerate() {
-            let keys = count_keys(parts.iter().map(|part| part.0))?;
+            let keys = count_keys(parts.iter().map(|part| part.keys))?;
             let cost = cost(keys, table.width() + table.state_width());
             let threads = exec.workers.threads_for(cost);
             let count = (keys / PARTITION_KEYS).max(if threads > 1 { 2 * threads } else { 1 });
             let bits = count.next_power_of_two().ilog2().min(u8::BITS);
             all.push(Self { salt: table.salt(), cost, bits, chunks: Vec::new() });
-            for (part, (keys, _)) in parts.iter().enumerate() {
+            for (part, Part { keys, .. }) in parts.iter().enumerate() {
                 tasks.extend(
                     keys.split(0..keys.rows(), CHUNK_KEYS, CHUNK_KEYS).map(|range| (at, part, range)),
                 );
             }
         }
         let chunks = exec.workers.map(all.iter().map(|it| it.cost / 8).sum(), tasks, |(at, part, range)| {
-            let (keys, scale) = tables[at].1[part];
-            (at, all[at].sort(part, keys, range, scale))
+            (at, all[at].sort(part, &tables[at].1[part], range))
         });
         for (at, chunk) in chunks {
             all[at].chunks.push(chunk?);
@@ -128,30 +138,50 @@ impl RadixPartitions {
     }
 
     /// Sorts the keys of the caller's rows in `range`, leaving out padding. `part` is only passed on.
-    fn sort(&self, part: usize, keys: &Keys, range: Range<usize>, scale: f32) -> Result<SortedChunk> {
+    fn sort(
+        &self,
+        part: usize,
+        &Part { keys, scale, slots }: &Part,
+        range: Range<usize>,
+    ) -> Result<SortedChunk> {
         let span = keys.keys_of(range.clone());
-        let mut partitions = try_with_capacity(span.len())?;
-        let mut ends = try_filled(0u32, self.numbers().len())?;
-        let padding = keys.padding;
+        let (ids, padding) = (&*keys.ids, keys.padding);
         let is_real = move |key: u64| padding != Some(key);
-        partitions.extend(keys.ids[span.clone()].iter().map(|&key| {
+        let occurrence = move |at: usize, row: usize, weight| Occurrence {
+            key: ids[at],
+            slot: slots.map_or(NO_SLOT, |slots| slots[at]),
+            row: row as u32,
+            weight,
+        };
+        if self.bits == 0 {
+            let mut occurrences = try_with_capacity(span.len())?;
+            inlined!(keys.for_each_term(range, scale), |at, row, weight| {
+                if is_real(ids[at]) {
+                    occurrences.push(occurrence(at, row, weight));
+                }
+            });
+            return Ok(SortedChunk { part, ends: vec![occurrences.len() as u32], occurrences });
+        }
+        let (mut partitions, mut next, &Self { salt, bits, .. }) =
+            (try_filled(0, span.len())?, [0; 256], self);
+        for (partition, &key) in partitions.iter_mut().zip(&ids[span.clone()]) {
             // As the index hashes, so that a partition's keys share its stripes.
-            let partition = if self.bits == 0 { 0 } else { Hash::new(key, self.salt).prefix(self.bits) };
-            ends[partition] += u32::from(is_real(key));
-            partition as u8
-        }));
+            *partition = Hash::new(key, salt).prefix(bits) as u8;
+            next[usize::from(*partition)] += u32::from(is_real(key));
+        }
         // Each entry becomes its partition's start, and then moves to its end as the partition fills.
-        let total = ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        let total =
+            next[self.numbers()].iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
 
         let mut occurrences = try_filled(Occurrence::default(), total as usize)?;
-        let (ids, partitions, next, sorted) = (&*keys.ids, &*partitions, &mut *ends, &mut *occurrences);
+        let (partitions, ends, sorted) = (&*partitions, &mut next, &mut *occurrences);
         inlined!(keys.for_each_term(range, scale), move |at, row, weight| {
             if is_real(ids[at]) {
-                let end = &mut next[usize::from(partitions[at - span.start])];
-                sorted[*end as usize] = Occurrence { key: ids[at], row: row as u32, weight };
+                let end = &mut ends[usize::from(partitions[at - span.start])];
+                sorted[*end as usize] = occurrence(at, row, weight);
                 *end += 1;
             }
         });
-        Ok(SortedChunk { part, occurrences, ends })
+        Ok(SortedChunk { part, occurrences, ends: next[self.numbers()].to_vec() })
     }
 }

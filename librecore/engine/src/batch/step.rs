@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use recore_common::{Result, require};
 
-use super::{Batch, Coalesced, Exec, Gradients, RadixPartitions, TableHandle, bounds_of, by_table};
+use super::{Batch, Coalesced, Exec, Gradients, Part, RadixPartitions, TableHandle, bounds_of, by_table};
 
 /// All that one table gets in a step.
 #[derive(Clone)]
@@ -30,10 +30,20 @@ impl<'a> Step<'a> {
         steps.collect()
     }
 
-    pub(crate) fn partition(exec: &Exec, steps: &[Self]) -> Result<Vec<RadixPartitions>> {
-        let keys =
-            |step: &Self| (step.table, step.batches.iter().map(|batch| (&batch.keys, batch.scale)).collect());
-        RadixPartitions::of_tables(exec, &steps.iter().map(keys).collect::<Vec<_>>())
+    /// `slots` may have, for each step, those of each of its batches.
+    pub(crate) fn partition(
+        exec: &Exec,
+        steps: &[Self],
+        slots: &[Vec<Option<Vec<u32>>>],
+    ) -> Result<Vec<RadixPartitions>> {
+        let parts = |at: usize| {
+            let part = |number: usize| {
+                let Batch { keys, scale, .. } = steps[at].batches[number];
+                Part { keys, scale: *scale, slots: slots.get(at).and_then(|slots| slots[number].as_deref()) }
+            };
+            (steps[at].table, (0..steps[at].batches.len()).map(part).collect())
+        };
+        RadixPartitions::of_tables(exec, &Vec::from_iter((0..steps.len()).map(parts)))
     }
 
     /// Finite gradients can sum to infinity, but only huge ones need to be summed to find out.
@@ -68,7 +78,7 @@ fn reduce(
     measure: impl Fn(f64) -> f64 + Sync,
     combine: impl Fn(f64, f64) -> f64 + Sync,
 ) -> Result<f64> {
-    let partitions = Step::partition(exec, steps)?;
+    let partitions = Step::partition(exec, steps, &[])?;
     let totals = RadixPartitions::map(exec, &partitions, |at, number| -> Result<f64> {
         let (coalesced, width) =
             (Coalesced::new(&steps[at].batches, &partitions[at], number)?, steps[at].table.width());

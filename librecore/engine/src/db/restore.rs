@@ -15,7 +15,7 @@ use crate::cold::ColdEntry;
 use crate::memtable::Frequency;
 use crate::schema::{Address, Description};
 use crate::storage::{OpenCheckpoint, SavedTable, SegmentMeta, Selection, VersionSet};
-use crate::table::{COLD_BATCH, Retention, RowDiff, SharedData, Table};
+use crate::table::{COLD_BATCH, Retention, RowDiff, SharedData, Table, adapt_dense};
 use crate::util::{Charge, on_threads, try_with_capacity};
 
 /// Threads beyond the store's own, which wait for the disk while those work.
@@ -148,7 +148,7 @@ impl Restorer {
         }
         let mut charge = self.db.resources().charge();
         charge.set(held);
-        _ = self.db.evictor().evict_to_budget();
+        _ = self.db.evictor().evict_and_wait();
         Ok(charge)
     }
 
@@ -198,6 +198,7 @@ impl Restorer {
         let (is_fresh, data, layout) = (diff.is_fresh(), &diff.data, diff.saved.description.layout());
         if is_fresh {
             data.read().unwrap().log().sets().now = diff.saved.rows.clone();
+            expect_dense_rows(diff, wanted)?;
         }
         let (records, entries) = (Mutex::new(&mut diff.rows.records), Mutex::new(&mut diff.rows.entries));
         let take = |batch: &[(Address, &[u8])]| {
@@ -228,6 +229,8 @@ impl Restorer {
         self.read_batches(wanted, take)?;
         if is_fresh {
             data.write().unwrap().load_cold(&std::mem::take(&mut diff.rows.entries))?;
+            // Now, while a reader still serves from its old rows.
+            adapt_dense(data, diff.saved.description.schema.dense_keys);
         }
         self.db.evictor().check_index_fits(all)
     }
@@ -249,6 +252,20 @@ impl Restorer {
     }
 }
 
+/// Goes by the first batch of records.
+fn expect_dense_rows(diff: &TableDiff, wanted: &[Selection]) -> Result<()> {
+    let (dense_keys, layout) = (diff.saved.description.schema.dense_keys, diff.saved.description.layout());
+    let first = wanted.iter().find_map(|selection| Some((selection, selection.batches().next()?)));
+    let Some((selection, batch)) = first.filter(|_| dense_keys > 0) else { return Ok(()) };
+    selection.read(batch, |records: &[(Address, &[u8])]| {
+        let dense = records.iter().filter(|(_, content)| layout.parse(content).key < dense_keys).count();
+        if dense >= records.len() - records.len() / 16 {
+            diff.data.write().unwrap().expect_rows(diff.saved.rows.live_count(), dense_keys);
+        }
+        Ok(())
+    })
+}
+
 impl TableDiff {
     fn is_fresh(&self) -> bool {
         !Table::of(&self.table).data().is_ok_and(|data| Arc::ptr_eq(&data, &self.data))
@@ -256,6 +273,8 @@ impl TableDiff {
 
     fn apply(self) -> Result<()> {
         Table::of(&self.table).restore(&self.saved.description, self.retention, self.data.clone())?;
-        self.data.write().unwrap().apply(self.rows, self.saved.rows)
+        self.data.write().unwrap().apply(self.rows, self.saved.rows)?;
+        adapt_dense(&self.data, self.saved.description.schema.dense_keys);
+        Ok(())
     }
 }

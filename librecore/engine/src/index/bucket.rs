@@ -1,4 +1,4 @@
-//! One cache line of the index: five entries, and the seqlock that guards them and their rows.
+//! One cache line of the index: five entries, and the seqlock that guards them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -9,8 +9,8 @@ use crate::util::sync::{AtomicU32, AtomicU64, back_off, fence};
 pub const ENTRIES: usize = if cfg!(test) { 2 } else { 5 };
 
 /// From the low bit: five that mark entries in use, the lock, six that count overflows, twenty of version.
-/// An overflow is a key that found the bucket full and lives further on. The version wraps: a reader or
-/// writer would be misled only if it stalled, within one block of keys, for an exact multiple of 2^20 changes to one bucket.
+/// An overflow is a key that found the bucket full and lives further on. The version wraps: a reader
+/// would be misled only if it stalled, within one key, for an exact multiple of 2^20 changes to one bucket.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Word(u32);
 
@@ -23,12 +23,6 @@ impl Word {
 
     pub fn is_full(self) -> bool {
         self.0 & Self::USED == Self::USED
-    }
-
-    #[inline(always)]
-    fn first_used(self, entries: u32) -> Option<usize> {
-        let used = entries & self.0 & Self::USED;
-        (used != 0).then_some(used.trailing_zeros() as usize)
     }
 
     pub fn has_overflows(self) -> bool {
@@ -79,20 +73,19 @@ impl Bucket {
 
     /// A bit for each entry that holds the key, whether or not it is in use.
     #[inline(always)]
-    pub fn equal_keys(&self, key: u64) -> u32 {
+    fn equal_keys(&self, key: u64) -> u32 {
         (0..ENTRIES).fold(0, |equal, at| equal | u32::from(self.keys[at].load(Relaxed) == key) << at)
     }
 
     /// As `equal_keys`, but bits past the last entry mean nothing.
     #[inline(always)]
     #[allow(unsafe_code)]
-    pub fn equal_keys_with(&self, kernels: Kernels, key: u64) -> u32 {
+    fn equal_keys_with(&self, kernels: Kernels, key: u64) -> u32 {
         #[cfg(all(target_arch = "x86_64", not(any(test, miri, thread_sanitizer))))]
         if kernels != Kernels::BASELINE {
             use std::arch::x86_64::*;
             // SAFETY: a bucket is one line of atomics, its keys first, and the processor has these instructions.
-            // A load that overlaps a writer can only pick a wrong entry among those in use, whose slot is loaded
-            // atomically and is mapped. The bucket's version then shows the overlap.
+            // If the load overlaps a writer, the bucket's version shows that.
             return unsafe {
                 let line: [u64; 8] = crate::util::racy_read(kernels, std::ptr::from_ref(self).cast());
                 if kernels.has_avx512() {
@@ -113,20 +106,28 @@ impl Bucket {
     }
 
     fn entry_of(&self, key: u64, word: Word) -> Option<usize> {
-        word.first_used(self.equal_keys(key))
+        let used = self.equal_keys(key) & word.0 & Word::USED;
+        (used != 0).then_some(used.trailing_zeros() as usize)
     }
 
-    #[inline(always)]
-    pub fn find(&self, key: u64, word: Word) -> Option<OptimisticRead<'_>> {
-        self.first_hit(self.equal_keys(key), word)
+    /// The key's slot, and the word of the version that had or lacked it.
+    pub fn find(&self, key: u64) -> (Option<u32>, Word) {
+        loop {
+            let word = self.read_begin();
+            let slot = self.entry_of(key, word).map(|at| self.slots[at].load(Relaxed));
+            if self.validate(word) {
+                return (slot, word);
+            }
+        }
     }
 
-    /// The first of these entries that is in use. Further bits are ignored.
+    /// The key's slot, unless it is not here or the bucket is changing.
     #[inline(always)]
-    pub fn first_hit(&self, entries: u32, word: Word) -> Option<OptimisticRead<'_>> {
-        let at = word.first_used(entries)?;
-        // Acquire: the slot may be newer than `word`, and its memory must be mapped even then.
-        Some(OptimisticRead { bucket: self, word, slot: self.slots[at].load(Acquire) })
+    pub fn try_find(&self, kernels: Kernels, key: u64) -> Option<u32> {
+        let word = self.word.load(Acquire);
+        let used = Some(self.equal_keys_with(kernels, key) & word & Word::USED).filter(|&used| used != 0)?;
+        let slot = self.slots[used.trailing_zeros() as usize].load(Relaxed);
+        self.validate(Word(word & !Word::LOCKED)).then_some(slot)
     }
 
     /// The keys and slots in use. They change only under their stripe's mutex, which the caller holds.
@@ -137,59 +138,13 @@ impl Bucket {
             .map(|at| (self.keys[at].load(Relaxed), self.slots[at].load(Relaxed)))
     }
 
-    #[inline(always)]
-    fn try_lock(&self, word: Word) -> Option<BucketGuard<'_>> {
-        self.word.compare_exchange(word.0, word.0 | Word::LOCKED, Acquire, Relaxed).ok()?;
+    /// Keeps readers out. The caller holds the stripe's mutex, so there is no other writer.
+    pub fn lock(&self) -> BucketGuard<'_> {
+        let word = self.word.load(Relaxed);
+        self.word.store(word | Word::LOCKED, Relaxed);
         // A reader that sees any write made from here on also sees the lock.
         fence(Release);
-        Some(BucketGuard { bucket: self, word: Word(word.0.wrapping_add(Word::VERSION)) })
-    }
-
-    pub fn lock(&self) -> BucketGuard<'_> {
-        loop {
-            if let Some(locked) = self.try_lock(self.read_begin()) {
-                return locked;
-            }
-        }
-    }
-}
-
-/// A key seen without a lock. The slot, and what is read from it, count only if it `is_valid` afterwards.
-#[derive(Clone, Copy)]
-pub struct OptimisticRead<'a> {
-    bucket: &'a Bucket,
-    word: Word,
-    slot: u32,
-}
-
-impl<'a> OptimisticRead<'a> {
-    #[inline(always)]
-    pub fn slot(self) -> u32 {
-        self.slot
-    }
-
-    #[inline(always)]
-    pub fn is_valid(self) -> bool {
-        self.bucket.validate(self.word)
-    }
-
-    /// Locks the bucket if the read is still valid.
-    #[inline(always)]
-    pub fn try_lock(self) -> Option<SlotGuard<'a>> {
-        self.bucket.try_lock(self.word).map(|bucket| SlotGuard { bucket, slot: self.slot })
-    }
-}
-
-/// Exclusive access to a key's slot.
-pub struct SlotGuard<'a> {
-    pub(super) bucket: BucketGuard<'a>,
-    pub(super) slot: u32,
-}
-
-impl SlotGuard<'_> {
-    #[inline(always)]
-    pub fn slot(&self) -> u32 {
-        self.slot
+        BucketGuard { bucket: self, word: Word(word.wrapping_add(Word::VERSION)) }
     }
 }
 
@@ -207,7 +162,7 @@ impl BucketGuard<'_> {
     pub fn insert(&mut self, key: u64, slot: u32) {
         let at = self.word.0.trailing_ones() as usize;
         self.bucket.keys[at].store(key, Relaxed);
-        self.bucket.slots[at].store(slot, Release);
+        self.bucket.slots[at].store(slot, Relaxed);
         self.word.0 |= 1 << at;
     }
 
@@ -219,7 +174,7 @@ impl BucketGuard<'_> {
 
     pub fn repoint(&mut self, key: u64, slot: u32) {
         if let Some(at) = self.bucket.entry_of(key, self.word) {
-            self.bucket.slots[at].store(slot, Release);
+            self.bucket.slots[at].store(slot, Relaxed);
         }
     }
 

@@ -1,12 +1,12 @@
-//! The map from keys to slots, and the locks on rows: extendible hashing over one-line buckets.
+//! The map from keys to slots: extendible hashing over one-line buckets.
 //!
 //! A hash picks a stripe, an entry of that stripe's directory, which points to a segment, and a home
 //! bucket in it. A key lives in the first bucket from its home that had room.
 //!
-//! 1. A row changes only under the lock of the bucket that holds its key, and unlocking raises the
-//!    bucket's version. Readers take no lock: they read, then check that the version is unchanged.
-//! 2. Entries come, go and move only under their stripe's mutex. It is taken before any bucket's lock,
-//!    and only its holder takes several, so there is no deadlock.
+//! 1. Entries come and move only under their stripe's mutex, with their bucket's version raised. Readers take no
+//!    lock: they read a bucket, then check that its version is unchanged.
+//! 2. Removing a key or changing its slot needs `&mut`, so a slot that was found stays the key's while the index
+//!    is borrowed.
 //! 3. Entries move only when their segment grows, with all its buckets locked until the directory
 //!    points to the new places.
 //! 4. No segment or directory is freed before the index, so a stale pointer is safe to follow.
@@ -19,10 +19,7 @@ use std::ptr;
 
 use recore_common::{Result, bail};
 
-use super::{
-    Bucket, BucketGuard, ENTRIES, OptimisticRead, SEGMENT_BUCKETS, STRIPE_BITS, STRIPES, SlotGuard,
-    StripeState, entry_for,
-};
+use super::{Bucket, BucketGuard, ENTRIES, SEGMENT_BUCKETS, STRIPE_BITS, STRIPES, StripeState, entry_for};
 use crate::util::sync::Mutex;
 use crate::util::{Arena, AtomicSlice, Hash, LINE};
 
@@ -87,26 +84,22 @@ impl Index {
     /// The bucket to prefetch and to try first.
     #[inline(always)]
     pub fn home(&self, key: u64) -> &Bucket {
-        self.home_of(self.hash(key))
-    }
-
-    #[inline(always)]
-    pub fn home_of(&self, hash: Hash) -> &Bucket {
+        let hash = self.hash(key);
         let segment = self.segment(hash);
         &segment[hash.home(segment.len())]
     }
 
     /// `None` is certain: the key was absent at some moment of the call.
-    pub fn find(&self, key: u64) -> Option<OptimisticRead<'_>> {
+    pub fn find(&self, key: u64) -> Option<u32> {
         let hash = self.hash(key);
         loop {
             let segment = self.segment(hash);
             let home = &segment[hash.home(segment.len())];
             let before = home.read_begin();
             for bucket in path(segment, hash) {
-                let word = bucket.read_begin();
-                if let Some(hit) = bucket.find(key, word) {
-                    return Some(hit);
+                let (slot, word) = bucket.find(key);
+                if slot.is_some() {
+                    return slot;
                 }
                 if !word.has_overflows() {
                     break;
@@ -119,25 +112,19 @@ impl Index {
         }
     }
 
-    pub fn lock(&self, key: u64) -> Option<SlotGuard<'_>> {
-        loop {
-            if let Some(held) = self.find(key)?.try_lock() {
-                return Some(held);
-            }
-        }
-    }
-
-    /// Locks the key, adding it if it is absent, and says whether it was added. A new key's slot comes from
-    /// its stripe's slot cache, which `refill` fills when it is empty.
-    pub fn lock_or_insert(
+    /// Gives the key's slot, adding the key if it is absent. A new key's slot comes from its stripe's slot cache,
+    /// which `refill` fills when it is empty. `claim` gets that slot before anyone can find it.
+    #[inline(always)]
+    pub fn find_or_insert<T>(
         &self,
         key: u64,
         refill: impl FnOnce(&mut Vec<u32>),
-    ) -> Result<(SlotGuard<'_>, bool)> {
+        claim: impl FnOnce(u32) -> T,
+    ) -> Result<(u32, Option<T>)> {
         let hash = self.hash(key);
         let mut stripe = self.stripe(hash).lock().unwrap();
-        if let Some(held) = self.lock(key) {
-            return Ok((held, false));
+        if let Some(slot) = self.find(key) {
+            return Ok((slot, None));
         }
         while stripe.is_crowded(hash, self.segment(hash).len()) {
             self.grow(&mut stripe, hash)?;
@@ -147,34 +134,49 @@ impl Index {
             refill(&mut stripe.slot_cache);
         }
         let slot = stripe.slot_cache.pop().expect("the cache was just filled");
+        let claimed = claim(slot);
         for bucket in path(self.segment(hash), hash) {
             let mut bucket = bucket.lock();
             if !bucket.is_full() {
                 bucket.insert(key, slot);
-                return Ok((SlotGuard { bucket, slot }, true));
+                return Ok((slot, Some(claimed)));
             }
             bucket.count_overflows(1);
         }
         unreachable!("a segment grows before it is full")
     }
 
+    /// Adds a key that is absent, at that slot. No stripe has slots cached.
+    pub fn insert(&mut self, key: u64, slot: u32) -> Result<()> {
+        self.find_or_insert(key, |cache| cache.push(slot), drop).map(drop)
+    }
+
     /// Returns the slot that the key had.
-    pub fn remove(&self, key: u64) -> Option<u32> {
-        let hash = self.hash(key);
-        let mut stripe = self.stripe(hash).lock().unwrap();
-        let SlotGuard { mut bucket, slot } = self.lock(key)?;
-        let holds_key = |bucket: &Bucket| bucket.entries().any(|entry| entry.0 == key);
-        for passed in path(self.segment(hash), hash).take_while(|bucket| !holds_key(bucket)) {
-            passed.lock().count_overflows(-1);
+    pub fn remove(&mut self, key: u64) -> Option<u32> {
+        let (hash, slot) = (self.hash(key), self.find(key)?);
+        for bucket in path(self.segment(hash), hash) {
+            if bucket.find(key).0.is_some() {
+                bucket.lock().remove(key);
+                break;
+            }
+            bucket.lock().count_overflows(-1);
         }
-        bucket.remove(key);
-        stripe.count(hash, -1);
+        self.stripe(hash).lock().unwrap().count(hash, -1);
         Some(slot)
     }
 
     /// Gives a key that is present another slot.
     pub fn repoint(&mut self, key: u64, slot: u32) {
-        self.lock(key).expect("the key is present").bucket.repoint(key, slot);
+        let hash = self.hash(key);
+        let bucket = path(self.segment(hash), hash).find(|bucket| bucket.find(key).0.is_some());
+        bucket.expect("the key is present").lock().repoint(key, slot);
+    }
+
+    /// Every key with its slot, stripe by stripe. No one is adding any.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        let entries = self.directories.iter().map(SegmentDirectory::load);
+        let segments = entries.flat_map(|entries| entries.chunk_by(|a, b| ptr::eq(a.load(), b.load())));
+        segments.flat_map(|same| same[0].load()).flat_map(Bucket::entries)
     }
 
     /// Takes back the slots that the stripes had cached.

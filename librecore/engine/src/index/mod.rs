@@ -1,13 +1,11 @@
-//! The map from keys to slots, and the locks on rows.
+//! The map from keys to slots.
 
 mod bucket;
 mod map;
 mod probe;
-mod seqlock;
 mod stripe;
 
-pub use bucket::{Bucket, BucketGuard, ENTRIES, OptimisticRead, SlotGuard};
+pub use bucket::{Bucket, BucketGuard, ENTRIES};
 pub use map::Index;
-pub use probe::{AHEAD, BLOCK, BURST, find_block, resolve_block};
-pub use seqlock::{SeqLock, SeqVersion, SeqWriteGuard};
+pub use probe::{AHEAD, BLOCK, find_all};
 pub use stripe::{SEGMENT_BUCKETS, STRIPE_BITS, STRIPES, StripeState, entry_for};

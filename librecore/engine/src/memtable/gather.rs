@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use super::{FoundRows, MemTable, RowReader};
-use crate::batch::{Bags, Keys, MAX_KEYS, MatrixMut, Outputs, TableHandle};
-use crate::index::{BLOCK, SeqVersion};
+use super::{MemTable, RowAddresses, RowReader};
+use crate::batch::{Bags, Keys, MatrixMut, NO_SLOT, Outputs, TableHandle};
 use crate::schema::Initializer;
 use crate::util::{Format, Kernels, add_scaled};
 
@@ -17,141 +17,165 @@ pub type ColdLookup<'a> = &'a dyn Fn(u64) -> Option<&'a [u8]>;
 
 /// A run of one part's output rows.
 pub struct ReadTask<'a> {
-    pub table: &'a TableHandle,
-    pub rows: &'a MemTable,
-    pub keys: &'a Keys<'a>,
+    table: &'a TableHandle,
+    rows: &'a MemTable,
+    keys: &'a Keys<'a>,
     /// Its rows among the whole part's.
-    pub range: Range<usize>,
-    pub initializer: Initializer,
+    range: Range<usize>,
+    initializer: Initializer,
     /// Whether the output is written past the caches.
-    pub bypasses: bool,
-}
-
-/// All of a task's keys, found while no one was writing to the table.
-pub type Resolved<'a> = (SeqVersion, RowReader<'a>);
-
-/// How a task gets through its keys.
-struct ReadPass<'a> {
-    reader: RowReader<'a>,
-    /// If not, it finds a block of keys at a time, and validates each row.
-    is_resolved: bool,
-}
-
-impl ReadPass<'_> {
-    fn run_length(&self) -> usize {
-        if self.is_resolved { MAX_KEYS } else { BLOCK }
-    }
-
-    #[inline(always)]
-    fn begin(&mut self, keys: &[u64], padding: Option<u64>, format: Format) -> FoundRows<'_> {
-        if !self.is_resolved {
-            self.reader.find_each(format.kernels, keys, padding);
-        }
-        self.reader.begin(format)
-    }
+    bypasses: bool,
+    addresses: OnceLock<RowAddresses<'a>>,
 }
 
 impl<'a> ReadTask<'a> {
+    pub fn new(
+        table: &'a TableHandle,
+        rows: &'a MemTable,
+        keys: &'a Keys<'a>,
+        range: Range<usize>,
+        initializer: Initializer,
+        bypasses: bool,
+    ) -> Self {
+        Self { table, rows, keys, range, initializer, bypasses, addresses: OnceLock::new() }
+    }
+
+    pub fn rows(&self) -> &'a MemTable {
+        self.rows
+    }
+
+    pub fn first_row(&self) -> usize {
+        self.range.start
+    }
+
     fn ids(&self) -> &[u64] {
         &self.keys.ids[self.keys.keys_of(self.range.clone())]
     }
 
-    /// Optimistic: the result is of use only if no one writes to the table until the task has run.
-    pub fn resolve(&self, kernels: Kernels) -> Option<Resolved<'a>> {
-        let (version, mut reader) = (self.rows.seqlock.read_begin()?, RowReader::new(self.rows));
-        inlined!(kernels.run_knowing(), |kernels| reader.find_all(kernels, self.ids(), self.keys.padding));
-        Some((version, reader))
+    /// Its keys' slots, which the first call finds. Padding has none.
+    pub fn resolve(&self, kernels: Kernels) -> &[u32] {
+        self.addresses(kernels).slots()
+    }
+
+    fn addresses(&self, kernels: Kernels) -> &RowAddresses<'a> {
+        self.addresses.get_or_init(|| self.find(kernels))
+    }
+
+    fn find(&self, kernels: Kernels) -> RowAddresses<'a> {
+        RowAddresses::find(kernels, self.rows, self.ids(), self.keys.padding)
     }
 
     /// Takes a key that is not in memory for one that has no row.
-    pub fn run(&self, kernels: Kernels, resolved: Option<Resolved>, out: &mut Outputs) {
-        let seqlock = &self.rows.seqlock;
-        if let Some((version, reader)) = resolved.filter(|it| out.state.is_none() && seqlock.validate(it.0)) {
-            self.pass(ReadPass { reader, is_resolved: true }, kernels, out);
+    pub fn run(&self, kernels: Kernels, out: &mut Outputs) {
+        // Dense keys' are worked out here, in memory that the next task reuses while it is still near.
+        let own = (self.rows.dense > 0).then(|| self.find(kernels));
+        let (addresses, seqlock) =
+            (own.as_ref().unwrap_or_else(|| self.addresses(kernels)), &self.rows.seqlock);
+        if let Some(mask) = &mut out.found {
+            mask.iter_mut()
+                .zip(addresses.slots())
+                .for_each(|(found, &slot)| *found = (slot != NO_SLOT).into());
+        }
+        // While no one writes to the table, one check does for all the rows.
+        if let Some(version) = seqlock.read_begin() {
+            self.pass::<false>(kernels, addresses, out);
             if seqlock.validate(version) {
                 return;
             }
         }
-        self.pass(ReadPass { reader: RowReader::new(self.rows), is_resolved: false }, kernels, out);
+        let bags = self.keys.bags_to_pool(self.range.clone());
+        for at in self.pass::<true>(kernels, addresses, out) {
+            match bags {
+                None => self.read_again(at, self.ids()[at], &|_| None, out),
+                Some(bags) => self.pool_again(bags, self.range.start + at, &|_| None, &mut out.rows),
+            }
+        }
     }
 
-    fn pass(&self, pass: ReadPass, kernels: Kernels, out: &mut Outputs) {
+    /// Returns the output rows that are torn, if it `VALIDATES`.
+    fn pass<const VALIDATES: bool>(
+        &self,
+        kernels: Kernels,
+        rows: &RowAddresses,
+        out: &mut Outputs,
+    ) -> Vec<usize> {
         let format = self.rows.layout.format;
         match self.keys.bags_to_pool(self.range.clone()) {
-            None => inlined!(kernels.run_at(format), |format| self.gather(pass, out, format)),
-            Some(bags) => {
-                inlined!(kernels.run_at(format), |format| self.pool(pass, bags, &mut out.rows, format))
-            }
+            None => inlined!(kernels.run_at(format), |format| self.gather(
+                rows.reader(format, VALIDATES),
+                out,
+                format
+            )),
+            Some(bags) => inlined!(kernels.run_at(format), |format| {
+                self.pool(rows.reader(format, VALIDATES), bags, &mut out.rows, format)
+            }),
         }
     }
 
     #[inline(always)]
     fn fill_missing(&self, key: u64, row: &mut [f32], format: Format) {
-        if self.keys.padding == Some(key) { &Initializer::ZEROS } else { &self.initializer }.fill(key, row);
-        format.round(row);
+        let initializer =
+            if self.keys.padding == Some(key) { &Initializer::ZEROS } else { &self.initializer };
+        initializer.fill_rounded(key, row, format);
     }
 
     #[inline(always)]
-    fn gather(&self, mut pass: ReadPass, out: &mut Outputs, format: Format) {
-        let width = format.width;
-        let (keys, state_width) = (self.ids(), self.rows.layout.state_width);
-        // SAFETY: each row is written once. Only a pass that is not resolved, and so does not bypass, redoes any.
-        let writer = unsafe { format.kernels.streaming_writer(self.bypasses && pass.is_resolved) };
-        for (first, keys) in (0..).step_by(pass.run_length()).zip(keys.chunks(pass.run_length())) {
-            let found = pass.begin(keys, self.keys.padding, format);
-            let targets = out.rows.rows(first..first + keys.len(), width);
-            for (at, target) in targets.enumerate() {
-                match found.row(at) {
-                    Some(values) => values.copy_to(target, &writer),
-                    None => self.fill_missing(keys[at], target, format),
+    fn gather(&self, reader: RowReader, out: &mut Outputs, format: Format) -> Vec<usize> {
+        let (keys, state_width, mut torn) = (self.ids(), self.rows.layout.state_width, Vec::new());
+        // SAFETY: each row is written once here.
+        let writer = unsafe { format.kernels.streaming_writer(self.bypasses) };
+        for (at, target) in out.rows.rows(0..keys.len(), format.width).enumerate() {
+            let Some(values) = reader.row(at) else {
+                self.fill_missing(keys[at], target, format);
+                if let Some(state) = &mut out.state {
+                    self.table.settings().optimizer.reset(state.row(at, state_width));
                 }
-            }
+                continue;
+            };
+            values.copy_to(target, &writer);
             if let Some(state) = &mut out.state {
-                let optimizer = self.table.settings().optimizer;
-                for (at, state) in state.rows(first..first + keys.len(), state_width).enumerate() {
-                    if !pass.reader.copy_state(at, state) {
-                        optimizer.reset(state);
-                    }
-                }
+                reader.copy_state(at, state.row(at, state_width));
             }
-            if let Some(mask) = &mut out.found {
-                (0..keys.len()).for_each(|at| mask[first + at] = pass.reader.has_row(at).into());
-            }
-            for at in pass.reader.stale() {
-                self.read_again(first + at, keys[at], &|_| None, out);
+            if values.is_torn() {
+                torn.push(at);
             }
         }
+        torn
     }
 
     #[inline(always)]
-    fn pool(&self, mut pass: ReadPass, bags: &Bags, out: &mut MatrixMut, format: Format) {
+    fn pool(&self, reader: RowReader, bags: &Bags, out: &mut MatrixMut, format: Format) -> Vec<usize> {
         let (Keys { ids, padding, .. }, width) = (self.keys, format.width);
-        // SAFETY: each row is written once. Only a pass that is not resolved, and so does not bypass, redoes any.
-        let writer = unsafe { format.kernels.streaming_writer(self.bypasses && pass.is_resolved) };
-        let (mut scratch, mut torn) = (vec![0.0; width], Vec::new());
-        for run in self.keys.split(self.range.clone(), MAX_KEYS, pass.run_length()) {
-            let Range { start: first, end } = bags.keys_of(run.clone());
-            let found = pass.begin(&ids[first..end], *padding, format);
-            for bag in run {
-                let (target, mut registers) = (out.row(bag - self.range.start, width), [0.0; REGISTER_WIDTH]);
-                let sum = registers.get_mut(..width).unwrap_or(&mut *target);
-                inlined!(self.keys.pool(bags, bag, sum), |sum, at, weight| match found.row(at - first) {
-                    Some(values) => values.add_to(sum, weight),
-                    None if *padding == Some(ids[at]) => {}
-                    None => {
-                        self.fill_missing(ids[at], &mut scratch[..width], format);
-                        add_scaled(sum, weight, &scratch[..width]);
-                    }
-                });
-                if let Some(sum) = registers.get(..width) {
-                    writer.copy_row(target, sum);
+        // SAFETY: each row is written once here.
+        let writer = unsafe { format.kernels.streaming_writer(self.bypasses) };
+        let (mut scratch, mut torn, first) =
+            (vec![0.0; 2 * width], Vec::new(), bags.keys_of(self.range.clone()).start);
+        for (row, bag) in self.range.clone().enumerate() {
+            let (target, mut registers, mut is_torn) = (out.row(row, width), [0.0; REGISTER_WIDTH], false);
+            let sum = registers.get_mut(..width).unwrap_or(&mut *target);
+            inlined!(self.keys.pool(bags, bag, sum), |sum, at, weight| match reader.row(at - first) {
+                Some(values) => {
+                    values.add_to(sum, weight);
+                    is_torn |= values.is_torn();
                 }
+                None if *padding == Some(ids[at]) => {}
+                None => {
+                    // A sum that is live across the call would be kept in memory throughout.
+                    let (saved, row) = scratch[..2 * width].split_at_mut(width);
+                    saved.copy_from_slice(sum);
+                    self.fill_missing(ids[at], row, format);
+                    sum.copy_from_slice(&std::hint::black_box(&*saved)[..width]);
+                    add_scaled(sum, weight, row);
+                }
+            });
+            if let Some(sum) = registers.get(..width) {
+                writer.copy_row(target, sum);
             }
-            torn.extend(pass.reader.stale().map(|at| bags.bag_of(first + at)));
+            if is_torn {
+                torn.push(row);
+            }
         }
-        drop(writer);
-        torn.dedup();
-        torn.into_iter().for_each(|bag| self.pool_again(bags, bag, &|_| None, out, &mut scratch));
+        torn
     }
 
     /// Redoes the rows and bags that name a cold key.
@@ -161,11 +185,10 @@ impl<'a> ReadTask<'a> {
             let cold_keys = self.ids().iter().enumerate().filter(|(_, key)| is_cold(key));
             return cold_keys.for_each(|(at, &key)| self.read_again(at, key, cold, out));
         };
-        let mut scratch = vec![0.0; self.table.width()];
         for bag in
             self.range.clone().filter(|&bag| self.keys.ids[bags.keys_of(bag..bag + 1)].iter().any(is_cold))
         {
-            self.pool_again(bags, bag, cold, &mut out.rows, &mut scratch);
+            self.pool_again(bags, bag, cold, &mut out.rows);
         }
     }
 
@@ -181,14 +204,8 @@ impl<'a> ReadTask<'a> {
 
     /// Likewise, for a bag.
     #[cold]
-    fn pool_again(
-        &self,
-        bags: &Bags,
-        bag: usize,
-        cold: ColdLookup,
-        out: &mut MatrixMut,
-        scratch: &mut [f32],
-    ) {
+    fn pool_again(&self, bags: &Bags, bag: usize, cold: ColdLookup, out: &mut MatrixMut) {
+        let scratch = &mut vec![0.0; self.table.width()][..];
         self.keys.pool(bags, bag, out.row(bag - self.range.start, scratch.len()), |sum, at, weight| {
             if self.keys.padding != Some(self.keys.ids[at]) {
                 self.read_locked(self.keys.ids[at], cold, scratch, None);
@@ -200,7 +217,8 @@ impl<'a> ReadTask<'a> {
     /// Says whether the row exists.
     fn read_locked(&self, key: u64, cold: ColdLookup, row: &mut [f32], state: Option<&mut [f32]>) -> bool {
         let (layout, guard) = (self.rows.layout, self.rows.lock(key));
-        let record = guard.as_ref().map(|guard| guard.record(key)).or_else(|| Some(layout.parse(cold(key)?)));
+        let record =
+            guard.as_ref().map(|guard| guard.record(key, [0; 2])).or_else(|| Some(layout.parse(cold(key)?)));
         match record {
             Some(record) => {
                 layout.format.decode(record.values, row);

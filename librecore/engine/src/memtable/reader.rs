@@ -4,120 +4,109 @@
 //! never used as an address or a length, and callers overwrite it unless it is then validated.
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
-use std::ptr;
-
 use bytemuck::{Pod, cast_slice_mut};
 use recore_common::streaming::StreamingWriter;
 
-use super::MemTable;
-use crate::index::{AHEAD, OptimisticRead, find_block, resolve_block};
+use super::{MemTable, RowVersion};
+use crate::batch::NO_SLOT;
+use crate::index::AHEAD;
 use crate::util::{Cell, DType, Format, Kernels, LINE, LaneOp, prefetch_values, racy_load, racy_read};
 
-/// Memory idles while a run's keys are hashed, and while its last buckets come. Longer ones would leave the cache.
-const RUN: usize = 1024;
+/// Stands for the cell of a key that has no row. Fetching an address that is not mapped would be slow.
+static NO_ROW: [u8; 16 * LINE] = [0; 16 * LINE];
 
-/// Where the rows of a run of keys were. Reads of them are validated in one of two ways: against the table's
-/// `SeqLock`, or, if they were found by `find_each`, against each row's own version.
-pub struct RowReader<'a> {
+/// The cells of a run of keys, worked out beforehand.
+///
+/// A prefetch that misses the TLB holds up the instructions behind it. So the fewer instructions a row takes, the
+/// more page walks overlap, and those decide the speed of a large table.
+pub struct RowAddresses<'a> {
     rows: &'a MemTable,
-    /// Each key's cell of values, or null; then `AHEAD` more nulls.
-    addresses: Vec<*const u8>,
-    hits: Vec<Option<OptimisticRead<'a>>>,
+    slots: Vec<u32>,
+    /// One for each slot, and `AHEAD` more.
+    cells: Vec<*const u8>,
 }
 
 // SAFETY: the addresses point into `rows`, which any thread may read.
-unsafe impl Send for RowReader<'_> {}
+unsafe impl Send for RowAddresses<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for RowAddresses<'_> {}
+
+impl<'a> RowAddresses<'a> {
+    /// `padding` has no row.
+    pub fn find(kernels: Kernels, rows: &'a MemTable, keys: &[u64], padding: Option<u64>) -> Self {
+        let (mut slots, mut cells) = (vec![NO_SLOT; keys.len()], vec![NO_ROW.as_ptr(); keys.len() + AHEAD]);
+        inlined!(kernels.run_knowing(), |kernels| {
+            let (slots, cells, bytes) =
+                (&mut slots[..keys.len()], &mut cells[..keys.len()], rows.layout.format.bytes());
+            inlined!(rows.find_with(kernels, keys), |at, slot| {
+                (slots[at], cells[at]) = (slot, rows.values.cell_of_size(slot, bytes).cast_const())
+            });
+            if let Some(padding) = padding {
+                for at in (0..keys.len()).filter(|&at| keys[at] == padding) {
+                    (slots[at], cells[at]) = (NO_SLOT, NO_ROW.as_ptr());
+                }
+            }
+        });
+        Self { rows, slots, cells }
+    }
+
+    pub fn slots(&self) -> &[u32] {
+        &self.slots
+    }
+
+    /// Starts fetching the first rows. `format` is the table's own, which a kernel may know.
+    #[inline(always)]
+    pub fn reader(&self, format: Format, validates: bool) -> RowReader<'_> {
+        let Self { rows, slots, cells } = self;
+        assert!(format.bytes() == rows.layout.format.bytes());
+        for &cell in &cells[..AHEAD.min(slots.len())] {
+            prefetch_values(cell, format);
+        }
+        RowReader {
+            rows,
+            slots,
+            cells: &cells[..slots.len()],
+            later: &cells[AHEAD..][..slots.len()],
+            format,
+            validates,
+        }
+    }
+}
+
+/// Goes through the rows of a run of keys. All it holds fits in registers.
+#[derive(Clone, Copy)]
+pub struct RowReader<'a> {
+    rows: &'a MemTable,
+    slots: &'a [u32],
+    cells: &'a [*const u8],
+    later: &'a [*const u8],
+    format: Format,
+    /// Whether it notes each row's version. If not, the caller validates against the table's `SeqLock`.
+    validates: bool,
+}
 
 impl<'a> RowReader<'a> {
-    pub fn new(rows: &'a MemTable) -> Self {
-        Self { rows, addresses: Vec::new(), hits: Vec::new() }
-    }
-
-    /// Finds any number of keys, keeping no versions. `padding` has no row.
-    #[inline(always)]
-    pub fn find_all(&mut self, kernels: Kernels, keys: &[u64], padding: Option<u64>) {
-        let rows = self.rows;
-        self.hits.clear();
-        self.addresses = vec![ptr::null(); keys.len() + AHEAD];
-        for (keys, addresses) in keys.chunks(RUN).zip(self.addresses.chunks_mut(RUN)) {
-            inlined!(find_block(kernels, &rows.index, keys), |at, hit| addresses[at] =
-                rows.values_at(hit.slot()));
-        }
-        forget_padding(&mut self.addresses, keys, padding, ptr::null());
-    }
-
-    /// Finds a block of keys, keeping each one's version for `stale`.
-    #[inline(always)]
-    pub fn find_each(&mut self, kernels: Kernels, keys: &[u64], padding: Option<u64>) {
-        resolve_block(kernels, &self.rows.index, keys, &mut self.hits);
-        forget_padding(&mut self.hits, keys, padding, None);
-        let address =
-            |hit: &Option<OptimisticRead>| hit.map_or(ptr::null(), |it| self.rows.values_at(it.slot()));
-        self.addresses.clear();
-        self.addresses.extend(self.hits.iter().map(address).chain([ptr::null(); AHEAD]));
-    }
-
-    /// Starts fetching the first rows.
-    #[inline(always)]
-    pub fn begin(&self, format: Format) -> FoundRows<'_> {
-        assert!(format.bytes() == self.rows.layout.format.bytes());
-        let found = FoundRows { addresses: &self.addresses, format };
-        found.addresses[..AHEAD].iter().for_each(|&address| found.fetch(address));
-        found
-    }
-
-    /// Copies the optimizer state of key number `at`, if it has a row. Only after `find_each`.
-    pub fn copy_state(&self, at: usize, out: &mut [f32]) -> bool {
-        assert!(out.len() == self.rows.layout.state_width);
-        if let Some(hit) = self.hits[at].filter(|_| !out.is_empty()) {
-            // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
-            unsafe {
-                racy_load(Kernels::BASELINE, self.rows.state_at(hit.slot()).cast(), cast_slice_mut(out))
-            }
-        }
-        self.hits[at].is_some()
-    }
-
-    pub fn has_row(&self, at: usize) -> bool {
-        !self.addresses[at].is_null()
-    }
-
-    /// The keys of the last run whose rows may have changed while they were read.
-    #[inline(always)]
-    pub fn stale(&self) -> impl Iterator<Item = usize> {
-        (0..self.hits.len()).filter(|&at| self.hits[at].is_some_and(|hit| !hit.is_valid()))
-    }
-}
-
-fn forget_padding<T: Copy>(found: &mut [T], keys: &[u64], padding: Option<u64>, nothing: T) {
-    if let Some(padding) = padding {
-        let padded = found.iter_mut().zip(keys).filter(|(_, key)| **key == padding);
-        padded.for_each(|(found, _)| *found = nothing);
-    }
-}
-
-/// The rows of a run of keys. All it holds fits in registers.
-#[derive(Clone, Copy)]
-pub struct FoundRows<'a> {
-    addresses: &'a [*const u8],
-    format: Format,
-}
-
-impl<'a> FoundRows<'a> {
-    #[inline(always)]
-    fn fetch(self, address: *const u8) {
-        if !address.is_null() {
-            prefetch_values(address, self.format);
-        }
-    }
-
     /// The row of key number `at`. It starts fetching a later one.
     #[inline(always)]
     pub fn row(self, at: usize) -> Option<RowValues<'a>> {
-        self.fetch(self.addresses[at + AHEAD]);
-        let start = self.addresses[at];
-        (!start.is_null()).then_some(RowValues { start, format: self.format, reader: PhantomData })
+        prefetch_values(self.later[at], self.format);
+        let start = Some(self.cells[at]).filter(|&cell| cell != NO_ROW.as_ptr())?;
+        let mut version = None;
+        if self.validates {
+            self.rows.locks.prefetch(self.slots.get(at + AHEAD).copied().unwrap_or(0));
+            version = Some(self.rows.locks.read_begin(self.slots[at]));
+        }
+        Some(RowValues { start, format: self.format, version })
+    }
+
+    /// Copies the optimizer state of key number `at`, which has a row.
+    #[inline(never)]
+    pub fn copy_state(self, at: usize, out: &mut [f32]) {
+        assert!(out.len() == self.rows.layout.state_width && self.slots[at] != NO_SLOT);
+        // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
+        unsafe {
+            racy_load(Kernels::BASELINE, self.rows.state_at(self.slots[at]).cast(), cast_slice_mut(out))
+        }
     }
 }
 
@@ -126,7 +115,7 @@ impl<'a> FoundRows<'a> {
 pub struct RowValues<'a> {
     start: *const u8,
     format: Format,
-    reader: PhantomData<&'a ()>,
+    version: Option<RowVersion<'a>>,
 }
 
 // SAFETY: the cell is mapped and that long, and writers use `racy_store`.
@@ -145,6 +134,12 @@ unsafe impl Cell for RowValues<'_> {
 }
 
 impl RowValues<'_> {
+    /// Whether the row may have changed since it was given.
+    #[inline(always)]
+    pub fn is_torn(self) -> bool {
+        matches!(self.version, Some(version) if !version.is_valid())
+    }
+
     #[inline(always)]
     pub fn copy_to(self, out: &mut [f32], writer: &StreamingWriter) {
         if self.format.dtype != DType::F32 || !writer.bypasses_cache() || !out.len().is_multiple_of(LINE / 4)

@@ -58,11 +58,6 @@ impl RowMeta<'_> {
     }
 
     #[inline(always)]
-    pub fn address_in_memory(self) -> *const AtomicU64 {
-        self.0.as_ptr()
-    }
-
-    #[inline(always)]
     pub fn state(self) -> RowState {
         RowState(self.0[0].load(Acquire))
     }

@@ -2,6 +2,7 @@
 
 use recore_common::{Result, bail};
 
+use super::RowLocks;
 use crate::index::STRIPES;
 use crate::util::Charge;
 
@@ -18,6 +19,8 @@ const INDEX_BYTES_A_ROW: u64 = 28;
 pub struct Slots {
     /// Slots below this have been handed out, and take memory.
     touched: u64,
+    /// Those below this belong to the dense keys.
+    dense: u64,
     free: Vec<u32>,
     /// The most slots that calls under way may still take.
     reserved: u64,
@@ -31,20 +34,35 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(slot_bytes: u64, charge: Charge) -> Self {
-        Self { touched: 0, free: Vec::new(), reserved: 0, budgeted: 0, indexed: 0, slot_bytes, charge }
+        Self {
+            touched: 0,
+            dense: 0,
+            free: Vec::new(),
+            reserved: 0,
+            budgeted: 0,
+            indexed: 0,
+            slot_bytes,
+            charge,
+        }
     }
 
     pub fn row_bytes(&self) -> u64 {
         self.slot_bytes + INDEX_BYTES_A_ROW
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.touched * self.slot_bytes
+    /// Without that many of the dense keys' slots.
+    pub fn bytes(&self, untouched: u64) -> u64 {
+        (self.touched - untouched) * self.slot_bytes + RowLocks::bytes_for(self.touched)
+    }
+
+    /// A slot's size, and how many hashed keys have, or are about to take.
+    pub fn slot_bytes_and_hashed(&self) -> (u64, u64) {
+        (self.slot_bytes, self.touched - self.dense - self.free.len() as u64)
     }
 
     fn cost(&self, taking: u64) -> u64 {
         let slots = self.touched_after(taking);
-        slots * self.slot_bytes + slots.max(self.indexed) * INDEX_BYTES_A_ROW
+        slots * self.slot_bytes + (slots - self.dense).max(self.indexed) * INDEX_BYTES_A_ROW
     }
 
     pub fn touched(&self) -> u64 {
@@ -54,11 +72,14 @@ impl Slots {
     /// How many slots must be mapped to keep the reservations.
     pub fn capacity(&self) -> Result<u64> {
         let needed = self.touched_after(self.reserved);
-        let capacity = needed + STRIPES as u64 * Self::cache_size(2 * needed);
-        if capacity > MAX_ROWS {
+        Self::check_count(needed + STRIPES as u64 * Self::cache_size(2 * needed)).map(u64::from)
+    }
+
+    pub fn check_count(slots: u64) -> Result<u32> {
+        if slots > MAX_ROWS {
             bail!(OutOfMemory, "a table holds at most {MAX_ROWS} rows in memory");
         }
-        Ok(capacity)
+        Ok(slots as u32)
     }
 
     fn touched_after(&self, taking: u64) -> u64 {
@@ -88,7 +109,7 @@ impl Slots {
     /// Refills a stripe's empty cache, to be popped: with freed slots, or else with new ones in a row.
     pub fn refill(&mut self, cache: &mut Vec<u32>) {
         if self.free.is_empty() {
-            let end = self.touched + Self::cache_size(self.touched);
+            let end = self.touched + Self::cache_size(self.touched - self.dense);
             cache.extend((self.touched as u32..end as u32).rev());
             self.touched = end;
         } else {
@@ -98,8 +119,14 @@ impl Slots {
     }
 
     /// Frees slots that held rows.
-    pub fn free(&mut self, slots: &[u32]) {
-        self.free.extend_from_slice(slots);
+    pub fn free(&mut self, slots: &mut Vec<u32>) {
+        self.free.append(slots);
+    }
+
+    /// For a new index, whose keys fill the slots from `dense` up to `touched`.
+    pub fn restart(&mut self, dense: u64, touched: u64) {
+        (self.dense, self.touched, self.free) = (dense, touched, Vec::new());
+        self.note_new_index();
     }
 
     /// Gives back all but the first slots, which the caller fills, and returns those that were free.

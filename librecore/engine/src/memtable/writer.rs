@@ -1,13 +1,24 @@
 //! Reserving slots for new rows, and locking rows to change them.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use recore_common::Result;
 
-use super::{Frequency, MemTable, RowGuard, RowState, SlotState};
-use crate::index::{AHEAD, BURST, OptimisticRead, STRIPES, SeqWriteGuard, resolve_block};
+use super::dense::MAX_DENSE;
+use super::{Frequency, MemTable, RowGuard, RowPlace, RowState, SeqWriteGuard, SlotState};
+use crate::batch::NO_SLOT;
+use crate::index::{AHEAD, STRIPES};
 use crate::schema::Address;
-use crate::util::{Format, prefetch, prefetch_floats, prefetch_values};
+use crate::util::{Format, Kernels, prefetch, prefetch_floats};
+
+/// How many keys ahead a row is fetched to be changed, which takes longer than reading it.
+pub const WRITES_AHEAD: usize = 16;
+
+/// A row's first line is fetched earlier, with those of this many others. A prefetch that misses the TLB holds up
+/// the instructions behind it, so page walks overlap only if they start close together.
+const BURST: usize = 8;
 
 impl MemTable {
     /// Secures memory for a call that adds at most `count` rows, and charges the budget for `expected` of them.
@@ -31,14 +42,16 @@ impl MemTable {
         let mut stripes = [(); STRIPES].map(|()| Vec::with_capacity(records.len() / STRIPES * 2));
         for (at, (_, content)) in records.iter().enumerate() {
             let key = self.layout.parse(content).key;
-            stripes[self.index.hash(key).prefix(STRIPES.ilog2())].push((key, at));
+            let stripe =
+                self.dense_slot(key).map_or_else(|| self.index.hash(key).prefix(STRIPES.ilog2()), |_| 0);
+            stripes[stripe].push((key, at));
         }
         let order = stripes.concat();
         let reservation = self.reserve(order.len(), if is_budgeted { order.len() } else { 0 })?;
-        let mut slots = Vec::with_capacity(order.len());
+        let (mut writer, mut slots) = (reservation.writer(), Vec::with_capacity(order.len()));
         for (next, &(key, at)) in order.iter().enumerate() {
             order.get(next + AHEAD).inspect(|later| self.prefetch_bucket(later.0));
-            match self.index.lock_or_insert(key, |cache| reservation.refill(cache))? {
+            match writer.lock_or_insert(key)? {
                 (held, true) => slots.push(held.slot()),
                 (_, false) => return Ok(Some(at)),
             }
@@ -78,7 +91,8 @@ impl Reservation<'_> {
             table: self.table,
             reservation: self,
             _writing: self.table.seqlock.write_begin(),
-            hits: Vec::new(),
+            places: Vec::new(),
+            added: Vec::new(),
         }
     }
 
@@ -106,38 +120,109 @@ pub struct MemWriter<'a> {
     table: &'a MemTable,
     reservation: &'a Reservation<'a>,
     _writing: SeqWriteGuard<'a>,
-    hits: Vec<Option<OptimisticRead<'a>>>,
+    places: Vec<Option<RowPlace<'a>>>,
+    /// The new keys that could be dense.
+    added: Vec<u32>,
 }
 
 impl<'a> MemWriter<'a> {
-    /// Finds the next block of keys, which are then locked in order.
-    #[inline(always)]
-    pub fn find(&mut self, keys: &[u64], format: Format) {
-        resolve_block(format.kernels, &self.table.index, keys, &mut self.hits);
+    /// Finds the next keys, which are then locked in order. `known` may give the first ones' slots, as a read of
+    /// this table found them.
+    pub fn find(
+        &mut self,
+        kernels: Kernels,
+        keys: &[u64],
+        known: impl Iterator<Item = u32>,
+        needs_meta: bool,
+    ) {
+        let (table, places) = (self.table, &mut self.places);
+        places.clear();
+        inlined!(kernels.run_knowing(), |kernels| {
+            places.extend(known.map(|slot| (slot != NO_SLOT).then(|| table.place(slot))));
+            let mut unknown = (Vec::new(), Vec::new());
+            let knows_some = places.iter().any(Option::is_some);
+            places.resize(keys.len(), None);
+            if knows_some {
+                unknown.extend(keys.iter().copied().enumerate().filter(|&(at, _)| places[at].is_none()));
+            }
+            inlined!(table.find_with(kernels, if knows_some { &unknown.1 } else { keys }), |at, slot| {
+                places[unknown.0.get(at).map_or(at, |&at| at)] = Some(table.place(slot))
+            });
+        });
+        self.fetch_first_lines(0..WRITES_AHEAD + BURST, needs_meta);
+        (0..WRITES_AHEAD).for_each(|at| self.fetch(at, table.layout.format));
     }
 
-    /// Locks `key`, which is number `at` of the block, if it has a row. `format` is the table's own, which a
-    /// kernel may know.
     #[inline(always)]
-    pub fn lock(&self, at: usize, key: u64, format: Format, needs_meta: bool) -> Option<RowGuard<'a>> {
-        let table = self.table;
-        if at.is_multiple_of(BURST) {
-            let (start, end) = (if at == 0 { 0 } else { at + BURST }, self.hits.len().min(at + 2 * BURST));
-            for hit in self.hits[start.min(end)..end].iter().flatten() {
-                prefetch_values(table.values_at(hit.slot()), format);
-                prefetch_floats(table.state_at(hit.slot()), table.layout.state_width);
-                if needs_meta {
-                    prefetch(table.meta(hit.slot()).address_in_memory());
-                }
+    fn fetch_first_lines(&self, keys: Range<usize>, needs_meta: bool) {
+        let places = &self.places[keys.start.min(self.places.len())..keys.end.min(self.places.len())];
+        for place in places.iter().flatten() {
+            prefetch(place.values);
+            place.lock.prefetch();
+        }
+        if self.table.layout.state_width > 0 {
+            places.iter().flatten().for_each(|place| prefetch(place.state));
+        }
+        if needs_meta {
+            places.iter().flatten().for_each(|place| prefetch(self.table.meta.address_of(place.slot)));
+        }
+    }
+
+    #[inline(always)]
+    fn fetch(&self, at: usize, format: Format) {
+        if let Some(Some(place)) = self.places.get(at) {
+            prefetch_floats(place.values.cast(), format.bytes().div_ceil(size_of::<f32>()));
+            if self.table.layout.state_width > 1 {
+                prefetch_floats(place.state, self.table.layout.state_width);
             }
         }
-        Some(RowGuard { table, slot: self.hits[at]?.try_lock().or_else(|| table.index.lock(key))? })
+    }
+
+    /// Locks key number `at`, if it had a row. `format` is the table's own, which a kernel may know.
+    #[inline(always)]
+    pub fn lock(&self, at: usize, format: Format, needs_meta: bool) -> Option<RowGuard<'a>> {
+        if at.is_multiple_of(BURST) {
+            let first = at + WRITES_AHEAD + BURST;
+            self.fetch_first_lines(first..first + BURST, needs_meta);
+        }
+        self.fetch(at + WRITES_AHEAD, format);
+        Some(self.places[at]?.lock(&self.table.layout))
     }
 
     /// Also says whether the row is new. The caller then sets all of it.
     #[inline(always)]
-    pub fn lock_or_insert(&self, key: u64) -> Result<(RowGuard<'a>, bool)> {
-        let (slot, is_new) = self.table.index.lock_or_insert(key, |cache| self.reservation.refill(cache))?;
-        Ok((RowGuard { table: self.table, slot }, is_new))
+    pub fn lock_or_insert(&mut self, key: u64) -> Result<(RowGuard<'a>, bool)> {
+        let table = self.table;
+        let lock = |slot| table.locks.of(slot).lock();
+        let (slot, lock, is_new) = match table.dense_slot(key) {
+            Some(slot) => {
+                let mut lock = lock(slot);
+                let is_new = lock.make_present(slot);
+                (slot, lock, is_new)
+            }
+            // A new row is locked before it can be found.
+            None => match table.index.find_or_insert(key, |cache| self.reservation.refill(cache), lock)? {
+                (slot, Some(lock)) => (slot, lock, true),
+                (slot, None) => (slot, lock(slot), false),
+            },
+        };
+        self.added.extend((is_new && key < MAX_DENSE.into()).then_some(key as u32));
+        Ok((table.place(slot).with_lock(&table.layout, lock), is_new))
+    }
+}
+
+impl Drop for MemWriter<'_> {
+    fn drop(&mut self) {
+        if self.added.is_empty() {
+            return;
+        }
+        let (mut counts, mut dense_rows) = (self.table.counts.lock().unwrap(), 0);
+        for &key in &self.added {
+            counts.count(key.into(), 1);
+            if key < self.table.dense {
+                (counts.touched, dense_rows) = (counts.touched.max(key + 1), dense_rows + 1);
+            }
+        }
+        self.table.dense_rows.fetch_add(dense_rows, Release);
     }
 }

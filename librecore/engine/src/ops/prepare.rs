@@ -8,7 +8,8 @@ use recore_common::{Error, Result};
 
 use crate::batch::RadixPartitions;
 use crate::table::{
-    Access, ColdRows, Evictor, PreparedWrite, Retention, Table, TableData, read_cold, with_read_locks,
+    Access, ColdRows, Evictor, PreparedWrite, Retention, Table, TableData, adapt_dense, read_cold,
+    with_read_locks,
 };
 
 /// Reads the cold rows and reserves memory, then has `apply` change the rows, then drops and evicts what it must.
@@ -17,7 +18,7 @@ pub fn modify_rows(
     evictor: &Evictor,
     is_step: bool,
     tables: &[Table],
-    mut partitions: Vec<RadixPartitions>,
+    partition: impl FnOnce(&[&TableData]) -> Result<Vec<RadixPartitions>>,
     apply: impl FnOnce(&[RadixPartitions], &[PreparedWrite]) -> Result<()>,
 ) -> Result<()> {
     let mut retentions: Vec<_> = tables.iter().map(|table| table.retention()).collect();
@@ -30,6 +31,7 @@ pub fn modify_rows(
     };
     enforce(&mut retentions).and_then(|()| evictor.evict_to_budget())?;
     let result = with_read_locks(&data, |all| {
+        let mut partitions = partition(all)?;
         let mut cold: Vec<_> = all.iter().map(|&rows| (rows, ColdRows::default())).collect();
         if evictor.resources().is_tiered() {
             for ((rows, cold), partitions) in cold.iter_mut().zip(&partitions) {
@@ -57,6 +59,7 @@ pub fn modify_rows(
         result
     });
     let enforced = enforce(&mut retentions).map_err(Error::part_way);
+    tables.iter().zip(&data).for_each(|(table, data)| adapt_dense(data, table.dense_keys()));
     // The call has taken effect. If the disk fails now, it fails again at the start of the next.
     _ = evictor.evict_to_budget();
     result.and(enforced)

@@ -1,7 +1,5 @@
 //! Reads, plain and pooled, and the smaller calls that change nothing.
 
-use std::sync::Mutex;
-
 use recore_common::Result;
 use recore_common::streaming::exceeds_cache;
 use recore_common::trace::{Layer, Span};
@@ -26,11 +24,12 @@ pub fn read_rows(exec: &Exec, evictor: &Evictor, mut parts: Vec<Lookup>) -> Resu
     let data = parts.iter().map(|part| Table::of(&part.table).data()).collect::<Result<Vec<_>>>()?;
     let result = with_read_locks(&data, |all| read_parts(exec, evictor.resources(), &mut parts, all));
     // A read needs no memory of the budget's, so a full disk does not stop it.
-    _ = evictor.evict_to_budget();
-    result
+    _ = if result == Ok(true) { evictor.evict_to_budget() } else { evictor.evict_unless_busy() };
+    result.map(drop)
 }
 
-fn read_parts(exec: &Exec, resources: &Resources, parts: &mut [Lookup], all: &[&TableData]) -> Result<()> {
+/// Says whether any row was cold.
+fn read_parts(exec: &Exec, resources: &Resources, parts: &mut [Lookup], all: &[&TableData]) -> Result<bool> {
     let access = if parts.iter().any(|part| part.is_scan) { Access::Scan } else { Access::Read };
     let mut cold: Vec<(&TableData, ColdRows)> = Vec::new();
     let cold_of = |cold: &[(&TableData, ColdRows)], rows: &MemTable| {
@@ -51,45 +50,52 @@ fn read_parts(exec: &Exec, resources: &Resources, parts: &mut [Lookup], all: &[&
         [lone] => (lone.keys.rows() / (4 * exec.workers.threads_for(total))).max(TASK_ROWS),
         _ => TASK_ROWS,
     };
-    let mut tasks = Vec::new();
+    let (mut tasks, mut resolved) = (Vec::new(), Vec::new());
     for (Lookup { table, keys, missing, out, .. }, rows) in parts.iter_mut().zip(all) {
         let initializer = if *missing == Missing::Zeros { Initializer::ZEROS } else { table.initializer() };
-        let mut found = out.found.as_deref_mut();
+        let (mut found, first, keys) = (out.found.as_deref_mut(), tasks.len(), &*keys);
         for range in keys.split(0..keys.rows(), task_rows, TASK_KEYS) {
             let out = Outputs {
                 rows: out.rows.take_rows(range.len()),
                 state: out.state.as_mut().map(|state| state.take_rows(range.len())),
                 found: found.as_mut().and_then(|found| found.split_off_mut(..range.len())),
             };
-            tasks.push((ReadTask { table, rows: rows.mem(), keys, range, initializer, bypasses }, out));
+            tasks.push((ReadTask::new(table, rows.mem(), keys, range, initializer, bypasses), out));
+        }
+        // Dense keys are resolved faster than they are kept, and eviction would soon make a tiered table's stale.
+        if access == Access::Read && rows.mem().dense() == 0 && !resources.is_tiered() {
+            resolved.push((rows.mem(), keys, first..tasks.len()));
         }
     }
 
     // The rows in memory are read while the disk works on the others.
     let (tasks, mut outputs): (Vec<_>, Vec<_>) = tasks.into_iter().unzip();
     read_cold(&mut cold, || run_tasks(exec, &tasks, &mut outputs, total))?;
+    for (rows, keys, own) in resolved {
+        rows.resolved().keep(&keys.ids, tasks[own].iter().map(|task| task.resolve(exec.kernels)));
+    }
     cold.retain(|(_, cold)| !cold.is_empty());
     for (task, out) in tasks.iter().zip(&mut outputs) {
-        cold_of(&cold, task.rows).inspect(|&at| task.patch(&|key| cold[at].1.content(key), out));
+        cold_of(&cold, task.rows()).inspect(|&at| task.patch(&|key| cold[at].1.content(key), out));
     }
     cold.iter().for_each(|(rows, cold)| rows.promote(cold, access));
-    Ok(())
+    Ok(!cold.is_empty())
 }
 
 fn run_tasks(exec: &Exec, tasks: &[ReadTask], outputs: &mut [Outputs], cost: usize) {
     let _span = Span::child(Layer::Index, "gather");
-    // All keys are found before any row is touched, which keeps the index's page tables in the cache.
+    // All hashed keys are found before any row is touched, which keeps the index's page tables in the cache.
     // Then all parts' first rows go first: they often lie side by side in one array.
-    let all_resolved: Vec<_> = tasks.iter().map(|_| Mutex::new(None)).collect();
     let mut runs: Vec<_> = outputs.iter_mut().map(Some).enumerate().collect();
-    runs.sort_by_key(|&(at, _)| tasks[at].range.start);
-    let steps = (0..tasks.len()).map(|at| (at, None)).chain(runs).collect();
-    exec.workers.map(cost, steps, |(at, out)| {
-        let mut resolved = all_resolved[at].lock().unwrap();
-        match out {
-            None => *resolved = tasks[at].resolve(exec.kernels),
-            Some(out) => tasks[at].run(exec.kernels, resolved.take(), out),
-        }
+    runs.sort_by_key(|&(at, _)| tasks[at].first_row());
+    let steps = (0..tasks.len())
+        .filter(|&at| tasks[at].rows().dense() == 0)
+        .map(|at| (at, None))
+        .chain(runs)
+        .collect();
+    exec.workers.map(cost, steps, |(at, out)| match out {
+        None => _ = tasks[at].resolve(exec.kernels),
+        Some(out) => tasks[at].run(exec.kernels, out),
     });
 }
 
@@ -100,7 +106,7 @@ pub fn mark_found(table: Table, keys: &[u64], found: &mut [u8]) -> Result<()> {
     let (rows, mut cold) = (data.read().unwrap(), ColdRows::default());
     rows.locate(keys, Access::Scan, &mut cold)?;
     found.iter_mut().zip(keys).for_each(|(found, &key)| *found = cold.entry(key).is_some().into());
-    rows.mem().find(keys, |at, hit| found[at] = rows.mem().confirm(keys[at], hit).is_some().into());
+    rows.mem().find(keys, |at, _| found[at] = 1);
     Ok(())
 }
 

@@ -4,9 +4,9 @@ use bytemuck::cast_slice;
 use recore_common::{Error, Result};
 
 use super::modify_rows;
-use crate::batch::{Exec, Occurrence, RadixPartitions, Write, by_table};
-use crate::index::{BLOCK, BURST};
-use crate::table::{Evictor, PreparedWrite, Table, delete_rows};
+use crate::batch::{Exec, Occurrence, Part, RadixPartitions, Write, by_table};
+use crate::memtable::WRITES_AHEAD;
+use crate::table::{Evictor, PreparedWrite, Table, adapt_dense, delete_rows};
 use crate::util::{DType, Format, Rounding, prefetch_floats};
 
 /// The most keys that one deletion takes while it holds a table's write lock.
@@ -16,9 +16,15 @@ pub fn write_rows(exec: &Exec, evictor: &Evictor, parts: &[Write]) -> Result<()>
     parts.iter().try_for_each(Write::check_again)?;
     let parts = by_table(parts, |part| &part.table);
     let tables: Vec<_> = parts.iter().map(|parts| Table::of(&parts[0].table)).collect();
-    let keys = |at: usize| (&*tables[at], parts[at].iter().map(|part| (&part.keys, 1.0)).collect());
-    let partitions = RadixPartitions::of_tables(exec, &(0..tables.len()).map(keys).collect::<Vec<_>>())?;
-    modify_rows(evictor, false, &tables, partitions, |partitions, writes| {
+    let keys = |at: usize| {
+        (
+            &*tables[at],
+            parts[at].iter().map(|part| Part { keys: &part.keys, scale: 1.0, slots: None }).collect(),
+        )
+    };
+    let partition =
+        |_: &[&_]| RadixPartitions::of_tables(exec, &(0..tables.len()).map(keys).collect::<Vec<_>>());
+    modify_rows(evictor, false, &tables, partition, |partitions, writes| {
         let results = RadixPartitions::map(exec, partitions, |at, number| {
             inlined!(exec.kernels.run_at(writes[at].layout().format), |format| put(
                 &parts[at],
@@ -44,14 +50,12 @@ fn put<'a>(
     let (mut cell, mut fresh_state) =
         (vec![0; if is_narrow { format.bytes() } else { 0 }], vec![0.0; state_width]);
     parts[0].table.settings().optimizer.reset(&mut fresh_state);
-    for (part, occurrences) in
-        runs.flat_map(|(part, run)| run.chunks(BLOCK).map(move |run| (parts[part], run)))
-    {
+    for (part, occurrences) in runs.map(|(part, run)| (parts[part], run)) {
         keys.clear();
         keys.extend(occurrences.iter().map(|occurrence| occurrence.key));
-        writer.find(&keys, format);
+        writer.find(format.kernels, &keys, std::iter::empty());
         for (at, &Occurrence { key, row, .. }) in occurrences.iter().enumerate() {
-            if let Some(later) = occurrences.get(at + BURST) {
+            if let Some(later) = occurrences.get(at + WRITES_AHEAD) {
                 prefetch_floats(part.rows.row(later.row as usize, width).as_ptr(), width);
             }
             let values = part.rows.row(row as usize, width);
@@ -74,6 +78,7 @@ pub fn delete_keys(table: Table, keys: &[u64]) -> Result<u64> {
         delete_rows(&data, keys, |_, _| true, &mut deleted)
             .map(|()| data.read().unwrap().save_pre_images_if_many())
     });
+    adapt_dense(&data, table.dense_keys());
     result.map(|()| deleted).map_err(|cause| if deleted > 0 { cause.part_way() } else { cause })
 }
 

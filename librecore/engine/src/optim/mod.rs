@@ -6,4 +6,4 @@ mod rule;
 
 pub use keras::KerasRule;
 pub use overflow::{apply_clipped, safe_gradient};
-pub use rule::Rule;
+pub use rule::{Arithmetic, Light, Rule};

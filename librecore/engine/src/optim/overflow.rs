@@ -3,7 +3,7 @@
 //! A float32 sum stops growing at 2^25 times its largest term, and adding less than 2^103 to a finite float32
 //! leaves it finite. So a step within [`safe_gradient`] needs no check, whatever steps came before it.
 
-use super::Rule;
+use super::{Arithmetic, Rule};
 use crate::schema::{Ftrl, Optimizer, RmsProp, Sgd};
 use crate::util::{Floats, Kernels, RacyFloats, largest_magnitude};
 

@@ -5,10 +5,72 @@ use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 use crate::util::{Floats, RacyFloats, map_columns, sum_of_squares};
 
 /// One step's arithmetic, with all that is the same for every row worked out.
+pub trait Arithmetic: Copy {
+    /// The caller adds this much of the row to its gradient.
+    #[inline(always)]
+    fn weight_decay(&self) -> f32 {
+        0.0
+    }
+
+    /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
+    /// start it before the row is locked.
+    #[inline(always)]
+    fn summarize(&self, _grad: &[f32]) -> f32 {
+        0.0
+    }
+
+    /// Whether `apply` needs the sum of the squares of a key's gradients.
+    #[inline(always)]
+    fn needs_squares(&self) -> bool {
+        false
+    }
+
+    fn apply(&self, row: RacyFloats, state: RacyFloats, grad: &[f32], summary: f32, squares: RacyFloats);
+}
+
+/// The lightest rules get loops of their own, which the others would crowd out of the registers.
+pub enum Light {
+    Sgd(PlainSgd),
+    RowWise(RowWise),
+}
+
+#[derive(Clone, Copy)]
+pub struct PlainSgd {
+    lr: f32,
+}
+
+impl Arithmetic for PlainSgd {
+    #[inline(always)]
+    fn apply(&self, row: RacyFloats, _: RacyFloats, grad: &[f32], _: f32, _: RacyFloats) {
+        map_columns([row], grad, |[w], g| [w - self.lr * g]);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RowWise {
+    lr: f32,
+    eps: f32,
+}
+
+impl Arithmetic for RowWise {
+    #[inline(always)]
+    fn summarize(&self, grad: &[f32]) -> f32 {
+        sum_of_squares(grad) / grad.len() as f32
+    }
+
+    #[inline(always)]
+    fn apply(&self, row: RacyFloats, mut state: RacyFloats, grad: &[f32], summary: f32, _: RacyFloats) {
+        let sum = state.get()[0] + summary;
+        state.set(0, [sum]);
+        let rate = self.lr / (sum.sqrt() + self.eps);
+        map_columns([row], grad, |[w], g| [w - rate * g]);
+    }
+}
+
+/// Any optimizer's.
 #[derive(Clone, Copy)]
 pub struct Rule {
-    /// The caller adds this much of the row to its gradient.
-    pub weight_decay: f32,
+    weight_decay: f32,
     formula: Formula,
 }
 
@@ -131,45 +193,40 @@ impl Rule {
         Self { weight_decay: weight_decay as f32, formula }
     }
 
-    /// Has `body` compiled apart for the lightest formulas, whose loops the others would crowd out of registers.
-    #[inline(always)]
-    pub fn specialize<R>(self, body: impl FnOnce(Self) -> R) -> R {
+    pub fn as_light(&self) -> Option<Light> {
         match self.formula {
-            formula @ (Formula::Sgd { .. } | Formula::RowWiseAdagrad { .. }) if self.weight_decay == 0.0 => {
-                body(Self { formula, weight_decay: 0.0 })
-            }
-            _ => body(self),
+            _ if self.weight_decay != 0.0 => None,
+            Formula::Sgd { lr } => Some(Light::Sgd(PlainSgd { lr })),
+            Formula::RowWiseAdagrad { lr, eps } => Some(Light::RowWise(RowWise { lr, eps })),
+            _ => None,
         }
     }
+}
 
-    /// What `apply` needs to know of the whole gradient. It is a long chain of additions, so it pays to
-    /// start it before the row is locked.
+impl Arithmetic for Rule {
     #[inline(always)]
-    pub fn summarize(&self, grad: &[f32]) -> f32 {
+    fn weight_decay(&self) -> f32 {
+        self.weight_decay
+    }
+
+    #[inline(always)]
+    fn summarize(&self, grad: &[f32]) -> f32 {
         match self.formula {
-            Formula::RowWiseAdagrad { .. } => sum_of_squares(grad) / grad.len() as f32,
+            Formula::RowWiseAdagrad { lr, eps } => RowWise { lr, eps }.summarize(grad),
             _ => 0.0,
         }
     }
 
-    /// Whether `apply` needs the sum of the squares of a key's gradients.
     #[inline(always)]
-    pub fn needs_squares(&self) -> bool {
+    fn needs_squares(&self) -> bool {
         matches!(self.formula, Formula::Keras(keras) if keras.needs_squares())
     }
 
     #[inline(always)]
-    pub fn apply(
-        &self,
-        row: RacyFloats,
-        mut state: RacyFloats,
-        grad: &[f32],
-        summary: f32,
-        squares: RacyFloats,
-    ) {
+    fn apply(&self, row: RacyFloats, mut state: RacyFloats, grad: &[f32], summary: f32, squares: RacyFloats) {
         match self.formula {
             Formula::Keras(keras) => keras.apply(row, state, grad, squares),
-            Formula::Sgd { lr } => map_columns([row], grad, |[w], g| [w - lr * g]),
+            Formula::Sgd { lr } => PlainSgd { lr }.apply(row, state, grad, summary, squares),
             Formula::Momentum { lr, momentum, share, nesterov } => {
                 inlined!(map_columns([row, state], grad), |[w, buffer], g| {
                     let buffer = momentum * buffer + share * g;
@@ -182,10 +239,7 @@ impl Rule {
                 [w - lr * (g / (squares.sqrt() + eps)), squares]
             }),
             Formula::RowWiseAdagrad { lr, eps } => {
-                let sum = state.get()[0] + summary;
-                state.set(0, [sum]);
-                let rate = lr / (sum.sqrt() + eps);
-                map_columns([row], grad, |[w], g| [w - rate * g]);
+                RowWise { lr, eps }.apply(row, state, grad, summary, squares)
             }
             Formula::Adam { step_size, rates, eps, keep, amsgrad: true } => {
                 let [first, second, largest] = state.take(grad.len());

@@ -8,7 +8,7 @@ use std::f32::consts::{LN_2, PI};
 use recore_common::{Result, require};
 use serde::{Deserialize, Serialize};
 
-use crate::util::{mix, random_bits, random_stream};
+use crate::util::{Format, mix, random_bits, random_stream};
 
 /// What a key reads as before it has a row. A seed that is left out comes from the table's name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,8 +108,18 @@ impl Initializer {
         Ok(Self { sample, offset, scale, seed: mix(seed.unwrap_or(0).wrapping_add(0x9e37_79b9_7f4a_7c15)) })
     }
 
+    /// As a row of that format would hold it. It is compiled apart, so that the loops over rows stay short.
+    #[cold]
+    #[inline(never)]
+    pub fn fill_rounded(&self, key: u64, row: &mut [f32], format: Format) {
+        inlined!(format.kernels.run(), || {
+            self.fill(key, row);
+            format.round(row);
+        });
+    }
+
     #[inline(always)]
-    pub fn fill(&self, key: u64, row: &mut [f32]) {
+    fn fill(&self, key: u64, row: &mut [f32]) {
         let Self { offset, scale, .. } = *self;
         let stream = random_stream(self.seed, key);
         match self.sample {

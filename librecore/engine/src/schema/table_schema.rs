@@ -26,6 +26,9 @@ pub struct Schema {
     /// What it was not given.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inherits: Inherits,
+    /// The keys below this may be their own slots. It changes no result, so it is no part of the table's identity.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dense_keys: u64,
     /// Rises with each change, so that shards agree on which is the later.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
@@ -55,6 +58,8 @@ pub struct Offer {
     pub optimizer: Option<Optimizer>,
     /// Only for a table that is empty.
     pub init: Option<Init>,
+    /// A layer's size. The table keeps the largest.
+    pub dense_keys: u64,
     /// Whether the optimizer is a new one, whose state starts afresh even if its kind is the same.
     pub restart: bool,
     /// Whether the table has taken it before. Other clients may have offered theirs since, at other rates.
@@ -80,7 +85,7 @@ pub struct OptimizerStep {
 impl From<Settings> for Schema {
     fn from(settings: Settings) -> Self {
         let (lr, inherits) = (settings.optimizer.lr(), Inherits::default());
-        Self { settings, lr, inherits, revision: 0, restarts: 0, first_tag: None }
+        Self { settings, lr, inherits, dense_keys: 0, revision: 0, restarts: 0, first_tag: None }
     }
 }
 
@@ -122,8 +127,9 @@ impl Schema {
     }
 
     fn later_of(self, name: &str, new: Self, is_follower: bool) -> Result<Self> {
-        let version =
-            |it: Self| (it.revision, it.restarts, it.settings, it.inherits.optimizer, it.inherits.init);
+        let version = |it: Self| {
+            (it.revision, it.restarts, it.settings, it.dense_keys, it.inherits.optimizer, it.inherits.init)
+        };
         match new.revision.checked_sub(self.revision) {
             _ if new.identity() != self.identity() => Err(table_replaced(name)),
             Some(1) => Ok(new),
@@ -144,7 +150,7 @@ impl Schema {
     }
 
     fn offered(self, name: &str, offer: Offer) -> Result<Self> {
-        let mut new = self;
+        let mut new = Self { dense_keys: self.dense_keys.max(offer.dense_keys), ..self };
         if let Some(mut optimizer) = offer.optimizer.filter(|_| self.inherits.optimizer) {
             if offer.again {
                 require!(
@@ -178,6 +184,8 @@ impl Schema {
             }
             match field.as_str() {
                 "optimizer" if is_null => {}
+                "dense_keys" if is_null => self.dense_keys = 0,
+                "dense_keys" => self.dense_keys = u64::deserialize(value).map_err(malformed)?,
                 "init" if is_null => all[field] = serde_json::json!(Init::default()),
                 _ => all[field] = value.clone(),
             }

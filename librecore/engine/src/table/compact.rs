@@ -172,7 +172,7 @@ impl TableData {
         drop(sets);
         let (keys, first): (Vec<u64>, _) = (cold.iter().map(|it| it.key).collect(), dead.len());
         dead.extend(cold.iter().map(|it| it.new));
-        let result = self.cold.change(&keys, |at, entry| {
+        let result = self.cold.get_mut().unwrap().change(&keys, |at, entry| {
             dead[first + at] = cold[at].old;
             entry.map(|entry| ColdEntry { address: cold[at].new, ..entry })
         });

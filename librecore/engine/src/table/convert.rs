@@ -36,6 +36,7 @@ impl Conversion<'_> {
         }
         let salt = rows().salt;
         let to = evictor.new_data(self.new.layout(), salt)?;
+        to.write().unwrap().mem.set_dense(rows().mem.dense())?;
         for_each_batch(&from, |keys| {
             self.copy(keys, &rows(), Some(&to.read().unwrap()))?;
             // The budget need not hold both indexes, since the old one is about to go.
@@ -80,11 +81,11 @@ impl Conversion<'_> {
         let (mut values, mut widened, mut state) =
             (vec![0; layout.format.bytes()], vec![0.0; self.new.width], vec![0.0; layout.state_width]);
         for keys in keys.chunks(BLOCK) {
-            writer.find(keys, layout.format);
+            writer.find(Kernels::BASELINE, keys, std::iter::empty());
             for (at, &key) in keys.iter().enumerate() {
                 let resident = from.mem.lock(key);
                 let record = match &resident {
-                    Some(row) => row.record(key),
+                    Some(row) => row.record(key, from.mem.stamps(row.slot())),
                     None => from.layout().parse(cold[0].1.content(key).expect("a row is in memory, or cold")),
                 };
                 self.copy_values(&record, &mut values, &mut widened)?;

@@ -1,7 +1,7 @@
 //! A table's rows in both tiers.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use recore_common::Result;
 
@@ -19,14 +19,15 @@ const TABLE_BYTES: u64 = 56 << 10;
 const FREE_TABLES: usize = 16;
 const FREE_INDEX_BYTES: u64 = 64 << 10;
 
-/// Calls hold the read lock. Whatever takes a row out of memory, or changes where a cold one lies, takes the write
-/// lock. So a call finds each row that it saw in memory still there, and each cold one still at its address.
+/// Calls hold the read lock. Whatever takes a row out of its slot, or changes where a cold one lies, takes the write
+/// lock. So a call finds each row that it saw in memory still in that slot, and each cold one still at its address.
 pub type SharedData = Arc<RwLock<TableData>>;
 
 pub struct TableData {
     pub(super) mem: MemTable,
-    /// Where the rows that are not in memory are. Its entry for a key in memory is stale, and never used.
-    pub(super) cold: ColdIndex,
+    /// Where the rows that are not in memory are. Calls never use its entry for a key in memory: that is stale,
+    /// or eviction has just written it. Its own lock lets eviction do so while calls go on.
+    pub(super) cold: RwLock<ColdIndex>,
     pub(super) log: RecordLog,
     pub(super) resources: Arc<Resources>,
     pub(super) salt: u64,
@@ -55,7 +56,7 @@ impl TableData {
         let index_bytes = if is_free { FREE_INDEX_BYTES } else { 2 * PAGE as u64 };
         Ok(Self {
             mem: MemTable::new(layout, salt, resources.charge(), is_saved, is_tiered)?,
-            cold: ColdIndex::new(salt, layout.stamps, resources, index_bytes),
+            cold: ColdIndex::new(salt, layout.stamps, resources, index_bytes).into(),
             log: RecordLog::default(),
             resources: resources.clone(),
             salt,
@@ -70,8 +71,8 @@ impl TableData {
         &self.mem
     }
 
-    pub fn cold(&self) -> &ColdIndex {
-        &self.cold
+    pub fn cold(&self) -> RwLockReadGuard<'_, ColdIndex> {
+        self.cold.read().unwrap()
     }
 
     pub fn log(&self) -> &RecordLog {

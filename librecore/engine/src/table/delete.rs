@@ -15,13 +15,14 @@ pub fn delete_rows(
     is_due: impl Fn(usize, Stamps) -> bool,
     deleted: &mut u64,
 ) -> Result<()> {
-    let shared = rows.read().unwrap();
-    if !shared.resources.has_directory() {
-        *deleted += shared.mem.remove(&shared.resident(keys, &is_due).0);
-        return Ok(());
+    let mut rows = rows.write().unwrap();
+    if rows.resources.has_directory() {
+        return rows.delete(keys, is_due, deleted);
     }
-    drop(shared);
-    rows.write().unwrap().delete(keys, is_due, deleted)
+    let mut due = Vec::new();
+    rows.mem.find(keys, |at, slot| due.extend(is_due(at, rows.mem.stamps(slot)).then_some(keys[at])));
+    *deleted += rows.mem.remove(&due);
+    Ok(())
 }
 
 impl TableData {
@@ -32,39 +33,34 @@ impl TableData {
         is_due: impl Fn(usize, Stamps) -> bool,
         deleted: &mut u64,
     ) -> Result<()> {
+        // For each key in memory, whether it is due.
+        let (mut verdicts, mut slots, mut pre_images) =
+            (vec![None; keys.len()], Vec::new(), PreImages::default());
+        self.mem.find(keys, |at, slot| {
+            verdicts[at] = Some(is_due(at, self.mem.stamps(slot)));
+            slots.extend(verdicts[at].and_then(|is_due| is_due.then_some(slot)));
+        });
+        // An eviction under way counts on the entry of a clean row, so only a dirty row's may go.
+        slots.sort_unstable();
+        slots.dedup();
+        slots.iter().for_each(|&slot| self.make_dirty(slot, &mut pre_images));
+        self.keep_pre_images(pre_images);
         // Cold entries go first. Were that to fail after a row had left memory, its stale entry would count.
-        let (mut dead, mut is_resident) = (Vec::new(), vec![false; keys.len()]);
-        self.mem.find(keys, |at, _| is_resident[at] = true);
-        let result = self.cold.remove(keys, |at, entry| {
-            let dies = !is_resident[at] && is_due(at, entry.stamps);
+        let mut dead = Vec::new();
+        let result = self.cold.get_mut().unwrap().remove(keys, |at, entry| {
+            let dies = verdicts[at].is_none() && is_due(at, entry.stamps);
             dead.extend(dies.then_some(entry.address));
-            dies || is_resident[at]
+            dies || verdicts[at] == Some(true)
         });
         let mut removed = dead.len() as u64;
         if result.is_ok() {
-            let ((resident, mut slots), mut pre_images) =
-                (self.resident(keys, &is_due), PreImages::default());
-            slots.sort_unstable();
-            slots.dedup();
-            for slot in slots {
-                self.make_dirty(slot, &mut pre_images);
-                dead.push(self.mem.meta(slot).state().address());
-            }
-            self.keep_pre_images(pre_images);
-            removed += self.mem.remove(&resident);
+            dead.extend(slots.into_iter().map(|slot| self.mem.meta(slot).state().address()));
+            let due = keys.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Some(true));
+            removed += self.mem.remove(&Vec::from_iter(due.map(|(&key, _)| key)));
         }
         self.log.kill(&dead);
         let count = self.count.get_mut();
         (*count, *deleted) = (count.wrapping_sub(removed), *deleted + removed);
         result
-    }
-
-    /// The keys in memory that are due, and their slots.
-    fn resident(&self, keys: &[u64], is_due: &impl Fn(usize, Stamps) -> bool) -> (Vec<u64>, Vec<u32>) {
-        let mut found = (Vec::new(), Vec::new());
-        self.mem.find(keys, |at, hit| {
-            found.extend(is_due(at, self.mem.stamps(hit.slot())).then(|| (keys[at], hit.slot())))
-        });
-        found
     }
 }

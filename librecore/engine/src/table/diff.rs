@@ -70,7 +70,7 @@ impl TableData {
     /// Gives new entries their keys' frequency, so that rows which a switch replaces soon come back into memory.
     fn inherit_frequencies(&self, entries: &mut [ColdEntry]) -> Result<()> {
         let keys: Vec<u64> = entries.iter().map(|entry| entry.key).collect();
-        self.cold.find(&keys, |at, old| entries[at].frequency = old.frequency)?;
+        self.cold().find(&keys, |at, old| entries[at].frequency = old.frequency)?;
         for entry in entries {
             self.mem
                 .slot_of(entry.key)
@@ -99,12 +99,12 @@ impl TableData {
     /// Notes the records of keys that have no row.
     pub fn load_cold(&mut self, entries: &[ColdEntry]) -> Result<()> {
         let (keys, mut repeated): (Vec<u64>, _) = (entries.iter().map(|entry| entry.key).collect(), None);
-        self.cold.change(&keys, |at, old| {
+        self.cold.get_mut().unwrap().change(&keys, |at, old| {
             repeated = repeated.or(old.map(|_| entries[at]));
             Some(entries[at])
         })?;
         *self.count.get_mut() += entries.len() as u64;
-        self.cold.check_written()?;
+        self.cold.get_mut().unwrap().check_written()?;
         repeated.map_or(Ok(()), |entry| Err(self.repeated(entry.key, entry.address)))
     }
 

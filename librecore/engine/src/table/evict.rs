@@ -6,7 +6,7 @@ use recore_common::Result;
 
 use super::{SharedData, TableData};
 use crate::cold::ColdEntry;
-use crate::memtable::{Frequency, SlotState};
+use crate::memtable::{Frequency, RowState, SlotState};
 
 /// Victims are chosen from this many times as many rows.
 const CHOICE: f64 = 64.0;
@@ -79,10 +79,11 @@ pub fn evict_rows(all: &[SharedData], wanted: u64, resident: u64) -> Result<()> 
     let windows: Vec<_> = all.iter().map(survey).collect();
     let threshold = Threshold::new(bytes, wanted.max(1));
     for (rows, window) in all.iter().zip(windows) {
-        let mut rows = rows.write().unwrap();
-        let victims = rows.victims(&window, &threshold);
-        rows.evict(&victims)?;
-        rows.shrink()?;
+        // The disk is used only under the read lock, which calls share.
+        let victims = rows.write().unwrap().victims(&window, &threshold);
+        let saved = rows.read().unwrap().write_back(victims)?;
+        rows.write().unwrap().evict(&saved)?;
+        rows.read().unwrap().cold.write().unwrap().shrink_if_sparse()?;
     }
     Ok(())
 }
@@ -97,7 +98,8 @@ impl TableData {
         });
     }
 
-    fn victims(&mut self, window: &Window, threshold: &Threshold) -> Vec<u32> {
+    /// Their slots and keys.
+    fn victims(&mut self, window: &Window, threshold: &Threshold) -> Vec<(u32, u64)> {
         let (mut victims, mut at_threshold, mut hand) = (Vec::new(), Vec::new(), 0);
         for slots in window.ranges().into_iter().filter(|slots| !slots.is_empty()) {
             hand = slots.end;
@@ -115,28 +117,48 @@ impl TableData {
         at_threshold.truncate((at_threshold.len() as f64 * threshold.share).ceil() as usize);
         let whole = at_threshold.last().filter(|_| window.len == window.end);
         self.clock_hand = whole.map_or(hand, |last| last + 1);
-        victims.append(&mut at_threshold);
-        victims
+        victims.into_iter().chain(at_threshold).map(|slot| (slot, self.mem.meta(slot).key())).collect()
     }
 
-    /// If the disk fails, the rows stay.
-    fn evict(&mut self, slots: &[u32]) -> Result<()> {
-        self.spill(slots, |state| state != SlotState::Clean)?;
-        let entry = |&slot: &u32| {
-            let (meta, frequency) = (self.mem.meta(slot), Frequency::load(self.mem.frequency(slot)));
-            ColdEntry { key: meta.key(), address: meta.state().address(), frequency, stamps: meta.stamps() }
-        };
-        let entries: Vec<ColdEntry> = slots.iter().map(entry).collect();
-        self.cold.insert(&entries)?;
-        self.mem.remove(&Vec::from_iter(entries.iter().map(|entry| entry.key)));
-        Ok(())
-    }
-
-    /// Frees the memory of the vacant slots, and of the cold index's empty pages.
-    fn shrink(&mut self) -> Result<()> {
+    /// Gives the victims records and cold entries, and returns those that were then clean. If the disk fails, the
+    /// rows stay.
+    fn write_back(&self, victims: Vec<(u32, u64)>) -> Result<Vec<(u32, ColdEntry)>> {
+        // A deleted victim's slot may have gone to a row that a call has just located on disk.
+        let slots: Vec<_> =
+            victims.into_iter().filter(|&(slot, key)| self.holds(slot, key)).map(|it| it.0).collect();
+        self.spill(&slots, |state| state != SlotState::Clean)?;
         // A checkpoint goes through the slots once, and would miss a row that moved behind it.
-        let (movers, unflushed) = (self.mem.slots_to_move(), self.dirty.other());
-        self.spill(&movers, |state| state == unflushed)?;
-        self.mem.shrink(&movers).and_then(|()| self.cold.shrink_if_sparse())
+        let kept = self.mem.len().saturating_sub(slots.len() as u64) as u32;
+        self.spill(&Vec::from_iter(kept..self.mem.slot_count()), |state| state == self.dirty.other())?;
+        let if_clean = |slot: u32| {
+            let (meta, frequency) = (self.mem.meta(slot), Frequency::load(self.mem.frequency(slot)));
+            let state = Some(meta.state()).filter(|state| state.slot_state() == SlotState::Clean)?;
+            Some((
+                slot,
+                ColdEntry { key: meta.key(), address: state.address(), frequency, stamps: meta.stamps() },
+            ))
+        };
+        let saved: Vec<_> = slots.into_iter().filter_map(if_clean).collect();
+        self.cold.write().unwrap().insert(&Vec::from_iter(saved.iter().map(|it| it.1)))?;
+        Ok(saved)
+    }
+
+    fn holds(&self, slot: u32, key: u64) -> bool {
+        let meta = self.mem.meta(slot);
+        meta.state() != RowState::VACANT && meta.key() == key
+    }
+
+    /// Removes the rows that are still as they were saved, and frees the memory of the vacant slots.
+    fn evict(&mut self, saved: &[(u32, ColdEntry)]) -> Result<()> {
+        let is_unchanged = |(slot, entry): &&(u32, ColdEntry)| {
+            self.holds(*slot, entry.key)
+                && self.mem.meta(*slot).state() == RowState::new(SlotState::Clean, entry.address)
+        };
+        let keys: Vec<_> = saved.iter().filter(is_unchanged).map(|it| it.1.key).collect();
+        self.mem.remove(&keys);
+        // If a checkpoint has begun meanwhile, the next round saves these first.
+        let movers = self.mem.slots_to_move();
+        let is_unflushed = |&slot: &u32| self.mem.meta(slot).state().slot_state() == self.dirty.other();
+        if movers.iter().any(is_unflushed) { Ok(()) } else { self.mem.shrink(&movers) }
     }
 }

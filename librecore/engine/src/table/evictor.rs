@@ -1,6 +1,6 @@
 //! Keeping a tiered store within its budget.
 
-use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::sync::{Arc, Mutex, RwLock, TryLockError, Weak};
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Result, error};
@@ -15,7 +15,10 @@ const MAX_SLACK_BYTES: u64 = 16 << 20;
 /// Each table writes its own victims, so with many tables a round takes more.
 const SLACK_BYTES_A_TABLE: u64 = 4 << 10;
 
-/// Other calls may fill memory as fast as it is freed. Each of them evicts in its turn.
+/// A call waits for an eviction that is under way only once the budget is exceeded by this share.
+const OVERDRAWN_SHARE: u64 = 32;
+
+/// Other calls may fill memory as fast as it is freed. What is left goes to the next call.
 const ROUNDS: usize = 4;
 
 /// Admission counters up to this size are no error, so that a very small budget still works.
@@ -53,11 +56,30 @@ impl Evictor {
 
     /// The caller holds no table's lock. It does nothing, quickly, within the budget.
     pub fn evict_to_budget(&self) -> Result<()> {
+        let budget = self.resources.budget();
+        self.evict_or_leave(budget.excess() > budget.limit().unwrap_or(0) / OVERDRAWN_SHARE)
+    }
+
+    /// Likewise, but it never leaves the work to an eviction that is under way.
+    pub fn evict_and_wait(&self) -> Result<()> {
+        self.evict_or_leave(true)
+    }
+
+    /// Likewise, for a call that has brought no row into memory, and so can leave any excess to another's eviction.
+    pub fn evict_unless_busy(&self) -> Result<()> {
+        self.evict_or_leave(false)
+    }
+
+    fn evict_or_leave(&self, waits: bool) -> Result<()> {
         if !self.resources.is_tiered() || self.resources.budget().excess() == 0 {
             return Ok(());
         }
         let _span = Span::child(Layer::Ssd, "evict");
-        let _evicting = self.evicting.lock().unwrap();
+        let _evicting = match self.evicting.try_lock() {
+            Ok(evicting) => evicting,
+            Err(TryLockError::WouldBlock) if !waits && !self.resources.is_stuck() => return Ok(()),
+            Err(_) => self.evicting.lock().unwrap(),
+        };
         let result = self.evict();
         self.resources.set_stuck(result.is_err());
         result
@@ -85,7 +107,7 @@ impl Evictor {
 
     /// Fails if what cannot leave memory is more than the budget.
     pub fn check_index_fits(&self, all: &[SharedData]) -> Result<()> {
-        self.check_index_bytes(all.iter().map(|rows| rows.read().unwrap().cold.charged_bytes()).sum())
+        self.check_index_bytes(all.iter().map(|rows| rows.read().unwrap().cold().charged_bytes()).sum())
     }
 
     pub fn check_index_bytes(&self, index: u64) -> Result<()> {

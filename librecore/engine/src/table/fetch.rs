@@ -63,10 +63,10 @@ impl TableData {
         let (mut absent, mut slots) = (Vec::new(), Vec::with_capacity(BLOCK));
         for keys in keys.chunks(BLOCK) {
             let mut is_resident = [false; BLOCK];
-            self.mem.find(keys, |at, hit| {
+            self.mem.find(keys, |at, slot| {
                 is_resident[at] = true;
-                prefetch(self.mem.frequency(hit.slot()));
-                slots.push(hit.slot());
+                prefetch(self.mem.frequency(slot));
+                slots.push(slot);
             });
             for cell in slots.drain(..).map(|slot| self.mem.frequency(slot)) {
                 let old = Frequency::load(cell);
@@ -82,13 +82,16 @@ impl TableData {
         cold.places.try_reserve(absent.len())?;
         cold.entries.try_reserve(absent.len())?;
         let mut misses = 0;
-        self.cold.find(&absent, |_, entry| {
+        let found = |_, entry: ColdEntry| {
             misses += 1;
             cold.places.entry(entry.key).or_insert_with(|| {
                 cold.entries.push(entry);
                 cold.entries.len() as u32 - 1
             });
-        })?;
+        };
+        if !absent.is_empty() {
+            self.cold().find(&absent, found)?;
+        }
         if matches!(access, Access::Read | Access::Write) {
             self.resources.cache_stats().count((keys.len() - absent.len()) as u64, misses);
         }

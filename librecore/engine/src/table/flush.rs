@@ -10,7 +10,7 @@ use recore_common::Result;
 
 use super::{PreImages, TableData};
 use crate::memtable::{RowState, SlotState};
-use crate::schema::Address;
+use crate::schema::{Address, Stamps};
 use crate::storage::{Appended, Appender, SegmentSet};
 
 /// Past this many bytes of pre-images, or this share of the budget, a call that makes more also writes them.
@@ -38,16 +38,26 @@ impl TableData {
         appender.append(self.resources.files(), self.layout().record_bytes(), self.table_bytes(), items, fill)
     }
 
-    /// Writes one batch of dirty rows, and marks as clean those whose states are then still the same.
-    /// Only unflushed rows may be saved while others can write: see `RowMeta::replace_state`.
+    /// Writes one batch of dirty rows, and marks as clean those that have not changed meanwhile.
+    ///
+    /// A writer changes an unflushed row's state first: see `RowMeta::replace_state`. It leaves that of a row that is
+    /// dirty already, so such a row is compared with its copy, under its lock.
     pub fn save(&self, slots: &[(u32, RowState)], appender: &mut Appender) -> Result<()> {
-        let run = self.append(appender, slots, |&(slot, _), content| self.mem.copy_record(slot, content))?;
-        let mut sets = self.log.sets();
+        let (mut copies, size) = (Vec::new(), self.layout().content_bytes());
+        let run = self.append(appender, slots, |&(slot, state), content| {
+            self.mem.copy_record(slot, content);
+            copies.extend_from_slice(if state.slot_state() == self.dirty { content } else { &[] });
+        })?;
+        let (mut sets, mut copies, mut now) = (self.log.sets(), copies.chunks(size), vec![0; size]);
         sets.add(&run);
         for (&(slot, old), new) in slots.iter().zip(run.addresses()) {
-            match self.mem.meta(slot).replace_state(old, RowState::new(SlotState::Clean, new)) {
-                true if old.slot_state() == self.dirty => sets.kill(old.address(), new),
-                true => sets.kill(old.address(), old.address()),
+            let was_unflushed = old.slot_state() != self.dirty;
+            let locked = (!was_unflushed).then(|| self.mem.lock_slot(slot));
+            locked.iter().for_each(|_| self.mem.copy_record(slot, &mut now));
+            let is_same = was_unflushed || copies.next() == Some(&now);
+            match is_same && self.mem.meta(slot).replace_state(old, RowState::new(SlotState::Clean, new)) {
+                true if was_unflushed => sets.kill(old.address(), old.address()),
+                true => sets.kill(old.address(), new),
                 false => sets.kill(new, new),
             }
         }
@@ -55,7 +65,7 @@ impl TableData {
     }
 
     /// Saves those of the slots whose state `is_due`.
-    pub fn spill(&mut self, slots: &[u32], is_due: impl Fn(SlotState) -> bool) -> Result<()> {
+    pub fn spill(&self, slots: &[u32], is_due: impl Fn(SlotState) -> bool) -> Result<()> {
         let marked = slots.iter().map(|&slot| (slot, self.mem.meta(slot).state()));
         let due: Vec<_> = marked.filter(|(_, state)| is_due(state.slot_state())).collect();
         let appender = &mut self.log.spill.lock().unwrap();
@@ -122,6 +132,17 @@ impl TableData {
         }
     }
 
+    /// It makes the row dirty again, since eviction may have saved it after the call changed it.
+    pub(super) fn set_stamps(&self, slot: u32, stamps: Stamps) {
+        let (locked, mut pre_images) = (self.mem.lock_slot(slot), PreImages::default());
+        if self.resources.has_directory() {
+            self.make_dirty(slot, &mut pre_images);
+        }
+        self.mem.meta(slot).set_stamps(stamps);
+        drop(locked);
+        self.keep_pre_images(pre_images);
+    }
+
     /// Returns the slots that may hold an unflushed row.
     pub fn begin_snapshot(&mut self) -> u32 {
         self.dirty = self.dirty.other();
@@ -161,9 +182,11 @@ impl TableData {
     }
 
     pub fn are_exactly(&self, saved: &SegmentSet) -> bool {
+        // First, since eviction may make a row clean meanwhile. It then shows in the set.
+        let is_clean = self.dirty_slots().next().is_none();
         let (count, now) = (saved.live_count(), self.log.sets().now.clone());
         [self.len(), now.live_count(), SegmentSet::union([&now, saved]).live_count()] == [count; 3]
-            && self.dirty_slots().next().is_none()
+            && is_clean
     }
 
     /// Lets go of the old records of the rows that have changed. No checkpoint is under way.

@@ -15,7 +15,7 @@ impl TableData {
         is_wanted: impl Fn(&RowInfo) -> bool + Sync,
         mut visit: impl FnMut(RowInfo) + Send,
     ) -> Result<()> {
-        self.cold.for_each(|entry| {
+        self.cold().for_each(|entry| {
             let (key, address, stamps) = (entry.key, entry.address, entry.stamps);
             let row = RowInfo { key, address, stamps, state: SlotState::Clean };
             if is_wanted(&row) && self.mem.slot_of(row.key).is_none() {
@@ -35,16 +35,17 @@ impl TableData {
 
     /// Appends the keys of some positions from `start` on, once each, and returns the position after them.
     pub fn keys_from(&self, start: u32, listed: &mut Vec<u64>) -> Result<Option<u32>> {
-        let mut keys = Vec::new();
-        let mut end = self.mem.keys_from(start, &mut keys);
-        if !self.cold.is_unused() {
-            end = self.cold.keys_from(start, end, &mut keys)?;
+        let list_cold = |start, end, keys: &mut Vec<u64>| -> Result<Option<u32>> {
+            if self.cold().is_unused() {
+                return Ok(end);
+            }
+            let end = self.cold().keys_from(start, end, keys)?;
             keys.retain(|&key| end.is_none_or(|end| Hash::new(key, self.salt).position() < end));
             keys.sort_unstable();
             keys.dedup();
-        }
-        listed.append(&mut keys);
-        Ok(end)
+            Ok(end)
+        };
+        Ok(self.mem.keys_from(start.into(), listed, list_cold)?.map(u32::from))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use arc_swap::ArcSwapOption;
 use recore_common::{Error, Result, error};
 
-use super::{Admission, Evictor, Retention, SharedData, TableData};
+use super::{Admission, Evictor, Retention, SharedData, TableData, adapt_dense};
 use crate::batch::{PendingGradients, TableHandle};
 use crate::resources::Resources;
 use crate::schema::{Description, Schema, TableStats};
@@ -63,7 +63,7 @@ impl<'a> Table<'a> {
             rows: rows.len(),
             rows_in_memory: rows.mem.len(),
             bytes: rows.mem.bytes()
-                + rows.cold.bytes()
+                + rows.cold().bytes()
                 + retention.admission.as_ref().map_or(0, Admission::bytes),
             cold_bytes: rows.len().saturating_sub(rows.mem.len()) * rows.layout().record_bytes() as u64,
             dropped: retention.dropped,
@@ -88,6 +88,7 @@ impl<'a> Table<'a> {
         self.set_data(data.clone());
         self.replace_schema(old, new.schema)?;
         self.set_counts(new);
+        adapt_dense(&data, new.schema.dense_keys);
         let mut retention = self.lock_retention();
         retention.configure(&new.schema.settings, resources);
         retention.enforce(&data, new.steps).map_err(Error::part_way)

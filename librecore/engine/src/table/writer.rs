@@ -12,8 +12,7 @@ use crate::util::{Format, Kernels};
 
 impl TableData {
     /// Secures memory for a call that names at most `keys` distinct keys, `new` of them not in memory.
-    /// Address space is mapped for all, since another call may delete them meanwhile. A tiered store is
-    /// never refused by its budget: it evicts afterwards.
+    /// A tiered store is never refused by its budget: it evicts afterwards.
     pub fn prepare_write<'a>(
         &'a self,
         keys: usize,
@@ -65,14 +64,14 @@ pub struct RowWriter<'a> {
 impl<'a> RowWriter<'a> {
     /// As `MemWriter::find`.
     #[inline(always)]
-    pub fn find(&mut self, keys: &[u64], format: Format) {
-        self.mem.find(keys, format);
+    pub fn find(&mut self, kernels: Kernels, keys: &[u64], known: impl Iterator<Item = u32>) {
+        self.mem.find(kernels, keys, known, self.is_saved);
     }
 
     /// As `MemWriter::lock`, and says whether the row is new. The caller then sets it.
     #[inline(always)]
     pub fn lock(&mut self, at: usize, key: u64, format: Format) -> Result<(RowGuard<'_>, bool)> {
-        let (row, is_new) = match self.mem.lock(at, key, format, self.is_saved) {
+        let (row, is_new) = match self.mem.lock(at, format, self.is_saved) {
             Some(row) => (row, false),
             None => self.insert(key)?,
         };

@@ -6,7 +6,7 @@ pub use std::sync::{Mutex, atomic::*};
 #[cfg(all(test, not(miri)))]
 pub use loom::sync::{Mutex, atomic::*};
 
-/// Waits for a bucket's lock: spins first, then makes way for a holder that lost its core.
+/// Waits for a bucket's or a row's lock: spins first, then makes way for a holder that lost its core.
 pub fn back_off(attempt: u32) {
     match attempt {
         #[cfg(all(test, not(miri)))]

@@ -53,10 +53,6 @@ impl Fixture {
             .unwrap();
     }
 
-    fn delete(&self, n: usize) {
-        self.engine.apply(Mutation::Delete(&self.table, &[self.key(n)])).unwrap();
-    }
-
     fn rows(&self) -> u64 {
         self.engine.table_stats(&self.table).unwrap().rows
     }
@@ -161,15 +157,6 @@ fn two_writers_of_a_new_key_share_one_row() {
 }
 
 #[test]
-fn a_reused_slot_is_not_taken_for_its_old_key() {
-    let replace = |t: &Fixture| {
-        t.delete(0);
-        t.add_one(1);
-    };
-    race(1, replace, |t| assert!(matches!(t.read(0), None | Some(1))), |_| ());
-}
-
-#[test]
 fn a_key_stays_found_while_its_segment_grows() {
     race(GROWS_AT, |t| t.add_one(GROWS_AT), |t| assert_eq!(t.read(0), Some(1)), |_| ());
 }
@@ -182,8 +169,8 @@ fn keys_that_move_stay_found_while_their_segment_splits() {
 }
 
 #[test]
-fn a_key_away_from_home_stays_found_while_its_neighbour_goes() {
-    race(SPLITS_AT, |t| t.delete(1), |t| assert_eq!(t.read(2), Some(1)), |_| ());
+fn a_new_row_is_not_seen_before_it_is_filled() {
+    race(0, |t| t.add_one(0), |t| assert!(matches!(t.read(0), None | Some(1))), |_| ());
 }
 
 #[test]

@@ -44,6 +44,13 @@ fn no_row_is_torn_and_no_update_is_lost() {
     race(&Fixture::new(2, Kernels::best(), WIDTH, SGD, Init::default()), 1500, || {});
 }
 
+#[test]
+fn rows_stay_whole_while_their_keys_turn_dense_and_back() {
+    let table = Fixture::new(2, Kernels::best(), WIDTH, SGD, Init::default());
+    let mut bounds = [HOT, 0, HOT / 2].into_iter().cycle();
+    race(&table, 5, || table.set_dense_keys(bounds.next().unwrap()));
+}
+
 /// Each checkpoint holds some whole number of steps: all that they did, and nothing of any other.
 #[test]
 fn checkpoints_evictions_and_compaction_go_on_beside_calls() {

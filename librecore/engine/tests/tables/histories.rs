@@ -478,8 +478,15 @@ fn histories_on_a_small_disk_whose_bits_flip() {
     let seeds = std::env::var("RECORE_HISTORIES").unwrap_or("0..100".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let mut tally = Tally::new();
-    let seeds = first.parse().unwrap()..end.parse().unwrap();
-    for seed in seeds.clone() {
+    let seeds: std::ops::Range<u64> = first.parse().unwrap()..end.parse().unwrap();
+    let kinds = ["full disks", "dropped heads", "heals", "corrected", "older", "lost"];
+    let is_covered =
+        |tally: &Tally| seeds.clone().count() < 100 || kinds.iter().all(|kind| tally.contains_key(kind));
+    // Which record a flipped bit hits depends on the tables' random salts, so a rare kind may take more seeds.
+    for seed in seeds.start..seeds.end + 500 {
+        if seed >= seeds.end && is_covered(&tally) {
+            break;
+        }
         println!("seed {seed}");
         let capacity = (700 + scramble(seed, 7) % 3500) << 10;
         History {
@@ -498,7 +505,5 @@ fn histories_on_a_small_disk_whose_bits_flip() {
         .run();
     }
     println!("{tally:?}");
-    for reached in ["full disks", "dropped heads", "heals", "corrected", "older", "lost"] {
-        assert!(tally.contains_key(reached) || seeds.clone().count() < 100, "no history had any {reached}");
-    }
+    assert!(is_covered(&tally), "the histories should reach each of {kinds:?}");
 }

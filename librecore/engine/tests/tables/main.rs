@@ -2,7 +2,9 @@
 
 mod concurrency;
 mod damage;
+mod dense;
 mod dtypes;
+mod eviction;
 mod fake_disk;
 mod faults;
 mod histories;
@@ -82,6 +84,13 @@ impl Fixture {
 
     fn stats(&self) -> TableStats {
         self.engine.table_stats(&self.table).unwrap()
+    }
+
+    fn set_dense_keys(&self, bound: u64) {
+        let fields = serde_json::json!({"dense_keys": bound});
+        self.engine
+            .apply(Mutation::Configure(&self.table, SchemaEdit::Set(fields.as_object().unwrap())))
+            .unwrap();
     }
 
     fn checkpoint(&self) -> Result<Checkpoint> {

@@ -22,6 +22,9 @@ enum Op {
     SetLr(f32),
     Scan(usize),
     Clear,
+    /// A read, and then a step with the same keys.
+    Train(Batch),
+    DenseKeys(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +76,8 @@ fn op() -> impl Strategy<Value = Op> {
         2 => (0.0..1.0f32).prop_map(Op::SetLr),
         2 => (1..300usize).prop_map(Op::Scan),
         1 => Just(Op::Clear),
+        8 => batch().prop_map(Op::Train),
+        6 => prop::sample::select(vec![0, 20, 1000, 1500, 1 << 40]).prop_map(Op::DenseKeys),
     ]
 }
 
@@ -118,6 +123,10 @@ fn apply(op: &Op, real: &Fixture, map: &mut Map) {
     let grads_for = |batch: &Batch| noise(batch.seed, batch.keys().rows() * width);
     match op {
         Op::Update(_) | Op::Accumulate(_) if map.settings.dtype == DType::Int8 => {}
+        Op::Train(batch) => {
+            [Op::Read(batch.clone()), Op::Update(batch.clone())].iter().for_each(|op| apply(op, real, map))
+        }
+        &Op::DenseKeys(bound) => real.set_dense_keys(bound),
         Op::Read(batch) => assert!(real.lookup(batch.keys()) == map.read(batch)),
         Op::Write(batch) => {
             let rows = noise(batch.seed, batch.ids.len() * width);

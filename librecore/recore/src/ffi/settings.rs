@@ -25,6 +25,7 @@ pub extern "C" fn recore_table_settings(table: In<recore_table>, json: Out<*mut 
 /// Gives a JSON object, to be freed with recore_text_free:
 ///   "base_lr"          the rate without any schedule
 ///   "inherits"         whether it takes each of "optimizer", "lr" and "init" from recore_table_offer
+///   "dense_keys"       as it was last given, or 0
 ///   "optimizer_steps"  the steps since its optimizer state last started afresh
 ///   "identity"         a number that tells it from a table of its name that was made with other settings
 ///   "client"           on servers, a number that tells this client from the others
@@ -41,6 +42,7 @@ pub extern "C" fn recore_table_info(table: In<recore_table>, json: Out<*mut c_ch
             "writers": writers.transpose()?.unwrap_or_default(),
             "base_lr": table.schema.lr,
             "inherits": table.schema.inherits,
+            "dense_keys": table.schema.dense_keys,
             "optimizer_steps": table.optimizer_steps(),
             "identity": table.schema.identity(),
         });
@@ -67,6 +69,7 @@ pub extern "C" fn recore_table_configure(table: In<recore_table>, settings: In<c
 ///   "step"       in place of those two and of recore_table_schedule_lr, the step that the optimizer is about to take:
 ///                an "id" of the optimizer, the "number" of steps that it has taken, its "lr" and its "unscaled" one
 ///   "init"       taken while the table is empty and has none
+///   "dense_keys" a layer's size; taken if it is more than the table's
 /// `inherits` is whether the table uses the framework's optimizer. An offer that changes nothing is cheap.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_table_offer(

@@ -124,7 +124,8 @@ pub extern "C" fn recore_store_stats(store: In<recore_store>, json: Out<*mut c_c
 
 /// Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
 /// {"optimizer": {"kind": "adam", "lr": 0.01}, "init": {"kind": "uniform", "low": -0.1, "high": 0.1}}
-/// The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows" and "evict".
+/// The others are "nonfinite", "dtype", "admit_after", "admit_keys", "ttl_steps", "max_rows", "evict" and
+/// "dense_keys".
 /// A table that is given no optimizer or initializer takes a framework's: see recore_table_offer.
 /// With `exist_ok`, a table of that name and width is returned if it has these settings, or was made with them.
 #[unsafe(no_mangle)]

@@ -16,7 +16,8 @@ pub fn take(store: &dyn Backend, table: &TableHandle, mut offer: Offer) -> Resul
     if offer.init.is_some() && changes(offer)? && store.table_stats(table)?.rows > 0 {
         offer.init = None;
     }
-    if changes(offer)? {
+    let is_idle = offer.optimizer.is_none() && offer.init.is_none() && offer.dense_keys == 0;
+    if !is_idle && changes(offer)? {
         store.apply(Mutation::Configure(table, SchemaEdit::Offer(offer)))?;
     }
     if let Some(step) = offer.step {

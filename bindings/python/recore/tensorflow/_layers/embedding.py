@@ -14,7 +14,7 @@ from keras.src.backend.common.name_scope import current_path
 
 import recore
 from recore import _arguments as arguments
-from recore._adapters import pop_settings
+from recore._adapters import offer_size, pop_settings
 
 from .._ops import inputs
 from .._ops.parts import look_up
@@ -113,6 +113,7 @@ class Embedding(LookupLayer, keras.layers.Embedding):  # type: ignore[misc]
 
         self._resource = tables.resource_for(table, output_dim, carry_rows, settings)
         self.output_dim = self.table.width
+        offer_size(self.table, self.input_dim)
         with backend.name_scope(self.name, caller=self):
             weight = Weight(self._resource.anchors, self.input_dim or 0, self.output_dim)
         weight.regularizer, weight.constraint = self.embeddings_regularizer, self.embeddings_constraint

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import recore
 from recore import _arguments as arguments
+from recore._adapters import offer_size
 from recore._call import Missing
 from recore._patching import scoped
 
@@ -46,6 +47,7 @@ class TableModule(nn.Module):
 
     def __init__(self, state: TableState) -> None:
         nn.Module.__init__(self)
+        offer_size(state.table, state.size)
         self._bind(TableParameter.of(state))
 
     def _bind(self, weight: TableParameter) -> None:
@@ -103,6 +105,7 @@ class TableModule(nn.Module):
                 self._table_state.requires_grad = old.requires_grad
                 torch.utils.swap_tensors(old, TableParameter(self._table_state))
             self._parameters["weight"] = old.register()  # type: ignore[attr-defined]
+        offer_size(self.table, self._table_state.size)
         self._bind(self.weight)
 
     def _apply(self, fn: Any, recurse: bool = True) -> TableModule:

@@ -61,8 +61,8 @@ impl SchemaCache {
                 self.drop_leftover(name)?;
             }
         }
-        let Description { width, schema: Schema { settings, inherits, .. }, .. } = new;
-        let create = Ddl::CreateTable { name: name.into(), width, settings, inherits, exist_ok };
+        let Description { width, schema: Schema { settings, inherits, dense_keys, .. }, .. } = new;
+        let create = Ddl::CreateTable { name: name.into(), width, settings, inherits, dense_keys, exist_ok };
         self.retry_log.submit_ddl(&create)?;
         // Another client may have created it first, and configured it since.
         let created = if exist_ok { self.fetch(name)? } else { None };

@@ -121,11 +121,8 @@ impl Retention {
             keys.sort_unstable();
             let (keys, counts): (Vec<u64>, Vec<u64>) =
                 keys.chunk_by(u64::eq).map(|equal| (equal[0], equal.len() as u64)).unzip();
-            rows.mem.find(&keys, |at, hit| {
-                // A read that brings in cold rows may have split the segment meanwhile.
-                if let Some(meta) = rows.mem.confirm(keys[at], hit).map(|slot| rows.mem.meta(slot)) {
-                    meta.set_stamps(self.touch(keys[at], meta.stamps(), steps, counts[at]));
-                }
+            rows.mem.find(&keys, |at, slot| {
+                rows.set_stamps(slot, self.touch(keys[at], rows.mem.stamps(slot), steps, counts[at]));
             });
         }
     }

@@ -113,7 +113,15 @@ impl Format {
             }
             *block = lanes;
         }
-        for (at, value) in (blocks.len() * LANES..).zip(rest) {
+        let (start, (fours, rest)) = (blocks.len() * LANES, rest.as_chunks_mut::<4>());
+        for (at, four) in fours.iter_mut().enumerate() {
+            let (values, mut lanes): ([T; 4], _) = (cell.load((start + 4 * at) * size_of::<T>()), *four);
+            for lane in 0..4 {
+                lanes[lane] = combine(lanes[lane], scaled(widen(values[lane]), lane));
+            }
+            *four = lanes;
+        }
+        for (at, value) in (start + 4 * fours.len()..).zip(rest) {
             *value = combine(*value, scaled(widen(cell.load(at * size_of::<T>())), 0));
         }
     }

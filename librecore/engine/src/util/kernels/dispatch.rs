@@ -24,6 +24,7 @@ impl Kernels {
             };
         }
         match (format.dtype, format.width) {
+            (DType::F32, 8) => with!(DType::F32, 8),
             (DType::F32, 16) => with!(DType::F32, 16),
             (DType::F32, 32) => with!(DType::F32, 32),
             (DType::F32, 64) => with!(DType::F32, 64),

@@ -30,29 +30,37 @@ pub fn map_columns<const N: usize>(
     for target in &targets {
         assert_eq!(target.get().len(), source.len());
     }
+    let done = map_blocks::<N, LANES>(&mut targets, source, 0, &f);
+    let done = map_blocks::<N, 4>(&mut targets, source, done, &f);
+    map_blocks::<N, 1>(&mut targets, source, done, &f);
+}
+
+/// Maps as many blocks of `L` columns as there are from `start` on, and returns where they end.
+#[inline(always)]
+fn map_blocks<const N: usize, const L: usize>(
+    targets: &mut [impl Floats; N],
+    source: &[f32],
+    start: usize,
+    f: &impl Fn([f32; N], f32) -> [f32; N],
+) -> usize {
     // Whole blocks are loaded before any is stored, so the compiler need not prove the rows disjoint.
-    let (blocks, rest) = source.as_chunks::<LANES>();
+    let blocks = source[start..].as_chunks::<L>().0;
     for (at, &source) in blocks.iter().enumerate() {
-        let mut block = [[0.0; LANES]; N];
+        let mut block = [[0.0; L]; N];
         for row in 0..N {
-            block[row] = targets[row].get().as_chunks().0[at];
+            block[row] = targets[row].get()[start..].as_chunks().0[at];
         }
-        for lane in 0..LANES {
-            let column = f(std::array::from_fn(|row| block[row][lane]), source[lane]);
+        for lane in 0..L {
+            let column = (*f)(std::array::from_fn(|row| block[row][lane]), source[lane]);
             for row in 0..N {
                 block[row][lane] = column[row];
             }
         }
         for row in 0..N {
-            targets[row].set(at * LANES, block[row]);
+            targets[row].set(start + at * L, block[row]);
         }
     }
-    for (at, &source) in (blocks.len() * LANES..).zip(rest) {
-        let column = f(std::array::from_fn(|row| targets[row].get()[at]), source);
-        for row in 0..N {
-            targets[row].set(at, [column[row]]);
-        }
-    }
+    start + blocks.len() * L
 }
 
 /// `out = weight * row`

@@ -16,23 +16,38 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
+/// Likewise into the first cache, for a line that is on its way or near already.
 #[inline(always)]
-pub fn prefetch_values(cell: *const u8, format: Format) {
-    prefetch_floats(cell.cast(), format.bytes().div_ceil(size_of::<f32>()));
+fn prefetch_near<T>(address: *const T) {
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
 }
 
-/// Starts fetching a row. Past its first lines, the processor's own prefetcher follows it.
+#[inline(always)]
+pub fn prefetch_values(cell: *const u8, format: Format) {
+    for_lines(cell, format.bytes(), prefetch);
+}
+
+/// Starts fetching a row that is about to be used.
 #[inline(always)]
 pub fn prefetch_floats(start: *const f32, count: usize) {
-    let (start, bytes) = (start.cast::<u8>(), (count * size_of::<f32>()).min(8 * LINE));
-    if count == 1 {
-        return prefetch(start);
-    }
+    for_lines(start.cast(), count * size_of::<f32>(), prefetch_near);
+}
+
+/// Past a row's first lines, the processor's own prefetcher follows it.
+#[inline(always)]
+fn for_lines(start: *const u8, bytes: usize, fetch: impl Fn(*const u8)) {
+    let bytes = bytes.min(16 * LINE);
     for line in 0..bytes.div_ceil(LINE) {
-        prefetch(start.wrapping_add(line * LINE));
+        fetch(start.wrapping_add(line * LINE));
     }
     // Rows of other lengths straddle lines.
-    if !bytes.is_multiple_of(LINE) {
-        prefetch(start.wrapping_add(bytes - 1));
+    if !bytes.is_multiple_of(LINE) && !bytes.is_power_of_two() {
+        fetch(start.wrapping_add(bytes - 1));
     }
 }

@@ -52,6 +52,19 @@ impl<T: Atomic> Cells<T> {
         })
     }
 
+    /// For a prefetch: the slot need not be mapped.
+    #[inline(always)]
+    pub fn address_of(&self, slot: u32) -> *const T {
+        self.column.cell(slot).cast()
+    }
+
+    #[inline(always)]
+    pub fn first_of(&self, slot: u32) -> &T {
+        assert!(self.column.is_mapped(slot));
+        // SAFETY: as in `of`. A column of empty cells maps none.
+        unsafe { &*self.address_of(slot) }
+    }
+
     #[inline(always)]
     pub fn of(&self, slot: u32) -> &[T] {
         assert!(self.column.is_mapped(slot));

@@ -74,7 +74,13 @@ impl Column {
     /// The cell's address: valid for as long as the column, if a `grow_to` that covers it happened before.
     #[inline(always)]
     pub fn cell(&self, cell: u32) -> *mut u8 {
-        self.origins[bit_length(cell)].load(Relaxed).wrapping_add(cell as usize * self.cell_bytes)
+        self.cell_of_size(cell, self.cell_bytes)
+    }
+
+    /// As `cell`. `bytes` is the column's own: passing it lets a kernel keep it constant.
+    #[inline(always)]
+    pub fn cell_of_size(&self, cell: u32, bytes: usize) -> *mut u8 {
+        self.origins[bit_length(cell)].load(Relaxed).wrapping_add(cell as usize * bytes)
     }
 }
 

@@ -16,7 +16,7 @@ const BEGUN: u64 = 1 << 20;
 pub struct SeqVersion(u64);
 
 impl SeqLock {
-    /// Every change to a row or an entry lies within the life of a `SeqWriteGuard`.
+    /// Every change to a row lies within the life of a `SeqWriteGuard`.
     pub fn write_begin(&self) -> SeqWriteGuard<'_> {
         self.0.fetch_add(BEGUN + 1, Relaxed);
         fence(Release);
