@@ -13,8 +13,6 @@ _hooked: dict[TableState, int] = {}
 
 def _wants_gradient(state: TableState) -> bool:
     """Whether this backward pass adds to its `.grad`, which `autograd.grad` and `inputs=` may rule out."""
-    if not state.requires_grad or torch.autograd._is_checkpoint_valid():  # True in a plain `backward()`.
-        return state.requires_grad
     # Autograd is switched off inside an operator, and finding the parameter's node needs it.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
         node = torch.autograd.graph.get_gradient_edge(state.parameter()).node
@@ -26,7 +24,12 @@ def push_gradients(states: Sequence[TableState], send: Callable[[list[int], bool
 
     `send(parts, step)` accumulates those parts, or steps with them, and says whether they were finite.
     """
-    wanted = [part for part, state in enumerate(states) if _wants_gradient(state)]
+    is_plain = torch.autograd._is_checkpoint_valid()  # True in a plain `backward()`.
+    wanted = [
+        part
+        for part, state in enumerate(states)
+        if state.requires_grad and (is_plain or _wants_gradient(state))
+    ]
     for step in (False, True):
         if not (parts := [part for part in wanted if states[part].steps_in_backward == step]):
             continue

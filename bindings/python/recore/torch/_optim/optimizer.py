@@ -116,17 +116,21 @@ class Optimizer(TableOptimizer):
         """Gives the table its rule and its rate."""
         rate = self._rates[state]
         lr, unscaled = float(self.param_groups[rate.group]["lr"]), rate.base_lr
+        if rules.takes_rule(state):
+            lr, unscaled = self._give_rule(state, rate, lr) or (lr, unscaled)
+        state.table._native.schedule_lr(lr, unscaled, False)
+
+    def _give_rule(self, state: TableState, rate: _Rate, lr: float) -> tuple[float, float] | None:
+        """Returns the table's rate, with and without a schedule, if it follows a stock optimizer's."""
         if (stock := _stock_optimizer(state)) is None:
             state.table._native.offer(rules.adam_offer(rate.first_lr))
-        else:
-            group = next(it for it, weight in tables_of(stock) if weight.table_state is state)
-            stock_lr = state.stock_lrs[stock]
-            if rules.offer(state, rules.rule_of(stock, group, stock_lr)):
-                if group.get("maximize"):
-                    raise recore.InvalidArgumentError("to maximize, remove the recore.torch.Optimizer")
-                if not rate.has_lr:
-                    lr, unscaled = self._effective_lr(rate, lr, float(group["lr"]), stock_lr), stock_lr
-        state.table._native.schedule_lr(lr, unscaled, False)
+            return None
+        group = next(it for it, weight in tables_of(stock) if weight.table_state is state)
+        stock_lr = state.stock_lrs[stock]
+        rules.offer(state, rules.rule_of(stock, group, stock_lr))
+        if group.get("maximize"):
+            raise recore.InvalidArgumentError("to maximize, remove the recore.torch.Optimizer")
+        return None if rate.has_lr else (self._effective_lr(rate, lr, float(group["lr"]), stock_lr), stock_lr)
 
     @staticmethod
     def _effective_lr(rate: _Rate, lr: float, stock_lr: float, stock_unscaled: float) -> float:
@@ -146,8 +150,8 @@ class Optimizer(TableOptimizer):
         _idle.pop(self, None)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        take_steps(list(self._rates), self._prepare, keeps_gradients=False)
-        for state in self._rates:
+        stepped = take_steps(list(self._rates), self._prepare, keeps_gradients=False)
+        for state in self._rates.keys() - stepped:
             if not state.steps_in_backward:
                 state.grad.discard()
         return loss

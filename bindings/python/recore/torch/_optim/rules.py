@@ -71,6 +71,11 @@ def _as_offer(rule: recore.Optimizer | None, restart: bool, again: bool) -> str:
     return json.dumps({"optimizer": optimizer, "restart": restart, "again": again})
 
 
+def takes_rule(state: TableState) -> bool:
+    """Whether the table has no optimizer of its own. Asking is cheaper than an offer."""
+    return state.table._native.offer("{}")
+
+
 @functools.lru_cache(256)
 def adam_offer(lr: float) -> str:
     return _as_offer(recore.Adam(lr), False, False)

@@ -114,6 +114,14 @@ def _step(optimizer: Optimizer) -> None:
     if any(optimizer not in state.stock_lrs for state in groups):  # A script appended it to a group.
         _claim(optimizer, is_copy=False)
     steps = {state: state.steps for state in groups}
+    known: dict[tuple[int, float], recore.Optimizer | None] = {}
+
+    def prepare(state: TableState) -> None:
+        group, unscaled = groups[state], state.stock_lrs[optimizer]
+        if (key := (id(group), unscaled)) not in known:
+            known[key] = rules.rule_of(optimizer, group, unscaled)
+        _prepare(optimizer, group, state, known[key], unscaled)
+
     own = [state for state in groups if state.optimizer() is None and not state.steps_in_backward]
     # A fused optimizer is left to unscale, and to skip an overflow.
     found_inf, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
@@ -124,7 +132,7 @@ def _step(optimizer: Optimizer) -> None:
         for table in maximized:
             table.scale_gradients(-1)
         try:
-            take_steps(own, lambda state: _prepare(optimizer, groups[state], state), keeps_gradients=True)
+            take_steps(own, prepare, keeps_gradients=True)
         finally:
             for table in maximized:
                 table.scale_gradients(-1)
@@ -134,10 +142,11 @@ def _step(optimizer: Optimizer) -> None:
         state.grad.hide(defers=state not in own)
 
 
-def _prepare(optimizer: Optimizer, group: Group, state: TableState) -> None:
+def _prepare(
+    optimizer: Optimizer, group: Group, state: TableState, rule: recore.Optimizer | None, unscaled: float
+) -> None:
     """As a parameter's state does, a table's starts afresh with a new optimizer that has loaded none."""
-    unscaled, stepped = state.stock_lrs[optimizer], _stepped[optimizer]
-    rule, param_state = rules.rule_of(optimizer, group, unscaled), optimizer.state.get(state.parameter(), {})
+    stepped, param_state = _stepped[optimizer], optimizer.state.get(state.parameter(), {})
     owner = state.last_optimizer and state.last_optimizer()
     is_stateful = rule is not None and rules.has_state(rule)
     if is_stateful and state in stepped and owner not in (None, optimizer) and rules.offer(state, None):

@@ -272,13 +272,13 @@ def _give_padding_a_row(state: TableState) -> None:
 def _take_dense_gradient(parameter: TableParameter) -> None:
     """From an operator that used the whole matrix. Rows whose gradient is zero count as not looked up."""
     with torch._C.DisableTorchFunctionSubclass():
-        grad = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
+        if (grad := Tensor.grad.__get__(parameter)) is None:  # type: ignore[union-attr]
+            return
         Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
-    if grad is not None:
-        grad = grad.to_dense().float()
-        keys = (grad != 0).any(1).nonzero().flatten()
-        _give_padding_a_row(parameter.table_state)
-        operators.read_backward([parameter.table_state], None, [keys], [grad[keys]])
+    grad = grad.to_dense().float()
+    keys = (grad != 0).any(1).nonzero().flatten()
+    _give_padding_a_row(parameter.table_state)
+    operators.read_backward([parameter.table_state], None, [keys], [grad[keys]])
 
 
 def _initializer(op: Any, *args: Any) -> recore.Init | None:

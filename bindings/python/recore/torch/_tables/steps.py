@@ -25,8 +25,12 @@ def _require_ranks(state: TableState) -> RankGroup:
 
 def take_steps(
     states: Sequence[TableState], prepare: Callable[[TableState], None], keeps_gradients: bool
-) -> None:
-    """Steps those that have had a backward pass, on any rank. `prepare` gives each its rule and rate."""
+) -> list[TableState]:
+    """Steps and returns those that have had a backward pass, on any rank.
+
+    `prepare` gives each its rule and rate.
+    """
+    stepped: list[TableState] = []
     by_store: dict[str, list[TableState]] = {}
     for state in states:
         if state.grad.overflowed:
@@ -44,6 +48,8 @@ def take_steps(
         for state in due:
             state.steps += 1
             state.grad.after_step(keeps_gradients)
+        stepped += due
+    return stepped
 
 
 def _due_on_any_rank(
