@@ -12,10 +12,11 @@ from .common import ROOT, heading, line, output_of
 
 TFRA_PYTHON = ROOT / ".venv-tfra/bin/python"
 SECTIONS = [
+    "tuned",
     "machine",
     "disk",
     "lookups",
-    "headline",
+    "scaling",
     "collection",
     "bindings",
     "tfra",
@@ -37,35 +38,36 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 16, 128])
     parser.add_argument("--rounds", type=int, default=25)
-    parser.add_argument("--peer-huge-pages", action="store_true", help="set PyTorch's THP_MEM_ALLOC_ENABLE")
     parser.add_argument(
         "--disk", type=Path, default=ROOT / "build", help="a directory on the disk to measure"
     )
     options = parser.parse_args()
-    if options.peer_huge_pages:
-        os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch, as an expert would set.
     from . import (
         checkpoints,
         collection,
         copies,
         disk,
         dtypes,
-        headline,
         lookups,
         machine,
+        scaling,
         servers,
         ssd,
         tracing,
         transports,
+        tuned,
     )  # After the variable is set, since they load PyTorch.
 
     print(f"recore {recore.__version__}, {recore.open().stats()['kernels']} kernels, {os.cpu_count()} cores")
+    if "tuned" in options.only:
+        tuned.run(options.rows, options.rounds)
     if "machine" in options.only:
         machine.run(options.rows)
     if "lookups" in options.only:
         lookups.run(options.rows, options.widths, options.rounds)
-    if "headline" in options.only:
-        headline.run(options.rows, options.rounds)
+    if "scaling" in options.only:
+        scaling.run(options.rows, options.rounds)
     if "collection" in options.only:
         collection.run(options.rows, options.rounds)
     if "bindings" in options.only:

@@ -69,24 +69,39 @@ def sampler(distribution: str, rows: int, count: int) -> Callable[[], Ids]:
     return lambda: row_of_rank[np.searchsorted(mass, rng.uniform(0, mass[-1], count))]
 
 
-def fill(table: recore.Table, rows: int) -> recore.Table:
+#: From row numbers to keys, for a table that hashes them and for one that has them dense.
+KINDS_OF_IDS: dict[str, Callable[[Ids], Ids]] = {"hashed": scatter, "dense": np.asarray}
+
+
+def filled(store: recore.Store, kind: str, rows: int, width: int, **settings: Any) -> recore.Table:
+    """A new table that has every id of that kind."""
+    name, dense_keys = f"t{len(store.tables())}", rows if kind == "dense" else None
+    return fill(store.create_table(name, width, dense_keys=dense_keys, **settings), rows, KINDS_OF_IDS[kind])
+
+
+def fill(table: recore.Table, rows: int, to_keys: Callable[[Ids], Ids] = scatter) -> recore.Table:
     values = np.random.default_rng(1).standard_normal((16_384, table.width), np.float32)
     for start in range(0, rows, len(values)):
-        keys = scatter(np.arange(start, min(rows, start + len(values))))
+        keys = to_keys(np.arange(start, min(rows, start + len(values))))
         table.write(keys, values[: len(keys)])
     return table
 
 
-def race(entrants: Mapping[str, Entrant], draw: Callable[[], Ids], rounds: int) -> dict[str, float]:
-    """Each entrant's median, in millions of keys a second. They take turns, each time on a fresh batch."""
+def race(
+    entrants: Mapping[str, Entrant], draw: Callable[[], Ids], rounds: int, burst: int = 1
+) -> dict[str, float]:
+    """Each entrant's median, in millions of keys a second. They take turns, each time on fresh batches.
+
+    A turn is a `burst` of calls, of which the last is timed.
+    """
     rates = defaultdict(list)
     for _ in range(rounds + 2):
         for name, entrant in entrants.items():
-            rows = draw()
-            work = entrant(rows)
-            start = time.perf_counter()
-            work()
-            rates[name].append(len(rows) / (time.perf_counter() - start) / 1e6)
+            batches = [draw() for _ in range(burst)]
+            for work in [entrant(rows) for rows in batches]:
+                start = time.perf_counter()
+                work()
+            rates[name].append(len(batches[-1]) / (time.perf_counter() - start) / 1e6)
     return {name: statistics.median(samples[2:]) for name, samples in rates.items()}
 
 

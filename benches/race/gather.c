@@ -1,10 +1,10 @@
 // The most that memory allows a read: row numbers in place of keys, huge pages, prefetching, no checks.
-// Compiled for one WIDTH and for this processor.
+// Compiled for one WIDTH, a multiple of 4, and for this processor.
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { LOOKAHEAD = 16, LINE_FLOATS = 16 };
+enum { LOOKAHEAD = 16, LINE_FLOATS = 16, STEP = WIDTH % 8 ? 4 : 8 };
 
 typedef struct {
   float values[WIDTH];
@@ -15,8 +15,9 @@ void gather(const Row* restrict table, const int64_t* restrict rows, size_t coun
     const Row* coming = &table[rows[at + LOOKAHEAD < count ? at + LOOKAHEAD : at]];
     for (size_t column = 0; column < WIDTH; column += LINE_FLOATS)
       __builtin_prefetch(&coming->values[column]);
-    for (size_t column = 0; column < WIDTH; column += 8) {
-      memcpy(&out[at].values[column], &table[rows[at]].values[column], 8 * sizeof(float));
+    if (WIDTH % LINE_FLOATS) __builtin_prefetch(&coming->values[WIDTH - 1]);
+    for (size_t column = 0; column < WIDTH; column += STEP) {
+      memcpy(&out[at].values[column], &table[rows[at]].values[column], STEP * sizeof(float));
     }
   }
 }

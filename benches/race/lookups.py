@@ -33,7 +33,12 @@ class Gather:
         )
 
 
-def _entrants(table: recore.Table, fbgemm: Any, batch: int) -> tuple[dict[str, Entrant], torch.Tensor]:
+def new_fbgemm(rows: int, width: int, optimizer: Any) -> Any:
+    spec = (rows, width, EmbeddingLocation.HOST, ComputeDevice.CPU)
+    return SplitTableBatchedEmbeddingBagsCodegen([spec], optimizer=optimizer)
+
+
+def entrants_of(table: recore.Table, fbgemm: Any, batch: int) -> tuple[dict[str, Entrant], torch.Tensor]:
     offsets, out = torch.arange(0, batch + 1, BAG), torch.ones(batch, table.width)
     grads = torch.randn(batch // BAG, table.width)
     our_offsets, our_out, our_grads = offsets.numpy(), out.numpy(), grads.numpy()
@@ -57,15 +62,13 @@ def _entrants(table: recore.Table, fbgemm: Any, batch: int) -> tuple[dict[str, E
 
 
 def _run_width(width: int, rows: int, batches: list[int], rounds: int) -> None:
-    spec = (rows, width, EmbeddingLocation.HOST, ComputeDevice.CPU)
-    fbgemm = SplitTableBatchedEmbeddingBagsCodegen([spec], optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
-    gather = Gather(rows, width)
+    fbgemm, gather = new_fbgemm(rows, width, EmbOptimType.EXACT_ROWWISE_ADAGRAD), Gather(rows, width)
     for threads in (1, 2):
         torch.set_num_threads(threads)
         with recore.open(threads=threads) as store:
             table = fill(store.create_table("t", width, recore.RowWiseAdagrad()), rows)
             for batch in batches:
-                entrants, out = _entrants(table, fbgemm, batch)
+                entrants, out = entrants_of(table, fbgemm, batch)
                 if threads == 1:
                     entrants["gather"] = gather.entrant(out)
                 for distribution in ("uniform", "zipf"):

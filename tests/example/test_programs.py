@@ -78,6 +78,12 @@ def test_the_disk_benchmark_runs(tmp_path):
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 22
 
 
+def test_the_benchmark_of_tuned_peers_runs():
+    result = run("race", "--rows=2600", "--rounds=1", "--only", "tuned")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 40
+
+
 def test_the_benchmark_runs():
     result = run(
         "race", "--rows=26000", "--widths=16", "--rounds=1", "--only", "lookups", "collection", "bindings"
