@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::batch::NO_SLOT;
 use crate::util::{try_to_vec, try_with_capacity};
 
 /// Fewer keys are found again sooner than they are copied.
@@ -38,13 +39,22 @@ impl ResolvedReads {
         }
     }
 
-    /// For each of a step's batches of keys: their slots, if a read has found them.
+    /// For each of a step's batches of keys: their slots, if reads have found them. A server reads a batch in pieces.
     pub fn take<'a>(&self, batches: impl Iterator<Item = &'a [u64]>) -> Vec<Option<Vec<u32>>> {
         let (mut reads, mut allowance) = (self.reads.lock().unwrap(), 0);
+        let mut take_start = |keys: &[u64]| {
+            let at = reads.iter().position(|read| keys.starts_with(&read.0))?;
+            reads.remove(at).map(|read| read.1)
+        };
         let mut take = |keys: &[u64]| {
             allowance += STEPS_AHEAD * keys.len();
-            let at = reads.iter().position(|read| read.0 == keys)?;
-            reads.remove(at).map(|read| read.1)
+            let mut slots = take_start(keys)?;
+            slots.try_reserve_exact(keys.len() - slots.len()).ok()?;
+            while let Some(more) = take_start(&keys[slots.len()..]) {
+                slots.extend(more);
+            }
+            slots.resize(keys.len(), NO_SLOT);
+            Some(slots)
         };
         let slots = batches.map(&mut take).collect();
         self.allowance.store(allowance, Relaxed);
@@ -55,4 +65,17 @@ impl ResolvedReads {
     pub fn clear(&mut self) {
         self.reads.get_mut().unwrap().clear();
     }
+}
+
+#[test]
+fn a_step_gets_the_slots_of_the_reads_that_make_up_its_start() {
+    let (resolved, keys, slots) =
+        (ResolvedReads::default(), Vec::from_iter(0..400), Vec::from_iter(1000..1400));
+    let step = || resolved.take([&keys[..]].into_iter()).remove(0);
+    assert_eq!(step(), None);
+    for piece in [0..100, 100..250, 251..400] {
+        resolved.keep(&keys[piece.clone()], [&slots[piece]].into_iter());
+    }
+    assert_eq!(step(), Some([&slots[..250], &[NO_SLOT; 150]].concat()));
+    assert_eq!(step(), None);
 }

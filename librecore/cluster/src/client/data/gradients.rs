@@ -6,14 +6,14 @@ use std::time::Instant;
 use recore_common::trace::{Layer, Span};
 use recore_common::{Error, Result, Status};
 use recore_engine::{
-    Batch, DType, Format, Gradients, Rounding, Step, TableHandle, Term, check_norm_order, discard_pending,
-    inlined, pending_norm, terms_of, use_pending,
+    Batch, DType, Format, Gradients, Rounding, Step, TableHandle, Term, check_norm_order, count_keys,
+    discard_pending, inlined, pending_norm, terms_of, use_pending,
 };
 use recore_transfer::Frame;
 
 use super::DataPlane;
 use super::pack::{Chunk, Routed, Rows, to_frames};
-use super::routing::{Routing, ShardBags};
+use super::routing::{Routing, ShardBags, begins_with_more_than};
 use crate::client::connection::{ShardResults, ShardedMutation};
 use crate::wire::{BatchHeader, Flags, Header, Kind, TableBatchMut};
 
@@ -31,27 +31,27 @@ enum Encoding<'a> {
 impl DataPlane {
     /// `is_skipped` if the table will take none of the gradients.
     fn choose_encoding<'a>(&self, step: &Step<'a>, is_skipped: bool) -> Result<Encoding<'a>> {
-        let (shards, width) = (self.cluster.shards().len(), step.table.width());
+        let (shards, width, salt) = (self.cluster.shards().len(), step.table.width(), step.table.salt());
         let batches = if is_skipped { &[] } else { &step.batches[..] };
         let keys: Vec<_> = batches.iter().map(|batch| &batch.keys).collect();
+        count_keys(keys.iter().copied())?;
         let kept = if let [only] = keys[..] { self.routings.take(only) } else { None };
-        let route = || Routing::new(&keys, shards, step.table.salt()).map(Arc::new);
-        let routing = kept.map_or_else(route, Ok)?;
 
         // The encoding decides how several ranks' sums are rounded, so theirs must not depend on the shards.
         let spread = self.cluster.rank().map_or(shards, |rank| rank.size as usize);
         let bagged_rows: usize = keys.iter().map(|keys| ShardBags::rows_of(keys, spread)).sum();
-        if bagged_rows >= routing.distinct.keys().len() && !step.table.settings().needs_each_occurrence() {
-            return Ok(Encoding::Merged(routing, terms_of(batches, self.gradient_scale)?));
+        let stays_in_bags = step.table.settings().needs_each_occurrence()
+            || keys.first().map_or(Ok(false), |first| begins_with_more_than(bagged_rows, first, salt))?;
+        if !stays_in_bags {
+            let routing = kept.map_or_else(|| Routing::new(&keys, shards, salt).map(Arc::new), Ok)?;
+            if bagged_rows >= routing.distinct.keys().len() {
+                return Ok(Encoding::Merged(routing, terms_of(batches, self.gradient_scale)?));
+            }
         }
-        let (mut bags, mut grads, mut occurrences) = (ShardBags::for_shards(shards), Vec::new(), 0);
+        let (mut bags, mut grads) = (ShardBags::for_shards(shards), Vec::new());
         for Batch { keys, grads: own, scale } in batches {
-            keys.for_each_term(0..keys.rows(), scale * self.gradient_scale, |at, row, weight| {
-                let Some(shard) = routing.distinct.shard(occurrences + at) else { return };
-                bags[shard].push(keys.ids[at], grads.len() + row, weight);
-            });
+            ShardBags::deal(&mut bags, keys, Some(scale * self.gradient_scale), grads.len())?;
             grads.extend((0..keys.rows()).map(|row| own.row(row, width)));
-            occurrences += keys.ids.len();
         }
         Ok(Encoding::InBags(bags, grads))
     }

@@ -14,7 +14,7 @@ use recore_transfer::{Channel, WINDOW};
 
 use super::DataPlane;
 use super::pack::{Chunk, PackedRequest, Routed, Rows};
-use super::routing::{Routing, ShardBags};
+use super::routing::{Routing, ShardBags, begins_with_more_than};
 use crate::client::connection::{Cluster, Exchange, Session};
 use crate::wire::{BatchHeader, BatchReply, Flags, Header, Kind, MAX_FRAME_BYTES, decode_into, malformed};
 
@@ -138,17 +138,19 @@ impl DataPlane {
     }
 
     fn choose_strategy(&self, Lookup { table, keys, .. }: &Lookup) -> Result<Strategy> {
-        let routing = Arc::new(Routing::new(&[keys], self.cluster.shards().len(), table.salt())?);
-        self.routings.keep(keys, &routing);
-        let Some(bags) = keys.bags_to_pool(0..keys.rows()) else { return Ok(Strategy::Copied(routing)) };
-        if ShardBags::rows_of(keys, self.cluster.shards().len()) >= routing.distinct.keys().len() {
-            return Ok(Strategy::Pooled(routing));
+        let count = self.cluster.shards().len();
+        let bagged_rows = keys.bags_to_pool(0..keys.rows()).map(|_| ShardBags::rows_of(keys, count));
+        if !bagged_rows.map_or(Ok(false), |rows| begins_with_more_than(rows, keys, table.salt()))? {
+            let routing = Arc::new(Routing::new(&[keys], count, table.salt())?);
+            self.routings.keep(keys, &routing);
+            match bagged_rows {
+                None => return Ok(Strategy::Copied(routing)),
+                Some(rows) if rows >= routing.distinct.keys().len() => return Ok(Strategy::Pooled(routing)),
+                Some(_) => {}
+            }
         }
-        let mut shards = ShardBags::for_shards(self.cluster.shards().len());
-        keys.for_each_term(0..keys.rows(), 1.0, |at, bag, _| {
-            let Some(shard) = routing.distinct.shard(at) else { return };
-            shards[shard].push(keys.ids[at], bag, bags.weight(at));
-        });
+        let mut shards = ShardBags::for_shards(count);
+        ShardBags::deal(&mut shards, keys, None, 0)?;
         Ok(Strategy::Summed(shards))
     }
 

@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use recore_common::Result;
-use recore_engine::{Dedup, Keys, count_keys, mix, shard_of, try_filled, try_with_capacity};
+use recore_engine::{Dedup, Keys, count_keys, inlined, mix, shard_of, try_filled, try_with_capacity};
 
 const PADDING: u16 = u16::MAX;
 
 /// A bag with more keys than this for one shard travels as several.
 const BAG_KEYS: usize = 8192;
+
+const SAMPLED_KEYS_A_ROW: usize = 2;
 
 /// The cache keeps at most this many routings, with this many occurrences in all.
 const CACHED_ROUTINGS: usize = 1024;
@@ -68,12 +70,6 @@ impl ShardedKeys {
     pub fn first(&self, index: usize) -> usize {
         self.first[index] as usize
     }
-
-    /// `None` for padding.
-    #[inline(always)]
-    pub fn shard(&self, occurrence: usize) -> Option<usize> {
-        Some(self.shards[occurrence]).filter(|&shard| shard != PADDING).map(usize::from)
-    }
 }
 
 /// A call's distinct keys, and where each occurs.
@@ -102,6 +98,13 @@ impl Routing {
             && (0..keys.len()).all(|index| self.occurrences(index).all(|at| ids[at] == keys[index]))
             && (0..ids.len()).all(|at| (shards[at] == PADDING) == (*padding == Some(ids[at])))
     }
+}
+
+/// Whether the first few of the keys already show that more than `rows` are distinct. They usually do for keys in
+/// bags, which then need no `Routing`.
+pub fn begins_with_more_than(rows: usize, keys: &Keys, salt: u64) -> Result<bool> {
+    let Some(first) = keys.ids.get(..SAMPLED_KEYS_A_ROW * rows) else { return Ok(false) };
+    Ok(Dedup::of_parts(&[&Keys::new(first, None, keys.padding)?], salt)?.keys().len() > rows)
 }
 
 /// The routings of the latest reads, for the backward pass.
@@ -159,9 +162,27 @@ impl ShardBags {
         vec![Self { keys: Vec::new(), offsets: vec![0], weights: Vec::new(), rows: Vec::new() }; count]
     }
 
-    /// Rows come in order.
+    /// Adds each key but the padding to its shard, with its weight in a step of that `scale`, or else in its bag.
+    /// The caller's rows are numbered from `first_row`, which follows all that were added before.
+    pub fn deal(shards: &mut [Self], keys: &Keys, scale: Option<f32>, first_row: usize) -> Result<()> {
+        let (count, ids) = (shards.len(), &*keys.ids);
+        for shard in &mut *shards {
+            shard.keys.try_reserve(ids.len() / count)?;
+            shard.weights.try_reserve(ids.len() / count)?;
+        }
+        inlined!(keys.for_each_term(0..keys.rows(), scale.unwrap_or(1.0)), |at, row, weight| {
+            let weight =
+                keys.bags.as_ref().filter(|_| scale.is_none()).map_or(weight, |bags| bags.weight(at));
+            if keys.padding != Some(ids[at]) {
+                let shard = if count == 1 { 0 } else { shard_of(ids[at], count) };
+                shards[shard].push(ids[at], first_row + row, weight);
+            }
+        });
+        Ok(())
+    }
+
     #[inline(always)]
-    pub fn push(&mut self, key: u64, row: usize, weight: f32) {
+    fn push(&mut self, key: u64, row: usize, weight: f32) {
         let start = self.offsets[self.rows.len().saturating_sub(1)] as usize;
         if self.rows.last() != Some(&row) || self.keys.len() - start == BAG_KEYS {
             self.rows.push(row);
