@@ -38,7 +38,7 @@ test-races:
 	rustup component add --toolchain $(NIGHTLY) miri rust-src
 	MIRIFLAGS='-Zmiri-disable-isolation -Zmiri-many-seeds=0..2' cargo +$(NIGHTLY) miri $(ENGINE_TESTS) --lib interleavings
 	$(UNDER_TSAN) --ignored canary 2>&1 | grep 'ThreadSanitizer: data race'
-	$(UNDER_TSAN) concurrency:: mutations::
+	$(UNDER_TSAN) concurrency:: eviction:: mutations::
 
 # A forked child never frees what its parent's threads held, so only the C++ tests are checked for leaks.
 test-valgrind: $(PACKAGE)/librecore.so.0

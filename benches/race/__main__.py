@@ -23,6 +23,7 @@ SECTIONS = [
     "keras",
     "memory",
     "ssd",
+    "placements",
     "checkpoints",
     "dtypes",
     "copies",
@@ -51,6 +52,7 @@ def main() -> None:
         dtypes,
         lookups,
         machine,
+        placements,
         scaling,
         servers,
         ssd,
@@ -95,8 +97,8 @@ def main() -> None:
         servers.run(options.rows, options.rounds)
     if "tracing" in options.only:
         tracing.run(options.rows, options.rounds)
-    for name, section in (("disk", disk), ("ssd", ssd), ("checkpoints", checkpoints)):
-        if name in options.only:
+    for section in (disk, ssd, placements, checkpoints):
+        if section.__name__.removeprefix("race.") in options.only:
             options.disk.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=options.disk) as folder:
                 section.run(Path(folder), options.rows, options.rounds)

@@ -4,7 +4,7 @@ import itertools
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,26 @@ import numpy as np
 import recore
 import torch
 
-from .common import BAG, BATCH, Entrant, fill, heading, line, race, resident_bytes, sampler, scatter, versus
+from .common import (
+    BAG,
+    BATCH,
+    KINDS_OF_IDS,
+    Entrant,
+    Ids,
+    fill,
+    filled,
+    heading,
+    line,
+    race,
+    resident_bytes,
+    sampler,
+    scatter,
+    versus,
+)
 from .lookups import Gather
 
 WIDTH = 64
-OTHER_WIDTHS = 8, 24, 48, 100, 256
+WIDTHS = 8, 24, 32, 48, 64, 100, 256
 OFFSETS = np.arange(0, BATCH + 1, BAG)
 
 
@@ -68,20 +83,28 @@ def _repeat(steps: list[Callable[[], Any]], done: threading.Event) -> None:
         step()
 
 
-def _share_of_a_gather(table: recore.Table, rows: int, rounds: int) -> list[str]:
-    out = torch.ones(BATCH, table.width)
-    entrants = {"read": _works(table)["read"], "gather": Gather(rows, table.width).entrant(out)}
-    rates = [race(entrants, sampler(kind, rows, BATCH), rounds) for kind in ("uniform", "zipf")]
-    return [versus(rate["read"], rate["gather"]) for rate in rates]
+def _shares_of_a_gather(rows: int, width: int, rounds: int) -> Iterator[str]:
+    """For each kind of id, and each distribution."""
+    out = torch.ones(BATCH, width)
+    gather = Gather(rows, width).entrant(out)
+    for kind, to_keys in KINDS_OF_IDS.items():
+        with recore.open(threads=1) as store:
+            read = partial(_reading, filled(store, kind, rows, width), to_keys, out.numpy())
+            for keys in ("uniform", "zipf"):
+                rate = race({"read": read, "gather": gather}, sampler(keys, rows, BATCH), rounds)
+                yield versus(rate["read"], rate["gather"])
+
+
+def _reading(table: recore.Table, to_keys: Callable[[Ids], Ids], out: Any, rows: Ids) -> Callable[[], Any]:
+    return partial(table.read, to_keys(rows), out)
 
 
 def _widths(rows: int, rounds: int) -> None:
-    heading(f"Reads of {rows // 2:,} rows, beside a bare gather", "Width", "Uniform", "Zipf")
-    for width in sorted((WIDTH, *OTHER_WIDTHS)):
-        with recore.open(threads=1) as store:
-            line(
-                width, *_share_of_a_gather(fill(store.create_table("t", width), rows // 2), rows // 2, rounds)
-            )
+    """The largest table is narrow enough to fit in memory twice."""
+    columns = [f"{kind.title()}, {keys}" for kind in KINDS_OF_IDS for keys in ("uniform", "Zipf")]
+    heading("Reads, beside a bare gather", "Rows", "Width", *columns)
+    for size, width in [*((rows // 2, width) for width in WIDTHS), (5 * rows, 32)]:
+        line(f"{size:,}", width, *_shares_of_a_gather(size, width, rounds))
 
 
 def _grown(store: recore.Store, rows: int) -> tuple[recore.Table, str, str]:

@@ -24,7 +24,7 @@ Result = tuple[float, float]
 
 
 @contextmanager
-def _serving() -> Iterator[tuple[str, str, Callable[[], float]]]:
+def serving() -> Iterator[tuple[str, str, Callable[[], float]]]:
     """Gives its own address, RecStore's, and a function for the most MiB that it has had in memory."""
     command = [str(Path(sys.executable).with_name("recore")), "serve", "--listen", ":0", "--recstore", ":0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -78,7 +78,7 @@ def _race(entrants: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str
 def run(rows: int, rounds: int) -> None:
     rows, seconds, rounds = rows // 10, min(0.5, rows / 2e7), (rounds + 1) // 2
     drive, calls = _driver(rows), max(20, int(1000 * seconds))
-    with _serving() as (address, recstores, peak), valkey.serving(rows, 4 * WIDTH) as peer:
+    with serving() as (address, recstores, peak), valkey.serving(rows, 4 * WIDTH) as peer:
         stores = {
             "tcp": recore.connect(address, "tcp"),
             "shm": recore.connect(address, "shm"),

@@ -78,6 +78,12 @@ def test_the_disk_benchmark_runs(tmp_path):
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 22
 
 
+def test_the_benchmark_of_servers_and_spilled_training_runs(tmp_path):
+    result = run("race", "--rows=100000", "--rounds=1", "--disk", tmp_path, "--only", "placements")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 10
+
+
 def test_the_benchmark_of_tuned_peers_runs():
     result = run("race", "--rows=2600", "--rounds=1", "--only", "tuned")
     assert result.returncode == 0, result.stderr

@@ -122,6 +122,24 @@ def test_a_prefetch_spares_the_read_its_misses(tmp_path, index):
         assert misses(store, lambda: table.read(keys + 500)) == 500
 
 
+def test_a_prefetch_keeps_more_rows_than_one_read_may(tmp_path):
+    with recore.open(tmp_path) as store:
+        fill(store.create_table("t", WIDTH), 30_000)
+    with recore.open(tmp_path, memory=20_000 * ROW_BYTES) as store:
+        store.table("t").prefetch(np.arange(8000))
+        wait_until(lambda: store.table("t").stats()["rows_in_memory"] == 8000)
+
+
+def test_a_read_waits_for_its_prefetch_and_does_not_repeat_it(tmp_path):
+    with recore.open(tmp_path) as store:
+        fill(store.create_table("t", WIDTH), 400_000)
+    with recore.open(tmp_path, memory=200_000 * ROW_BYTES) as store:
+        table, keys = store.table("t"), np.arange(80_000)
+        table.prefetch(keys)
+        wait_until(lambda: table.stats()["rows_in_memory"])
+        assert misses(store, lambda: table.read(keys)) == 0
+
+
 def test_an_index_that_outgrows_the_budget_names_the_option(tmp_path):
     store = recore.open(tmp_path, memory="500KB")
     table = store.create_table("t", 1)

@@ -1,4 +1,4 @@
-//! The threads of a store with a directory: one compacts or follows, and one prefetches.
+//! The threads of a store with a directory: one compacts or follows, and others prefetch.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
@@ -7,11 +7,8 @@ use std::time::Duration;
 
 use recore_common::{Result, contain_panic, spawn};
 
-use super::{Db, Directory};
+use super::{Db, Directory, Hint, Hints, prefetch_now, run_hints};
 use crate::batch::TableHandle;
-use crate::ops::{prefetch_cold, prefetch_hot};
-use crate::table::Table;
-use crate::util::try_to_vec;
 
 /// How often a writer looks for waste: while there is none, and between rounds, which lets a checkpoint in.
 const IDLE: Duration = Duration::from_millis(200);
@@ -21,9 +18,6 @@ const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// Prefetches beyond this many are dropped: the disk is behind, and they would come too late.
 const WAITING_PREFETCHES: usize = 256;
-
-/// The keys that a prefetch reads from disk at a time. A call that must evict waits for them.
-const PREFETCH_KEYS: usize = 4096;
 
 /// A thread that ends when its channel closes.
 struct BackgroundThread<T>(Mutex<Option<(SyncSender<T>, JoinHandle<()>)>>);
@@ -50,14 +44,15 @@ impl<T: Send + 'static> BackgroundThread<T> {
 
 pub struct Background {
     maintenance: BackgroundThread<()>,
-    prefetcher: BackgroundThread<(Arc<TableHandle>, Vec<u64>)>,
+    prefetcher: BackgroundThread<Arc<Hint>>,
+    hints: Hints,
     error: Arc<Mutex<Option<String>>>,
 }
 
 impl Background {
     pub fn stopped() -> Self {
         let (maintenance, prefetcher) = (BackgroundThread(None.into()), BackgroundThread(None.into()));
-        Self { maintenance, prefetcher, error: Arc::default() }
+        Self { maintenance, prefetcher, hints: Hints::default(), error: Arc::default() }
     }
 
     pub fn start(&self, db: Arc<Db>, directory: Arc<Directory>, follow: Option<Duration>) -> Result<()> {
@@ -79,20 +74,19 @@ impl Background {
         if !db.resources().is_tiered() {
             return Ok(());
         }
-        self.prefetcher.start("recore-prefetch", WAITING_PREFETCHES, move |hints| {
-            // The call that wants the rows will meet any failure itself.
-            hints
-                .into_iter()
-                .for_each(|(table, keys)| _ = contain_panic(|| prefetch_now(&db, &table, &keys)));
-        })
+        self.prefetcher.start("recore-prefetch", WAITING_PREFETCHES, move |hints| run_hints(&db, hints))
     }
 
     /// With no thread for it, the caller does the work.
     pub fn prefetch(&self, db: &Db, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()> {
-        let Some(hints) = self.prefetcher.0.lock().unwrap().as_ref().map(|it| it.0.clone()) else {
+        let Some(thread) = self.prefetcher.0.lock().unwrap().as_ref().map(|it| it.0.clone()) else {
             return prefetch_now(db, table, keys);
         };
-        try_to_vec(keys).map(|keys| _ = hints.try_send((table.clone(), keys)))
+        self.hints.add(table, keys).map(|hint| _ = thread.try_send(hint))
+    }
+
+    pub fn hints(&self) -> &Hints {
+        &self.hints
     }
 
     /// Why the last attempt to compact or to follow failed, if it did.
@@ -110,14 +104,4 @@ impl Drop for Background {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-fn prefetch_now(db: &Db, table: &TableHandle, keys: &[u64]) -> Result<()> {
-    if !db.resources().is_tiered() {
-        return prefetch_hot(Table::of(table), keys);
-    }
-    keys.chunks(PREFETCH_KEYS).try_for_each(|keys| {
-        let _call = db.begin_call();
-        prefetch_cold(db.evictor(), Table::of(table), keys)
-    })
 }

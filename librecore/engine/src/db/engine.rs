@@ -104,6 +104,9 @@ impl Backend for Engine {
     }
 
     fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {
+        if self.is_tiered() {
+            self.background.hints().settle(&parts);
+        }
         let _call = self.db.begin_call();
         read_rows(self.exec(), self.db.evictor(), parts)
     }

@@ -106,7 +106,7 @@ pub fn candidates(db: &Db, saved: &[(Checkpoint, Manifest)], ends: bool) -> Vec<
 pub fn reclaim(db: &Db, versions: &VersionSet, goal: ReclaimGoal) -> Result<bool> {
     let saved = versions.read_manifests();
     let mut candidates = candidates(db, &saved, goal != ReclaimGoal::Merge);
-    let pinned = versions.remove_obsolete_files();
+    let pinned = remove_obsolete_files(db, versions, goal);
     let can_go = |it: &Segment| !pinned.is_unreadable(it.number()) && !it.is_poisoned();
     candidates.retain(|it| it.is_due(goal) && can_go(&it.meta.segment));
     if goal != ReclaimGoal::Merge {
@@ -130,6 +130,14 @@ pub fn reclaim(db: &Db, versions: &VersionSet, goal: ReclaimGoal) -> Result<bool
     .run(goal);
     versions.remove_obsolete_files();
     result
+}
+
+/// A prefetch holds the segments that it reads, though not the table's lock, until its call ends.
+fn remove_obsolete_files(db: &Db, versions: &VersionSet, goal: ReclaimGoal) -> PinnedSegments {
+    if db.resources().is_tiered() && goal != ReclaimGoal::Merge {
+        drop(db.pause_calls());
+    }
+    versions.remove_obsolete_files()
 }
 
 struct ReclaimPass<'a> {
@@ -177,7 +185,7 @@ impl ReclaimPass<'_> {
                 most.min(self.free_bytes() / 2)
             });
             drop(loan);
-            self.pinned = self.versions.remove_obsolete_files();
+            self.pinned = remove_obsolete_files(self.db, self.versions, goal);
             match result {
                 Ok(()) => files.reserve().clear_disk_full(),
                 // A quota has refused what seemed to be free, so the next batch borrows.

@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 
 use super::{MemTable, RowAddresses, RowReader};
 use crate::batch::{Bags, Keys, MatrixMut, NO_SLOT, Outputs, TableHandle};
-use crate::schema::Initializer;
+use crate::schema::{Initializer, Record};
 use crate::util::{Format, Kernels, add_scaled};
 
 /// The widest sum that is kept in registers.
 const REGISTER_WIDTH: usize = 128;
 
-/// Gives the record of a key whose row is not in memory, if it has been read.
-pub type ColdLookup<'a> = &'a dyn Fn(u64) -> Option<&'a [u8]>;
+/// Gives the record of a key whose row is cold. It is `None` if the table has no such key in the call.
+pub type ColdLookup<'a> = Option<&'a dyn Fn(u64) -> Option<&'a [u8]>>;
 
 /// A run of one part's output rows.
 pub struct ReadTask<'a> {
@@ -65,8 +65,7 @@ impl<'a> ReadTask<'a> {
         RowAddresses::find(kernels, self.rows, self.ids(), self.keys.padding)
     }
 
-    /// Takes a key that is not in memory for one that has no row.
-    pub fn run(&self, kernels: Kernels, out: &mut Outputs) {
+    pub fn run(&self, kernels: Kernels, cold: ColdLookup, out: &mut Outputs) {
         // Dense keys' are worked out here, in memory that the next task reuses while it is still near.
         let own = (self.rows.dense > 0).then(|| self.find(kernels));
         let (addresses, seqlock) =
@@ -78,16 +77,16 @@ impl<'a> ReadTask<'a> {
         }
         // While no one writes to the table, one check does for all the rows.
         if let Some(version) = seqlock.read_begin() {
-            self.pass::<false>(kernels, addresses, out);
+            self.pass::<false>(kernels, addresses, cold, out);
             if seqlock.validate(version) {
                 return;
             }
         }
         let bags = self.keys.bags_to_pool(self.range.clone());
-        for at in self.pass::<true>(kernels, addresses, out) {
+        for at in self.pass::<true>(kernels, addresses, cold, out) {
             match bags {
-                None => self.read_again(at, self.ids()[at], &|_| None, out),
-                Some(bags) => self.pool_again(bags, self.range.start + at, &|_| None, &mut out.rows),
+                None => self.read_again(at, self.ids()[at], cold, out),
+                Some(bags) => self.pool_again(bags, self.range.start + at, cold, &mut out.rows),
             }
         }
     }
@@ -97,39 +96,66 @@ impl<'a> ReadTask<'a> {
         &self,
         kernels: Kernels,
         rows: &RowAddresses,
+        cold: ColdLookup,
         out: &mut Outputs,
     ) -> Vec<usize> {
         let format = self.rows.layout.format;
         match self.keys.bags_to_pool(self.range.clone()) {
             None => inlined!(kernels.run_at(format), |format| self.gather(
                 rows.reader(format, VALIDATES),
+                cold,
                 out,
                 format
             )),
             Some(bags) => inlined!(kernels.run_at(format), |format| {
-                self.pool(rows.reader(format, VALIDATES), bags, &mut out.rows, format)
+                self.pool(rows.reader(format, VALIDATES), bags, cold, &mut out.rows, format)
             }),
         }
     }
 
     #[inline(always)]
-    fn fill_missing(&self, key: u64, row: &mut [f32], format: Format) {
+    fn cold_record<'c>(&self, key: u64, cold: ColdLookup<'c>) -> Option<Record<'c>> {
+        Some(self.rows.layout.parse(cold?(key).filter(|_| self.keys.padding != Some(key))?))
+    }
+
+    /// From the key's record, or else as for a key that has no row.
+    #[inline(always)]
+    fn fill(
+        &self,
+        key: u64,
+        record: Option<Record>,
+        row: &mut [f32],
+        state: Option<&mut [f32]>,
+        format: Format,
+    ) {
+        if let Some(record) = record {
+            return self.decode(record, row, state);
+        }
         let initializer =
             if self.keys.padding == Some(key) { &Initializer::ZEROS } else { &self.initializer };
         initializer.fill_rounded(key, row, format);
+        state.into_iter().for_each(|state| self.table.settings().optimizer.reset(state));
+    }
+
+    #[inline(never)]
+    fn decode(&self, record: Record, row: &mut [f32], state: Option<&mut [f32]>) {
+        self.rows.layout.format.decode(record.values, row);
+        state.into_iter().for_each(|state| bytemuck::cast_slice_mut(state).copy_from_slice(record.state));
     }
 
     #[inline(always)]
-    fn gather(&self, reader: RowReader, out: &mut Outputs, format: Format) -> Vec<usize> {
+    fn gather(&self, reader: RowReader, cold: ColdLookup, out: &mut Outputs, format: Format) -> Vec<usize> {
         let (keys, state_width, mut torn) = (self.ids(), self.rows.layout.state_width, Vec::new());
         // SAFETY: each row is written once here.
         let writer = unsafe { format.kernels.streaming_writer(self.bypasses) };
         for (at, target) in out.rows.rows(0..keys.len(), format.width).enumerate() {
             let Some(values) = reader.row(at) else {
-                self.fill_missing(keys[at], target, format);
-                if let Some(state) = &mut out.state {
-                    self.table.settings().optimizer.reset(state.row(at, state_width));
+                let state = out.state.as_mut().map(|state| state.row(at, state_width));
+                let record = self.cold_record(keys[at], cold);
+                if let Some(mask) = &mut out.found {
+                    mask[at] = record.is_some().into();
                 }
+                self.fill(keys[at], record, target, state, format);
                 continue;
             };
             values.copy_to(target, &writer);
@@ -144,7 +170,14 @@ impl<'a> ReadTask<'a> {
     }
 
     #[inline(always)]
-    fn pool(&self, reader: RowReader, bags: &Bags, out: &mut MatrixMut, format: Format) -> Vec<usize> {
+    fn pool(
+        &self,
+        reader: RowReader,
+        bags: &Bags,
+        cold: ColdLookup,
+        out: &mut MatrixMut,
+        format: Format,
+    ) -> Vec<usize> {
         let (Keys { ids, padding, .. }, width) = (self.keys, format.width);
         // SAFETY: each row is written once here.
         let writer = unsafe { format.kernels.streaming_writer(self.bypasses) };
@@ -163,7 +196,7 @@ impl<'a> ReadTask<'a> {
                     // A sum that is live across the call would be kept in memory throughout.
                     let (saved, row) = scratch[..2 * width].split_at_mut(width);
                     saved.copy_from_slice(sum);
-                    self.fill_missing(ids[at], row, format);
+                    self.fill(ids[at], self.cold_record(ids[at], cold), row, None, format);
                     sum.copy_from_slice(&std::hint::black_box(&*saved)[..width]);
                     add_scaled(sum, weight, row);
                 }
@@ -178,21 +211,7 @@ impl<'a> ReadTask<'a> {
         torn
     }
 
-    /// Redoes the rows and bags that name a cold key.
-    pub fn patch(&self, cold: ColdLookup, out: &mut Outputs) {
-        let is_cold = |key: &u64| cold(*key).is_some() && self.keys.padding != Some(*key);
-        let Some(bags) = self.keys.bags_to_pool(self.range.clone()) else {
-            let cold_keys = self.ids().iter().enumerate().filter(|(_, key)| is_cold(key));
-            return cold_keys.for_each(|(at, &key)| self.read_again(at, key, cold, out));
-        };
-        for bag in
-            self.range.clone().filter(|&bag| self.keys.ids[bags.keys_of(bag..bag + 1)].iter().any(is_cold))
-        {
-            self.pool_again(bags, bag, cold, &mut out.rows);
-        }
-    }
-
-    /// For a row that is cold, or that changed while it was being read.
+    /// For a row that changed while it was being read.
     #[cold]
     fn read_again(&self, at: usize, key: u64, cold: ColdLookup, out: &mut Outputs) {
         let state = out.state.as_mut().map(|state| state.row(at, self.rows.layout.state_width));
@@ -216,21 +235,10 @@ impl<'a> ReadTask<'a> {
 
     /// Says whether the row exists.
     fn read_locked(&self, key: u64, cold: ColdLookup, row: &mut [f32], state: Option<&mut [f32]>) -> bool {
-        let (layout, guard) = (self.rows.layout, self.rows.lock(key));
+        let guard = self.rows.lock(key);
         let record =
-            guard.as_ref().map(|guard| guard.record(key, [0; 2])).or_else(|| Some(layout.parse(cold(key)?)));
-        match record {
-            Some(record) => {
-                layout.format.decode(record.values, row);
-                state
-                    .into_iter()
-                    .for_each(|state| bytemuck::cast_slice_mut(state).copy_from_slice(record.state));
-            }
-            None => {
-                self.fill_missing(key, row, layout.format);
-                state.into_iter().for_each(|state| self.table.settings().optimizer.reset(state));
-            }
-        }
+            guard.as_ref().map(|guard| guard.record(key, [0; 2])).or_else(|| self.cold_record(key, cold));
+        self.fill(key, record, row, state, self.rows.layout.format);
         record.is_some()
     }
 }

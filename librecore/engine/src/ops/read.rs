@@ -9,7 +9,7 @@ use crate::batch::{Exec, Lookup, Missing, Outputs, check_mask};
 use crate::memtable::{MemTable, ReadTask};
 use crate::resources::Resources;
 use crate::schema::Initializer;
-use crate::table::{Access, ColdRows, Evictor, Table, TableData, read_cold, with_read_locks};
+use crate::table::{Access, ColdRows, Evictor, Table, TableData, read_cold, read_held, with_read_locks};
 use crate::util::LINE;
 
 /// The most output rows in one task of a call on several tables, and about the most keys in any.
@@ -18,6 +18,11 @@ const TASK_KEYS: usize = 4096;
 
 /// How much of the caches a prefetch may fill before it would push out its own rows.
 const PREFETCH_BYTES: usize = 256 << 10;
+
+/// The most rows that a prefetch reads from disk at a time, and about the most keys that it looks through for them.
+/// A checkpoint's start waits for that.
+const PREFETCH_ROWS: usize = 8192;
+const PREFETCH_KEYS: usize = 128 << 10;
 
 pub fn read_rows(exec: &Exec, evictor: &Evictor, mut parts: Vec<Lookup>) -> Result<()> {
     parts.iter().try_for_each(Lookup::check_state)?;
@@ -68,21 +73,30 @@ fn read_parts(exec: &Exec, resources: &Resources, parts: &mut [Lookup], all: &[&
         }
     }
 
-    // The rows in memory are read while the disk works on the others.
     let (tasks, mut outputs): (Vec<_>, Vec<_>) = tasks.into_iter().unzip();
-    read_cold(&mut cold, || run_tasks(exec, &tasks, &mut outputs, total))?;
+    cold.retain(|(_, cold)| !cold.is_empty());
+    if !cold.is_empty() {
+        // The keys in memory are found while the disk works on the others.
+        read_cold(&mut cold, || tasks.iter().for_each(|task| _ = task.resolve(exec.kernels)))?;
+    }
+    run_tasks(exec, &tasks, &mut outputs, total, |task, out| match cold_of(&cold, task.rows()) {
+        Some(at) => task.run(exec.kernels, Some(&|key| cold[at].1.content(key)), out),
+        None => task.run(exec.kernels, None, out),
+    });
     for (rows, keys, own) in resolved {
         rows.resolved().keep(&keys.ids, tasks[own].iter().map(|task| task.resolve(exec.kernels)));
-    }
-    cold.retain(|(_, cold)| !cold.is_empty());
-    for (task, out) in tasks.iter().zip(&mut outputs) {
-        cold_of(&cold, task.rows()).inspect(|&at| task.patch(&|key| cold[at].1.content(key), out));
     }
     cold.iter().for_each(|(rows, cold)| rows.promote(cold, access));
     Ok(!cold.is_empty())
 }
 
-fn run_tasks(exec: &Exec, tasks: &[ReadTask], outputs: &mut [Outputs], cost: usize) {
+fn run_tasks(
+    exec: &Exec,
+    tasks: &[ReadTask],
+    outputs: &mut [Outputs],
+    cost: usize,
+    run: impl Fn(&ReadTask, &mut Outputs) + Sync,
+) {
     let _span = Span::child(Layer::Index, "gather");
     // All hashed keys are found before any row is touched, which keeps the index's page tables in the cache.
     // Then all parts' first rows go first: they often lie side by side in one array.
@@ -95,7 +109,7 @@ fn run_tasks(exec: &Exec, tasks: &[ReadTask], outputs: &mut [Outputs], cost: usi
         .collect();
     exec.workers.map(cost, steps, |(at, out)| match out {
         None => _ = tasks[at].resolve(exec.kernels),
-        Some(out) => tasks[at].run(exec.kernels, out),
+        Some(out) => run(&tasks[at], out),
     });
 }
 
@@ -116,12 +130,23 @@ pub fn prefetch_hot(table: Table, keys: &[u64]) -> Result<()> {
     table.data().map(|data| data.read().unwrap().mem().prefetch_rows(&keys[..keys.len().min(most)]))
 }
 
-/// Brings the keys' cold rows into memory.
-pub fn prefetch_cold(evictor: &Evictor, table: Table, keys: &[u64]) -> Result<()> {
-    with_read_locks(&[table.data()?], |all| {
-        let mut cold = [(all[0], ColdRows::default())];
-        all[0].locate(keys, Access::Prefetch, &mut cold[0].1)?;
-        read_cold(&mut cold, || {}).map(|()| all[0].promote(&cold[0].1, Access::Prefetch))
-    })?;
-    evictor.evict_to_budget()
+/// Brings the cold rows of the first keys into memory, and returns the other keys. It evicts nothing.
+///
+/// The table is not locked while the disk works, so other threads can evict meanwhile.
+pub fn prefetch_cold<'k>(resources: &Resources, table: Table, keys: &'k [u64]) -> Result<&'k [u64]> {
+    let (data, mut cold, mut rest) = (table.data()?, ColdRows::default(), keys);
+    let rows = data.read().unwrap();
+    let most = rows.most_promoted().clamp(1, PREFETCH_ROWS);
+    // It stops well short of `most`, since ever shorter runs of keys would be slow.
+    while cold.len() <= most - most.div_ceil(8) && !rest.is_empty() && keys.len() - rest.len() < PREFETCH_KEYS
+    {
+        let first;
+        (first, rest) = rest.split_at(rest.len().min(TASK_KEYS).min(most - cold.len()));
+        rows.locate(first, Access::Prefetch, &mut cold)?;
+    }
+    rows.hold_segments(&mut cold)?;
+    drop(rows);
+    read_held(resources, [&mut cold], || {})?;
+    data.read().unwrap().promote(&cold, Access::Prefetch);
+    Ok(rest)
 }

@@ -56,8 +56,13 @@ impl Evictor {
 
     /// The caller holds no table's lock. It does nothing, quickly, within the budget.
     pub fn evict_to_budget(&self) -> Result<()> {
+        self.evict_or_leave(self.is_overdrawn())
+    }
+
+    /// Whether the budget is exceeded by too much to leave that to the next call.
+    pub fn is_overdrawn(&self) -> bool {
         let budget = self.resources.budget();
-        self.evict_or_leave(budget.excess() > budget.limit().unwrap_or(0) / OVERDRAWN_SHARE)
+        budget.excess() > budget.limit().unwrap_or(0) / OVERDRAWN_SHARE
     }
 
     /// Likewise, but it never leaves the work to an eviction that is under way.

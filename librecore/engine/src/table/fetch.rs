@@ -10,8 +10,9 @@ use super::TableData;
 use crate::cold::ColdEntry;
 use crate::index::{AHEAD, BLOCK};
 use crate::memtable::Frequency;
+use crate::resources::Resources;
 use crate::storage::{ReadRequest, Segment};
-use crate::util::{prefetch, try_with_capacity};
+use crate::util::{prefetch, try_filled};
 
 /// One call brings at most this share of the budget into memory just by reading.
 const PROMOTED_SHARE: u64 = 8;
@@ -31,6 +32,8 @@ pub enum Access {
 pub struct ColdRows {
     places: HashMap<u64, u32>,
     entries: Vec<ColdEntry>,
+    /// Until they are read: each entry's segment.
+    segments: Vec<Arc<Segment>>,
     /// Once they are read: each entry's record, without its checksum.
     contents: Vec<u8>,
 }
@@ -38,6 +41,10 @@ pub struct ColdRows {
 impl ColdRows {
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
     #[inline]
@@ -109,20 +116,37 @@ impl TableData {
         }
     }
 
-    /// Keeps rows that were read in memory. It is no error if there is no room.
+    /// After this, the located rows can be read without the table's lock.
+    pub fn hold_segments(&self, cold: &mut ColdRows) -> Result<()> {
+        cold.contents = try_filled(0, cold.len() * self.layout().content_bytes())?;
+        cold.segments.try_reserve_exact(cold.len())?;
+        let set = &self.log.sets().now;
+        let meta = |entry: &ColdEntry| set.segment(entry.address.segment()).expect("its record is live");
+        cold.segments.extend(cold.entries.iter().map(|entry| meta(entry).segment.clone()));
+        Ok(())
+    }
+
+    /// The most rows that one `promote` keeps.
+    pub fn most_promoted(&self) -> usize {
+        self.resources.budget().limit().unwrap_or(0).div_ceil(PROMOTED_SHARE * self.mem.row_bytes()) as usize
+    }
+
+    /// Keeps rows that were read in memory, except those that have since been saved anew, moved or deleted. It is no
+    /// error if there is no room.
     pub fn promote(&self, cold: &ColdRows, access: Access) {
-        let most =
-            self.resources.budget().limit().unwrap_or(0).div_ceil(PROMOTED_SHARE * self.mem.row_bytes());
         let is_stuck = self.resources.is_stuck() && self.resources.budget().excess() > 0;
         let count =
-            if access == Access::Scan || is_stuck { 0 } else { cold.entries.len().min(most as usize) };
+            if access == Access::Scan || is_stuck { 0 } else { cold.entries.len().min(self.most_promoted()) };
         let Some(write) = (count > 0).then(|| self.prepare_write(count, count, cold).ok()).flatten() else {
             return;
         };
         let records =
             cold.contents.chunks(self.layout().content_bytes()).map(|content| self.layout().parse(content));
         let (mut writer, entries) = (write.writer(), &cold.entries[..count]);
-        for (at, (entry, record)) in entries.iter().zip(records).enumerate() {
+        let sets = self.log.sets();
+        let is_live: Vec<_> = entries.iter().map(|entry| sets.now.is_live(entry.address)).collect();
+        drop(sets);
+        for (at, (entry, record)) in entries.iter().zip(records).enumerate().filter(|it| is_live[it.0]) {
             entries.get(at + AHEAD).inspect(|later| self.mem.prefetch_bucket(later.key));
             _ = writer.load(&record, entry.address, self.frequency_after(entry.frequency, access, true));
         }
@@ -135,18 +159,22 @@ pub fn read_cold(tables: &mut [(&TableData, ColdRows)], meanwhile: impl FnOnce()
         meanwhile();
         return Ok(());
     };
-    let mut reads: Vec<(Arc<Segment>, &ColdEntry)> =
-        try_with_capacity(tables.iter().map(|it| it.1.entries.len()).sum())?;
-    let mut targets = try_with_capacity(reads.capacity())?;
-    for (rows, ColdRows { entries, contents, .. }) in tables.iter_mut() {
-        *contents = try_with_capacity(entries.len() * rows.layout().content_bytes())?;
-        contents.resize(entries.len() * rows.layout().content_bytes(), 0);
-        targets.extend(contents.chunks_mut(rows.layout().content_bytes()));
-        let set = &rows.log.sets().now;
-        let segment = |entry: &ColdEntry| {
-            set.segment(entry.address.segment()).expect("its record is live").segment.clone()
-        };
-        reads.extend(entries.iter().map(|entry| (segment(entry), entry)));
+    tables.iter_mut().try_for_each(|(rows, cold)| rows.hold_segments(cold))?;
+    read_held(&first.resources, tables.iter_mut().map(|it| &mut it.1), meanwhile)
+}
+
+/// As `read_cold`, for rows whose segments are held.
+pub fn read_held<'a>(
+    resources: &Resources,
+    tables: impl IntoIterator<Item = &'a mut ColdRows>,
+    meanwhile: impl FnOnce(),
+) -> Result<()> {
+    let (mut reads, mut targets) = (Vec::new(), Vec::new());
+    for ColdRows { entries, segments, contents, .. } in tables.into_iter().filter(|it| !it.is_empty()) {
+        reads.try_reserve(entries.len()).and(targets.try_reserve(entries.len()))?;
+        reads.extend(segments.drain(..).zip(&*entries));
+        let size = contents.len() / entries.len();
+        targets.extend(contents.chunks_mut(size));
     }
     let longest = reads.iter().map(|(segment, _)| segment.record_bytes()).max().unwrap_or(0);
     let _span = Span::child(Layer::Ssd, "read").with(|it| {
@@ -154,7 +182,7 @@ pub fn read_cold(tables: &mut [(&TableData, ColdRows)], meanwhile: impl FnOnce()
             (Some(reads.len()), Some(reads.iter().map(|(segment, _)| segment.record_bytes()).sum()));
     });
     let request = |at: usize| -> Result<ReadRequest> { reads[at].0.request(reads[at].1.address.record()) };
-    first.resources.files().reads().run(reads.len(), longest, request, meanwhile, |at, bytes| {
+    resources.files().reads().run(reads.len(), longest, request, meanwhile, |at, bytes| {
         let (segment, entry) = &reads[at];
         let bytes = bytes.map_err(|cause| segment.read_failed(cause));
         let content = bytes

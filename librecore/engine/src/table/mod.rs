@@ -24,7 +24,7 @@ pub use dense::adapt_dense;
 pub use diff::{COLD_BATCH, RowDiff};
 pub use evict::evict_rows;
 pub use evictor::Evictor;
-pub use fetch::{Access, ColdRows, read_cold};
+pub use fetch::{Access, ColdRows, read_cold, read_held};
 pub use flush::flush_snapshot;
 pub use iter::RowInfo;
 pub use local::Table;

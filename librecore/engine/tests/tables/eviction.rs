@@ -1,4 +1,4 @@
-//! Calls go on while eviction writes to the disk.
+//! Calls go on while eviction writes to the disk, and while a prefetch reads from it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::channel;
@@ -83,4 +83,32 @@ fn no_row_is_lost_to_a_deletion_that_spares_it_in_the_middle_of_an_eviction() {
         done.store(true, Relaxed);
         assert!(stayed_whole);
     });
+}
+
+/// While its first read is held up, half of its rows are deleted, and the others are overwritten and evicted again.
+#[test]
+fn a_prefetch_brings_back_no_row_that_changed_while_it_was_reading() {
+    let (disk, ids, others) = (FakeDisk::default(), Vec::from_iter(0..200), Vec::from_iter(1000..5000));
+    let options = DirectoryOptions::new(disk.shared());
+    let table = Fixture::open(options, Some(BUDGET), 1, WIDTH, Settings::default()).unwrap();
+    let fill = |ids: &[u64], value| table.write(keys(ids), &vec![value; ids.len() * WIDTH]);
+    let push_out = || (0..8).for_each(|_| fill(&others, 0.0));
+    fill(&ids, 1.0);
+    push_out();
+
+    let ((reached, at_disk), (resume, resumed)) = (channel(), channel());
+    disk.before_next_read(move || {
+        reached.send(()).unwrap();
+        resumed.recv_timeout(PATIENCE).expect("a call waited for the prefetch");
+    });
+    thread::scope(|scope| {
+        scope.spawn(|| table.engine.prefetch(&table.table, &ids).unwrap());
+        at_disk.recv_timeout(PATIENCE).unwrap();
+        table.engine.apply(Mutation::Delete(&table.table, &ids[..100])).unwrap();
+        fill(&ids[100..], 2.0);
+        push_out();
+        resume.send(()).unwrap();
+    });
+    assert_eq!(table.lookup(keys(&ids)), [[0.0; 100 * WIDTH], [2.0; 100 * WIDTH]].concat());
+    assert_eq!(table.stats().rows, 100 + others.len() as u64);
 }

@@ -35,6 +35,7 @@ struct State {
     /// Each change of names since the last sync: it is atomic, but may be lost whatever becomes of the others.
     changes: Vec<Vec<Edit>>,
     hook: Option<Hook>,
+    before_next_read: Option<Box<dyn FnOnce() + Send>>,
     capacity: Option<u64>,
     scratch: Vec<Weak<Mutex<Inode>>>,
 }
@@ -96,6 +97,10 @@ impl FakeDisk {
 
     pub fn set_hook(&self, hook: impl Fn(&FakeDisk) -> io::Result<()> + Send + Sync + 'static) {
         self.0.lock().unwrap().hook = Some(Arc::new(hook));
+    }
+
+    pub fn before_next_read(&self, action: impl FnOnce() + Send + 'static) {
+        self.0.lock().unwrap().before_next_read = Some(Box::new(action));
     }
 
     /// What a power loss leaves. Of all that was not synced, seed 0 keeps nothing, 1 keeps the names but no
@@ -221,6 +226,8 @@ impl FakeFile {
 
 impl File for FakeFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let action = self.disk.0.lock().unwrap().before_next_read.take();
+        action.into_iter().for_each(|action| action());
         io::Read::read(
             &mut self.inode.lock().unwrap().bytes.get(offset as usize..).unwrap_or_default(),
             buffer,
