@@ -258,3 +258,69 @@ def test_a_collections_tables_are_layers_that_a_script_can_initialize():
     assert (ours.table("own").read([2**50]) == 2).all() and not ours.eval()(features()).values().any()
     ours.reset_parameters()
     assert ours.table("own").init.high == 20**-0.5
+
+
+@pytest.mark.parametrize("given", [lambda it: it, torch.autograd.graph.get_gradient_edge])
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_backward_with_inputs_reaches_only_those_tables(given, is_copy):
+    torch.manual_seed(0)
+    batch, scale = features(), torch.ones((), requires_grad=True)
+    theirs = torchrec.EmbeddingBagCollection(bag_configs())
+    ours = rt.EmbeddingBagCollection(bag_configs())
+    ours.load_state_dict(theirs.state_dict())
+    if is_copy:
+        ours(batch)
+        ours = copy.deepcopy(ours)
+    for module in (ours, theirs):
+        shared, own = (module.embedding_bags[name].weight for name in ("shared", "own"))
+        loss = (module(batch).values() * scale).square().sum()
+        loss.backward(inputs=[scale], retain_graph=True)
+        assert shared.grad is None and own.grad is None
+        loss.backward(inputs=[given(own)], retain_graph=True)
+        assert shared.grad is None
+        loss.backward()
+    for name, layer in theirs.embedding_bags.items():
+        assert_close(ours.embedding_bags[name].weight.grad.clone(), layer.weight.grad)
+
+
+def test_a_collection_that_has_run_follows_a_tied_table():
+    store, batch = recore.open(), features()
+    ours = rt.EmbeddingBagCollection(bag_configs((3, 3)), store=store, init=recore.Zeros())
+    assert not ours(batch).values().any()
+    other = rt.EmbeddingBag(store.create_table("other", 3, init=recore.Constant(1)), num_embeddings=20)
+    ours.embedding_bags["own"].weight = other.weight
+    pooled = ours(batch).values()
+    pooled.sum().backward(inputs=[other.weight])
+    assert pooled.any() and other.weight.grad.clone().any()
+
+
+@pytest.mark.parametrize(
+    ("init_fn", "init", "std"),
+    [
+        (torch.nn.init.zeros_, None, 0),
+        (None, recore.Zeros(), 0),
+        (lambda weight: weight, None, 1),
+        (lambda weight: weight.mul_(0.1), None, 0.1),
+    ],
+)
+def test_a_collection_starts_from_the_rows_that_were_asked_for(init_fn, init, std):
+    ours = rt.EmbeddingBagCollection([EmbeddingBagConfig(20, 8, "t", init_fn=init_fn)], init=init)
+    rt.Embedding(ours.table("t"))  # A second layer changes nothing.
+    rows = ours.table("t").read(range(2000))
+    assert rows.std() == pytest.approx(std, rel=0.05) and abs(rows.mean()) <= 0.05 * std
+
+
+def test_a_collection_trains_after_a_first_call_inside_a_transform():
+    ours, batch = rt.EmbeddingBagCollection(bag_configs()), features()
+    with torch.no_grad():
+        torch.func.jvp(lambda scale: ours(batch).values() * scale, (torch.ones(()),), (torch.ones(()),))
+    ours(batch).values().sum().backward()
+    assert all(weight.grad is not None for weight in ours.parameters())
+
+
+def test_a_plain_pass_inside_one_with_inputs_reaches_the_tables():
+    ours, outer = rt.EmbeddingBagCollection(bag_configs()), torch.ones((), requires_grad=True)
+    inner, loss = ours(features()).values().sum(), 2 * outer
+    loss.register_hook(lambda _: inner.backward())
+    loss.backward(inputs=[outer])
+    assert all(weight.grad is not None for weight in ours.parameters())

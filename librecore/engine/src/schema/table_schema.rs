@@ -167,7 +167,8 @@ impl Schema {
         }
         if let Some(init) = offer.init.filter(|_| self.inherits.init && self.settings.init == Init::default())
         {
-            new.settings.init = init;
+            // Zeros would look like no initializer, and the next offer would replace them.
+            (new.settings.init, new.inherits.init) = (init, init != Init::default());
         }
         Ok(new.after(self, name))
     }

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ import recore
 from recore import _arguments as arguments
 from recore._call import POOLINGS, Missing
 
+from .._autograd.anchors import shared_anchors
 from .._autograd.lookups import Parts, Pool, Read, as_keys, as_weights
 from .._nn.base import LookupModule, TableModule, padding_key
 from .._nn.embedding import Embedding, EmbeddingBag
@@ -49,14 +50,15 @@ class _InitialRows(Weight):
 
 
 def _init_of(config: Any) -> recore.Init:
-    """What the config's `init_fn` does to a table."""
-    state = TableState(
-        recore.open(threads=1).create_table(config.name, config.embedding_dim), is_private=True
-    )
+    """What the config's `init_fn` makes of the rows that `nn.Embedding` starts with."""
+    start = recore.Normal(seed=0)
+    table = recore.open(threads=1).create_table(config.name, config.embedding_dim, init=start)
+    state = TableState(table, is_private=True)
     state.size = min(config.num_embeddings, 2**60 // config.embedding_dim)
     with torch.no_grad():
         config.init_fn(_InitialRows(state))
-    return state.table.init
+    init = table.init
+    return replace(init, seed=None) if isinstance(init, recore.Normal) and init.seed == start.seed else init
 
 
 def _for_table(what: str, setting: Any, name: str) -> Any:
@@ -103,8 +105,18 @@ def _tables_for(
     return tables
 
 
+class _Prepared(NamedTuple):
+    """What a collection's eager lookups share, until one of its tables is replaced."""
+
+    states: list[TableState]
+    widths: list[int]
+    anchors: list[Tensor]
+
+
 class _Collection(LookupModule):
     _FORCE_STATE_DICT_LOAD = True
+
+    _prepared: _Prepared | None = None
 
     def __init__(
         self,
@@ -155,14 +167,33 @@ class _Collection(LookupModule):
             with torch.no_grad():
                 config.init_fn(self._tables[config.name].weight)
 
-    def _parts(self, reads_padding: bool = False) -> Parts:
-        layers = self._tables.values()
-        stores = () if torch.compiler.is_compiling() else {it._table_state.table.store.name for it in layers}
-        if len(stores) > 1:
-            raise recore.InvalidArgumentError(
-                "a collection's tables must be in one store, so tie only such tables"
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("_prepared", "_prefetched")}
+
+    def _prepare(self) -> _Prepared:
+        states = self._part_states()
+        if self._prepared is None or self._prepared.states != states:
+            if len({state.table.store.name for state in states}) > 1:
+                raise recore.InvalidArgumentError(
+                    "a collection's tables must be in one store, so tie only such tables"
+                )
+            self._prepared = _Prepared(
+                states, [state.table.width for state in states], shared_anchors(states)
             )
-        return super()._parts()
+        return self._prepared
+
+    def _parts(self, reads_padding: bool = False) -> Parts:
+        if torch.compiler.is_compiling():
+            return super()._parts()
+        states, widths, _ = self._prepare()
+        return Parts(states, widths.copy(), self.padding_idx, False, self._reads_zeros(states))
+
+    def _anchors(self, parameters: list[Tensor]) -> list[Tensor]:
+        return self._prepare().anchors if parameters and not torch.compiler.is_compiling() else parameters
+
+    def _part_states(self) -> list[TableState]:
+        return [self._tables[name]._table_state for name in self._part_tables]
 
     def table(self, name: str) -> recore.Table:
         """The table of that config, for use outside autograd."""
