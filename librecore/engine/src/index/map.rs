@@ -84,7 +84,11 @@ impl Index {
     /// The bucket to prefetch and to try first.
     #[inline(always)]
     pub fn home(&self, key: u64) -> &Bucket {
-        let hash = self.hash(key);
+        self.home_of(self.hash(key))
+    }
+
+    #[inline(always)]
+    pub fn home_of(&self, hash: Hash) -> &Bucket {
         let segment = self.segment(hash);
         &segment[hash.home(segment.len())]
     }

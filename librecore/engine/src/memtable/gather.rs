@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::{MemTable, RowAddresses, RowReader};
+use super::{MemTable, RowAddresses, RowReader, RowSlots};
 use crate::batch::{Bags, Keys, MatrixMut, NO_SLOT, Outputs, TableHandle};
 use crate::schema::{Initializer, Record};
 use crate::util::{Format, Kernels, add_scaled};
@@ -25,7 +25,7 @@ pub struct ReadTask<'a> {
     initializer: Initializer,
     /// Whether the output is written past the caches.
     bypasses: bool,
-    addresses: OnceLock<RowAddresses<'a>>,
+    slots: OnceLock<RowSlots<'a>>,
 }
 
 impl<'a> ReadTask<'a> {
@@ -37,7 +37,7 @@ impl<'a> ReadTask<'a> {
         initializer: Initializer,
         bypasses: bool,
     ) -> Self {
-        Self { table, rows, keys, range, initializer, bypasses, addresses: OnceLock::new() }
+        Self { table, rows, keys, range, initializer, bypasses, slots: OnceLock::new() }
     }
 
     pub fn rows(&self) -> &'a MemTable {
@@ -54,26 +54,24 @@ impl<'a> ReadTask<'a> {
 
     /// Its keys' slots, which the first call finds. Padding has none.
     pub fn resolve(&self, kernels: Kernels) -> &[u32] {
-        self.addresses(kernels).slots()
+        self.slots(kernels).slots()
     }
 
-    fn addresses(&self, kernels: Kernels) -> &RowAddresses<'a> {
-        self.addresses.get_or_init(|| self.find(kernels))
+    fn slots(&self, kernels: Kernels) -> &RowSlots<'a> {
+        self.slots.get_or_init(|| self.find(kernels))
     }
 
-    fn find(&self, kernels: Kernels) -> RowAddresses<'a> {
-        RowAddresses::find(kernels, self.rows, self.ids(), self.keys.padding)
+    fn find(&self, kernels: Kernels) -> RowSlots<'a> {
+        RowSlots::find(kernels, self.rows, self.ids(), self.keys.padding)
     }
 
     pub fn run(&self, kernels: Kernels, cold: ColdLookup, out: &mut Outputs) {
         // Dense keys' are worked out here, in memory that the next task reuses while it is still near.
         let own = (self.rows.dense > 0).then(|| self.find(kernels));
-        let (addresses, seqlock) =
-            (own.as_ref().unwrap_or_else(|| self.addresses(kernels)), &self.rows.seqlock);
+        let slots = own.as_ref().unwrap_or_else(|| self.slots(kernels));
+        let (addresses, seqlock) = (&slots.addresses(kernels), &self.rows.seqlock);
         if let Some(mask) = &mut out.found {
-            mask.iter_mut()
-                .zip(addresses.slots())
-                .for_each(|(found, &slot)| *found = (slot != NO_SLOT).into());
+            mask.iter_mut().zip(slots.slots()).for_each(|(found, &slot)| *found = (slot != NO_SLOT).into());
         }
         // While no one writes to the table, one check does for all the rows.
         if let Some(version) = seqlock.read_begin() {

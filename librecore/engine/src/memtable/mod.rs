@@ -23,7 +23,7 @@ pub use gather::ReadTask;
 pub use guard::{RowGuard, RowPlace};
 pub use lock_words::LockWords;
 pub use locks::{LockGuard, RowLock, RowLocks, RowVersion};
-pub use reader::{RowAddresses, RowReader};
+pub use reader::{RowAddresses, RowReader, RowSlots};
 pub use resolved::ResolvedReads;
 pub use row_meta::{RowMeta, RowState, SlotState};
 pub use rows::MemTable;

@@ -15,45 +15,56 @@ use crate::util::{Cell, DType, Format, Kernels, LINE, LaneOp, prefetch_values, r
 /// Stands for the cell of a key that has no row. Fetching an address that is not mapped would be slow.
 static NO_ROW: [u8; 16 * LINE] = [0; 16 * LINE];
 
-/// The cells of a run of keys, worked out beforehand.
-///
-/// A prefetch that misses the TLB holds up the instructions behind it. So the fewer instructions a row takes, the
-/// more page walks overlap, and those decide the speed of a large table.
-pub struct RowAddresses<'a> {
+/// The slots of a run of keys.
+pub struct RowSlots<'a> {
     rows: &'a MemTable,
     slots: Vec<u32>,
-    /// One for each slot, and `AHEAD` more.
-    cells: Vec<*const u8>,
 }
 
-// SAFETY: the addresses point into `rows`, which any thread may read.
-unsafe impl Send for RowAddresses<'_> {}
-// SAFETY: likewise.
-unsafe impl Sync for RowAddresses<'_> {}
-
-impl<'a> RowAddresses<'a> {
+impl<'a> RowSlots<'a> {
     /// `padding` has no row.
     pub fn find(kernels: Kernels, rows: &'a MemTable, keys: &[u64], padding: Option<u64>) -> Self {
-        let (mut slots, mut cells) = (vec![NO_SLOT; keys.len()], vec![NO_ROW.as_ptr(); keys.len() + AHEAD]);
+        let mut slots = vec![NO_SLOT; keys.len()];
         inlined!(kernels.run_knowing(), |kernels| {
-            let (slots, cells, bytes) =
-                (&mut slots[..keys.len()], &mut cells[..keys.len()], rows.layout.format.bytes());
-            inlined!(rows.find_with(kernels, keys), |at, slot| {
-                (slots[at], cells[at]) = (slot, rows.values.cell_of_size(slot, bytes).cast_const())
-            });
+            let slots = &mut slots[..keys.len()];
+            inlined!(rows.find_with(kernels, keys), |at, slot| slots[at] = slot);
             if let Some(padding) = padding {
-                for at in (0..keys.len()).filter(|&at| keys[at] == padding) {
-                    (slots[at], cells[at]) = (NO_SLOT, NO_ROW.as_ptr());
-                }
+                slots.iter_mut().zip(keys).filter(|it| *it.1 == padding).for_each(|it| *it.0 = NO_SLOT);
             }
         });
-        Self { rows, slots, cells }
+        Self { rows, slots }
     }
 
     pub fn slots(&self) -> &[u32] {
         &self.slots
     }
 
+    pub fn addresses(&self, kernels: Kernels) -> RowAddresses<'_> {
+        let Self { rows, slots } = self;
+        let (bytes, mut cells) = (rows.layout.format.bytes(), Vec::with_capacity(slots.len() + AHEAD));
+        inlined!(kernels.run(), || {
+            cells.extend(slots.iter().map(|&slot| match slot {
+                NO_SLOT => NO_ROW.as_ptr(),
+                _ => rows.values.cell_of_size(slot, bytes).cast_const(),
+            }));
+        });
+        cells.extend([NO_ROW.as_ptr(); AHEAD]);
+        RowAddresses { rows, slots, cells }
+    }
+}
+
+/// Their cells, worked out beforehand.
+///
+/// A prefetch that misses the TLB holds up the instructions behind it. So the fewer instructions a row takes, the
+/// more page walks overlap, and those decide the speed of a large table.
+pub struct RowAddresses<'a> {
+    rows: &'a MemTable,
+    slots: &'a [u32],
+    /// One for each slot, and `AHEAD` more.
+    cells: Vec<*const u8>,
+}
+
+impl RowAddresses<'_> {
     /// Starts fetching the first rows. `format` is the table's own, which a kernel may know.
     #[inline(always)]
     pub fn reader(&self, format: Format, validates: bool) -> RowReader<'_> {
