@@ -44,6 +44,11 @@ for name in "ab":
     for first in range(0, 2_000_000, 20_000):
         table.write(np.arange(first, first + 20_000), np.ones((20_000, 4), np.float32))
     store.drop_table(name)
+# A round of compaction that is under way holds the table until it ends.
+import time
+deadline = time.monotonic() + 5
+while mebibytes("VmRSS") - start >= 28 and time.monotonic() < deadline:
+    time.sleep(0.01)
 print(mebibytes("VmHWM") - start, mebibytes("VmRSS") - start)
 """
     done = python(PRELUDE + code, STORE=str(tmp_path))

@@ -94,7 +94,8 @@ def test_a_trace_follows_a_call_to_a_row_on_another_processs_disk(path, tmp_path
             one.terminate(), other.terminate()
     spans, to_server = lines(path), f"client.exchange transport.{transport} server"
     assert {
-        f"binding.read {to_server}.read ssd.read index.gather",
+        f"binding.read {to_server}.read ssd.read",
+        f"binding.read {to_server}.read index.gather",
         f"binding.write {to_server}.write ssd.evict",
         f"binding.update {to_server}.update index.apply",
         "ssd.checkpoint",

@@ -6,19 +6,16 @@ import torch
 
 from .._tables.grad_state import not_finite
 from .._tables.table_state import TableState
-from .anchors import UNNAMED
 
 #: The backward pass that will call the hooks of these tables as it ends.
 _hooked: dict[TableState, int] = {}
 
 
-def _reaches(leaf: torch.Tensor | None) -> bool:
+def _wants_gradient(state: TableState) -> bool:
     """Whether this backward pass adds to its `.grad`, which `autograd.grad` and `inputs=` may rule out."""
-    if leaf is None:
-        return False
-    # Autograd is switched off inside an operator, and finding the leaf's node needs it.
+    # Autograd is switched off inside an operator, and finding the parameter's node needs it.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node = torch.autograd.graph.get_gradient_edge(state.parameter()).node
     return bool(torch._C._will_engine_execute_node(node))
 
 
@@ -27,12 +24,11 @@ def push_gradients(states: Sequence[TableState], send: Callable[[list[int], bool
 
     `send(parts, step)` accumulates those parts, or steps with them, and says whether they were finite.
     """
-    # The first is true in a plain `backward()`, unless that runs inside a pass which has `inputs`.
-    is_plain = torch.autograd._is_checkpoint_valid() or _reaches(UNNAMED)
+    is_plain = torch.autograd._is_checkpoint_valid()  # True in a plain `backward()`.
     wanted = [
         part
         for part, state in enumerate(states)
-        if state.requires_grad and (is_plain or _reaches(state.parameter()))
+        if state.requires_grad and (is_plain or _wants_gradient(state))
     ]
     for step in (False, True):
         if not (parts := [part for part in wanted if states[part].steps_in_backward == step]):
@@ -48,7 +44,7 @@ def push_gradients(states: Sequence[TableState], send: Callable[[list[int], bool
         for state in chosen:
             state.grad.after_backward(state.shows_grad, step, overflowed)
             state.steps += step
-            if state.hooks and state.parameter() is not None:
+            if state.hooks:
                 _call_hooks_at_the_end(state)
     if wanted and states[0].is_sync:
         materialize_grads(TableState.all_in(states[0].table.store))

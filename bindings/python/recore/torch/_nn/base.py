@@ -17,13 +17,24 @@ from recore._adapters import offer_size
 from recore._call import Missing
 from recore._patching import scoped
 
-from .._autograd.anchors import Anchor
 from .._autograd.lookups import Parts, Pool, Read, is_exporting
 from .._parameter.weight import TableParameter, Weight
 from .._state_dict import entries, references
 from .._tables import serialization
 from .._tables.table_state import TableState
 from ..distributed._rank_group import run_once
+
+
+class _Anchor(torch.autograd.Function):
+    """A plain tensor that autograd traces back to a table's parameter, which the compiler could not take."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        return None
 
 
 class TableModule(nn.Module):
@@ -43,7 +54,7 @@ class TableModule(nn.Module):
         self._table_state, self._parameters["weight"] = weight.table_state, weight
         requires_grad = weight.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
-            self._anchor = Anchor.apply(weight.requires_grad_())
+            self._anchor = _Anchor.apply(weight.requires_grad_())
         weight.requires_grad_(requires_grad)
 
     @property
@@ -209,14 +220,10 @@ class LookupModule(nn.Module, ABC):
     def _reads_zeros(self, states: Sequence[TableState]) -> bool:
         return self.missing == "zeros" and not (self.training and _may_train(states))
 
-    def _anchors(self, parameters: list[Tensor]) -> list[Tensor]:
-        """What autograd is given for these."""
-        return parameters
-
     def _run(self, lookup: Read | Pool) -> list[Tensor]:
         modules = self._part_modules()
         prefetched = None if self._prefetched is None else self._take_prefetched(lookup)
-        rows = lookup.attach(prefetched, self._anchors(_inputs(modules)))
+        rows = lookup.attach(prefetched, _inputs(modules))
         dtype = modules[0]._table_state.compute_dtype or modules[0]._table_state.dtype
         return rows if dtype is torch.float32 else [part.to(dtype) for part in rows]
 

@@ -41,8 +41,6 @@ class TableState:
         self._store_ref = serialization.StoreRef.of(table.store)
 
         self.parameter: Callable[[], Any] = _dead_ref
-        #: What its collections' lookups give autograd in place of the parameter, by their tables' handles.
-        self.shared_anchors: dict[tuple[int, ...], torch.Tensor] = {}
         #: The rows of the parameter, which are those of the ids from 0. It is 0 if no size was given.
         self.size = 0
         #: The views of the parameter, by their `id`.

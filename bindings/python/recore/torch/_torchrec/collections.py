@@ -16,7 +16,6 @@ import recore
 from recore import _arguments as arguments
 from recore._call import POOLINGS, Missing
 
-from .._autograd.anchors import shared_anchors
 from .._autograd.lookups import Parts, Pool, Read, as_keys, as_weights
 from .._nn.base import LookupModule, TableModule, padding_key
 from .._nn.embedding import Embedding, EmbeddingBag
@@ -110,7 +109,6 @@ class _Prepared(NamedTuple):
 
     states: list[TableState]
     widths: list[int]
-    anchors: list[Tensor]
 
 
 class _Collection(LookupModule):
@@ -178,19 +176,14 @@ class _Collection(LookupModule):
                 raise recore.InvalidArgumentError(
                     "a collection's tables must be in one store, so tie only such tables"
                 )
-            self._prepared = _Prepared(
-                states, [state.table.width for state in states], shared_anchors(states)
-            )
+            self._prepared = _Prepared(states, [state.table.width for state in states])
         return self._prepared
 
     def _parts(self, reads_padding: bool = False) -> Parts:
         if torch.compiler.is_compiling():
             return super()._parts()
-        states, widths, _ = self._prepare()
+        states, widths = self._prepare()
         return Parts(states, widths.copy(), self.padding_idx, False, self._reads_zeros(states))
-
-    def _anchors(self, parameters: list[Tensor]) -> list[Tensor]:
-        return self._prepare().anchors if parameters and not torch.compiler.is_compiling() else parameters
 
     def _part_states(self) -> list[TableState]:
         return [self._tables[name]._table_state for name in self._part_tables]
