@@ -60,3 +60,15 @@ def test_models_of_one_class_share_their_compiled_code():
         torch.optim.SGD(model.parameters(), 1).step()
         assert torch.equal(compiled, before) and len(model[0].table) == 2
     assert counter.frame_count == 1
+
+
+def test_a_lookup_is_kept_out_of_cuda_graphs():
+    """tests/gpu runs such a model. This is what its compiler asks about each node."""
+    graph, with_effects = torch.fx.Graph(), torch.ops.higher_order.with_effects
+    operators = (
+        torch.ops.recore.read.default,
+        torch.ops.recore_python.pool.default,
+        torch.ops.aten.sin.default,
+    )
+    nodes = [graph.call_function(with_effects, (None, operator)) for operator in operators]
+    assert list(map(torch._inductor.utils.is_cudagraph_unsafe_fx_node, nodes)) == [True, True, False]

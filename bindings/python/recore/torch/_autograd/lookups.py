@@ -131,9 +131,10 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         used = {part: grad.contiguous() for part, grad in enumerate(grads) if grad is not None}
         tables, keys = ([column[part] for part in used] for column in (ctx.tables, ctx.saved_tensors))
+        empty = None
         if used:
-            _operators_for(tables).read_backward(tables, ctx.padding, keys, list(used.values()))
-        return None, None, *_no_gradients(ctx)
+            empty = _operators_for(tables).read_backward(tables, ctx.padding, keys, list(used.values()))
+        return None, None, *[empty] * ctx.parameters
 
 
 class _Pool(torch.autograd.Function):
@@ -150,19 +151,13 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         keys, offsets, weights = ctx.saved_tensors
-        grad, weight_grads = grad.contiguous(), None
+        grad, weight_grads, empty = grad.contiguous(), None, None
         if ctx.needs_input_grad[2]:  # First, since a step inside backward moves the rows.
             arguments = (*ctx.layout, keys, offsets, grad, ctx.missing_zeros)
             weight_grads = _operators_for(ctx.tables).pool_weight_grads(*arguments).to(weights.device)
         if ctx.parameters:
-            _operators_for(ctx.tables).pool_backward(*ctx.layout, keys, offsets, weights, grad)
-        return None, None, weight_grads, *_no_gradients(ctx)
-
-
-def _no_gradients(ctx: Any) -> list[Tensor | None]:
-    """For the parameters. The compiler would cut an input whose gradient is None off from autograd."""
-    is_compiled = isinstance(ctx.tables[0], Tensor)
-    return [torch.zeros(0, device="cpu") if is_compiled else None for _ in range(ctx.parameters)]
+            empty = _operators_for(ctx.tables).pool_backward(*ctx.layout, keys, offsets, weights, grad)
+        return None, None, weight_grads, *[empty] * ctx.parameters
 
 
 def read(table: recore.Table, keys: Tensor) -> Tensor:

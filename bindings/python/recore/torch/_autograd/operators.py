@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.utils
 from torch import Tensor
 from torch._library.effects import EffectType
 
 from recore import _ops
 from recore._errors import Error, from_status
+from recore._patching import Function, around
 
 from .._tables.table_state import TableState
 from .backward import push_gradients
@@ -88,6 +90,14 @@ def _fake_weight_grads(*arguments: Any) -> Tensor:
     return torch.empty(arguments[5].shape[0], dtype=torch.float32, device="cpu")
 
 
+def _no_gradient(*_: Any) -> Tensor:
+    """For a table's parameter in compiled code, which would cut it off from autograd if this were None.
+
+    It comes from an operator, since the compiler moves other new tensors to the GPU.
+    """
+    return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
 def _in_backward(fake: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch 2.10 loses track of which pass a `Function`'s nodes are in, and then cannot split its graph."""
 
@@ -107,9 +117,21 @@ def _register(name: str, fake: Callable[..., Any], leading: int) -> None:
     torch.library._register_effectful_op(name, EffectType.ORDERED)
 
 
+def _is_graph_unsafe(is_unsafe: Function, node: torch.fx.Node) -> bool:
+    """A CUDA graph would replay a lookup without its work on the host. The tag that says so is lost on an
+    operator with effects."""
+    operator = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+    return getattr(operator, "namespace", None) in ("recore", "recore_python") or is_unsafe(node)
+
+
+if hasattr(torch._inductor.utils, "is_cudagraph_unsafe_fx_node"):
+    around(torch._inductor.utils, "is_cudagraph_unsafe_fx_node")(_is_graph_unsafe)
+
+
 def _define(function: Callable[..., Any], signature: str, fake: Callable[..., Any]) -> None:
     def run(handles: list[Tensor], *arguments: Any) -> Any:
-        return function([TableState.from_handle(handle) for handle in handles], *arguments)
+        result = function([TableState.from_handle(handle) for handle in handles], *arguments)
+        return _no_gradient() if result is None else result
 
     name = f"recore_python::{function.__name__}"
     torch.library.custom_op(name, run, mutates_args=(), schema=f"(Tensor[] tables, {signature}")
@@ -119,7 +141,6 @@ def _define(function: Callable[..., Any], signature: str, fake: Callable[..., An
 _BAGS = (
     "int[] features, int[] poolings, int feature_count, int width, int? padding, Tensor keys, Tensor offsets"
 )
-_no_result = _in_backward(lambda *arguments: None)
 
 _register("recore::read", _fake_read, leading=2)
 _register("recore::pool", _fake_pool, leading=2)
@@ -131,7 +152,7 @@ _define(
     f"{_BAGS}, Tensor grad, bool missing_zeros) -> Tensor",
     _in_backward(_fake_weight_grads),
 )
-_define(read_backward, "int? padding, Tensor[] keys, Tensor[] grads) -> ()", _no_result)
-_define(pool_backward, f"{_BAGS}, Tensor? weights, Tensor grad) -> ()", _no_result)
+_define(read_backward, "int? padding, Tensor[] keys, Tensor[] grads) -> Tensor", _in_backward(_no_gradient))
+_define(pool_backward, f"{_BAGS}, Tensor? weights, Tensor grad) -> Tensor", _in_backward(_no_gradient))
 
 compiled = torch.ops.recore_python
