@@ -4,13 +4,14 @@
 //! same result.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use recore_common::Result;
 use recore_common::trace::{Layer, Span};
 use recore_common::workers::cost;
 
 use super::{Exec, Keys, TableHandle, count_keys};
-use crate::util::{Hash, try_filled, try_with_capacity};
+use crate::util::{Hash, try_filled};
 
 /// The keys that one thread partitions at a time.
 const CHUNK_KEYS: usize = 16 * 1024;
@@ -47,6 +48,32 @@ struct SortedChunk {
     part: usize,
     occurrences: Vec<Occurrence>,
     ends: Vec<u32>,
+}
+
+/// Earlier calls' large vectors. Freed together, they would go back to the system, and the next call would spend a
+/// sixth of its time in page faults. No one waits for the lock, which a forked child may find held.
+static SPARE: Mutex<Vec<Vec<Occurrence>>> = Mutex::new(Vec::new());
+const MOST_SPARE: usize = 32;
+const SPARE_SIZES: Range<usize> = CHUNK_KEYS / 8..CHUNK_KEYS * 2;
+
+/// An empty vector with room for that many.
+fn occurrences_for(keys: usize) -> Result<Vec<Occurrence>> {
+    let spare = SPARE_SIZES.contains(&keys).then(|| SPARE.try_lock().ok()?.pop());
+    let mut occurrences = spare.flatten().unwrap_or_default();
+    occurrences.clear();
+    occurrences.try_reserve_exact(keys)?;
+    Ok(occurrences)
+}
+
+impl Drop for SortedChunk {
+    fn drop(&mut self) {
+        if SPARE_SIZES.contains(&self.occurrences.capacity())
+            && let Ok(mut spare) = SPARE.try_lock()
+            && spare.len() < MOST_SPARE
+        {
+            spare.push(std::mem::take(&mut self.occurrences));
+        }
+    }
 }
 
 /// Keys that a call names for one table.
@@ -154,7 +181,7 @@ impl RadixPartitions {
             weight,
         };
         if self.bits == 0 {
-            let mut occurrences = try_with_capacity(span.len())?;
+            let mut occurrences = occurrences_for(span.len())?;
             inlined!(keys.for_each_term(range, scale), |at, row, weight| {
                 if is_real(ids[at]) {
                     occurrences.push(occurrence(at, row, weight));
@@ -173,7 +200,8 @@ impl RadixPartitions {
         let total =
             next[self.numbers()].iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
 
-        let mut occurrences = try_filled(Occurrence::default(), total as usize)?;
+        let mut occurrences = occurrences_for(total as usize)?;
+        occurrences.resize(total as usize, Occurrence::default());
         let (partitions, ends, sorted) = (&*partitions, &mut next, &mut *occurrences);
         inlined!(keys.for_each_term(range, scale), move |at, row, weight| {
             if is_real(ids[at]) {

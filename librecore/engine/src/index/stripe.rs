@@ -45,9 +45,9 @@ impl StripeState {
         first..first + count
     }
 
-    /// Past three quarters full, too many keys would live away from their home bucket.
+    /// Past about three quarters full, too many keys would live away from their home bucket.
     pub fn is_crowded(&self, hash: Hash, buckets: usize) -> bool {
-        usize::from(self.counts[self.entries(hash).start]) >= buckets * ENTRIES * 3 / 4
+        usize::from(self.counts[self.entries(hash).start]) >= buckets * ENTRIES * 49 / 64
     }
 
     pub fn count(&mut self, hash: Hash, change: i16) {

@@ -176,37 +176,65 @@ impl<'a> ReadTask<'a> {
         out: &mut MatrixMut,
         format: Format,
     ) -> Vec<usize> {
-        let (Keys { ids, padding, .. }, width) = (self.keys, format.width);
+        let (ids, width) = (&self.keys.ids, format.width);
         // SAFETY: each row is written once here.
         let writer = unsafe { format.kernels.streaming_writer(self.bypasses) };
-        let (mut scratch, mut torn, first) =
-            (vec![0.0; 2 * width], Vec::new(), bags.keys_of(self.range.clone()).start);
+        let (mut scratch, mut torn) = (vec![0.0; 2 * width], Vec::new());
+        let (sum, missing) = scratch[..2 * width].split_at_mut(width);
+        let first = bags.keys_of(self.range.clone()).start;
         for (row, bag) in self.range.clone().enumerate() {
-            let (target, mut registers, mut is_torn) = (out.row(row, width), [0.0; REGISTER_WIDTH], false);
-            let sum = registers.get_mut(..width).unwrap_or(&mut *target);
-            inlined!(self.keys.pool(bags, bag, sum), |sum, at, weight| match reader.row(at - first) {
-                Some(values) => {
-                    values.add_to(sum, weight);
-                    is_torn |= values.is_torn();
+            let (mut members, mut is_torn) = (bags.keys_of(bag..bag + 1), false);
+            sum.fill(0.0);
+            // Two loops, so that the usual one multiplies by nothing.
+            while let Some(at) = match bags.weights.as_deref() {
+                None => self.add_rows(reader, first, &mut members, |_| 1.0, sum, &mut is_torn),
+                Some(weights) => {
+                    self.add_rows(reader, first, &mut members, |at| weights[at], sum, &mut is_torn)
                 }
-                None if *padding == Some(ids[at]) => {}
-                None => {
-                    // A sum that is live across the call would be kept in memory throughout.
-                    let (saved, row) = scratch[..2 * width].split_at_mut(width);
-                    saved.copy_from_slice(sum);
-                    self.fill(ids[at], self.cold_record(ids[at], cold), row, None, format);
-                    sum.copy_from_slice(&std::hint::black_box(&*saved)[..width]);
-                    add_scaled(sum, weight, row);
-                }
-            });
-            if let Some(sum) = registers.get(..width) {
-                writer.copy_row(target, sum);
+            } {
+                self.fill(ids[at], self.cold_record(ids[at], cold), missing, None, format);
+                add_scaled(sum, bags.weight(at), missing);
             }
+            self.keys.average(bags, bag, sum);
+            writer.copy_row(out.row(row, width), sum);
             if is_torn {
                 torn.push(row);
             }
         }
         torn
+    }
+
+    /// Adds the members' rows up to the first that is not in memory, and gives that one. The reader starts at `first`.
+    ///
+    /// The loop calls nothing, so its sum stays in registers. With the sum in memory it is half as fast.
+    #[inline(always)]
+    fn add_rows(
+        &self,
+        reader: RowReader,
+        first: usize,
+        members: &mut Range<usize>,
+        weight: impl Fn(usize) -> f32,
+        out: &mut [f32],
+        is_torn: &mut bool,
+    ) -> Option<usize> {
+        let (width, mut registers, mut missing) = (out.len(), [0.0; REGISTER_WIDTH], None);
+        if let Some(sum) = registers.get_mut(..width) {
+            sum.copy_from_slice(out);
+        }
+        let sum = registers.get_mut(..width).unwrap_or(&mut *out);
+        for at in members {
+            if let Some(values) = reader.row(at - first) {
+                values.add_to(sum, weight(at));
+                *is_torn |= values.is_torn();
+            } else if self.keys.padding != Some(self.keys.ids[at]) {
+                missing = Some(at);
+                break;
+            }
+        }
+        if let Some(sum) = registers.get(..width) {
+            out.copy_from_slice(sum);
+        }
+        missing
     }
 
     /// For a row that changed while it was being read.

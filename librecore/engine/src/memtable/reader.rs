@@ -55,8 +55,8 @@ impl<'a> RowSlots<'a> {
 
 /// Their cells, worked out beforehand.
 ///
-/// A prefetch that misses the TLB holds up the instructions behind it. So the fewer instructions a row takes, the
-/// more page walks overlap, and those decide the speed of a large table.
+/// A prefetch that misses the TLB holds up the instructions behind it. So the fewer instructions lie between two rows'
+/// prefetches, the more page walks overlap, and those decide the speed of a large table.
 pub struct RowAddresses<'a> {
     rows: &'a MemTable,
     slots: &'a [u32],
@@ -97,14 +97,22 @@ pub struct RowReader<'a> {
 }
 
 impl<'a> RowReader<'a> {
-    /// The row of key number `at`. It starts fetching a later one.
+    /// The row of key number `at`. They are asked for in order, and each block's first starts fetching the next block.
     #[inline(always)]
     pub fn row(self, at: usize) -> Option<RowValues<'a>> {
-        prefetch_values(self.later[at], self.format);
+        if at.is_multiple_of(AHEAD) {
+            for &cell in self.later[at..].iter().take(AHEAD) {
+                prefetch_values(cell, self.format);
+            }
+            if self.validates {
+                for &slot in self.slots[at..].iter().skip(AHEAD).take(AHEAD) {
+                    self.rows.locks.prefetch(slot);
+                }
+            }
+        }
         let start = Some(self.cells[at]).filter(|&cell| cell != NO_ROW.as_ptr())?;
         let mut version = None;
         if self.validates {
-            self.rows.locks.prefetch(self.slots.get(at + AHEAD).copied().unwrap_or(0));
             version = Some(self.rows.locks.read_begin(self.slots[at]));
         }
         Some(RowValues { start, format: self.format, version })

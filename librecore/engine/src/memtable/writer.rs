@@ -18,7 +18,7 @@ pub const WRITES_AHEAD: usize = 16;
 
 /// A row's first line is fetched earlier, with those of this many others. A prefetch that misses the TLB holds up
 /// the instructions behind it, so page walks overlap only if they start close together.
-const BURST: usize = 8;
+const BURST: usize = 16;
 
 impl MemTable {
     /// Secures memory for a call that adds at most `count` rows, and charges the budget for `expected` of them.
@@ -156,10 +156,8 @@ impl<'a> MemWriter<'a> {
     #[inline(always)]
     fn fetch_first_lines(&self, keys: Range<usize>, needs_meta: bool) {
         let places = &self.places[keys.start.min(self.places.len())..keys.end.min(self.places.len())];
-        for place in places.iter().flatten() {
-            prefetch(place.values);
-            place.lock.prefetch();
-        }
+        places.iter().flatten().for_each(|place| prefetch_floats(place.values.cast(), 1));
+        places.iter().flatten().for_each(|place| place.lock.prefetch());
         if self.table.layout.state_width > 0 {
             places.iter().flatten().for_each(|place| prefetch(place.state));
         }

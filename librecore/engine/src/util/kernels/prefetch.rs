@@ -16,7 +16,7 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
-/// Likewise into the first cache, for a line that is on its way or near already.
+/// Likewise into the first cache.
 #[inline(always)]
 fn prefetch_near<T>(address: *const T) {
     // SAFETY: as in `prefetch`.
@@ -30,24 +30,24 @@ fn prefetch_near<T>(address: *const T) {
 
 #[inline(always)]
 pub fn prefetch_values(cell: *const u8, format: Format) {
-    for_lines(cell, format.bytes(), prefetch);
+    prefetch_row(cell, format.bytes());
 }
 
 /// Starts fetching a row that is about to be used.
 #[inline(always)]
 pub fn prefetch_floats(start: *const f32, count: usize) {
-    for_lines(start.cast(), count * size_of::<f32>(), prefetch_near);
+    prefetch_row(start.cast(), count * size_of::<f32>());
 }
 
 /// Past a row's first lines, the processor's own prefetcher follows it.
 #[inline(always)]
-fn for_lines(start: *const u8, bytes: usize, fetch: impl Fn(*const u8)) {
+fn prefetch_row(start: *const u8, bytes: usize) {
     let bytes = bytes.min(16 * LINE);
     for line in 0..bytes.div_ceil(LINE) {
-        fetch(start.wrapping_add(line * LINE));
+        prefetch_near(start.wrapping_add(line * LINE));
     }
     // Rows of other lengths straddle lines.
     if !bytes.is_multiple_of(LINE) && !bytes.is_power_of_two() {
-        fetch(start.wrapping_add(bytes - 1));
+        prefetch_near(start.wrapping_add(bytes - 1));
     }
 }
