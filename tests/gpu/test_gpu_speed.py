@@ -1,4 +1,4 @@
-"""recore beside PyTorch's pinned copies. It prints the times, and asserts only that the results agree."""
+"""recore beside PyTorch. It prints the times, and asserts only that the results agree."""
 
 import os
 import statistics
@@ -15,9 +15,11 @@ ROWS, WIDTH = int(os.environ.get("RECORE_GPU_ROWS", 1 << 20)), 64
 @pytest.fixture
 def race(stream, capsys):
     def seconds(work):
-        start = time.perf_counter()
-        work()
-        stream.synchronize()
+        """Of the last of a few calls, by which time the other side's threads have stopped spinning."""
+        for _ in range(5):
+            start = time.perf_counter()
+            work()
+            stream.synchronize()
         return time.perf_counter() - start
 
     def race(title, ours, theirs):
@@ -37,21 +39,21 @@ def on_gpu(*shape):
 
 @pytest.mark.parametrize("kind", ["pinned", "pageable"])
 def test_copies(copier, stream, race, kind):
-    pinned = torch.randn(ROWS, WIDTH).pin_memory()
-    values, back = pinned.clone(), torch.empty_like(pinned, pin_memory=kind == "pinned")
-    source = (pinned if kind == "pinned" else values).numpy()
+    values = torch.randn(ROWS, WIDTH)
+    source, back, their_back = (torch.empty_like(values, pin_memory=kind == "pinned") for _ in range(3))
+    source.copy_(values)
     ours, theirs = on_gpu(ROWS, WIDTH)
     race(
         f"to the GPU, {kind}",
-        lambda: copier.copy(ours, source, stream=stream).result(),
-        lambda: theirs.copy_(pinned, non_blocking=True),
+        lambda: copier.copy(ours, source.numpy(), stream=stream).result(),
+        lambda: theirs.copy_(source, non_blocking=True),
     )
     race(
         f"from the GPU, {kind}",
         lambda: copier.copy(back.numpy(), ours, stream=stream).result(),
-        lambda: pinned.copy_(theirs, non_blocking=True),
+        lambda: their_back.copy_(theirs, non_blocking=True),
     )
-    assert torch.equal(back, values) and torch.equal(pinned, values)
+    assert torch.equal(back, values) and torch.equal(their_back, values)
 
 
 def test_gathers(copier, stream, race):

@@ -68,7 +68,7 @@ def test_a_prefetcher_takes_ids_on_the_gpu(stream, staleness):
         assert torch.equal(rows.cpu().view(2, 3, 4), embedding(ids.cpu()))
 
 
-@pytest.mark.parametrize("size", [1, 1 << 20, (9 << 20) + 3])
+@pytest.mark.parametrize("size", [1, 1 << 20, (33 << 20) + 3])
 @pytest.mark.parametrize("pinned", [False, True])
 def test_copies_go_there_across_and_back(copier, stream, late, size, pinned):
     values = torch.randint(256, (size,), dtype=torch.uint8)

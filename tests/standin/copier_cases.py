@@ -82,7 +82,7 @@ def copier():
 
 @pytest.mark.parametrize(("to", "origin"), ROUTES)
 def test_a_batch_has_its_place_on_the_stream(copier, to, origin):
-    values = [noise(size) for size in (1, 512, 512, 9 * MIB + 3, 77, 65536)]
+    values = [noise(size) for size in (1, 512, 512, 33 * MIB + 3, 77, 65536)]
     given = [PLACES[origin](array) for array in values]
     outs = [PLACES[to](np.zeros_like(array)) for array in values]
     future = copier.copy(outs, given, stream=stream)
@@ -95,7 +95,7 @@ def test_a_batch_has_its_place_on_the_stream(copier, to, origin):
 
 
 @pytest.mark.parametrize(("table_place", "rows_place"), ROUTES)
-@pytest.mark.parametrize(("count", "width"), [(3000, 3), (3000, 3001), (5, 4 * MIB + 1)])
+@pytest.mark.parametrize(("count", "width"), [(3000, 3), (3000, 3001), (5, 16 * MIB + 1)])
 def test_gathers_and_scatters_match_numpy(copier, table_place, rows_place, count, width):
     values, rows = noise(count // 2, width), noise(count, width)
     indices = np.random.default_rng(0).integers(0, len(values), count)
@@ -109,12 +109,12 @@ def test_gathers_and_scatters_match_numpy(copier, table_place, rows_place, count
 
 @pytest.mark.parametrize("uploads", [True, False])
 def test_large_batches_take_turns_in_two_buffers(copier, uploads):
-    table, indices = noise(1024, 1024), np.arange(32 * 1024) % 1024
+    table, indices = noise(1024, 1024), np.arange(128 * 1024) % 1024
     packed = OnGpu(table[indices])
     standin.standin_run(stream)
     before = Counts.from_buffer_copy(counts)
     (copier.gather if uploads else copier.scatter)(table, indices, packed, stream=stream).result()
-    assert counts.copies - before.copies == 8 and counts.pinned_bytes - before.pinned_bytes <= 8 * MIB
+    assert counts.copies - before.copies == 8 and counts.pinned_bytes - before.pinned_bytes <= 32 * MIB
     assert counts.overlaps - before.overlaps >= 6
 
 
@@ -137,7 +137,7 @@ def test_an_ended_upload_is_there_for_any_stream(copier):
 
 
 def test_a_batch_sees_the_host_memory_that_the_one_before_wrote(copier):
-    values = noise(7 * MIB)
+    values = noise(28 * MIB)
     between, out = np.zeros_like(values), OnGpu(np.zeros_like(values))
     futures = [copier.copy(*sides, stream=stream) for sides in [(between, OnGpu(values)), (out, between)]]
     assert np.array_equal(futures[-1].result().seen(), values)

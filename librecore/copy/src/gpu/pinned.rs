@@ -13,7 +13,7 @@ use crate::copier::Stream;
 const SMALLEST: usize = 64 << 10;
 
 /// A stream that has this much in two or more buffers of one size waits for one instead of making more.
-pub const IN_FLIGHT: usize = 8 << 20;
+const IN_FLIGHT: usize = 8 << 20;
 
 struct PoolEntry {
     address: usize,

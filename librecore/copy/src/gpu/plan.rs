@@ -6,12 +6,12 @@ use std::fmt::Display;
 use recore_common::{Result, error};
 
 use super::device::Device;
-use super::pinned::IN_FLIGHT;
 use super::vendor::MemoryKind;
 use crate::request::{AddressRange, Block, CopyKind, CopyList, IndexedRows};
 
-/// Two are in use at once: one on the bus, and one that the host fills or drains.
-const CHUNK: usize = IN_FLIGHT / 2;
+/// Two are in use at once: one on the bus, and one that the host fills or drains. That takes about eight threads to
+/// keep up, and a smaller chunk would get fewer.
+const CHUNK: usize = 16 << 20;
 
 /// Smaller blocks of pinned memory are packed like any others, which is faster than a transfer for each.
 const DIRECT: usize = 64 << 10;
