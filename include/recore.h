@@ -768,6 +768,12 @@ recore_status recore_connection_close(const struct recore_connection *connection
 // Closes the connection, and frees the handle.
 void recore_connection_free(struct recore_connection *connection);
 
+// Has this thread's large calls use a thread pool of the program's, such as OpenMP's, in place of recore's own.
+// Null undoes that, and so does a fork, in the child. `pool` must call `task(context)` on up to `threads` threads,
+// this one among them, and return true once all those calls have ended. To leave the work to recore's threads, it
+// calls nothing and returns false. It must not call recore itself.
+recore_status recore_set_thread_pool(bool (*pool)(size_t threads, void (*task)(void*), void *context));
+
 // Records sampled calls and memory use, as RECORE_TRACE=FILE does, for `recore report`. `options` is a JSON object:
 //   "path"  the file. An earlier trace there is replaced, unless another process is still adding to it
 //   "rate"  500: about the most calls a second that are sampled; RECORE_TRACE_RATE

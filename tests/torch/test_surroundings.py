@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 import recore
 import recore.torch as rt
 import torch
@@ -47,3 +48,30 @@ def test_unscaling_waits_for_the_scalers_gpu_when_another_is_current(monkeypatch
         patch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda gpu: gpu < 2, raising=False)
         torch._amp_foreach_non_finite_check_and_unscale_([module.weight.grad], found_inf, inverse_scale)
     assert module.table.gradients()[1].tolist() == [[1]] and not found_inf
+
+
+THREADS = """
+import os, pathlib, recore, recore.torch, torch
+torch.set_num_threads({})
+ids = torch.arange(100_000).view(-1, 1000)  # This would hang in the child.
+def train():
+    bag = recore.torch.EmbeddingBag(64, store=recore.open(threads=2), optimizer=recore.SGD(1), init=recore.Zeros())
+    optimizer = recore.torch.Optimizer(bag)
+    bag(ids).backward(torch.full((100, 64), -1000.0))
+    optimizer.step()
+    assert (bag.table.read(ids.flatten().numpy()) == 1).all()
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print("recore-0\\n" in names, flush=True)
+train()
+if os.fork():
+    os.wait()
+else:
+    train()
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize(("threads", "has_its_own"), [(2, ["False", "True"]), (1, ["True", "True"])])
+def test_pytorchs_threads_do_the_work_if_it_has_any_and_has_not_forked(python, threads, has_its_own):
+    done = python(THREADS.format(threads))
+    assert done.stdout.split() == has_its_own, done.stderr

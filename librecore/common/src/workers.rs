@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::cell::Cell;
+use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
@@ -18,6 +20,29 @@ const COST_PER_THREAD: usize = 6 * 1024;
 /// About the cache lines that `keys` rows of `width` touch.
 pub fn cost(keys: usize, width: usize) -> usize {
     keys * (2 + width / 16)
+}
+
+/// Calls `task(context)` on up to `threads` threads, the caller's among them, and returns true once all those calls
+/// have ended. Or it calls nothing, and returns false.
+pub type ProgramPool = unsafe extern "C" fn(
+    threads: usize,
+    task: unsafe extern "C" fn(*mut c_void),
+    context: *mut c_void,
+) -> bool;
+
+thread_local!(static PROGRAM_POOL: Cell<Option<ProgramPool>> = const { Cell::new(None) });
+
+/// Offers this thread's large calls to a pool of the program's. While its threads spin, ours would get no core.
+///
+/// # Safety
+/// The pool does as its type says, and can be called for as long as it is set.
+pub unsafe fn set_program_pool(pool: Option<ProgramPool>) {
+    PROGRAM_POOL.set(pool);
+}
+
+/// A child has none of that pool's threads.
+pub fn after_fork() {
+    PROGRAM_POOL.set(None);
 }
 
 /// A thread pool, which several engines may share.
@@ -60,9 +85,9 @@ impl Workers {
     /// Runs `work` on every task, and returns the results in order. The caller's thread takes part.
     pub fn map<T: Send, R: Send>(&self, cost: usize, tasks: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
         let threads = self.threads_for(cost).min(tasks.len());
-        let Some(helpers) = (threads > 1).then(|| self.helpers()).flatten() else {
+        if threads <= 1 {
             return tasks.into_iter().map(work).collect();
-        };
+        }
         let mut results: Vec<Option<R>> = tasks.iter().map(|_| None).collect();
         let queue = Mutex::new(tasks.into_iter().zip(&mut results));
         let next = || queue.lock().unwrap().next();
@@ -71,10 +96,32 @@ impl Workers {
                 *result = Some(work(task));
             }
         };
-        broadcast(helpers, threads - 1, &drain);
+        let first_panic = Mutex::<Option<Box<dyn Any + Send>>>::default();
+        let share = || {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(drain)) {
+                first_panic.lock().unwrap().get_or_insert(panic);
+            }
+        };
+        if !offer(threads, &share) {
+            self.helpers().map_or_else(share, |helpers| broadcast(helpers, threads - 1, &share));
+        }
+        if let Some(panic) = first_panic.into_inner().unwrap() {
+            resume_unwind(panic);
+        }
         drop(queue);
         results.into_iter().flatten().collect()
     }
+}
+
+/// Says whether the program's pool ran `work`, which does not unwind.
+fn offer<Work: Fn() + Sync>(threads: usize, work: &Work) -> bool {
+    unsafe extern "C" fn task<Work: Fn()>(work: *mut c_void) {
+        // SAFETY: it is the reference below, which outlasts the pool's call.
+        unsafe { (*work.cast::<Work>())() }
+    }
+    let context = std::ptr::from_ref(work).cast_mut().cast();
+    // SAFETY: as was promised to `set_program_pool`, and the work is `Sync`.
+    PROGRAM_POOL.get().is_some_and(|pool| unsafe { pool(threads, task::<Work>, context) })
 }
 
 /// Runs `work` here and on up to `count` helpers, and returns once all that began it have ended.
@@ -82,30 +129,21 @@ impl Workers {
 /// Unlike a scope, it does not wait for helpers that are still busy with another call: they find that
 /// the work is gone. So a short call never waits for a long one.
 fn broadcast(helpers: &ThreadPool, count: usize, work: &(dyn Fn() + Sync)) {
-    struct Broadcast {
-        work: RwLock<Option<&'static (dyn Fn() + Sync)>>,
-        panic: Mutex<Option<Box<dyn Any + Send>>>,
+    type Shared = Arc<RwLock<Option<&'static (dyn Fn() + Sync)>>>;
+    struct Revoke(Shared);
+    impl Drop for Revoke {
+        fn drop(&mut self) {
+            *self.0.write().unwrap() = None;
+        }
     }
     // SAFETY: helpers use the reference only under the read lock. Before this function returns or unwinds,
-    // it takes the write lock and removes the reference.
+    // `Revoke` takes the write lock and removes the reference.
     let erased = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-    let shared = Arc::new(Broadcast { work: RwLock::new(Some(erased)), panic: Mutex::default() });
-    let own = catch_unwind(AssertUnwindSafe(|| {
-        for shared in std::iter::repeat_n(shared.clone(), count) {
-            helpers.spawn(move || {
-                let work = shared.work.read().unwrap();
-                if let Some(Err(panic)) = work.map(|work| catch_unwind(AssertUnwindSafe(work))) {
-                    *shared.panic.lock().unwrap() = Some(panic);
-                }
-            });
-        }
-        work();
-    }));
-    *shared.work.write().unwrap() = None;
-    let helpers_panic = shared.panic.lock().unwrap().take();
-    if let Some(panic) = own.err().or(helpers_panic) {
-        resume_unwind(panic);
+    let own = Revoke(Arc::new(RwLock::new(Some(erased))));
+    for shared in std::iter::repeat_n(own.0.clone(), count) {
+        helpers.spawn(move || _ = shared.read().unwrap().map(|work| work()));
     }
+    work();
 }
 
 #[cfg(test)]
@@ -123,6 +161,32 @@ mod tests {
             assert_eq!(workers.map(usize::MAX, vec![1, 2, 3], |n| 2 * n), [2, 4, 6]);
             done.wait();
         });
+    }
+
+    #[test]
+    fn the_programs_pool_takes_the_place_of_the_helpers_unless_it_declines() {
+        unsafe extern "C" fn only_pairs(
+            threads: usize,
+            task: unsafe extern "C" fn(*mut c_void),
+            context: *mut c_void,
+        ) -> bool {
+            let context = context.expose_provenance();
+            // SAFETY: the task gets its own context, within this call.
+            let run = || unsafe { task(std::ptr::with_exposed_provenance_mut(context)) };
+            if threads == 2 {
+                std::thread::scope(|scope| (scope.spawn(run), run()).1);
+            }
+            threads == 2
+        }
+        // SAFETY: it does as the type says.
+        unsafe { set_program_pool(Some(only_pairs)) };
+        for (threads, helpers) in [(2, 0), (3, 2)] {
+            let all = Barrier::new(threads);
+            let is_helper =
+                |()| (all.wait(), std::thread::current().name().unwrap_or("").starts_with("recore-")).1;
+            let ran_on = Workers::new(threads).unwrap().map(usize::MAX, vec![(); threads], is_helper);
+            assert_eq!(ran_on.into_iter().filter(|&it| it).count(), helpers);
+        }
     }
 
     #[test]

@@ -40,6 +40,7 @@ fn generated_header() -> &'static str {
             "copy.rs",
             "endpoint.rs",
             "connection.rs",
+            "threads.rs",
             "trace.rs",
             "recstore.rs",
         ] {

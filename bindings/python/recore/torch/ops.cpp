@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <memory>
@@ -79,8 +80,7 @@ float* rows_of(const Tensor& rows, int64_t count, int64_t width) {
   return start;
 }
 
-// TorchRec's offsets are int32. Widening them in PyTorch would wake its threads, which then spin on our
-// cores.
+// TorchRec's offsets are int32.
 Ints widened(const Tensor& offsets) {
   const auto copy = [&](auto* start) { return Ints(start, start + offsets.numel()); };
   if (offsets.scalar_type() == ScalarType::Int)
@@ -94,11 +94,22 @@ Tensor new_floats(const Tensor& like, const Ints& shape) {
   return floats;
 }
 
+const pid_t first_process = getpid();
+
+// PyTorch's threads spin for milliseconds after each operator, and would keep recore's off their cores. So
+// they do the work, unless they are too few to matter. OpenMP hangs in a forked child.
+bool on_pytorchs_threads(size_t threads, void (*task)(void*), void* context) {
+  if (2 * torch::stable::get_num_threads() <= threads || getpid() != first_process) return false;
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { task(context); });
+  return true;
+}
+
 // One call on some tables of a store.
 class Call {
  public:
   Call(const std::string& store_name, const Names& names, Padding padding, bool missing_zeros = false)
       : padding_(padding), missing_zeros_(missing_zeros) {
+    check(recore_set_thread_pool(on_pytorchs_threads));  // It stays, for the step that follows.
     auto store = own(recore_store_free, [&](auto out) { return recore_store_find(store_name.c_str(), out); });
     for (const auto& name : names) {
       tables_.push_back(own(recore_table_free,

@@ -27,4 +27,5 @@ mod settings;
 mod status;
 mod store;
 mod table;
+mod threads;
 mod trace;

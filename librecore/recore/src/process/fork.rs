@@ -87,6 +87,7 @@ fn watch_forks() {
         FORKS.fetch_add(1, Relaxed);
         recore_common::interrupt::after_fork();
         recore_common::trace::after_fork();
+        recore_common::workers::after_fork();
         in_parent();
     }
     static ONCE: Once = Once::new();
