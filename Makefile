@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 PACKAGE := bindings/python/recore
-RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name Cargo.toml) \
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml) \
     $(shell find librecore/report/page -type f)
 # Fewer crates would get other features of their dependencies, and so be built again.
 RUST_TESTS := test --locked --workspace --exclude recore-python
 EMBEDDED_ONLY := --locked -p recore --no-default-features
 # The package links to the files in these.
 LINKED_FOLDERS := $(shell find bindings/cpp/include bindings/tensorflow -type d)
-C_SOURCES := $(shell find benches bindings examples tests -type f '(' -name '*.c' -o -name '*.[ch]pp' ')')
+C_SOURCES := $(shell find benches bindings examples librecore tests -type f '(' -name '*.c' -o -name '*.cu' -o -name '*.[ch]pp' ')')
 
 # The path reaches the example through the environment, so the shell never parses it.
 override DATA := $(value DATA)

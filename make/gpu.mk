@@ -1,9 +1,13 @@
 # Tests and benchmarks that need a GPU, or stand in for one.
 
-.PHONY: test-gpu hip-runtime
+.PHONY: test-gpu kernels hip-runtime
 
 test-gpu: build .venv/.test
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+# The PTX is committed, so that building needs nothing of NVIDIA's.
+kernels: .venv/.test
+	ptx=$$($(BIN)/python scripts/compile_kernels.py) && printf '%s\n' "$$ptx" >librecore/copy/src/gpu/kernels.ptx
 
 test-python: hip-runtime
 

@@ -1,4 +1,4 @@
-"""Results on a GPU equal those on the CPU. No kernel computes here, so tests/standin runs this file too."""
+"""Results on a GPU equal those on the CPU. PyTorch runs no kernel here, so tests/standin runs these too."""
 
 import pytest
 import recore
@@ -96,3 +96,21 @@ def test_rows_are_gathered_and_scattered(copier, stream, late, table_on_gpu):
     copier.gather(table, indices.flip(0), packed, stream=stream).result()
     assert torch.equal(torch.as_tensor(table).cpu(), values)
     assert torch.equal(torch.as_tensor(packed).cpu(), rows.flip(0))
+
+
+@pytest.mark.parametrize("packed_on_gpu", [False, True])
+@pytest.mark.parametrize(("count", "width"), [(70_000, 16), (999, 12), (999, 3), (50, 20_000)])
+def test_the_last_of_equal_indices_wins_in_a_table_on_the_gpu(
+    copier, stream, late, packed_on_gpu, count, width
+):
+    values, rows = torch.randint(256, (2, count, width), dtype=torch.uint8)
+    indices, table, packed = (
+        torch.randint(count, (count,)),
+        late(values),
+        late(rows) if packed_on_gpu else rows.clone(),
+    )
+    copier.scatter(table, indices, packed, stream=stream)
+    values.numpy()[indices.numpy()] = rows.numpy()
+    copier.gather(table, indices, packed, stream=stream).result()
+    assert torch.equal(table.cpu(), values) and torch.equal(packed.cpu(), values[indices])
+    assert copier.info()["kernel"] == (not torch.version.hip)

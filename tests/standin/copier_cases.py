@@ -22,7 +22,8 @@ standin.standin_hold.argtypes = [c_void_p, c_bool]
 
 class Counts(ctypes.Structure):
     _fields_ = tuple(
-        (name, c_size_t) for name in ("copies", "bytes", "pinned_bytes", "events", "overlaps", "failing_copy")
+        (name, c_size_t)
+        for name in ("copies", "bytes", "pinned_bytes", "events", "launches", "overlaps", "failing_copy")
     )
 
 
@@ -116,6 +117,21 @@ def test_large_batches_take_turns_in_two_buffers(copier, uploads):
     (copier.gather if uploads else copier.scatter)(table, indices, packed, stream=stream).result()
     assert counts.copies - before.copies == 8 and counts.pinned_bytes - before.pinned_bytes <= 32 * MIB
     assert counts.overlaps - before.overlaps >= 6
+
+
+@pytest.mark.parametrize(("owner", "rows_place"), [(0, "gpu"), (0, "host"), (1, "gpu"), (1, "host")])
+@pytest.mark.parametrize(("count", "width"), [(70_000, 16), (100, 12), (100, 3), (20, 20_000)])
+def test_rows_of_this_gpus_table_move_in_few_kernels(copier, owner, rows_place, count, width):
+    values, rows = noise(2 * count, width), noise(count, width)
+    indices = np.random.default_rng(0).integers(0, len(values), count)
+    table, packed, before = OnGpu(values, owner), PLACES[rows_place](rows), Counts.from_buffer_copy(counts)
+    copier.scatter(table, indices, packed, stream=stream)
+    values[indices] = rows
+    copier.gather(table, indices[::-1].copy(), packed, stream=stream).result()
+    assert np.array_equal(seen(table), values) and np.array_equal(seen(packed), values[indices[::-1]])
+    launches, copies = counts.launches - before.launches, counts.copies - before.copies
+    has_kernel = owner == 0 and copier.info()["device"] == "cuda:0"
+    assert 2 <= launches <= 4 and not copies if has_kernel else not launches
 
 
 def test_small_batches_do_not_wait_for_the_stream(copier):

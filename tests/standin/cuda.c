@@ -1,5 +1,6 @@
 // The stand-in as libcuda. It has no function that waits for a whole device.
 #include <stdint.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "standin.h"
@@ -80,6 +81,19 @@ int cuThreadExchangeStreamCaptureMode(int* mode) { return standin_exchange_captu
 
 int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
   IN_CONTEXT(standin_copy(to, from, bytes, 1, bytes, stream));
+}
+
+int cuModuleLoadData(const char** module, const char* text) { IN_CONTEXT(*module = text, SUCCESS); }
+
+int cuModuleGetFunction(void (**kernel)(const Launch*), const char* module, const char* name) {
+  IN_CONTEXT(*kernel = standin_copy_blocks, strstr(module, name) ? SUCCESS : INVALID_VALUE);
+}
+
+int cuLaunchKernel(void (*kernel)(const Launch*), unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                   unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                   Stream* stream, size_t** arguments, void** extra) {
+  IN_CONTEXT(standin_launch((Launch){kernel, blocks, threads, {*arguments[0], *arguments[1]}}, stream),
+             SUCCESS);
 }
 
 // CUDA_MEMCPY2D is two of these, and then the width and the height.

@@ -21,6 +21,7 @@ typedef struct {
   char* to;
   const char* from;
   size_t bytes;
+  Launch launch;  // In its place, if that has a kernel.
 } Copy;
 
 struct Stream {
@@ -126,6 +127,18 @@ int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t p
   return SUCCESS;
 }
 
+void standin_launch(Launch launch, Stream* stream) {
+  LOCKED;
+  ++standin_counts.launches;
+  standin_queue(NULL, NULL, 0, stream);
+  named(stream)->copies[named(stream)->queued - 1].launch = launch;
+}
+
+size_t standin_content(size_t address, size_t bytes) {
+  if (!is_reachable((char*)address, bytes)) abort();
+  return (size_t)content((char*)address);
+}
+
 int standin_export(int* file, const char* start, size_t bytes) {
   LOCKED;
   if (!is_reachable(start, bytes)) return INVALID_VALUE;
@@ -184,7 +197,7 @@ void standin_wait(Event* event) {
   standin_counts.overlaps += stream->queued > event->place;
   for (; stream->done < event->place; ++stream->done) {
     const Copy copy = stream->copies[stream->done];
-    memcpy(copy.to, copy.from, copy.bytes);
+    copy.launch.kernel ? copy.launch.kernel(&copy.launch) : (void)memcpy(copy.to, copy.from, copy.bytes);
   }
 }
 

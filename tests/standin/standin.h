@@ -20,7 +20,7 @@ typedef struct Event Event;
 
 typedef struct {
   size_t copies, bytes;  // That the library under test has queued.
-  size_t pinned_bytes, events;
+  size_t pinned_bytes, events, launches;
   size_t overlaps;      // Waits that left a later copy on their stream, which could run while the host works.
   size_t failing_copy;  // If set, the copy that would bring `copies` to this fails.
 } Counts;
@@ -49,7 +49,17 @@ void standin_capture(Stream* stream, bool capturing);
 // The thread's current GPU, or -1.
 int* standin_current(void);
 
+typedef struct Launch {
+  void (*kernel)(const struct Launch*);
+  unsigned blocks, threads;
+  size_t arguments[2];
+} Launch;
+
 // What the vendors' functions are made of.
+void standin_launch(Launch launch, Stream* stream);
+void standin_copy_blocks(const Launch* launch);
+// Where a kernel finds that range. It aborts unless the range lies within one allocation.
+size_t standin_content(size_t address, size_t bytes);
 int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t pitch, Stream* stream);
 // The file is empty, and as long as the range.
 int standin_export(int* file, const char* start, size_t bytes);

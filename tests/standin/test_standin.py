@@ -36,7 +36,7 @@ def pytest_on(*arguments, **environment):
 
 def build_library(directory, *sources):
     """One library under the first name that recore tries for each vendor."""
-    flags = ["-std=c11", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread"]
+    flags = ["-O1", "-Wall", "-Werror", "-fno-exceptions", "-shared", "-fPIC", "-pthread"]
     run("cc", *flags, *(HERE / source for source in sources), "-o", directory / "libcuda.so")
     for name in ("libcuda.so.1", "libamdhip64.so"):
         (directory / name).symlink_to("libcuda.so")
@@ -45,7 +45,7 @@ def build_library(directory, *sources):
 
 @pytest.fixture(scope="module")
 def standin(tmp_path_factory):
-    return build_library(tmp_path_factory.mktemp("standin"), "standin.c", "cuda.c", "hip.c")
+    return build_library(tmp_path_factory.mktemp("standin"), "standin.c", "cuda.c", "kernels.cpp", "hip.c")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_copiers(standin, device, chosen):
 
 def test_pytorchs_cuda_tensors(tmp_path):
     """Runs the hardware tests and benchmarks that need no kernel."""
-    directory = build_library(tmp_path, "standin.c", "cuda.c", "cudart.c")
+    directory = build_library(tmp_path, "standin.c", "cuda.c", "kernels.cpp", "cudart.c")
     files = [ROOT / "tests/gpu" / name for name in ("test_gpu_tensors.py", "test_gpu_speed.py")]
     pytest_on(*files, LD_LIBRARY_PATH=directory, LD_PRELOAD="libcuda.so", RECORE_GPU_ROWS="4096")
 
@@ -88,6 +88,11 @@ def test_pytorchs_cuda_tensors(tmp_path):
 def test_a_driver_with_no_gpu_is_named(standin, vendor):
     said = run(sys.executable, "-c", OPEN.format(vendor), LD_LIBRARY_PATH=standin, STANDIN_GPUS="0")
     assert said.startswith(f"{vendor.upper()} found no GPU")
+
+
+def test_the_committed_ptx_is_current():
+    compiled = run(sys.executable, ROOT / "scripts/compile_kernels.py")
+    assert compiled == (ROOT / "librecore/copy/src/gpu/kernels.ptx").read_text(), "run `make kernels`"
 
 
 def test_a_missing_function_is_named(tmp_path):

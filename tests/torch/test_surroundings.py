@@ -55,7 +55,8 @@ import os, pathlib, recore, recore.torch, torch
 torch.set_num_threads({})
 ids = torch.arange(100_000).view(-1, 1000)  # This would hang in the child.
 def train():
-    bag = recore.torch.EmbeddingBag(64, store=recore.open(threads=2), optimizer=recore.SGD(1), init=recore.Zeros())
+    store = recore.open(threads=2)
+    bag = recore.torch.EmbeddingBag(64, store=store, optimizer=recore.SGD(1), init=recore.Zeros())
     optimizer = recore.torch.Optimizer(bag)
     bag(ids).backward(torch.full((100, 64), -1000.0))
     optimizer.step()

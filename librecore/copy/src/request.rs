@@ -34,7 +34,9 @@ impl AddressRange {
     }
 }
 
+/// Laid out as in `kernels.cu`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Block {
     pub to: usize,
     pub from: usize,

@@ -22,7 +22,7 @@ fn device_memory(vendor: &str, library: &str) -> usize {
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join(library);
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-fPIC", "-pthread", &format!("-Wl,-soname,{library}"), "-o"]).arg(&built);
-    compiler.args(["standin", vendor].map(|name| sources.join(name).with_extension("c")));
+    compiler.args(["standin.c", &format!("{vendor}.c"), "kernels.cpp"].map(|name| sources.join(name)));
     assert!(compiler.status().unwrap().success());
     // SAFETY: the library has no initializers, and this is the function's type.
     unsafe {

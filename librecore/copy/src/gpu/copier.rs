@@ -10,16 +10,19 @@ use std::sync::{Arc, Mutex};
 use recore_common::{Future, Queue, Result, Workers};
 use serde_json::{Value, json};
 
+use super::blocks::copy_all;
 use super::device::Device;
 use super::driver::Event;
 use super::pinned::PinnedBuffer;
 use super::plan::{Chunk, CopyPlan};
+use super::vendor::Kernel;
 use crate::copier::{Copier, Stream};
 use crate::cpu::parallel;
 use crate::request::{Block, CopyRequest, IndexedRows};
 
 pub struct GpuCopier {
     device: &'static Device,
+    kernel: Option<Kernel>,
     workers: Arc<Workers>,
     completions: Queue,
     /// The last request that writes to host memory. No stream orders the host's reads and writes after it.
@@ -31,20 +34,26 @@ impl GpuCopier {
         let (device, completions) = (Device::open(device)?, Queue::default());
         // Starts the thread, so that no request is queued and then left with none to wait for it.
         let last_download = Mutex::new(completions.submit(|| Ok(()))?);
-        Ok(Self { device, workers, completions, last_download })
+        Ok(Self { device, kernel: device.copy_kernel(), workers, completions, last_download })
     }
 
     /// Leaves in `arriving` the last two chunks that are on their way to the host.
     fn queue(&self, plan: CopyPlan, stream: Stream, arriving: &mut VecDeque<StagedChunk>) -> Result<()> {
-        // SAFETY: each side is a buffer that its event protects, or the request's. Its caller vouches for
-        // that until the future ends, and the plan found it to be device or pinned memory.
-        let copy = |block| unsafe { self.device.driver.copy(block, 1, 0, stream) };
-        plan.direct.into_iter().try_for_each(copy)?;
+        let kernel = self.kernel.filter(|_| !plan.has_another_gpu);
+        // SAFETY: each side is a buffer that its event protects, or the request's. Its caller vouches for that until
+        // the future ends, and the plan found it to be device or pinned memory. The plan repeats no destination.
+        let copy = |kernel, blocks: &mut dyn ExactSizeIterator<Item = Block>| unsafe {
+            copy_all(self.device, kernel, blocks, stream)
+        };
+        // A kernel cannot reach all the memory that a caller may have pinned.
+        copy(kernel.filter(|_| !plan.reads_host && !plan.writes_host), &mut plan.direct.into_iter())?;
         for chunk in plan.uploads {
             let mut staged = StagedChunk::new(self.device, chunk, stream)?;
             staged.fill(&self.workers);
             let (at, gpu_side) = (staged.buffer.address(), &staged.chunk.device);
-            staged.buffer.queue(stream, || gpu_side.iter().try_for_each(|it| copy(it.out_of_chunk(at))))?;
+            staged
+                .buffer
+                .queue(stream, || copy(kernel, &mut gpu_side.iter().map(|it| it.out_of_chunk(at))))?;
         }
         for chunk in plan.downloads {
             if arriving.len() == 2 {
@@ -52,7 +61,7 @@ impl GpuCopier {
             }
             let mut staged = StagedChunk::new(self.device, chunk, stream)?;
             let (at, gpu_side) = (staged.buffer.address(), &staged.chunk.device);
-            staged.buffer.queue(stream, || gpu_side.iter().try_for_each(|it| copy(it.to_chunk(at))))?;
+            staged.buffer.queue(stream, || copy(kernel, &mut gpu_side.iter().map(|it| it.to_chunk(at))))?;
             arriving.push_back(staged);
         }
         Ok(())
@@ -84,7 +93,7 @@ impl Copier for GpuCopier {
     }
 
     fn info(&self) -> Value {
-        json!({"device": self.device.to_string(), "threads": self.workers.threads()})
+        json!({"device": self.device.to_string(), "threads": self.workers.threads(), "kernel": self.kernel.is_some()})
     }
 }
 

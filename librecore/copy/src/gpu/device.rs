@@ -10,7 +10,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::{Allocation, Driver};
 use super::pinned::{PinnedBuffer, PinnedPool};
-use super::vendor::{MemoryKind, Vendor};
+use super::vendor::{Kernel, MemoryKind, Vendor};
 use super::{cuda, hip};
 use crate::copier::Stream;
 use crate::request::AddressRange;
@@ -23,6 +23,7 @@ pub struct Device {
     pub(super) ordinal: usize,
     pub(super) driver: Driver,
     pool: PinnedPool,
+    copy_kernel: OnceLock<Option<Kernel>>,
     /// For copies that start after their caller has returned, when its stream may be gone.
     pub(super) own_stream: Stream,
 }
@@ -74,8 +75,9 @@ impl VendorState {
             bail!(Unavailable, "there is no {name}:{ordinal}: the number of GPUs is {count}");
         }
         let driver = Driver::open(vendor, ordinal)?;
-        let (own_stream, pool) = (driver.new_stream()?, PinnedPool::default());
-        let device = Box::leak(Box::new(Device { vendor: name, ordinal, driver, pool, own_stream }));
+        let (own_stream, pool, copy_kernel) = (driver.new_stream()?, PinnedPool::default(), OnceLock::new());
+        let device =
+            Box::leak(Box::new(Device { vendor: name, ordinal, driver, pool, copy_kernel, own_stream }));
         devices.push(device);
         Ok(device)
     }
@@ -105,6 +107,11 @@ impl Device {
 
     pub(super) fn pinned_buffer(&'static self, bytes: usize, stream: Stream) -> Result<PinnedBuffer> {
         self.pool.lease(self.driver, bytes, stream)
+    }
+
+    /// The first call loads it, which may wait for the whole device. Without it, copies are only slower.
+    pub(super) fn copy_kernel(&self) -> Option<Kernel> {
+        *self.copy_kernel.get_or_init(|| self.driver.load_kernel(c"copy_blocks").ok())
     }
 
     /// A graph would replay the copies without the host's part of the work.

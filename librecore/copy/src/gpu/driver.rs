@@ -1,13 +1,13 @@
 //! Calls to one GPU, whoever its vendor is.
 #![allow(unsafe_code)]
 
-use std::ffi::c_uint;
+use std::ffi::{CStr, c_uint};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use recore_common::Result;
 
-use super::vendor::{MemoryKind, NOT_READY, Vendor, call};
+use super::vendor::{Kernel, MemoryKind, NOT_READY, Vendor, call};
 use crate::copier::Stream;
 use crate::request::Block;
 
@@ -72,6 +72,26 @@ impl Driver {
     pub unsafe fn copy(self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         self.vendor.enter(self.context, &mut || unsafe { self.vendor.copy(first, rows, pitch, stream) })
+    }
+
+    pub fn load_kernel(self, name: &CStr) -> Result<Kernel> {
+        let mut kernel = Kernel(0);
+        self.vendor.enter(self.context, &mut || self.vendor.load_kernel(name).map(|it| kernel = it))?;
+        Ok(kernel)
+    }
+
+    /// # Safety
+    /// As for [`Vendor::launch`].
+    pub unsafe fn launch(
+        self,
+        kernel: Kernel,
+        threads: usize,
+        arguments: [usize; 2],
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.vendor
+            .enter(self.context, &mut || unsafe { self.vendor.launch(kernel, threads, arguments, stream) })
     }
 
     pub fn export_dmabuf(self, range: Range<usize>) -> Result<(OwnedFd, u64)> {

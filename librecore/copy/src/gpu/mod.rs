@@ -4,6 +4,7 @@
 //! Copies go on the caller's stream.
 //! The host waits only for events on that stream, never for the whole device.
 
+mod blocks;
 mod copier;
 mod cuda;
 mod device;

@@ -1,6 +1,6 @@
 //! How a request crosses the bus: which copies the GPU makes by itself, and which go through pinned chunks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 
 use recore_common::{Result, error};
@@ -58,6 +58,7 @@ pub struct CopyPlan {
     pub downloads: Vec<Chunk>,
     pub reads_host: bool,
     pub writes_host: bool,
+    pub has_another_gpu: bool,
 }
 
 /// Remembers the driver's answers, since a request's many copies lie in few allocations.
@@ -88,6 +89,9 @@ impl CopyPlan {
             CopyKind::Gather(rows, indices) => plan.add_rows(&mut locator, *rows, indices, true),
             CopyKind::Scatter(rows, indices) => plan.add_rows(&mut locator, *rows, indices, false),
         }?;
+        plan.has_another_gpu = (locator.known.values()).any(
+            |(_, memory)| matches!(memory, MemoryKind::Device { ordinal, .. } if *ordinal != device.ordinal),
+        );
         Ok(plan)
     }
 
@@ -116,17 +120,26 @@ impl CopyPlan {
         let table = locator.locate("the table", rows.table, rows.table_rows * rows.row_bytes)?;
         let packed = locator.locate("the array of rows", rows.packed, indices.len() * rows.row_bytes)?;
         let (to, from) = if gathers { (&packed, &table) } else { (&table, &packed) };
-        // One route for all the rows keeps them in order, so that the last of equal indices wins.
         let route = self.route(to, from, rows.row_bytes)?;
         if route != Route::Direct && !matches!(table, MemoryKind::Device { .. }) {
             self.add_host_rows(route, rows, indices);
             return Ok(());
         }
-        let mut at = 0;
-        for run in indices.chunk_by(|index, next| index + 1 == *next) {
-            let first = if gathers { rows.gathered(at, run[0]) } else { rows.scattered(at, run[0]) };
+        let mut pairs = Vec::new();
+        pairs.try_reserve_exact(indices.len())?;
+        pairs.extend(indices.iter().copied().enumerate());
+        if !gathers {
+            // Copies run in any order, so only the last of equal indices is kept.
+            let mut seen = HashSet::new();
+            seen.try_reserve(indices.len())?;
+            pairs.reverse();
+            pairs.retain(|&(_, index)| seen.insert(index));
+            pairs.reverse();
+        }
+        for run in pairs.chunk_by(|&(at, index), &next| (at + 1, index + 1) == next) {
+            let (at, index) = run[0];
+            let first = if gathers { rows.gathered(at, index) } else { rows.scattered(at, index) };
             self.add(route, Block { bytes: run.len() * rows.row_bytes, ..first }, &table);
-            at += run.len();
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use libloading::os::unix::Library;
-use recore_common::{Error, Result, Status};
+use recore_common::{Error, Result, Status, bail};
 
 use crate::copier::Stream;
 use crate::request::Block;
@@ -78,6 +78,10 @@ pub enum MemoryKind {
     Device { ordinal: usize, allocation: Range<usize> },
 }
 
+/// A function of `kernels.cu`, loaded on one GPU.
+#[derive(Clone, Copy)]
+pub struct Kernel(pub usize);
+
 /// A loaded library whose driver has started. A `context` is from `open`.
 pub trait Vendor: Send + Sync {
     fn common(&self) -> &CommonFunctions;
@@ -103,6 +107,19 @@ pub trait Vendor: Send + Sync {
     /// # Safety
     /// Each side is device or pinned memory, which is valid and left alone until the stream has passed it.
     unsafe fn copy(&self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()>;
+
+    /// Within `enter`.
+    fn load_kernel(&self, _name: &CStr) -> Result<Kernel> {
+        bail!(Unavailable, "recore has no kernels for this vendor's GPUs")
+    }
+
+    /// Within `enter`, queues the kernel on at least that many threads.
+    ///
+    /// # Safety
+    /// The arguments are the kernel's, and the memory that it uses is valid until the stream has passed it.
+    unsafe fn launch(&self, _: Kernel, _threads: usize, _arguments: [usize; 2], _: Stream) -> Result<()> {
+        unreachable!("it has loaded no kernel")
+    }
 
     /// Gives a file that holds the range, and perhaps more, and the range's offset in it.
     fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<(OwnedFd, u64)>;
