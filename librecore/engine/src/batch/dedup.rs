@@ -6,7 +6,9 @@ use std::ops::Range;
 use recore_common::Result;
 
 use super::{Batch, Keys, RadixPartitions, count_keys};
-use crate::util::{add_scaled, map_columns, prefetch_floats, set_scaled, try_filled, try_with_capacity};
+use crate::util::{
+    add_scaled, map_columns, prefetch_floats, prefetch_near, set_scaled, try_filled, try_with_capacity,
+};
 
 const NONE: u32 = u32::MAX;
 
@@ -180,7 +182,10 @@ impl<'a> Coalesced<'a> {
     #[inline(always)]
     fn term(&self, at: usize, width: usize) -> Term<'a> {
         if let Some(&later) = self.dedup.grouped.get(at + AHEAD) {
-            prefetch_floats(self.terms[later as usize].0.as_ptr(), width);
+            let start = self.terms[later as usize].0.as_ptr();
+            prefetch_floats(start, width);
+            // A caller's rows need not start on a line.
+            prefetch_near(start.wrapping_add(width - 1));
         }
         self.terms[self.dedup.grouped[at] as usize]
     }

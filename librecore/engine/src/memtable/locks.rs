@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use recore_common::Result;
 
 use super::LockWords;
-use crate::util::prefetch;
+use crate::util::prefetch_near;
 use crate::util::sync::{AtomicU64, back_off, fence};
 
 const SLOTS: u32 = 32;
@@ -39,7 +39,7 @@ impl RowLocks {
     /// Any number will do.
     #[inline(always)]
     pub fn prefetch(&self, slot: u32) {
-        prefetch(self.0.address_of(slot / SLOTS));
+        prefetch_near(self.0.address_of(slot / SLOTS));
     }
 
     /// Whether the dense key of that number has a row.
@@ -72,7 +72,7 @@ pub struct RowLock<'a>(&'a AtomicU64);
 impl<'a> RowLock<'a> {
     #[inline(always)]
     pub fn prefetch(self) {
-        prefetch(self.0);
+        prefetch_near(self.0);
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use super::{Frequency, MemTable, RowGuard, RowPlace, RowState, SeqWriteGuard, Sl
 use crate::batch::NO_SLOT;
 use crate::index::{AHEAD, STRIPES};
 use crate::schema::Address;
-use crate::util::{Format, Kernels, prefetch, prefetch_floats};
+use crate::util::{Format, Kernels, prefetch_floats, prefetch_near};
 
 /// How many keys ahead a row is fetched to be changed, which takes longer than reading it.
 pub const WRITES_AHEAD: usize = 16;
@@ -156,13 +156,15 @@ impl<'a> MemWriter<'a> {
     #[inline(always)]
     fn fetch_first_lines(&self, keys: Range<usize>, needs_meta: bool) {
         let places = &self.places[keys.start.min(self.places.len())..keys.end.min(self.places.len())];
-        places.iter().flatten().for_each(|place| prefetch_floats(place.values.cast(), 1));
-        places.iter().flatten().for_each(|place| place.lock.prefetch());
+        for place in places.iter().flatten() {
+            prefetch_near(place.values);
+            place.lock.prefetch();
+        }
         if self.table.layout.state_width > 0 {
-            places.iter().flatten().for_each(|place| prefetch(place.state));
+            places.iter().flatten().for_each(|place| prefetch_near(place.state));
         }
         if needs_meta {
-            places.iter().flatten().for_each(|place| prefetch(self.table.meta.address_of(place.slot)));
+            places.iter().flatten().for_each(|place| prefetch_near(self.table.meta.address_of(place.slot)));
         }
     }
 

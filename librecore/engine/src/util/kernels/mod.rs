@@ -16,7 +16,7 @@ pub use isa::Kernels;
 pub use math::{
     Floats, LaneOp, add_scaled, largest_bits, largest_magnitude, map_columns, set_scaled, sum_of_squares,
 };
-pub use prefetch::{prefetch, prefetch_floats, prefetch_values};
+pub use prefetch::{prefetch, prefetch_floats, prefetch_near, prefetch_values};
 #[cfg(all(test, not(miri)))]
 pub use racy::reset_racy_words;
 pub use racy::{racy_lanes, racy_load, racy_read, racy_store, racy_write};

@@ -18,7 +18,7 @@ pub fn prefetch<T>(address: *const T) {
 
 /// Likewise into the first cache.
 #[inline(always)]
-fn prefetch_near<T>(address: *const T) {
+pub fn prefetch_near<T>(address: *const T) {
     // SAFETY: as in `prefetch`.
     unsafe {
         #[cfg(target_arch = "x86_64")]
