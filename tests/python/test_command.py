@@ -251,6 +251,14 @@ def test_keys_of_any_integer_type(dtype):
         np.testing.assert_array_equal(read(np.array([int(key) % 2**64 for key in keys], "u8"), table), ROWS)
 
 
+def test_row_numbers_are_imported_as_dense_keys_and_stay_so():
+    np.save("t.npy", np.ones((300, 4), "f"))
+    for line in ("import s t t.npy", "export s t t.safetensors", "import s u t.safetensors"):
+        run(line)
+    with recore.open("s") as store:
+        assert [store.table(name).dense_keys for name in "tu"] == [300, 300]
+
+
 def test_an_empty_table_makes_the_round_trip():
     np.save("rows.npy", ROWS[:0])
     run("import s t rows.npy")

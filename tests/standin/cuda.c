@@ -6,7 +6,7 @@
 #include "standin.h"
 
 enum { DMA_BUF = 1, INVALID_CONTEXT = 201 };
-enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
+enum { CONTEXT = 1, MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, TYPE_UNIFIED = 4 };
 
 #define IN_CONTEXT(...) return *standin_current() < 0 ? INVALID_CONTEXT : (__VA_ARGS__)
@@ -37,6 +37,9 @@ int cuPointerGetAttributes(unsigned count, const int* names, void** values, cons
   const int owner = standin_locate(address, &start, &bytes), is_managed = standin_is_managed(address);
   for (unsigned at = 0; at < count; ++at) {
     switch (names[at]) {
+      case CONTEXT:
+        *(intptr_t*)values[at] = owner >= 0 ? owner + 1 : 0;
+        break;
       case MEMORY_TYPE:
         *(int*)values[at] = owner >= 0 || is_managed ? TYPE_DEVICE : owner == PINNED ? TYPE_HOST : 0;
         break;

@@ -51,28 +51,55 @@ def test_unscaling_waits_for_the_scalers_gpu_when_another_is_current(monkeypatch
 
 
 THREADS = """
-import os, pathlib, recore, recore.torch, torch
-torch.set_num_threads({})
-ids = torch.arange(100_000).view(-1, 1000)  # This would hang in the child.
+import os, pathlib, signal, recore, torch
+torch.set_num_threads({threads})
+ids = torch.arange(100_000).view(-1, 1000)  # This starts PyTorch's threads.
+
 def train():
+    import recore.torch
     store = recore.open(threads=2)
     bag = recore.torch.EmbeddingBag(64, store=store, optimizer=recore.SGD(1), init=recore.Zeros())
     optimizer = recore.torch.Optimizer(bag)
     bag(ids).backward(torch.full((100, 64), -1000.0))
     optimizer.step()
     assert (bag.table.read(ids.flatten().numpy()) == 1).all()
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    print("recore-0\\n" in names, flush=True)
-train()
+    names = [path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print("own" if "recore-0" in names else "lent", flush=True)
+
+if {trains_first}:
+    train()
 if os.fork():
     os.wait()
+    train()
 else:
+    signal.alarm(100)
     train()
     os._exit(0)
 """
 
 
-@pytest.mark.parametrize(("threads", "has_its_own"), [(2, ["False", "True"]), (1, ["True", "True"])])
-def test_pytorchs_threads_do_the_work_if_it_has_any_and_has_not_forked(python, threads, has_its_own):
-    done = python(THREADS.format(threads))
-    assert done.stdout.split() == has_its_own, done.stderr
+@pytest.mark.parametrize(
+    ("threads", "trains_first", "used"),
+    [(2, True, "lent lent lent"), (2, False, "own lent"), (1, True, "own own own")],
+)
+def test_pytorchs_threads_do_the_work_and_no_child_hangs(python, threads, trains_first, used):
+    done = python(THREADS.format(threads=threads, trains_first=trains_first))
+    assert done.stdout.split() == used.split(), done.stderr
+
+
+SUBNORMAL = """
+import numpy as np, recore, recore.torch, torch
+torch.set_num_threads({})
+table, ids = recore.open(threads=2).create_table("t", 64), torch.arange(200_000)
+table.write(ids.numpy(), np.ones((len(ids), 64), np.uint32).view(np.float32))
+bag = recore.torch.EmbeddingBag(table, mode="sum").requires_grad_(False)
+for flushes in (False, True, False):
+    torch.set_flush_denormal(flushes)
+    print(*np.unique(bag(ids.view(-1, 2)).numpy().view(np.uint32)))
+"""
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_every_thread_treats_subnormal_numbers_as_the_caller_does(python, threads):
+    done = python(SUBNORMAL.format(threads))
+    assert done.stdout.splitlines() == ["2", "0", "2"], done.stderr

@@ -57,6 +57,7 @@ pub struct Import {
 struct Summary {
     width: usize,
     rows: u64,
+    dense_keys: u64,
     origin: Option<Origin>,
 }
 
@@ -86,7 +87,10 @@ impl Import {
 
     /// Checks every header before the store is touched.
     fn check_headers(&self) -> Result<Summary> {
-        let Source { width, origin, .. } = self.source(0)?;
+        let first @ Source { width, origin, row_count, .. } = self.source(0)?;
+        let dense_keys =
+            origin.map_or(0, |it| it.dense_keys).max(if first.has_keys() { 0 } else { row_count });
+        drop(first);
         let mut rows = 0u64;
         for (at, path) in self.files.iter().enumerate() {
             let (source, path) = (self.source(at)?, path.display());
@@ -101,7 +105,7 @@ impl Import {
             );
             rows = rows.saturating_add(source.row_count);
         }
-        Ok(Summary { width, rows, origin })
+        Ok(Summary { width, rows, dense_keys, origin })
     }
 
     /// Returns the line that tells of its success.
@@ -123,8 +127,8 @@ impl Import {
     }
 
     /// The table to write to.
-    fn prepare(&self, engine: &Engine, &Summary { width, origin, .. }: &Summary) -> Result<Arc<TableHandle>> {
-        let name = &self.table;
+    fn prepare(&self, engine: &Engine, summary: &Summary) -> Result<Arc<TableHandle>> {
+        let (name, &Summary { width, origin, dense_keys, .. }) = (&self.table, summary);
         if let Some(table) = engine.tables().get(name).filter(|_| !self.replace) {
             ensure!(self.append, "table {name:?} already exists; pass --append or --replace");
             ensure!(table.width() == width, "table {name:?} has width {}, not {width}", table.width());
@@ -133,6 +137,7 @@ impl Import {
         engine.apply(Mutation::DropTable(name))?;
         let settings = self.over(origin.map(|it| it.settings).unwrap_or_default())?;
         let mut schema = Schema::from(settings);
+        schema.dense_keys = dense_keys;
         if !self.sets("optimizer") {
             let none_given = Inherits { optimizer: true, lr: true, init: false };
             schema.inherits = origin.map_or(none_given, |it| Inherits { init: false, ..it.inherits });

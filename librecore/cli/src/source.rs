@@ -23,6 +23,7 @@ const SETTINGS: &str = "recore.settings";
 const STEPS: &str = "recore.steps";
 const LR: &str = "recore.lr";
 const INHERITS: &str = "recore.inherits";
+const DENSE_KEYS: &str = "recore.dense_keys";
 
 const CHOICE: &str = "name the keys with --key-tensor, or pass --dense to give row i the key i";
 
@@ -36,6 +37,7 @@ pub struct Origin {
     /// The base rate, which may differ from the optimizer's.
     pub lr: Option<f64>,
     pub inherits: Inherits,
+    pub dense_keys: u64,
 }
 
 impl Origin {
@@ -46,6 +48,7 @@ impl Origin {
             (STEPS, table.optimizer_steps().to_string()),
             (LR, table.schema.lr.to_string()),
             (INHERITS, serde_json::to_string(&table.schema.inherits)?),
+            (DENSE_KEYS, table.schema.dense_keys.to_string()),
         ];
         Ok(entries.map(|(key, value)| (key.into(), value)).into())
     }
@@ -62,7 +65,14 @@ impl Origin {
         let settings = field(tensors, SETTINGS)?;
         let inherits =
             tensors.metadata(INHERITS).map_or(Ok(Inherits::default()), |_| field(tensors, INHERITS))?;
-        Ok(Some(Self { settings, steps: field(tensors, STEPS)?, lr: field(tensors, LR)?, inherits }))
+        let dense_keys = tensors.metadata(DENSE_KEYS).map_or(Ok(0), |_| field(tensors, DENSE_KEYS))?;
+        Ok(Some(Self {
+            settings,
+            steps: field(tensors, STEPS)?,
+            lr: field(tensors, LR)?,
+            inherits,
+            dense_keys,
+        }))
     }
 
     /// A `state_dict` holds only tensors: the bytes of the settings' JSON, and one integer.
@@ -73,7 +83,8 @@ impl Origin {
         let json: Vec<u8> = settings.integers(file, 0..length)?.into_iter().map(|it| it as u8).collect();
         let settings =
             serde_json::from_slice(&json).context("its settings are damaged, or from a later release")?;
-        Ok(Self { settings, steps: steps.integers(file, 0..1)?[0], lr: None, inherits: Inherits::default() })
+        let steps = steps.integers(file, 0..1)?[0];
+        Ok(Self { settings, steps, lr: None, inherits: Inherits::default(), dense_keys: 0 })
     }
 }
 

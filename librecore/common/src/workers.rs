@@ -3,7 +3,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
@@ -97,12 +97,15 @@ impl Workers {
             }
         };
         let first_panic = Mutex::<Option<Box<dyn Any + Send>>>::default();
+        let callers = FloatEnvironment::current();
         let share = || {
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(drain)) {
+            if let Err(panic) = callers.around(|| catch_unwind(AssertUnwindSafe(drain))) {
                 first_panic.lock().unwrap().get_or_insert(panic);
             }
         };
-        if !offer(threads, &share) {
+        if offer(threads, &share) {
+            share(); // Nothing is left, unless the program's pool is faulty.
+        } else {
             self.helpers().map_or_else(share, |helpers| broadcast(helpers, threads - 1, &share));
         }
         if let Some(panic) = first_panic.into_inner().unwrap() {
@@ -110,6 +113,36 @@ impl Workers {
         }
         drop(queue);
         results.into_iter().flatten().collect()
+    }
+}
+
+/// A thread's `fenv_t`, with room to spare. A program may have its own threads flush subnormal numbers to zero, and
+/// a result must not depend on which thread computes it.
+#[derive(Default)]
+#[repr(C)]
+struct FloatEnvironment([u64; 8]);
+
+unsafe extern "C" {
+    safe fn fegetenv(environment: &mut FloatEnvironment) -> c_int;
+    fn fesetenv(environment: &FloatEnvironment) -> c_int;
+}
+
+impl FloatEnvironment {
+    fn current() -> Self {
+        let mut environment = Self::default();
+        fegetenv(&mut environment);
+        environment
+    }
+
+    /// `body` does not unwind.
+    fn around<R>(&self, body: impl FnOnce() -> R) -> R {
+        let own = Self::current();
+        // SAFETY: it came from `fegetenv`, on the thread whose call this is, which runs the same work in it.
+        unsafe { fesetenv(self) };
+        let result = body();
+        // SAFETY: it is the one that this thread had.
+        unsafe { fesetenv(&own) };
+        result
     }
 }
 
@@ -187,6 +220,16 @@ mod tests {
             let ran_on = Workers::new(threads).unwrap().map(usize::MAX, vec![(); threads], is_helper);
             assert_eq!(ran_on.into_iter().filter(|&it| it).count(), helpers);
         }
+    }
+
+    #[test]
+    fn the_caller_does_what_the_programs_pool_leaves_undone() {
+        extern "C" fn idle(_: usize, _: unsafe extern "C" fn(*mut c_void), _: *mut c_void) -> bool {
+            true
+        }
+        // SAFETY: it leaves no call running.
+        unsafe { set_program_pool(Some(idle)) };
+        assert_eq!(Workers::new(2).unwrap().map(usize::MAX, vec![1, 2, 3], |n| 2 * n), [2, 4, 6]);
     }
 
     #[test]

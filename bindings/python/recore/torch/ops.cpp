@@ -1,16 +1,18 @@
 // PyTorch operators over recore's C ABI, on PyTorch's stable ABI. They find stores and tables by name.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <recore.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <memory>
 #include <numeric>
 #include <optional>
 #include <recore/outputs.hpp>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -94,12 +96,28 @@ Tensor new_floats(const Tensor& like, const Ints& shape) {
   return floats;
 }
 
-const pid_t first_process = getpid();
+// The kernel's PF_FORKNOEXEC, in the seventh field after the process's name.
+bool is_forked_child() {
+  std::string stat, field;
+  std::getline(std::ifstream("/proc/self/stat"), stat, '\0');
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  for (int at = 0; at < 7; ++at) fields >> field;
+  return !fields || (std::stoul(field) & 0x40);
+}
+
+// OpenMP hangs in a child whose parent had started its threads, so they are ended before each fork. Either
+// process starts them again when it needs them.
+const bool openmp_survives_forks = [] {
+  constexpr int soft = 1;
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  static const auto pause = reinterpret_cast<int (*)(int)>(dlsym(library, "omp_pause_resource_all"));
+  return pause && !is_forked_child() && pthread_atfork([] { pause(soft); }, nullptr, nullptr) == 0;
+}();
 
 // PyTorch's threads spin for milliseconds after each operator, and would keep recore's off their cores. So
-// they do the work, unless they are too few to matter. OpenMP hangs in a forked child.
-bool on_pytorchs_threads(size_t threads, void (*task)(void*), void* context) {
-  if (2 * torch::stable::get_num_threads() <= threads || getpid() != first_process) return false;
+// they do the work, unless they are too few to matter.
+bool on_pytorchs_threads(size_t threads, void (*task)(void*), void* context) noexcept {
+  if (!openmp_survives_forks || 2 * torch::stable::get_num_threads() <= threads) return false;
   torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { task(context); });
   return true;
 }

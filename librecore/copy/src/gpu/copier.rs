@@ -39,7 +39,7 @@ impl GpuCopier {
 
     /// Leaves in `arriving` the last two chunks that are on their way to the host.
     fn queue(&self, plan: CopyPlan, stream: Stream, arriving: &mut VecDeque<StagedChunk>) -> Result<()> {
-        let kernel = self.kernel.filter(|_| !plan.has_another_gpu);
+        let kernel = self.kernel.filter(|_| plan.is_local);
         // SAFETY: each side is a buffer that its event protects, or the request's. Its caller vouches for that until
         // the future ends, and the plan found it to be device or pinned memory. The plan repeats no destination.
         let copy = |kernel, blocks: &mut dyn ExactSizeIterator<Item = Block>| unsafe {

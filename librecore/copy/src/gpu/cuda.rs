@@ -23,6 +23,7 @@ const BLOCK_THREADS: c_uint = 256;
 const HANDLE_DMA_BUF: c_uint = 1;
 const MEMORY_HOST: c_uint = 1;
 const MEMORY_UNIFIED: c_uint = 4;
+const POINTER_CONTEXT: c_uint = 1;
 const POINTER_MEMORY_TYPE: c_uint = 2;
 const POINTER_IS_MANAGED: c_uint = 8;
 const POINTER_DEVICE_ORDINAL: c_uint = 9;
@@ -145,8 +146,9 @@ impl Vendor for Cuda {
 
     fn locate(&self, context: usize, address: usize) -> Result<MemoryKind> {
         let (mut kind, mut is_managed, mut ordinal): (c_uint, c_uint, c_int) = (0, 0, 0);
-        let (mut start, mut bytes) = (0usize, 0usize);
+        let (mut owner, mut start, mut bytes) = (0usize, 0usize, 0usize);
         let mut names = [
+            POINTER_CONTEXT,
             POINTER_MEMORY_TYPE,
             POINTER_IS_MANAGED,
             POINTER_DEVICE_ORDINAL,
@@ -154,6 +156,7 @@ impl Vendor for Cuda {
             POINTER_RANGE_SIZE,
         ];
         let mut values = [
+            (&raw mut owner).cast(),
             (&raw mut kind).cast(),
             (&raw mut is_managed).cast(),
             (&raw mut ordinal).cast(),
@@ -162,13 +165,14 @@ impl Vendor for Cuda {
         ];
         // SAFETY: each value has its attribute's type. For an unknown address it succeeds, with a kind of 0.
         self.enter(context, &mut || unsafe {
-            call!(self, cuPointerGetAttributes(5, names.as_mut_ptr(), values.as_mut_ptr(), address))
+            call!(self, cuPointerGetAttributes(6, names.as_mut_ptr(), values.as_mut_ptr(), address))
         })?;
-        let allocation = start..start + bytes;
+        // Memory from a pool, or that was mapped by hand, belongs to no context.
+        let (allocation, is_local) = (start..start + bytes, is_managed == 0 && [0, context].contains(&owner));
         Ok(match (kind, is_managed) {
             (0, _) => MemoryKind::Pageable,
             (MEMORY_HOST, 0) => MemoryKind::Pinned(allocation),
-            _ => MemoryKind::Device { ordinal: ordinal as usize, allocation },
+            _ => MemoryKind::Device { ordinal: ordinal as usize, allocation, is_local },
         })
     }
 

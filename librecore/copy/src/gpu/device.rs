@@ -127,14 +127,14 @@ impl Device {
     pub(super) fn locate(&self, what: impl Display, range: AddressRange) -> Result<MemoryKind> {
         let last = range.address.saturating_add(range.bytes - 1);
         match self.driver.locate(range.address)? {
-            MemoryKind::Device { ordinal, allocation } => {
+            MemoryKind::Device { ordinal, allocation, is_local } => {
                 // Memory that was mapped in parts may count as several allocations.
                 require!(
                     allocation.contains(&last)
                         || matches!(self.driver.locate(last)?, MemoryKind::Device { .. }),
                     "{what} runs past the end of its allocation on the GPU"
                 );
-                Ok(MemoryKind::Device { ordinal, allocation })
+                Ok(MemoryKind::Device { ordinal, allocation, is_local: is_local && ordinal == self.ordinal })
             }
             MemoryKind::Pinned(pinned) if pinned.contains(&last) => Ok(MemoryKind::Pinned(pinned)),
             _ => {

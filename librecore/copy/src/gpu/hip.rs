@@ -159,7 +159,7 @@ impl Vendor for Hip {
         let allocation = if has_range { start..start + bytes } else { address..address + 1 };
         Ok(match (kind, found.is_managed) {
             (1, 0) => MemoryKind::Pinned(allocation),
-            _ => MemoryKind::Device { ordinal: found.device as usize, allocation },
+            _ => MemoryKind::Device { ordinal: found.device as usize, allocation, is_local: false },
         })
     }
 

@@ -129,7 +129,7 @@ impl Mirror {
         device.check_stream(stream)?;
         let (mut ranges, mut inputs, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
         for array in arrays.iter().filter(|array| array.range.bytes > 0) {
-            if let MemoryKind::Device { ordinal, allocation } = device.locate(array.what, array.range)? {
+            if let MemoryKind::Device { ordinal, allocation, .. } = device.locate(array.what, array.range)? {
                 let what = array.what;
                 require!(
                     ordinal == device.ordinal,

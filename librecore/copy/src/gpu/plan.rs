@@ -58,7 +58,8 @@ pub struct CopyPlan {
     pub downloads: Vec<Chunk>,
     pub reads_host: bool,
     pub writes_host: bool,
-    pub has_another_gpu: bool,
+    /// Whether the GPU's kernels can use all the device memory in it.
+    pub is_local: bool,
 }
 
 /// Remembers the driver's answers, since a request's many copies lie in few allocations.
@@ -89,9 +90,8 @@ impl CopyPlan {
             CopyKind::Gather(rows, indices) => plan.add_rows(&mut locator, *rows, indices, true),
             CopyKind::Scatter(rows, indices) => plan.add_rows(&mut locator, *rows, indices, false),
         }?;
-        plan.has_another_gpu = (locator.known.values()).any(
-            |(_, memory)| matches!(memory, MemoryKind::Device { ordinal, .. } if *ordinal != device.ordinal),
-        );
+        plan.is_local =
+            !locator.known.values().any(|it| matches!(it.1, MemoryKind::Device { is_local: false, .. }));
         Ok(plan)
     }
 

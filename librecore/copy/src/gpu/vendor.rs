@@ -74,8 +74,8 @@ pub enum MemoryKind {
     Pageable,
     /// The host's, in this range, which a GPU can reach by itself.
     Pinned(Range<usize>),
-    /// A GPU's, or managed by the driver.
-    Device { ordinal: usize, allocation: Range<usize> },
+    /// A GPU's, or managed by the driver. It `is_local` if a kernel in the context that was asked can surely use it.
+    Device { ordinal: usize, allocation: Range<usize>, is_local: bool },
 }
 
 /// A function of `kernels.cu`, loaded on one GPU.

@@ -14,6 +14,8 @@ from .editing import seeded
 
 
 def given_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if "dense_keys" in keywords:
+        raise TypeError("a layer's dense_keys is its size; give num_embeddings instead")
     check_keywords(keywords, LAYER_KEYWORDS)
     return pop_settings(dict(keywords))
 
