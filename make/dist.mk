@@ -38,11 +38,12 @@ $(OLD_TOOLCHAIN)/.installed: scripts/old_toolchain.py | .venv/.dist
 
 AARCH64 := aarch64-unknown-linux-gnu
 
-# In release, since only the optimizer turns loops into NEON. The disk faults would take too long.
+# In release, since only the optimizer turns loops into NEON. The disk faults and loom would take too long.
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-aarch64:
 	scripts/system-packages $(PYTHON) aarch64-linux-gnu-gcc:crossbuild-essential-arm64 qemu-aarch64:qemu-user
 	test -d "$$(rustc --print target-libdir --target $(AARCH64))" || rustup target add $(AARCH64)
 	cargo build --release --locked --target $(AARCH64)
-	cargo test --release --locked --target $(AARCH64) -p recore-engine --lib --test tables -- --skip faults::
+	cargo test --release --locked --target $(AARCH64) -p recore-engine --lib --test tables -- --skip faults:: \
+	    --skip interleavings::
