@@ -291,6 +291,22 @@ void misuse_throws() {
   CHECK_THROWS(RECORE_INVALID_ARGUMENT, "scan is null", moved_from(recore::Scan(table)).next(keys, row));
 }
 
+void large_calls_use_the_programs_thread_pool() {
+  static size_t wanted = 0;
+  const Table table = Store::open(R"({"threads": 2})").create_table("t", 64);
+  table.write(Keys{1}, Floats(64, 7));
+  const auto on_this_thread = [](size_t threads, void (*task)(void*), void* context) {
+    wanted = threads;
+    task(context);
+    return true;
+  };
+  for (const bool lends : {true, false}) {
+    wanted = 0;
+    recore::set_thread_pool(lends ? +on_this_thread : nullptr);
+    CHECK(rows(table, Keys(5000, 1)) == Floats(5000 * 64, 7) && wanted == (lends ? 2 : 0));
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -305,5 +321,6 @@ int main() {
   closing_or_destroying_saves_changes();
   text_with_a_nul_is_refused();
   misuse_throws();
+  large_calls_use_the_programs_thread_pool();
   std::puts(std::string(recore::version()).c_str());
 }

@@ -440,6 +440,11 @@ inline void set_interrupt(bool (*is_interrupted)() noexcept) {
 
 inline void prepare_exit() { detail::check(recore_prepare_exit()); }
 
+// Null gives this thread's calls back to recore's own threads.
+inline void set_thread_pool(bool (*pool)(std::size_t threads, void (*task)(void*), void* context)) {
+  detail::check(recore_set_thread_pool(pool));
+}
+
 inline void trace_start(std::string_view options) {
   detail::check(recore_trace_start(detail::c_text(options, "options").c_str()));
 }
