@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 PACKAGE := bindings/python/recore
-RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml) \
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name '*.cu' -o -name '*.ptx' -o -name Cargo.toml) \
     $(shell find librecore/report/page -type f)
 # Fewer crates would get other features of their dependencies, and so be built again.
 RUST_TESTS := test --locked --workspace --exclude recore-python
@@ -87,7 +87,7 @@ header:
 	scripts/bindgen
 
 clean:
-	rm -rf target build .venv .venv-tfra $(PACKAGE)/*.so* $(PACKAGE)/include
+	rm -rf target build .venv .venv-gpu .venv-tfra $(PACKAGE)/*.so* $(PACKAGE)/include
 
 include make/*.mk
 

@@ -99,6 +99,11 @@ typedef int32_t recore_status;
 // A message or a descriptor.
 typedef struct recore_bytes recore_bytes;
 
+// The hottest rows of some tables, in a GPU's memory. A read, update or accumulation runs there, as kernels on its
+// call's stream, if its tables are all in the cache, its call is on that GPU, and so are its rows or gradients.
+// Running it does not wait for them. Every other call works as before, and sees the current rows.
+typedef struct recore_cache recore_cache;
+
 // A call being put together: parts of one kind, for tables of one store. recore_call_add_* adds a part,
 // and recore_call_set_*, but for _set_device, changes the last one added. It keeps pointers, not copies, and
 // checks lengths when it runs. It can run any number of times, for as long as its buffers are valid.
@@ -222,6 +227,7 @@ void recore_store_free(struct recore_store *store);
 // Gives a JSON object, to be freed with recore_text_free: "name", "threads", "kernels", "memory",
 // "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
 // "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks".
+// If it has caches, "caches" lists their stats.
 // On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 recore_status recore_store_stats(const struct recore_store *store, char **json);
 
@@ -591,6 +597,39 @@ recore_status recore_set_interrupt(bool (*is_interrupted)(void));
 // recore_call_run queues the outputs' copies on the stream and returns: its later work sees them. After
 // recore_call_start, they are there when the future ends. Buffers in host memory are used as in any call.
 recore_status recore_call_set_device(struct recore_call *call, const char *device, void *stream);
+
+// Gives tables of one store a cache. A table can be in only one. `options` is a JSON object:
+//   "device"     "cuda:N" or "hip:N"
+//   "size"       in bytes, or as text like "4GiB"
+//   "exclusive"  false; on servers, whether no other client uses these tables, so that steps can run on the GPU
+recore_status recore_cache_new(const struct recore_table *const *tables,
+                               size_t table_count,
+                               const char *options,
+                               struct recore_cache **cache);
+
+// Gives a JSON object, to be freed with recore_text_free. It waits for nothing.
+//   "device", "size", "slots", "rows"   the rows that it has room for, and those that it holds
+//   "write_back", "write_through"       the tables that take their steps on the GPU, and the others
+//   "hits", "misses", "hit_rate"        of the keys that were read
+//   "reads", "prefetched_reads", "oversized_reads"   calls; the last did not fit, and ran on the host
+//   "fetched_bytes", "written_bytes"    rows and optimizer state that went to the GPU, and came back
+//   "wait_seconds"                      the time that calls, but for prefetches, spent waiting for rows or the GPU
+//   "plan_seconds", "fetch_seconds", "write_seconds"   the host's work, in whichever call
+recore_status recore_cache_stats(const struct recore_cache *cache,
+                                 char **json);
+
+// Gives the store the rows and pending gradients that only the cache has, and takes the cache away. If that fails,
+// the cache stays. The handle must still be freed, which frees the GPU's memory.
+recore_status recore_cache_close(const struct recore_cache *cache);
+
+// Frees the handle. A cache that is still open is closed, and any failure goes to stderr.
+void recore_cache_free(struct recore_cache *cache);
+
+// Prepares a read that is to come. It uses only the parts' tables, keys, bags and padding, so their outputs may be
+// null. A cache fetches the rows that it lacks, and keeps them for the read that has the same keys, and for that
+// read's gradients. If the keys and offsets of those calls are on the host, they then wait for nothing. Call this
+// from another thread, a batch or two ahead. For tables with no cache, it is recore_table_prefetch.
+recore_status recore_call_prefetch(const struct recore_call *call);
 
 // Makes a copier. `options` is a JSON object, and "{}" gives the defaults:
 //   "device"   "cpu", or "cuda:N" or "hip:N"

@@ -41,14 +41,16 @@ def _configs(settings: Settings) -> list[torchrec.EmbeddingBagConfig]:
     ]
 
 
-def _recore_tables(settings: Settings, store: recore.Store) -> recore.torch.EmbeddingBagCollection:
+def _recore_tables(
+    settings: Settings, store: recore.Store, cache: str | None = None
+) -> recore.torch.EmbeddingBagCollection:
     inits = {
         name: recore.Uniform(-0.05, 0.05, seed=(settings.seed * IDS + n) % 2**64)
         for n, name in enumerate(FEATURES)
     }
     optimizer = recore.RowWiseAdagrad(settings.learning_rate, eps=EPS)
     return recore.torch.EmbeddingBagCollection(
-        _configs(settings), optimizer=optimizer, init=inits, store=store
+        _configs(settings), optimizer=optimizer, init=inits, store=store, cache=cache
     )
 
 
@@ -78,8 +80,9 @@ class Trainer(ABC):
             torch.optim.Adagrad(dense, settings.learning_rate, eps=EPS)
         ]
 
+    @abstractmethod
     def features(self, batch: Samples) -> torchrec.KeyedJaggedTensor:
-        return jagged(batch.ids, self.device)
+        """The ids, as its tables take them."""
 
     @abstractmethod
     def summary(self) -> str:
@@ -111,9 +114,15 @@ class RecoreTrainer(Trainer):
 
     def __init__(self, settings: Settings, store: recore.Store) -> None:
         self.store = store
-        self.tables = _recore_tables(settings, self.store)
+        self.tables = _recore_tables(settings, self.store, settings.cache or None)
+        if settings.cache:  # Its results are then on the GPU, though its ids stay on the host.
+            self.tables.to(device_of(settings))
         super().__init__(self.tables, settings)
+        self._ids_device = torch.device("cpu") if settings.cache else self.device
         self.optimizers.append(recore.torch.Optimizer(self.model))
+
+    def features(self, batch: Samples) -> torchrec.KeyedJaggedTensor:
+        return jagged(batch.ids, self._ids_device)
 
     def summary(self) -> str:
         stats = self.store.stats()
@@ -122,6 +131,10 @@ class RecoreTrainer(Trainer):
             parts.append(f"{stats['disk_bytes'] / 2**20:.1f} MiB on disk")
         if stats["memory"] and (lookups := stats.get("hits", 0) + stats.get("misses", 0)):
             parts.append(f"hit rate {stats['hits'] / lookups:.1%}")
+        for cache in stats.get("caches", []):
+            parts.append(
+                f"{cache['hit_rate']:.1%} found on the GPU, {cache['wait_seconds']:.1f} s of waiting"
+            )
         return ", ".join(parts)
 
 

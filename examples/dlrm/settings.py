@@ -29,6 +29,7 @@ class Settings:
     device: str = _setting(
         "cpu", "cpu, cuda or cuda:N, for the dense layers; recore's tables stay on the host"
     )
+    cache: str = _setting("", "keep the hottest rows on that GPU, in this much of its memory, like 4GiB")
     epochs: int = _setting(1, "passes over the data", least=1)
     batch_size: int = _setting(256, "samples a step, in all ranks together", least=1)
     learning_rate: float = _setting(
@@ -64,6 +65,8 @@ class Settings:
             raise DataError(f"backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
         if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", self.device):
             raise DataError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+        if self.cache and self.device == "cpu":
+            raise DataError("a cache is on a GPU; add --device cuda")
         if self.backend != "recore" and self.embedding_dim % 4:
             raise DataError("TorchRec needs an embedding_dim that is a multiple of 4; try --backend recore")
         if (self.store or self.servers or ranks.SIZE > 1) and self.backend != "recore":

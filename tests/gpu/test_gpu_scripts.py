@@ -18,12 +18,13 @@ IDS = torch.arange(2 * SIZE).remainder(SIZE).view(-1, 4)
 
 
 class Model(nn.Module):
-    def __init__(self, layers, **options):
+    def __init__(self, layers, cache=None, **options):
         super().__init__()
         torch.manual_seed(0)
         self.dense, rows = nn.Linear(WIDTH, 1), torch.randn(2, SIZE, WIDTH)
-        self.bag = layers.EmbeddingBag.from_pretrained(rows[0], freeze=False, **options)
-        self.embedding = layers.Embedding.from_pretrained(rows[1], freeze=False, padding_idx=3)
+        shared = {"freeze": False} if layers is nn else {"freeze": False, "cache": cache}
+        self.bag = layers.EmbeddingBag.from_pretrained(rows[0], **shared, **options)
+        self.embedding = layers.Embedding.from_pretrained(rows[1], padding_idx=3, **shared)
 
     def forward(self, ids):
         return self.dense(self.bag(ids) * self.embedding(ids).sum(1))
@@ -107,10 +108,11 @@ def one_rank():
     dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("cache", [None, "1MiB"])
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_gives_what_it_did(script):
+def test_a_script_gives_what_it_did(script, cache):
     torch.compiler.reset()
-    ours, theirs = (SCRIPTS[script](Model(layers).cuda()) for layers in (recore.torch, nn))
+    ours, theirs = (SCRIPTS[script](Model(layers, cache).cuda()) for layers in (recore.torch, nn))
     tolerance = 3e-2 if script in ("autocast", "bfloat16") else 1e-4
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 

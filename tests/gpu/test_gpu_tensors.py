@@ -1,5 +1,7 @@
 """Results on a GPU equal those on the CPU. PyTorch runs no kernel here, so tests/standin runs these too."""
 
+import copy
+
 import pytest
 import recore
 import recore.torch
@@ -114,3 +116,57 @@ def test_the_last_of_equal_indices_wins_in_a_table_on_the_gpu(
     copier.gather(table, indices, packed, stream=stream).result()
     assert torch.equal(table.cpu(), values) and torch.equal(packed.cpu(), values[indices])
     assert copier.info()["kernel"] == (not torch.version.hip)
+
+
+def cached_twins(kind=recore.torch.EmbeddingBag, **options):
+    options = {"init": recore.Normal(seed=1), **options}
+    return kind(8, **options), kind(8, cache="32KiB", **options).cuda()
+
+
+@pytest.mark.parametrize("kind", [recore.torch.Embedding, recore.torch.EmbeddingBag])
+@pytest.mark.parametrize("ids_on_gpu", [False, True])
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_cache_trains_as_the_host_does(late, stream, kind, ids_on_gpu, looks_ahead):
+    layers = cached_twins(kind, padding_idx=3)
+    optimizer = torch.optim.Adam([layer.weight for layer in layers], 0.1)
+    batches = [(ids, late(ids) if ids_on_gpu else ids) for ids in torch.randint(600, (20, 6, 5))]
+    stream.synchronize()
+    for ids, given in (
+        recore.torch.Prefetcher(batches, {layers[1]: lambda it: it[1]}) if looks_ahead else batches
+    ):
+        want, got = layers[0](ids), layers[1](given)
+        assert got.is_cuda and torch.equal(got.detach().cpu(), want)
+        grad = torch.randn_like(want)
+        want.backward(grad), got.backward(late(grad))
+        optimizer.step(), optimizer.zero_grad()
+    stats = layers[1].cache_stats()
+    assert (
+        stats["reads"] == 20
+        and stats["written_bytes"] > 0
+        and (stats["prefetched_reads"] > 15) == looks_ahead
+    )
+    states = [layer.state_dict() for layer in layers]
+    for layer, state in zip(layers, reversed(states), strict=True):
+        before = recore.torch.read(layer.table, torch.arange(600))
+        layer.load_state_dict(state)
+        assert torch.equal(layer(torch.arange(20)[:, None]).detach().cpu().view(20, 8)[4:], before[4:20])
+        assert torch.equal(recore.torch.read(layer.table, torch.arange(600)), before)
+
+
+def test_ids_that_change_after_their_prefetch_are_planned_again(late, stream):
+    layers, batches = cached_twins(), [torch.arange(6).view(2, 3), late(torch.arange(6).view(2, 3))]
+    stream.synchronize()
+    for ids in recore.torch.Prefetcher(batches, {layers[1]: lambda ids: ids}):
+        ids.copy_(IDS) if ids.is_cuda else ids.numpy().__setitem__(..., IDS.numpy())
+        assert torch.equal(layers[1](ids).detach().cpu(), layers[0](IDS))
+
+
+def test_a_cache_follows_its_layer(late):
+    layer = cached_twins(recore.torch.Embedding, optimizer=recore.SGD(1))[1]
+    optimizer = recore.torch.Optimizer(layer)
+    layer(IDS).backward(late(torch.ones(2, 3, 8))), optimizer.step()
+    rows, copied = layer(IDS).detach().cpu(), copy.deepcopy(layer).cuda()
+    assert copied.cache_stats() is None and torch.equal(copied(IDS).detach().cpu(), rows)
+    assert copied.cache_stats()["size"] == 32 << 10
+    assert torch.equal(layer.cpu()(IDS), rows) and layer.cache_stats() is None
+    assert "caches" not in layer.table.store.stats()

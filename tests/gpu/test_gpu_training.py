@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 
-def trained(device, scaled=False, compiled=False):
+def trained(device, scaled=False, compiled=False, cache=None):
     """The rows after a few clipped steps under a dense layer."""
     torch.manual_seed(0)
-    bag, dense = recore.torch.EmbeddingBag(16, optimizer=recore.SGD(0.1)), nn.Linear(16, 1)
+    bag, dense = recore.torch.EmbeddingBag(16, optimizer=recore.SGD(0.1), cache=cache), nn.Linear(16, 1)
     model = nn.ModuleList([bag, dense]).to(device)
     optimizers = [recore.torch.Optimizer(model), torch.optim.SGD(dense.parameters(), 0.1)]
     scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=scaled)
@@ -33,8 +33,9 @@ def trained(device, scaled=False, compiled=False):
 
 
 @pytest.mark.parametrize("options", [{}, {"scaled": True}, {"compiled": True}], ids=str)
-def test_training_follows_the_cpu(options):
-    torch.testing.assert_close(trained("cuda", **options), trained("cpu"))
+@pytest.mark.parametrize("cache", [None, "1MiB"])
+def test_training_follows_the_cpu(options, cache):
+    torch.testing.assert_close(trained("cuda", cache=cache, **options), trained("cpu"))
 
 
 SCRIPTS = {
@@ -47,12 +48,13 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_stock_script_follows_pytorchs_layer(script):
+@pytest.mark.parametrize("cache", [None, "1MiB"])
+def test_a_stock_script_follows_pytorchs_layer(script, cache):
     results, (make_optimizer, clip) = [], SCRIPTS[script]
-    for layers in (recore.torch, nn):
+    for layers, options in ((recore.torch, {"cache": cache}), (nn, {})):
         torch.manual_seed(0)
         dense, rows = nn.Linear(16, 1), torch.randn(50, 16)
-        model = nn.Sequential(layers.Embedding.from_pretrained(rows, freeze=False), dense).cuda()
+        model = nn.Sequential(layers.Embedding.from_pretrained(rows, freeze=False, **options), dense).cuda()
         optimizer, scaler = make_optimizer(model.parameters()), torch.amp.GradScaler(init_scale=1024)
         for step in range(6):
             optimizer.zero_grad()

@@ -133,7 +133,7 @@ void host_keys_do_not_wait_for_the_stream_and_no_buffer_is_reused_early() {
   standin_hold(stream, false);
   for (size_t at = 0; at < outs.size(); ++at) CHECK(outs[at].seen() == Floats{10.0f * float(at + 1)});
 
-  const Counts before = standin_counts;
+  const StandinCounts before = standin_counts;
   const GpuKeys keys({3});
   Floats on_host(1);
   for (int round = 0; round < 100; ++round) call().read(table, keys, on_host).run();

@@ -2,55 +2,15 @@
 
 import ctypes
 import os
-from ctypes import c_bool, c_int, c_size_t, c_void_p
 
 import numpy as np
 import pytest
 import recore
+from device_memory import OnGpu, counts, standin, stream
 from recore.transfer import Copier
 
 MIB = 1 << 20
 PINNED = -1
-
-standin = ctypes.CDLL("libcuda.so")
-standin.standin_allocate.argtypes, standin.standin_allocate.restype = [c_int, c_size_t], c_void_p
-standin.standin_new_stream.restype = c_void_p
-standin.standin_queue.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p]
-standin.standin_run.argtypes = [c_void_p]
-standin.standin_hold.argtypes = [c_void_p, c_bool]
-
-
-class Counts(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_size_t)
-        for name in ("copies", "bytes", "pinned_bytes", "events", "launches", "overlaps", "failing_copy")
-    )
-
-
-counts = Counts.in_dll(standin, "standin_counts")
-stream = standin.standin_new_stream()
-#: What queued kernels read, which must last until they run.
-sources = []
-
-
-class OnGpu:
-    """Device memory that a kernel on the stream has yet to fill."""
-
-    def __init__(self, values, owner=0):
-        self.like, self.address = values, standin.standin_allocate(owner, values.nbytes)
-        self.__cuda_array_interface__ = {**values.__array_interface__, "data": (self.address, False)}
-        self.fill(values)
-
-    def fill(self, values):
-        sources.append(values.copy())
-        standin.standin_queue(self.address, sources[-1].ctypes.data, values.nbytes, stream)
-
-    def seen(self, on=stream):
-        """What a kernel that is queued now will see."""
-        values = np.empty_like(self.like)
-        standin.standin_queue(values.ctypes.data, self.address, values.nbytes, on)
-        standin.standin_run(on)
-        return values
 
 
 def pinned(values):

@@ -1,6 +1,5 @@
-// The stand-in as libcuda. It has no function that waits for a whole device.
+// The stand-in as libcuda. Only freeing waits for a whole device.
 #include <stdint.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "standin.h"
@@ -70,9 +69,11 @@ int cuMemAlloc_v2(void** start, size_t bytes) {
   IN_CONTEXT((*start = standin_allocate(*standin_current(), bytes)) ? SUCCESS : OUT_OF_MEMORY);
 }
 
-int cuMemFree_v2(void* start) { IN_CONTEXT(SUCCESS); }
+int cuMemFree_v2(void* start) { IN_CONTEXT(standin_free(start), SUCCESS); }
 
 int cuStreamCreate(Stream** stream, unsigned flags) { IN_CONTEXT(*stream = standin_new_stream(), SUCCESS); }
+int cuStreamDestroy_v2(Stream* stream) { IN_CONTEXT(SUCCESS); }
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) { IN_CONTEXT(standin_precede(event, stream), SUCCESS); }
 int cuStreamIsCapturing(Stream* stream, int* is) { IN_CONTEXT(*is = standin_is_capturing(stream), SUCCESS); }
 int cuStreamSynchronize(Stream* stream) { IN_CONTEXT(standin_run(stream), standin_may_wait()); }
 int cuEventCreate(Event** event, unsigned flags) { IN_CONTEXT(*event = standin_new_event(), SUCCESS); }
@@ -88,15 +89,14 @@ int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
 
 int cuModuleLoadData(const char** module, const char* text) { IN_CONTEXT(*module = text, SUCCESS); }
 
-int cuModuleGetFunction(void (**kernel)(const Launch*), const char* module, const char* name) {
-  IN_CONTEXT(*kernel = standin_copy_blocks, strstr(module, name) ? SUCCESS : INVALID_VALUE);
+int cuModuleGetFunction(const Kernel** kernel, const char* module, const char* name) {
+  IN_CONTEXT(standin_find_kernel(kernel, module, name));
 }
 
-int cuLaunchKernel(void (*kernel)(const Launch*), unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                    unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                   Stream* stream, size_t** arguments, void** extra) {
-  IN_CONTEXT(standin_launch((Launch){kernel, blocks, threads, {*arguments[0], *arguments[1]}}, stream),
-             SUCCESS);
+                   Stream* stream, void** arguments, void** extra) {
+  IN_CONTEXT(standin_launch(kernel, blocks, blocks_y, threads, *arguments, stream));
 }
 
 // CUDA_MEMCPY2D is two of these, and then the width and the height.

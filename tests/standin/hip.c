@@ -1,6 +1,7 @@
 // The stand-in as libamdhip64, of the release in STANDIN_HIP or else 6. Release 5 describes memory otherwise.
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "standin.h"
 
@@ -52,11 +53,13 @@ int hipMalloc(void** start, size_t bytes) {
   return remembered((*start = standin_allocate(device, bytes)) ? SUCCESS : OUT_OF_MEMORY);
 }
 
-int hipFree(void* start) { return SUCCESS; }
+int hipFree(void* start) { return standin_free(start), SUCCESS; }
 
 int hipStreamCreateWithFlags(Stream** stream, unsigned flags) {
   return *stream = standin_new_stream(), SUCCESS;
 }
+int hipStreamDestroy(Stream* stream) { return SUCCESS; }
+int hipStreamWaitEvent(Stream* stream, Event* event, unsigned flags) { return standin_precede(event, stream), SUCCESS; }
 int hipStreamIsCapturing(Stream* stream, int* is) { return *is = standin_is_capturing(stream), SUCCESS; }
 int hipEventCreateWithFlags(Event** event, unsigned flags) { return *event = standin_new_event(), SUCCESS; }
 int hipEventDestroy(Event* event) { return standin_free_event(event), SUCCESS; }
@@ -74,6 +77,27 @@ int hipMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_pi
 int hipMemcpyAsync(char* to, const char* from, size_t bytes, int kind, Stream* stream) {
   return hipMemcpy2DAsync(to, bytes, from, bytes, bytes, 1, kind, stream);
 }
+
+int hipModuleLoadData(const char** module, const char* code) { return *module = code, SUCCESS; }
+
+int hipModuleGetFunction(const Kernel** kernel, const char* module, const char* name) {
+  return remembered(standin_find_kernel(kernel, module, name));
+}
+
+int hipModuleLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                          unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                          Stream* stream, void** arguments, void** extra) {
+  return remembered(standin_launch(kernel, blocks, blocks_y, threads, *arguments, stream));
+}
+
+// A program's code is its source.
+int hiprtcCreateProgram(char** program, const char* source) { return *program = strdup(source), SUCCESS; }
+int hiprtcCompileProgram(char* program, int count, const char** options) { return strstr(program, "#include") ? INVALID_VALUE : SUCCESS; }
+int hiprtcGetCodeSize(char* program, size_t* size) { return *size = strlen(program) + 1, SUCCESS; }
+int hiprtcGetCode(char* program, char* code) { return strcpy(code, program), SUCCESS; }
+int hiprtcGetProgramLogSize(char* program, size_t* size) { return *size = 0, SUCCESS; }
+int hiprtcGetProgramLog(char* program, char* log) { return SUCCESS; }
+int hiprtcDestroyProgram(char** program) { return free(*program), SUCCESS; }
 
 // Of the runtime below HIP. Its file is the whole allocation.
 int hsa_amd_portable_export_dmabuf(const char* address, size_t bytes, int* file, uint64_t* offset) {

@@ -2,43 +2,60 @@
 #include "standin.h"
 
 #include <pthread.h>
+#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 enum { OWNERS = 3, MAX_ALLOCATIONS = 4096, GRAIN = 512, RELAXED = 2, CAPTURE_UNSUPPORTED = 900 };
-static const size_t ARENA = (size_t)1 << 30;
+static const size_t ARENA = (size_t)16 << 30;
+
+#ifdef __SANITIZE_ADDRESS__
+static const size_t GAP = 4096;
+#else
+static const size_t GAP = 0;
+#endif
 
 typedef struct {
-  char *start, *content;
+  char* start;
   size_t bytes;
   int owner;
   bool is_managed;
 } Allocation;
-
-typedef struct {
-  char* to;
-  const char* from;
-  size_t bytes;
-  Launch launch;  // In its place, if that has a kernel.
-} Copy;
-
-struct Stream {
-  Copy* copies;
-  size_t queued, done, room;
-  bool held, capturing;
-};
 
 struct Event {
   Stream* stream;
   size_t place;
 };
 
-Counts standin_counts;
+// A launch if it has a kernel, a wait if it has an event, and otherwise a copy.
+typedef struct {
+  char* to;
+  const char* from;
+  size_t bytes;
+  Event event;
+  const Kernel* kernel;
+  unsigned blocks, rows, threads;
+  void* argument;
+} Work;
+
+struct Stream {
+  Work* work;
+  size_t queued, done, room;
+  bool held, capturing;
+  Stream* next;
+};
+
+StandinCounts standin_counts;
 static Allocation allocations[MAX_ALLOCATIONS];
 static size_t allocation_count;
+static char* arenas[OWNERS];
+static size_t used[OWNERS];
+// The first of them all.
 static Stream default_stream;
+static _Thread_local size_t waits;
+static unsigned random_state;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static pthread_cond_t let_go = PTHREAD_COND_INITIALIZER;
 
@@ -52,17 +69,32 @@ int* standin_current(void) {
   return &current;
 }
 
+size_t standin_waits(void) { return waits; }
+void standin_seed(unsigned seed) { random_state = seed; }
+unsigned standin_random(void) { return rand_r(&random_state); }
+
+// Device memory can be touched only between two calls of this.
+static void expose_device(bool is_exposed) {
+  static int depth;
+  if (is_exposed ? depth++ : --depth) return;
+  for (int at = 1; at < OWNERS; ++at) mprotect(arenas[at], used[at], is_exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
 void* standin_allocate(int owner, size_t bytes) {
   LOCKED;
-  static char* arenas[OWNERS];
-  static size_t used[OWNERS];
   const int at = owner - PINNED, access = owner == PINNED ? PROT_READ | PROT_WRITE : PROT_NONE;
   if (!arenas[at]) arenas[at] = mmap(NULL, ARENA, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const size_t limit = owner == PINNED ? 0 : standin_counts.device_limit;
   if (bytes > ARENA - used[at] || allocation_count == MAX_ALLOCATIONS) return NULL;
-  char *start = arenas[at] + used[at], *content = owner == PINNED ? start : malloc(bytes);
-  used[at] += (bytes + GRAIN - 1) / GRAIN * GRAIN;
-  if (owner == PINNED) standin_counts.pinned_bytes += bytes;
-  allocations[allocation_count++] = (Allocation){start, memset(content, 0xEE, bytes), bytes, owner, false};
+  if (limit && standin_counts.device_bytes + bytes > limit) return NULL;
+  char* start = arenas[at] + used[at];
+  const size_t padded = (bytes + GRAIN - 1) / GRAIN * GRAIN + GAP;
+  used[at] += padded;
+  *(owner == PINNED ? &standin_counts.pinned_bytes : &standin_counts.device_bytes) += bytes;
+  allocations[allocation_count++] = (Allocation){start, bytes, owner, false};
+  ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+  expose_device(true), memset(start, 0xEE, bytes), expose_device(false);
+  ASAN_POISON_MEMORY_REGION(start + bytes, padded - bytes);
   return start;
 }
 
@@ -73,8 +105,8 @@ void* standin_allocate_managed(size_t bytes) {
   return start;
 }
 
-static const Allocation* find(const char* address) {
-  for (const Allocation* it = allocations; it < allocations + allocation_count; ++it)
+static Allocation* find(const char* address) {
+  for (Allocation* it = allocations; it < allocations + allocation_count; ++it)
     if (it->start <= address && address < it->start + it->bytes) return it;
   return NULL;
 }
@@ -92,23 +124,63 @@ bool standin_is_managed(const void* address) {
   return find(address) && find(address)->is_managed;
 }
 
-static char* content(const char* address) {
-  const Allocation* found = find(address);
-  return found ? found->content + (address - found->start) : (char*)address;
-}
-
 static Stream* named(Stream* stream) { return stream ? stream : &default_stream; }
 
-Stream* standin_new_stream(void) { return calloc(1, sizeof(Stream)); }
-
-void standin_queue(void* to, const void* from, size_t bytes, Stream* stream) {
+Stream* standin_new_stream(void) {
   LOCKED;
+  Stream* stream = calloc(1, sizeof(Stream));
+  stream->next = default_stream.next;
+  return default_stream.next = stream;
+}
+
+static void queue(Work work, Stream* stream) {
   stream = named(stream);
   if (stream->queued == stream->room) {
     stream->room = 2 * stream->room + 64;
-    stream->copies = realloc(stream->copies, stream->room * sizeof(Copy));
+    stream->work = realloc(stream->work, stream->room * sizeof(Work));
   }
-  stream->copies[stream->queued++] = (Copy){content(to), content(from), bytes};
+  stream->work[stream->queued++] = work;
+}
+
+// Runs the stream up to the event. Another thread may run some of it while this one waits for a held stream.
+static void reach(Event event) {
+  for (Stream* stream = event.stream; !standin_is_reached(&event);) {
+    Work work = stream->work[stream->done];
+    if (stream->held) {
+      pthread_cond_wait(&let_go, &mutex);
+    } else if (!standin_is_reached(&work.event)) {
+      reach(work.event);
+    } else {
+      expose_device(true);
+      for (; stream->done < event.place; ++stream->done) {
+        work = stream->work[stream->done];
+        if (!standin_is_reached(&work.event)) break;
+        if (work.kernel) standin_run_kernel(work.kernel, work.blocks, work.rows, work.threads, work.argument);
+        if (work.bytes) memcpy(work.to, work.from, work.bytes);
+        free(work.argument);
+      }
+      expose_device(false);
+    }
+  }
+}
+
+void standin_free(void* start) {
+  LOCKED;
+  for (Stream* it = &default_stream; it; it = it->next) waits += it->done < it->queued, reach((Event){it, it->queued});
+  Allocation* found = find(start);
+  ASAN_POISON_MEMORY_REGION(start, found->bytes);
+  standin_counts.device_bytes -= found->bytes;
+  const int owner = found->owner;
+  *found = allocations[--allocation_count];
+  // Protecting a GPU's memory takes the longer the more of it has been used, so an empty one starts again.
+  for (size_t at = 0; at < allocation_count; ++at)
+    if (allocations[at].owner == owner) return;
+  used[owner - PINNED] = 0;
+}
+
+void standin_queue(void* to, const void* from, size_t bytes, Stream* stream) {
+  LOCKED;
+  queue((Work){to, from, bytes}, stream);
 }
 
 // A real driver refuses a range that leaves its allocation. It takes pageable memory, but then blocks.
@@ -127,16 +199,20 @@ int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t p
   return SUCCESS;
 }
 
-void standin_launch(Launch launch, Stream* stream) {
+int standin_launch(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads, const void* argument,
+                   Stream* stream) {
   LOCKED;
+  if (!blocks || !rows || rows > 65535 || kernel->argument_bytes > 4096) return INVALID_VALUE;
   ++standin_counts.launches;
-  standin_queue(NULL, NULL, 0, stream);
-  named(stream)->copies[named(stream)->queued - 1].launch = launch;
-}
-
-size_t standin_content(size_t address, size_t bytes) {
-  if (!is_reachable((char*)address, bytes)) abort();
-  return (size_t)content((char*)address);
+  void* copy = memcpy(malloc(kernel->argument_bytes), argument, kernel->argument_bytes);
+  queue((Work){.kernel = kernel, blocks, rows, threads, copy}, stream);
+  if (standin_random() % 100 < standin_counts.eagerness) {
+    size_t busy = 0;
+    for (Stream* it = &default_stream; it; it = it->next)
+      if (it->done < it->queued && standin_random() % ++busy == 0) stream = it;
+    reach((Event){stream, stream->queued});
+  }
+  return SUCCESS;
 }
 
 int standin_export(int* file, const char* start, size_t bytes) {
@@ -184,6 +260,11 @@ void standin_record(Event* event, Stream* stream) {
   *event = (Event){named(stream), named(stream)->queued};
 }
 
+void standin_precede(Event* event, Stream* stream) {
+  LOCKED;
+  if (!standin_counts.ignores_waits && !standin_is_reached(event)) queue((Work){.event = *event}, stream);
+}
+
 bool standin_is_reached(Event* event) {
   LOCKED;
   return !event->stream || event->stream->done >= event->place;
@@ -191,14 +272,11 @@ bool standin_is_reached(Event* event) {
 
 void standin_wait(Event* event) {
   LOCKED;
-  Stream* stream = event->stream;
-  while (!standin_is_reached(event) && stream->held) pthread_cond_wait(&let_go, &mutex);
   if (standin_is_reached(event)) return;
-  standin_counts.overlaps += stream->queued > event->place;
-  for (; stream->done < event->place; ++stream->done) {
-    const Copy copy = stream->copies[stream->done];
-    copy.launch.kernel ? copy.launch.kernel(&copy.launch) : (void)memcpy(copy.to, copy.from, copy.bytes);
-  }
+  ++waits;
+  while (!standin_is_reached(event) && event->stream->held) pthread_cond_wait(&let_go, &mutex);
+  standin_counts.overlaps += !standin_is_reached(event) && event->stream->queued > event->place;
+  reach(*event);
 }
 
 void standin_run(Stream* stream) {

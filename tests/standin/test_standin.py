@@ -12,6 +12,23 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PACKAGE = Path(recore.__file__).parent
 VENDORS = {"cuda": ("cuda", ""), "hip5": ("hip", "5"), "hip6": ("hip", "6")}
+KERNELS = ["librecore/copy/src/gpu", "librecore/cache/src/kernels"]
+
+HIPRTC = """
+import ctypes.util, pathlib, sys
+from compile_kernels import compile_with, source_of
+library = ctypes.CDLL(ctypes.util.find_library("hiprtc") or ctypes.util.find_library("amdhip64"))
+options = ["--gpu-architecture=" + sys.argv[2], "-ffp-contract=off", "-std=c++17"]
+code = compile_with(library, "hiprtc", source_of(pathlib.Path(sys.argv[1])), options, "Code")
+assert b"update_rows" in code and sys.argv[2].encode() in code
+"""
+
+OVERRUN = """
+from device_memory import standin
+start = standin.standin_allocate(0, 16)
+standin.standin_queue(start + 16, start, 4, None)
+standin.standin_run(None)
+"""
 
 OPEN = """
 import recore.transfer
@@ -34,10 +51,19 @@ def pytest_on(*arguments, **environment):
     run(sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", *arguments, **environment)
 
 
-def build_library(directory, *sources):
+def build_library(directory, *sources, flags=()):
     """One library under the first name that recore tries for each vendor."""
-    flags = ["-O1", "-Wall", "-Werror", "-fno-exceptions", "-shared", "-fPIC", "-pthread"]
-    run("cc", *flags, *(HERE / source for source in sources), "-o", directory / "libcuda.so")
+    flags = [
+        "-O1",
+        "-Wall",
+        "-Werror",
+        "-Wno-unknown-pragmas",
+        "-fno-exceptions",
+        "-ffp-contract=off",
+        *flags,
+    ]
+    paths = (HERE / source for source in sources)
+    run("cc", *flags, "-shared", "-fPIC", "-pthread", *paths, "-lm", "-o", directory / "libcuda.so")
     for name in ("libcuda.so.1", "libamdhip64.so"):
         (directory / name).symlink_to("libcuda.so")
     return str(directory)
@@ -77,6 +103,21 @@ def test_copiers(standin, device, chosen):
     )
 
 
+def test_caches(standin):
+    pytest_on(HERE / "cache_cases.py", LD_LIBRARY_PATH=standin)
+
+
+def test_the_caches_histories_as_hip_under_address_sanitizer(tmp_path):
+    flags = ["-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
+    directory = build_library(tmp_path, "standin.c", "cuda.c", "kernels.cpp", "hip.c", flags=flags)
+    runtime = run("cc", "-print-file-name=libasan.so").strip()
+    sanitized = {"LD_LIBRARY_PATH": directory, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    options = {"STANDIN_DEVICE": "hip:1", "RECORE_HISTORIES": "1000..1012"}
+    pytest_on(HERE / "cache_cases.py", "-k", "history or thousands", **sanitized, **options)
+    with pytest.raises(AssertionError, match="AddressSanitizer: use-after-poison"):
+        run(sys.executable, "-c", OVERRUN, PYTHONPATH=str(HERE), **sanitized)
+
+
 def test_pytorchs_cuda_tensors(tmp_path):
     """Runs the hardware tests and benchmarks that need no kernel."""
     directory = build_library(tmp_path, "standin.c", "cuda.c", "kernels.cpp", "cudart.c")
@@ -90,13 +131,19 @@ def test_a_driver_with_no_gpu_is_named(standin, vendor):
     assert said.startswith(f"{vendor.upper()} found no GPU")
 
 
-def test_the_committed_ptx_is_current():
-    compiled = run(sys.executable, ROOT / "scripts/compile_kernels.py")
-    assert compiled == (ROOT / "librecore/copy/src/gpu/kernels.ptx").read_text(), "run `make kernels`"
+@pytest.mark.parametrize("folder", KERNELS)
+def test_the_committed_ptx_is_current(folder):
+    compiled = run(sys.executable, ROOT / "scripts/compile_kernels.py", ROOT / folder / "kernels.cu")
+    assert compiled == (ROOT / folder / "kernels.ptx").read_text(), "run `make kernels`"
+
+
+@pytest.mark.parametrize("gpu", ["gfx90a", "gfx1030"], ids=["64 lanes", "32 lanes"])
+def test_the_real_hiprtc_compiles_the_caches_kernels(gpu):
+    run(sys.executable, "-c", HIPRTC, ROOT / KERNELS[1] / "kernels.cu", gpu, PYTHONPATH=str(ROOT / "scripts"))
 
 
 def test_a_missing_function_is_named(tmp_path):
-    empty = build_library(tmp_path, "standin.c")
+    empty = build_library(tmp_path, "standin.c", "kernels.cpp")
     assert "lacks cuInit" in run(sys.executable, "-c", OPEN.format("cuda:0"), LD_LIBRARY_PATH=empty)
     assert "lacks hipEvent" in run(sys.executable, "-c", OPEN.format("hip:0"), LD_LIBRARY_PATH=empty)
 

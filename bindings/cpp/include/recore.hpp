@@ -367,6 +367,9 @@ class Call {
 
   void run() const { detail::check(recore_call_run(handle_.get())); }
 
+  // Prepares these reads, which are to come. Their outputs may be empty.
+  void prefetch() const { detail::check(recore_call_prefetch(handle_.get())); }
+
   // Copies the inputs. The outputs must stay in place, untouched, until the future has ended.
   Future start() const { return Future(detail::get<recore_future*>(recore_call_start, handle_.get())); }
 

@@ -142,6 +142,7 @@ class Store:
         With a path, also `path`, `read_only`, `checkpoint` (the id that it was last equal to), `changed`,
         `disk_bytes`, `written_bytes`, `hits`, `misses` and `fallbacks`. On servers, the
         counts are totals, and `shards` has each one's own, with its `address` and `transport`.
+        If it has caches on a GPU, `caches` lists their stats.
         """
         return dict(json.loads(self._native.stats()))
 

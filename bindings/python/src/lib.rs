@@ -58,6 +58,7 @@ macro_rules! handle {
     };
 }
 
+mod cache;
 mod call;
 mod convert;
 mod copy;
@@ -90,6 +91,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<table::Table>()?;
     module.add_class::<table::Tables>()?;
     module.add_class::<table::Scan>()?;
+    module.add_class::<cache::Cache>()?;
     module.add_class::<copy::Copier>()?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<endpoint::Region>()?;

@@ -4,6 +4,7 @@ use std::ffi::CString;
 
 use pyo3::prelude::*;
 
+use crate::cache::Cache;
 use crate::convert::Access::{Read, Write};
 use crate::convert::{Array, packed};
 use crate::sys;
@@ -61,7 +62,7 @@ impl Scan {
     }
 }
 
-/// Several tables, for the calls on pending gradients.
+/// Several tables, for the calls that take a list of them.
 #[pyclass(frozen, module = "recore._native")]
 pub struct Tables {
     handles: Vec<*const sys::recore_table>,
@@ -78,6 +79,11 @@ impl Tables {
     #[new]
     fn new(tables: Vec<Py<Table>>) -> Self {
         Self { handles: tables.iter().map(|table| table.get().0.cast_const()).collect(), _owners: tables }
+    }
+
+    fn new_cache(&self, py: Python, options: CString) -> PyResult<Cache> {
+        call!(py, fetch recore_cache_new(self.handles.as_ptr(), self.handles.len(), options.as_ptr()))
+            .map(Cache)
     }
 
     fn step(&self, py: Python) -> PyResult<()> {

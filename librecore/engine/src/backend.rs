@@ -31,6 +31,9 @@ pub trait Backend: Send + Sync {
     fn prefetch(&self, table: &Arc<TableHandle>, keys: &[u64]) -> Result<()>;
     /// Appends some thousands of keys at most, and returns the cursor after them unless it is the end.
     fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>>;
+    /// What has changed in each table since its positions, which are the `end` of an earlier answer.
+    fn changes(&self, tables: &[(&TableHandle, &[ChangePosition])], lists_keys: bool)
+    -> Result<Vec<Changes>>;
 
     /// Fails if the store may only be read.
     fn check_writable(&self) -> Result<()>;
@@ -94,6 +97,8 @@ pub trait Shards {
     fn poll_stats(&self) -> Vec<JsonObject>;
     /// Whether it takes its steps together with other ranks.
     fn is_rank(&self) -> bool;
+    /// What its gradients are multiplied by.
+    fn gradient_scale(&self) -> f32;
     /// As `pending_norm`, of what the shards would get from all ranks.
     fn gradient_norm(&self, tables: &[Arc<TableHandle>], order: f64) -> Result<f64>;
     /// Fails if a call that has returned is unfinished.
@@ -115,6 +120,37 @@ pub struct TableWriter {
     pub time: u64,
     /// Whether it has a connection to the shard now.
     pub is_connected: bool,
+}
+
+/// A point in the changes to one shard of a table.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChangePosition {
+    /// Random, and new whenever any row may have changed.
+    pub(crate) epoch: u64,
+    /// The keys that writes, steps and deletions have named in that epoch, repeats included.
+    pub(crate) keys: u64,
+}
+
+/// What has changed in a table since some positions.
+#[derive(Serialize, Deserialize)]
+pub struct Changes {
+    /// One for each shard.
+    pub end: Vec<ChangePosition>,
+    /// How many keys were named. `None` if any row may have changed.
+    pub count: Option<u64>,
+    /// Those keys, unless they are too many, or too long ago.
+    pub keys: Option<Vec<u64>>,
+}
+
+impl Changes {
+    /// With those of another shard.
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            end: [self.end, other.end].concat(),
+            count: self.count.zip(other.count).map(|(own, more)| own.saturating_add(more)),
+            keys: self.keys.zip(other.keys).map(|(own, more)| [own, more].concat()),
+        }
+    }
 }
 
 /// Where a scan goes on from. The default is the beginning.

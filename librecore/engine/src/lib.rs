@@ -33,14 +33,16 @@ mod db;
 #[path = "../tests/interleavings/mod.rs"]
 mod interleavings;
 
-pub use backend::{Backend, Checkpoints, Cursor, JsonObject, Shards, TableWriter};
+pub use backend::{Backend, ChangePosition, Changes, Checkpoints, Cursor, JsonObject, Shards, TableWriter};
 pub use batch::{
     Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
     Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_mask,
-    check_norm_order, count_keys, discard_pending, pending_norm, read_pending, scale_pending, terms_of,
-    use_pending,
+    check_norm_order, checked_stride, count_keys, discard_pending, pending_norm, read_pending, scale_pending,
+    terms_of, use_pending,
 };
 pub use db::{Directory, DirectoryOptions, DirectoryStats, Engine, Options, parse_bytes};
+pub use ops::flat_rule;
+pub use optim::FlatRule;
 pub use scan::Scan;
 pub use schema::{
     Adagrad, Adam, Description, DropCounts, Evict, Ftrl, Inherits, Init, MAX_WIDTH, NonFinite, Offer,
@@ -53,6 +55,6 @@ pub use storage::{
     ShardEntry, StoreBuilder, check_not_of_shards,
 };
 pub use util::{
-    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, try_filled,
+    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, prefetch_near, try_filled,
     try_with_capacity,
 };

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status};
+use recore_engine::Backend;
 use recore_engine::{Options, Settings};
 use recore_recstore::{Client, DEFAULT_OPTIMIZER, finish_reports};
 
@@ -40,7 +41,10 @@ fn shared() -> Result<Shared> {
         return Ok(shared.clone());
     }
     init()?;
-    let default = || open::find(DEFAULT, &FRONT_END).and_then(|it| it.enter().map(|_| it.backend().clone()));
+    let default = || {
+        open::find(DEFAULT, &FRONT_END)
+            .and_then(|it| it.enter().map(|_| it.backend().clone() as Arc<dyn Backend>))
+    };
     let client = Arc::new(Client::for_operators(default, workers(Options::default().threads())?)?);
     Ok(shared.insert((Store::new(FRONT_END.store_name.into(), client.clone(), None)?, client)).clone())
 }

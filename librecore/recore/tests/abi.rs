@@ -37,6 +37,7 @@ fn generated_header() -> &'static str {
             "checkpoint.rs",
             "server.rs",
             "device.rs",
+            "cache.rs",
             "copy.rs",
             "endpoint.rs",
             "connection.rs",

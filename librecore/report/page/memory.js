@@ -63,10 +63,15 @@ function tableChart(run) {
 }
 
 function hitChart(run) {
-  const { times, hits, misses } = run.memory;
-  const data = times.flatMap((time, at) =>
-    hits[at] + misses[at] ? [[time, hits[at] / (hits[at] + misses[at])]] : [],
-  );
-  const series = [{ name: "found in memory", data, color: PALETTE[2], areaStyle: { opacity: 0.15 } }];
-  return data.length ? overTime(series, valueAxis(1, showShare)) : null;
+  const rate = (name, { hits, misses }, color) => {
+    const data = run.memory.times.flatMap((time, at) =>
+      hits[at] + misses[at] ? [[time, hits[at] / (hits[at] + misses[at])]] : [],
+    );
+    return { name, data, color, areaStyle: { opacity: 0.15 } };
+  };
+  const series = [
+    rate("found in memory", run.memory, PALETTE[2]),
+    rate("found on a GPU", run.memory.gpu_cache, PALETTE[3]),
+  ].filter((it) => it.data.length);
+  return series.length ? overTime(series, valueAxis(1, showShare)) : null;
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use ustr::Ustr;
 
 use crate::stats::{Period, group_by};
-use crate::trace::{Memory, Trace};
+use crate::trace::{GpuCache, Memory, Trace};
 
 const MAX_POINTS: usize = 100;
 /// The least microseconds between points: a little more than between the writer's samples.
@@ -26,6 +26,7 @@ pub struct MemoryHistory {
     /// Since the point before.
     pub hits: Vec<f32>,
     pub misses: Vec<f32>,
+    pub gpu_cache: GpuCache<Vec<f32>>,
 }
 
 #[derive(Serialize)]
@@ -50,6 +51,13 @@ impl MemoryHistory {
             resident: zeros(),
             hits: zeros(),
             misses: zeros(),
+            gpu_cache: GpuCache {
+                hits: zeros(),
+                misses: zeros(),
+                fetched_bytes: zeros(),
+                written_bytes: zeros(),
+                wait: zeros(),
+            },
         };
         // A shard's server and its clients all report it, and it must count once. Any other store is its
         // process's own, whatever its name.
@@ -66,6 +74,12 @@ impl MemoryHistory {
             }
             grid.add_growth(&samples, |sample| sample.hits, &mut history.hits);
             grid.add_growth(&samples, |sample| sample.misses, &mut history.misses);
+            let GpuCache { hits, misses, fetched_bytes, written_bytes, wait } = &mut history.gpu_cache;
+            for (at, growth) in [hits, misses, fetched_bytes, written_bytes, wait].into_iter().enumerate() {
+                let counters =
+                    |it: GpuCache<u64>| [it.hits, it.misses, it.fetched_bytes, it.written_bytes, it.wait];
+                grid.add_growth(&samples, |sample| sample.gpu_cache.map(|it| counters(it)[at]), growth);
+            }
         }
         for samples in group_by(&trace.usage, |sample| sample.process) {
             for (point, sample) in grid.highest(&samples, |it| (it.time, it.resident as f64)) {

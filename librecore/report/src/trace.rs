@@ -6,7 +6,7 @@ use std::io::{BufRead, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use ustr::Ustr;
 
 use crate::gzip::decompressed;
@@ -104,6 +104,17 @@ pub struct Memory {
     pub hits: Option<u64>,
     pub misses: Option<u64>,
     pub tables: BTreeMap<Ustr, TableMemory>,
+    pub gpu_cache: Option<GpuCache<u64>>,
+}
+
+/// The counters of a store's caches. `wait` is in microseconds.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct GpuCache<T> {
+    pub hits: T,
+    pub misses: T,
+    pub fetched_bytes: T,
+    pub written_bytes: T,
+    pub wait: T,
 }
 
 impl Memory {

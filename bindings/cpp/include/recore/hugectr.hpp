@@ -132,6 +132,7 @@ void emb_update_hugectr(const recore::Table& table, const Keys& keys, const Grad
   const auto rows = detail::elements(grads);
   if (detail::await_unless_on_host(ids, rows)) return table.update(ids, rows);
   recore::Call().device("cuda").update(table, ids, rows).run();
+  detail::wait_for_default_stream();  // A cache only queues its kernels.
 }
 
 // These two use the table that recore_recstore_table gives.

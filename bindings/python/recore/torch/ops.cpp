@@ -90,8 +90,11 @@ Ints widened(const Tensor& offsets) {
   return copy(data<int64_t>(offsets, ScalarType::Long, 1, "offsets"));
 }
 
-Tensor new_floats(const Tensor& like, const Ints& shape) {
-  Tensor floats = torch::stable::new_empty(like, shape, ScalarType::Float);
+// On that GPU, or with -1, on the device of `like`.
+Tensor new_floats(const Tensor& like, const Ints& shape, int64_t gpu = -1) {
+  Tensor floats = gpu < 0 ? torch::stable::new_empty(like, shape, ScalarType::Float)
+                          : torch::stable::empty(shape, ScalarType::Float, std::nullopt,
+                                                 torch::stable::Device(DeviceType::CUDA, gpu));
   if (floats.is_cpu()) recore::detail::prefer_huge_pages(floats.data_ptr(), floats.numel() * sizeof(float));
   return floats;
 }
@@ -211,13 +214,14 @@ class Bags {
 
   size_t parts() const { return features_.size(); }
 
+  // A prefetch has no matrix.
   template <typename Add>
-  void add(Add add_part, size_t part, const Tensor& matrix) {
+  void add(Add add_part, size_t part, const std::optional<Tensor>& matrix) {
     const int64_t* offsets = offsets_of(part);
     Ints& rebased = rebased_.emplace_back(offsets, offsets + samples + 1);
     for (int64_t& offset : rebased) offset -= offsets[0];
-    float* rows = rows_of(call_.use(matrix), samples, width_);
-    const size_t len = samples ? (samples - 1) * width_ + call_.width(part) : 0;
+    float* rows = matrix ? rows_of(call_.use(*matrix), samples, width_) : nullptr;
+    const size_t len = matrix && samples ? (samples - 1) * width_ + call_.width(part) : 0;
     call_.add(add_part, part, keys_ + offsets[0], rebased.back(), len ? rows + columns_[part] : nullptr, len);
     check(recore_call_set_bags(call_.get(), rebased.data(), rebased.size(), poolings_.at(part)));
     check(recore_call_set_stride(call_.get(), width_));
@@ -269,17 +273,24 @@ class Bags {
 auto gradient_adder(bool step) { return step ? recore_call_add_update : recore_call_add_accumulate; }
 
 std::vector<Tensor> read_rows(std::string store, Names tables, Ints widths, Padding padding,
-                              std::vector<Tensor> keys, bool missing_zeros) {
+                              std::vector<Tensor> keys, bool missing_zeros, int64_t gpu) {
   Call call(store, tables, padding, missing_zeros);
   std::vector<Tensor> out;
   for (size_t part = 0; part < tables.size(); ++part) {
     const int64_t count = call.use(keys.at(part)).numel();
-    const Tensor& rows = out.emplace_back(new_floats(keys[part], {count, widths.at(part)}));
+    const Tensor& rows = call.use(out.emplace_back(new_floats(keys[part], {count, widths.at(part)}, gpu)));
     call.add(recore_call_add_read, part, keys_of(keys[part]), count, rows_of(rows, count, call.width(part)),
              rows.numel());
   }
   call.run();
   return out;
+}
+
+void read_prefetch(std::string store, Names tables, Padding padding, std::vector<Tensor> keys) {
+  Call call(store, tables, padding);
+  for (size_t part = 0; part < tables.size(); ++part)
+    call.add(recore_call_add_read, part, keys_of(call.use(keys.at(part))), keys[part].numel(), nullptr, 0);
+  check(recore_call_prefetch(call.get()));
 }
 
 bool read_backward(std::string store, Names tables, Padding padding, std::vector<Tensor> keys,
@@ -299,13 +310,21 @@ void update(std::string store, std::string table, Tensor keys, Tensor grads) {
 
 Tensor pool(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
             int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights,
-            bool missing_zeros) {
+            bool missing_zeros, int64_t gpu) {
   Call call(store, tables, padding, missing_zeros);
   Bags bags(call, features, poolings, keys, offsets, weights, feature_count, width);
-  Tensor out = new_floats(keys, {bags.samples, width});
+  Tensor out = new_floats(keys, {bags.samples, width}, gpu);
   for (size_t part = 0; part < bags.parts(); ++part) bags.add(recore_call_add_read, part, out);
   call.run();
   return out;
+}
+
+void pool_prefetch(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
+                   int64_t width, Padding padding, Tensor keys, Tensor offsets) {
+  Call call(store, tables, padding);
+  Bags bags(call, features, poolings, keys, offsets, {}, feature_count, width);
+  for (size_t part = 0; part < bags.parts(); ++part) bags.add(recore_call_add_read, part, std::nullopt);
+  check(recore_call_prefetch(call.get()));
 }
 
 bool pool_backward(std::string store, Names tables, Ints features, Ints poolings, int64_t feature_count,
@@ -337,23 +356,28 @@ Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints po
   "Tensor keys, Tensor offsets"
 
 #define MISSING ", bool missing_zeros=False"
+#define GPU ", int gpu=-1"
 
 STABLE_TORCH_LIBRARY(recore, m) {
-  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys" MISSING ") -> Tensor[]");
+  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys" MISSING GPU ") -> Tensor[]");
+  m.def("read_prefetch(str store, str[] tables, int? padding, Tensor[] keys) -> ()");
   m.def(
       "read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool "
       "step) -> bool");
   m.def("update(str store, str table, Tensor keys, Tensor grads) -> ()");
-  m.def("pool(" BAGS ", Tensor? weights" MISSING ") -> Tensor");
+  m.def("pool(" BAGS ", Tensor? weights" MISSING GPU ") -> Tensor");
+  m.def("pool_prefetch(" BAGS ") -> ()");
   m.def("pool_backward(" BAGS ", Tensor? weights, Tensor grad, int[] parts, bool step) -> bool");
   m.def("pool_weight_grads(" BAGS ", Tensor grad" MISSING ") -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(recore, CompositeExplicitAutograd, m) {
   m.impl("read", TORCH_BOX(&read_rows));
+  m.impl("read_prefetch", TORCH_BOX(&read_prefetch));
   m.impl("read_backward", TORCH_BOX(&read_backward));
   m.impl("update", TORCH_BOX(&update));
   m.impl("pool", TORCH_BOX(&pool));
+  m.impl("pool_prefetch", TORCH_BOX(&pool_prefetch));
   m.impl("pool_backward", TORCH_BOX(&pool_backward));
   m.impl("pool_weight_grads", TORCH_BOX(&pool_weight_grads));
 }

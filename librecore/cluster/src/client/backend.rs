@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use recore_common::{Result, bail};
 use recore_engine::{
-    Applied, Backend, Catalog, Checkpoint, Checkpoints, Cursor, Description, Disk, Exec, JsonObject, Label,
-    Lookup, Mutation, Shards, TableHandle, TableMap, TableStats, TableWriter, check_mask,
+    Applied, Backend, Catalog, ChangePosition, Changes, Checkpoint, Checkpoints, Cursor, Description, Disk,
+    Exec, JsonObject, Label, Lookup, Mutation, Shards, TableHandle, TableMap, TableStats, TableWriter,
+    check_mask,
 };
 
 use super::Client;
 use super::control::{ClusterLock, checkpoints, stats};
-use crate::wire::{ControlRequest, Ddl, KeyPage, Kind, ShardStatus};
+use crate::wire::{ControlRequest, Ddl, KeyPage, Kind, ShardStatus, malformed};
 
 impl Backend for Client {
     fn tables(&self) -> &TableMap {
@@ -60,6 +61,19 @@ impl Backend for Client {
         keys.extend(page.keys);
         let next_shard = self.cluster.shards().nth(from.shard + 1).map(Cursor::of_shard);
         Ok(page.next.filter(|next| next.shard == from.shard).or(next_shard))
+    }
+
+    fn changes(&self, asked: &[(&TableHandle, &[ChangePosition])], lists_keys: bool) -> Result<Vec<Changes>> {
+        asked.iter().try_for_each(|(table, _)| table.check_alive())?;
+        let tables = asked.iter().map(|(table, from)| (table.name().into(), from.to_vec())).collect();
+        let request = ControlRequest::Changes { tables, lists_keys };
+        let shards: Vec<Vec<Changes>> = self.call(|| self.cluster.request_all(&request))?;
+        let merge = |all: Vec<Changes>, more| all.into_iter().zip(more).map(|(a, b)| a.merge(b)).collect();
+        shards
+            .into_iter()
+            .reduce(merge)
+            .filter(|all| all.len() == asked.len())
+            .ok_or_else(|| malformed("length"))
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -134,6 +148,10 @@ impl Shards for Client {
 
     fn is_rank(&self) -> bool {
         self.cluster.rank().is_some()
+    }
+
+    fn gradient_scale(&self) -> f32 {
+        self.data.gradient_scale()
     }
 
     fn gradient_norm(&self, tables: &[Arc<TableHandle>], order: f64) -> Result<f64> {

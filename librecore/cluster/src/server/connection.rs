@@ -280,6 +280,7 @@ impl<'a> Connection<'a> {
             }
             Writers { table } => json(shard.writers.of(&table, shard.index())),
             List { table, from } => json(list_keys(shard, &table, from)?),
+            Changes { tables, lists_keys } => json(shard.changes(&tables, lists_keys)?),
             SetRates { rates } => json(self.check_writable().and_then(|()| set_rates(shard, &rates))?),
             DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid))?.descriptions()),
             Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status, Workers, error, random, require};
 use recore_engine::{
-    Backend, Catalog, Checkpoint, CheckpointReader, Engine, JsonObject, Label, LocalDisk, Mutation, Options,
-    PARTITIONS, TableHandle,
+    Backend, Catalog, ChangePosition, Changes, Checkpoint, CheckpointReader, Engine, JsonObject, Label,
+    LocalDisk, Mutation, Options, PARTITIONS, TableHandle,
 };
 
 use super::sequencer::{Sequencer, SessionTable};
@@ -104,6 +104,13 @@ impl Shard {
 
     pub fn table(&self, name: &str) -> Result<Arc<TableHandle>> {
         self.store.tables().get(name).ok_or_else(|| error!(NotFound, "table {name:?} was dropped"))
+    }
+
+    pub fn changes(&self, asked: &[(String, Vec<ChangePosition>)], lists_keys: bool) -> Result<Vec<Changes>> {
+        self.check_consistent()?;
+        let tables = asked.iter().map(|(name, _)| self.table(name)).collect::<Result<Vec<_>>>()?;
+        let asked = Vec::from_iter(tables.iter().zip(asked).map(|(table, (_, from))| (&**table, &from[..])));
+        self.store.changes(&asked, lists_keys)
     }
 
     pub fn check_consistent(&self) -> Result<()> {

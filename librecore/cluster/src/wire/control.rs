@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use recore_engine::{
-    Catalog, Checkpoint, Cursor, Description, Inherits, RecordKind, Schema, Settings, is_default,
+    Catalog, ChangePosition, Checkpoint, Cursor, Description, Inherits, RecordKind, Schema, Settings,
+    is_default,
 };
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,11 @@ pub enum ControlRequest {
     List {
         table: String,
         from: Cursor,
+    },
+    /// Returns each table's `Changes` since the one of its positions that is this shard's.
+    Changes {
+        tables: Vec<(String, Vec<ChangePosition>)>,
+        lists_keys: bool,
     },
     /// Sets these tables' base learning rates.
     SetRates {

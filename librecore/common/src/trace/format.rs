@@ -110,7 +110,7 @@ pub fn memory_line(mut stats: Map<String, Value>) -> Line {
     let budget = stats.remove("memory").filter(|budget| !budget.is_null());
     stats.retain(|name, _| match name.as_str() {
         "hits" | "misses" => budget.is_some(),
-        name => ["store", "shard", "address", "disk_bytes", "tables"].contains(&name),
+        name => ["store", "shard", "address", "disk_bytes", "tables", "gpu_cache"].contains(&name),
     });
     let tables = stats.get_mut("tables").and_then(Value::as_object_mut);
     for table in tables.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut) {

@@ -54,6 +54,6 @@ unsafe fn launch(device: &'static Device, kernel: Kernel, slices: &[Block], stre
     // SAFETY: the buffer is ours, aligned and that long. Its event keeps it until the kernel has read it.
     unsafe {
         (start as *mut Block).copy_from_nonoverlapping(slices.as_ptr(), count);
-        list.queue(stream, || device.driver.launch(kernel, count * WARP, [start, count], stream))
+        list.queue(stream, || device.driver.launch(kernel, (count * WARP, 1), &[start, count], stream))
     }
 }

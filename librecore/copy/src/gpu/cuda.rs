@@ -8,17 +8,13 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use libloading::os::unix::{Library, RTLD_LAZY};
 use recore_common::{Result, error};
 
-use super::vendor::{CommonFunctions, Kernel, MemoryKind, NO_DEVICE, Vendor, call, functions, relaxed};
+use super::vendor::{CommonFunctions, MemoryKind, NO_DEVICE, Program, Vendor, call, functions, relaxed};
 use crate::copier::Stream;
 use crate::request::Block;
 
 const TITLE: &str = "NVIDIA's driver";
 /// Not libcuda.so, which may be the toolkit's stub.
 const LIBRARY: &str = "libcuda.so.1";
-
-/// The driver compiles it for the GPU at hand.
-const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
-const BLOCK_THREADS: c_uint = 256;
 
 const HANDLE_DMA_BUF: c_uint = 1;
 const MEMORY_HOST: c_uint = 1;
@@ -60,13 +56,8 @@ functions! {
     cuDeviceGet(*mut c_int, c_int) -> u32;
     cuDevicePrimaryCtxRetain(*mut usize, c_int) -> u32;
     cuGetErrorName(u32, *mut *const c_char) -> u32;
-    cuLaunchKernel(
-        usize, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, usize, *const *const usize, usize
-    ) -> u32;
     cuMemcpy2DAsync_v2(*const Memcpy2D, usize) -> u32;
     cuMemcpyAsync(usize, usize, usize, usize) -> u32;
-    cuModuleGetFunction(*mut usize, usize, *const c_char) -> u32;
-    cuModuleLoadData(*mut usize, *const u8) -> u32;
     cuPointerGetAttributes(c_uint, *mut c_uint, *mut *mut c_void, usize) -> u32;
     cuThreadExchangeStreamCaptureMode(*mut c_uint) -> u32;
 }
@@ -194,46 +185,9 @@ impl Vendor for Cuda {
         }
     }
 
-    fn load_kernel(&self, name: &CStr) -> Result<Kernel> {
-        let (mut module, mut function) = (0, 0);
-        // SAFETY: both texts end in a zero, and each call writes one handle. The module is never unloaded.
-        unsafe {
-            call!(self, cuModuleLoadData(&mut module, KERNELS.as_ptr()))?;
-            call!(self, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-        }
-        Ok(Kernel(function))
-    }
-
-    unsafe fn launch(
-        &self,
-        kernel: Kernel,
-        threads: usize,
-        arguments: [usize; 2],
-        stream: Stream,
-    ) -> Result<()> {
-        let (blocks, arguments) = (
-            threads.div_ceil(BLOCK_THREADS as usize) as c_uint,
-            arguments.each_ref().map(std::ptr::from_ref),
-        );
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe {
-            call!(
-                self,
-                cuLaunchKernel(
-                    kernel.0,
-                    blocks,
-                    1,
-                    1,
-                    BLOCK_THREADS,
-                    1,
-                    1,
-                    0,
-                    stream.0,
-                    arguments.as_ptr(),
-                    0
-                )
-            )
-        }
+    /// The driver compiles it for the GPU at hand.
+    fn image(&self, program: &Program) -> Result<Vec<u8>> {
+        Ok([program.ptx.as_bytes(), b"\0"].concat())
     }
 
     /// The driver takes whole pages of the host's, and its file starts at the first.

@@ -1,5 +1,6 @@
 //! The process's GPUs: opening one by name, and telling its memory from the host's.
 
+use std::ffi::CStr;
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -10,7 +11,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::{Allocation, Driver};
 use super::pinned::{PinnedBuffer, PinnedPool};
-use super::vendor::{Kernel, MemoryKind, Vendor};
+use super::vendor::{Kernel, MemoryKind, Program, Vendor};
 use super::{cuda, hip};
 use crate::copier::Stream;
 use crate::request::AddressRange;
@@ -23,7 +24,8 @@ pub struct Device {
     pub(super) ordinal: usize,
     pub(super) driver: Driver,
     pool: PinnedPool,
-    copy_kernel: OnceLock<Option<Kernel>>,
+    /// The programs that are loaded, each with its module.
+    modules: Mutex<Vec<(&'static Program, usize)>>,
     /// For copies that start after their caller has returned, when its stream may be gone.
     pub(super) own_stream: Stream,
 }
@@ -75,9 +77,8 @@ impl VendorState {
             bail!(Unavailable, "there is no {name}:{ordinal}: the number of GPUs is {count}");
         }
         let driver = Driver::open(vendor, ordinal)?;
-        let (own_stream, pool, copy_kernel) = (driver.new_stream()?, PinnedPool::default(), OnceLock::new());
-        let device =
-            Box::leak(Box::new(Device { vendor: name, ordinal, driver, pool, copy_kernel, own_stream }));
+        let (own_stream, pool, modules) = (driver.new_stream()?, PinnedPool::default(), Mutex::default());
+        let device = Box::leak(Box::new(Device { vendor: name, ordinal, driver, pool, modules, own_stream }));
         devices.push(device);
         Ok(device)
     }
@@ -105,13 +106,30 @@ impl Device {
         Allocation::new(self.driver, bytes)
     }
 
-    pub(super) fn pinned_buffer(&'static self, bytes: usize, stream: Stream) -> Result<PinnedBuffer> {
+    pub fn driver(&self) -> Driver {
+        self.driver
+    }
+
+    /// A buffer of at least that size, for work on that stream.
+    pub fn pinned_buffer(&'static self, bytes: usize, stream: Stream) -> Result<PinnedBuffer> {
         self.pool.lease(self.driver, bytes, stream)
     }
 
-    /// The first call loads it, which may wait for the whole device. Without it, copies are only slower.
+    /// The first call for a program loads it, which may wait for the whole device.
+    pub fn kernel(&self, program: &'static Program, name: &CStr) -> Result<Kernel> {
+        let mut modules = self.modules.lock().unwrap();
+        let module = match modules.iter().find(|(loaded, _)| std::ptr::eq(*loaded, program)) {
+            Some(&(_, module)) => module,
+            None => self.driver.load(program).inspect(|&module| modules.push((program, module)))?,
+        };
+        self.driver.find_kernel(module, name)
+    }
+
+    /// Without it, copies are only slower. On an AMD GPU it would cost every process a compilation.
     pub(super) fn copy_kernel(&self) -> Option<Kernel> {
-        *self.copy_kernel.get_or_init(|| self.driver.load_kernel(c"copy_blocks").ok())
+        static PROGRAM: Program =
+            Program { source: include_str!("kernels.cu"), ptx: include_str!("kernels.ptx") };
+        (self.vendor == "cuda").then(|| self.kernel(&PROGRAM, c"copy_blocks").ok()).flatten()
     }
 
     /// A graph would replay the copies without the host's part of the work.
@@ -124,7 +142,7 @@ impl Device {
     }
 
     /// Says what memory a range is, which must not be empty. Its first and last bytes must be of one kind.
-    pub(super) fn locate(&self, what: impl Display, range: AddressRange) -> Result<MemoryKind> {
+    pub fn locate(&self, what: impl Display, range: AddressRange) -> Result<MemoryKind> {
         let last = range.address.saturating_add(range.bytes - 1);
         match self.driver.locate(range.address)? {
             MemoryKind::Device { ordinal, allocation, is_local } => {

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 
 use recore_common::Result;
 
-use super::vendor::{Kernel, MemoryKind, NOT_READY, Vendor, call};
+use super::vendor::{BLOCK_THREADS, Kernel, MemoryKind, NOT_READY, Program, Vendor, call};
 use crate::copier::Stream;
 use crate::request::Block;
 
@@ -35,30 +35,30 @@ macro_rules! on_gpu {
 }
 
 impl Driver {
-    pub fn open(vendor: &'static dyn Vendor, ordinal: usize) -> Result<Self> {
+    pub(super) fn open(vendor: &'static dyn Vendor, ordinal: usize) -> Result<Self> {
         Ok(Self { vendor, context: vendor.open(ordinal)? })
     }
 
-    pub fn locate(self, address: usize) -> Result<MemoryKind> {
+    pub(super) fn locate(self, address: usize) -> Result<MemoryKind> {
         self.vendor.locate(self.context, address)
     }
 
     /// Gives the address of new pinned memory, aligned to a page.
-    pub fn allocate_pinned(self, bytes: usize) -> Result<usize> {
+    pub(super) fn allocate_pinned(self, bytes: usize) -> Result<usize> {
         let mut start = 0;
         // SAFETY: it writes one pointer.
         unsafe { on_gpu!(self, allocate_pinned(&mut start, bytes, HOST_PORTABLE)) }.map(|()| start)
     }
 
     /// Gives a stream that the default stream does not hold up.
-    pub fn new_stream(self) -> Result<Stream> {
+    pub(super) fn new_stream(self) -> Result<Stream> {
         let mut stream = 0;
         // SAFETY: it writes one handle.
         unsafe { on_gpu!(self, new_stream(&mut stream, STREAM_NON_BLOCKING)) }.map(|()| Stream(stream))
     }
 
     /// Whether the stream's work is being recorded into a graph instead of run.
-    pub fn is_capturing(self, stream: Stream) -> Result<bool> {
+    pub(super) fn is_capturing(self, stream: Stream) -> Result<bool> {
         let mut capture = 0;
         if stream != Stream::default() || self.vendor.queries_default_stream() {
             // SAFETY: the stream is valid, and it writes one status.
@@ -67,39 +67,58 @@ impl Driver {
         Ok(capture != 0)
     }
 
+    /// Queues `rows` copies from `first` on, `pitch` bytes apart on both sides.
+    ///
     /// # Safety
-    /// As for [`Vendor::copy`].
+    /// As for `Vendor::copy`.
     pub unsafe fn copy(self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         self.vendor.enter(self.context, &mut || unsafe { self.vendor.copy(first, rows, pitch, stream) })
     }
 
-    pub fn load_kernel(self, name: &CStr) -> Result<Kernel> {
-        let mut kernel = Kernel(0);
-        self.vendor.enter(self.context, &mut || self.vendor.load_kernel(name).map(|it| kernel = it))?;
-        Ok(kernel)
+    /// Gives a module, which is never unloaded.
+    pub(super) fn load(self, program: &Program) -> Result<usize> {
+        let (vendor, mut module) = (self.vendor, 0);
+        vendor.enter(self.context, &mut || {
+            let image = vendor.image(program)?.leak();
+            // SAFETY: the image is whole and stays, and it writes one handle.
+            unsafe { call!(vendor, common.load_module(&mut module, image.as_ptr())) }
+        })?;
+        Ok(module)
     }
 
+    pub(super) fn find_kernel(self, module: usize, name: &CStr) -> Result<Kernel> {
+        let mut kernel = 0;
+        // SAFETY: the module is from `load`, and it writes one handle.
+        unsafe { on_gpu!(self, find_kernel(&mut kernel, module, name.as_ptr())) }.map(|()| Kernel(kernel))
+    }
+
+    /// Queues the kernel on at least that many threads along x, for each of `rows` along y.
+    ///
     /// # Safety
-    /// As for [`Vendor::launch`].
-    pub unsafe fn launch(
+    /// The argument is the kernel's, and the memory that it uses is valid until the stream has passed it.
+    pub unsafe fn launch<T>(
         self,
         kernel: Kernel,
-        threads: usize,
-        arguments: [usize; 2],
+        (threads, rows): (usize, usize),
+        argument: &T,
         stream: Stream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.vendor
-            .enter(self.context, &mut || unsafe { self.vendor.launch(kernel, threads, arguments, stream) })
+        let [x, y, block] = [threads.div_ceil(BLOCK_THREADS), rows, BLOCK_THREADS].map(|it| it as c_uint);
+        let arguments = [std::ptr::from_ref(argument).cast()];
+        if x == 0 || y == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise. The driver copies the argument before it returns.
+        unsafe { on_gpu!(self, launch(kernel.0, x, y, 1, block, 1, 1, 0, stream.0, arguments.as_ptr(), 0)) }
     }
 
-    pub fn export_dmabuf(self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+    pub(super) fn export_dmabuf(self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
         self.vendor.export_dmabuf(self.context, range)
     }
 }
 
-/// A GPU's own memory, for measuring copies without a framework. Dropping it waits for the whole device.
+/// A GPU's own memory. Dropping it waits for the whole device.
 pub struct Allocation {
     driver: Driver,
     address: usize,
@@ -125,6 +144,26 @@ impl Drop for Allocation {
     }
 }
 
+/// A stream that the default stream does not hold up. Its work goes on after it is dropped.
+pub struct OwnedStream(Driver, Stream);
+
+impl OwnedStream {
+    pub fn new(driver: Driver) -> Result<Self> {
+        driver.new_stream().map(|stream| Self(driver, stream))
+    }
+
+    pub fn get(&self) -> Stream {
+        self.1
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is valid.
+        _ = unsafe { on_gpu!(self.0, destroy_stream(self.1.0)) };
+    }
+}
+
 /// A point in a stream. Until it is recorded, it counts as reached.
 pub struct Event {
     driver: Driver,
@@ -143,6 +182,12 @@ impl Event {
     pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: the event and the stream are valid.
         unsafe { on_gpu!(self.driver, record_event(self.handle, stream.0)) }
+    }
+
+    /// Has the stream's later work wait for where the event is now. The host does not wait.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the event and the stream are valid.
+        unsafe { on_gpu!(self.driver, stream_wait(stream.0, self.handle, 0)) }
     }
 
     pub fn is_reached(&self) -> Result<bool> {

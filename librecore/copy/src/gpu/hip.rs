@@ -8,7 +8,10 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use libloading::os::unix::{Library, RTLD_LAZY};
 use recore_common::{Result, error};
 
-use super::vendor::{CaptureMode, CommonFunctions, MemoryKind, NO_DEVICE, Vendor, call, functions, relaxed};
+use super::hiprtc;
+use super::vendor::{
+    CaptureMode, CommonFunctions, MemoryKind, NO_DEVICE, Program, Vendor, call, functions, relaxed,
+};
 use crate::copier::Stream;
 use crate::request::Block;
 
@@ -159,7 +162,11 @@ impl Vendor for Hip {
         let allocation = if has_range { start..start + bytes } else { address..address + 1 };
         Ok(match (kind, found.is_managed) {
             (1, 0) => MemoryKind::Pinned(allocation),
-            _ => MemoryKind::Device { ordinal: found.device as usize, allocation, is_local: false },
+            _ => MemoryKind::Device {
+                ordinal: found.device as usize,
+                allocation,
+                is_local: found.is_managed == 0,
+            },
         })
     }
 
@@ -179,6 +186,10 @@ impl Vendor for Hip {
                 }
             }
         }
+    }
+
+    fn image(&self, program: &Program) -> Result<Vec<u8>> {
+        hiprtc::compile(self.library, self.version / 10_000_000, program.source)
     }
 
     /// AMD's file is a whole allocation. HIP's own export drops the offset in it, so this asks HSA.

@@ -1,4 +1,4 @@
-// recore's GPU kernels. After a change, `make kernels` compiles kernels.ptx again.
+// The copiers' kernel. After a change, `make kernels` compiles kernels.ptx again.
 
 using Address = unsigned long long;
 
@@ -19,11 +19,16 @@ __device__ void copy_units(Block block, unsigned lane) {
   for (unsigned at = lane; at < unsigned(block.bytes / sizeof(Unit)); at += WARP) to[at] = from[at];
 }
 
+struct Blocks {
+  const Block* blocks;
+  Address count;
+};
+
 // A warp copies each block, in the widest units that fit. No destination overlaps anything else.
-extern "C" __global__ void copy_blocks(const Block* blocks, Address count) {
+extern "C" __global__ void copy_blocks(Blocks list) {
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, lane = thread % WARP;
-  if (thread / WARP >= count) return;
-  const Block block = blocks[thread / WARP];
+  if (thread / WARP >= list.count) return;
+  const Block block = list.blocks[thread / WARP];
   const Address bits = block.to | block.from | block.bytes;
   if (bits % sizeof(Vector) == 0) {
     copy_units<Vector>(block, lane);

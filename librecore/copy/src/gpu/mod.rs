@@ -10,6 +10,7 @@ mod cuda;
 mod device;
 mod driver;
 mod hip;
+mod hiprtc;
 mod mirror;
 mod pinned;
 mod plan;
@@ -17,5 +18,7 @@ mod vendor;
 
 pub(crate) use copier::GpuCopier;
 pub use device::{Device, VENDORS};
-pub use driver::Allocation;
+pub use driver::{Allocation, Driver, Event, OwnedStream};
 pub use mirror::{Array, Mirror};
+pub use pinned::PinnedBuffer;
+pub use vendor::{BLOCK_THREADS, Kernel, MemoryKind, Program};

@@ -5,7 +5,7 @@
 
 use std::sync::Mutex;
 
-use recore_common::Result;
+use recore_common::{Result, error};
 
 use super::driver::{Driver, Event};
 use crate::copier::Stream;
@@ -70,6 +70,20 @@ pub struct PinnedBuffer {
 impl PinnedBuffer {
     pub fn address(&self) -> usize {
         self.address
+    }
+
+    /// Its memory, once the copies have ended.
+    #[allow(unsafe_code)]
+    pub fn bytes(&mut self) -> Result<&mut [u8]> {
+        let buffer = self.buffer.as_ref().ok_or_else(|| error!(Device, "a copy on the GPU has failed"))?;
+        buffer.event.wait()?;
+        // SAFETY: it is leased to this alone, and no copy is using it.
+        Ok(unsafe { std::slice::from_raw_parts_mut(buffer.address as *mut u8, buffer.bytes) })
+    }
+
+    /// Whether the copies have ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.buffer.as_ref().map_or(Ok(true), |buffer| buffer.event.is_reached())
     }
 
     /// Every copy to or from the buffer is queued on `stream` by `copies`, which may fail after queuing some.

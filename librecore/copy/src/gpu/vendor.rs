@@ -1,12 +1,12 @@
 //! What recore needs of a vendor's library. Most functions are alike in CUDA and HIP, but for their names.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use libloading::os::unix::Library;
-use recore_common::{Error, Result, Status, bail};
+use recore_common::{Error, Result, Status};
 
 use crate::copier::Stream;
 use crate::request::Block;
@@ -64,6 +64,13 @@ functions! {
     allocate_pinned[cuMemHostAlloc, hipHostMalloc](*mut usize, usize, c_uint) -> u32;
     free[cuMemFree_v2, hipFree](usize) -> u32;
     new_stream[cuStreamCreate, hipStreamCreateWithFlags](*mut usize, c_uint) -> u32;
+    destroy_stream[cuStreamDestroy_v2, hipStreamDestroy](usize) -> u32;
+    stream_wait[cuStreamWaitEvent, hipStreamWaitEvent](usize, usize, c_uint) -> u32;
+    load_module[cuModuleLoadData, hipModuleLoadData](*mut usize, *const u8) -> u32;
+    find_kernel[cuModuleGetFunction, hipModuleGetFunction](*mut usize, usize, *const c_char) -> u32;
+    launch[cuLaunchKernel, hipModuleLaunchKernel](
+        usize, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, usize, *const *const c_void, usize
+    ) -> u32;
     is_capturing[cuStreamIsCapturing, hipStreamIsCapturing](usize, *mut c_uint) -> u32;
 }
 
@@ -78,7 +85,17 @@ pub enum MemoryKind {
     Device { ordinal: usize, allocation: Range<usize>, is_local: bool },
 }
 
-/// A function of `kernels.cu`, loaded on one GPU.
+/// A file of kernels. Each takes one argument, and runs in blocks of `BLOCK_THREADS`.
+pub struct Program {
+    /// In the C++ that both vendors compile, with no includes.
+    pub source: &'static str,
+    /// What `make kernels` made of it.
+    pub ptx: &'static str,
+}
+
+pub const BLOCK_THREADS: usize = 256;
+
+/// A function of a `Program`, loaded on one GPU.
 #[derive(Clone, Copy)]
 pub struct Kernel(pub usize);
 
@@ -108,18 +125,8 @@ pub trait Vendor: Send + Sync {
     /// Each side is device or pinned memory, which is valid and left alone until the stream has passed it.
     unsafe fn copy(&self, first: Block, rows: usize, pitch: usize, stream: Stream) -> Result<()>;
 
-    /// Within `enter`.
-    fn load_kernel(&self, _name: &CStr) -> Result<Kernel> {
-        bail!(Unavailable, "recore has no kernels for this vendor's GPUs")
-    }
-
-    /// Within `enter`, queues the kernel on at least that many threads.
-    ///
-    /// # Safety
-    /// The arguments are the kernel's, and the memory that it uses is valid until the stream has passed it.
-    unsafe fn launch(&self, _: Kernel, _threads: usize, _arguments: [usize; 2], _: Stream) -> Result<()> {
-        unreachable!("it has loaded no kernel")
-    }
+    /// Within `enter`, gives what the driver loads the program from.
+    fn image(&self, program: &Program) -> Result<Vec<u8>>;
 
     /// Gives a file that holds the range, and perhaps more, and the range's offset in it.
     fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<(OwnedFd, u64)>;

@@ -327,7 +327,8 @@ impl TableHandle {
             )),
         }
     }
-    pub(crate) fn check_trainable(&self) -> Result<()> {
+
+    pub fn check_trainable(&self) -> Result<()> {
         require!(
             self.settings().dtype != DType::Int8,
             "table {:?} holds int8 rows, which are for serving; train in f32, f16 or bf16",

@@ -196,7 +196,8 @@ impl<'a> Keys<'a> {
         })
     }
 
-    pub(crate) fn into_owned(self) -> Result<Keys<'static>> {
+    /// Copies the arrays.
+    pub fn into_owned(self) -> Result<Keys<'static>> {
         let bags = match self.bags {
             None => None,
             Some(Bags { offsets, weights, pooling }) => Some(Bags {

@@ -10,7 +10,13 @@ use recore_common::{Result, require};
 use crate::util::try_with_capacity;
 
 /// Checks that `len` floats are `rows` rows of `width`, `stride` apart, and returns the stride.
-fn checked_stride(what: &str, len: usize, stride: Option<usize>, rows: usize, width: usize) -> Result<usize> {
+pub fn checked_stride(
+    what: &str,
+    len: usize,
+    stride: Option<usize>,
+    rows: usize,
+    width: usize,
+) -> Result<usize> {
     let stride = stride.unwrap_or(width);
     require!(stride >= width, "{what} has a stride of {stride}, less than its width of {width}");
     let most = rows as u128 * stride as u128;

@@ -20,7 +20,7 @@ pub use exec::Exec;
 pub use gradients::{Batch, PendingGradients};
 pub use handle::{TableHandle, by_table};
 pub use keys::{Bags, Keys, MAX_KEYS, Pooling, check_mask, count_keys};
-pub use matrix::{Matrix, MatrixMut, Outputs};
+pub use matrix::{Matrix, MatrixMut, Outputs, checked_stride};
 pub use mutation::{Applied, Mutation};
 pub use pending::{accumulate, discard_pending, pending_norm, read_pending, scale_pending, use_pending};
 pub use radix::{NO_SLOT, Occurrence, Part, RadixPartitions};

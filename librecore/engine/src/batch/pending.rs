@@ -37,9 +37,9 @@ pub fn accumulate(exec: &Exec, parts: Vec<Gradients>, defers_refusal: bool) -> R
     let mut copies = Vec::new();
     for ((Gradients { table, batch, .. }, buffer), bound) in parts.into_iter().zip(buffers).zip(bounds) {
         table.accepts_step(bound.is_finite() || defers_refusal)?;
-        let batch =
-            Batch { keys: batch.keys.into_owned()?, grads: batch.grads.with_buffer(buffer), scale: 1.0 };
-        copies.push((table, batch, bound));
+        let Batch { keys, grads, scale } = batch;
+        let batch = Batch { keys: keys.into_owned()?, grads: grads.with_buffer(buffer), scale };
+        copies.push((table, batch, bound * f64::from(scale.abs())));
     }
     let runs = by_table(copies, |copy| &copy.0);
     let tables: Vec<_> = runs.iter().map(|run| run[0].0.clone()).collect();

@@ -144,6 +144,12 @@ impl<'a> Gradients<'a> {
         check_rate("lr", lr).map(|()| Self { lr, ..self })
     }
 
+    /// Multiplied by this, for `accumulate`.
+    pub fn scaled(mut self, scale: f32) -> Self {
+        self.batch.scale = scale;
+        self
+    }
+
     pub fn table(&self) -> &TableHandle {
         &self.table
     }

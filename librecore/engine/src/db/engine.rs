@@ -7,12 +7,12 @@ use recore_common::{Result, Workers, bail, error};
 use serde_json::{Value, json};
 
 use super::{Background, Committer, Db, Directory, DirectoryOptions, Options};
-use crate::backend::{Backend, Checkpoints, Cursor, JsonObject};
+use crate::backend::{Backend, ChangePosition, Changes, Checkpoints, Cursor, JsonObject};
 use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
 use crate::ops::{mark_found, read_rows};
 use crate::resources::Resources;
 use crate::schema::{Description, ShardId, TableStats};
-use crate::table::Table;
+use crate::table::{MAX_CHANGED_KEYS, Table};
 
 /// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
 pub struct Engine {
@@ -128,6 +128,20 @@ impl Backend for Engine {
         let (_call, data) = (self.db.begin_call(), Table::of(table).data()?);
         let end = data.read().unwrap().keys_from(from.at, keys)?;
         Ok(end.map(|at| Cursor { at, order, ..from }))
+    }
+
+    fn changes(
+        &self,
+        tables: &[(&TableHandle, &[ChangePosition])],
+        lists_keys: bool,
+    ) -> Result<Vec<Changes>> {
+        let (_call, mut room) = (self.db.begin_call(), if lists_keys { MAX_CHANGED_KEYS } else { 0 });
+        let of_table = |&(table, from): &(&TableHandle, &[ChangePosition])| {
+            let changes = Table::of(table).data()?.read().unwrap().recent_changes().since(from, room);
+            room -= changes.keys.as_ref().map_or(0, Vec::len);
+            Ok(changes)
+        };
+        tables.iter().map(of_table).collect()
     }
 
     fn check_writable(&self) -> Result<()> {

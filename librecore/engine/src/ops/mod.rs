@@ -7,5 +7,5 @@ mod write;
 
 pub use prepare::modify_rows;
 pub use read::{mark_found, prefetch_cold, prefetch_hot, read_rows};
-pub use update::take_steps;
+pub use update::{flat_rule, take_steps};
 pub use write::{delete_keys, set_steps, write_rows};

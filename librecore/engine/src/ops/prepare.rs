@@ -54,6 +54,7 @@ pub fn modify_rows(
             if let Some(retention) = &mut retentions[at] {
                 retention.record(&partitions[at], all[at], tables[at].steps(), unadmitted);
             }
+            all[at].recent_changes().record(|| partitions[at].keys());
             all[at].save_pre_images_if_many();
         }
         result

@@ -4,7 +4,7 @@ use recore_common::{Error, Result};
 
 use super::modify_rows;
 use crate::batch::{Coalesced, Exec, RadixPartitions, Step, TableHandle};
-use crate::optim::{Arithmetic, Light, Rule, apply_clipped, safe_gradient};
+use crate::optim::{Arithmetic, FlatRule, Light, Rule, apply_clipped, safe_gradient};
 use crate::table::{Evictor, PreparedWrite, Table, TableData};
 use crate::util::{
     DType, Floats, Format, Kernels, RacyFloats, Rounding, add_scaled, largest_magnitude, mix, try_filled,
@@ -50,6 +50,14 @@ pub fn take_steps(exec: &Exec, evictor: &Evictor, steps: Vec<Step>) -> Result<()
     })
 }
 
+/// The arithmetic of the table's step with these numbers, which are as `TableHandle::begin_step` gives them.
+pub fn flat_rule(table: &TableHandle, lr: f64, numbers: (u64, u64)) -> FlatRule {
+    let RowUpdater { rule, rounding_seed, safe_gradient, .. } = RowUpdater::for_step(table, lr, numbers);
+    let mut flat = rule.flat();
+    (flat.rounding_seed, flat.safe_gradient) = (rounding_seed, safe_gradient);
+    flat
+}
+
 /// What one step does to each row of one table.
 #[derive(Clone, Copy)]
 struct RowUpdater<'a> {
@@ -62,7 +70,11 @@ struct RowUpdater<'a> {
 impl<'a> RowUpdater<'a> {
     /// Counts the step.
     fn new(table: &'a TableHandle, lr: f64) -> Self {
-        let (settings, (step, optimizer_step)) = (table.settings(), table.begin_step());
+        Self::for_step(table, lr, table.begin_step())
+    }
+
+    fn for_step(table: &'a TableHandle, lr: f64, (step, optimizer_step): (u64, u64)) -> Self {
+        let settings = table.settings();
         let rounding_seed = mix(mix(settings.init.seed(table.name())).wrapping_add(step));
         let safe_gradient = safe_gradient(&settings.optimizer, lr);
         Self { table, rule: Rule::new(&settings.optimizer, lr, optimizer_step), rounding_seed, safe_gradient }

@@ -3,6 +3,7 @@
 //! It differs from PyTorch's in four ways. Weight decay shrinks the row first. `eps` is under the root, except in Adam.
 //! Momentum holds steps, with their rates, and not gradients. And each occurrence of a key is squared on its own.
 
+use super::flat::{FlatRule, FormulaId};
 use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 use crate::util::{Floats, RacyFloats, map_columns};
 
@@ -58,6 +59,35 @@ impl KerasRule {
             }
         };
         Self { lr: step_size as f32, keep: (1.0 - lr * weight_decay) as f32, kind }
+    }
+
+    pub fn flat(&self) -> FlatRule {
+        let of =
+            |formula, variant| FlatRule { lr: self.lr, keep: self.keep, ..FlatRule::of(formula, variant) };
+        match self.kind {
+            KerasFormula::Sgd => of(FormulaId::KerasSgd, false),
+            KerasFormula::Momentum { momentum, nesterov } => {
+                FlatRule { momentum, ..of(FormulaId::KerasMomentum, nesterov) }
+            }
+            KerasFormula::Adagrad { eps } => FlatRule { eps, ..of(FormulaId::KerasAdagrad, false) },
+            KerasFormula::Adam { rates, eps, amsgrad } => {
+                FlatRule { rates: rates.into(), eps, ..of(FormulaId::KerasAdam, amsgrad) }
+            }
+            KerasFormula::RmsProp { alpha, rate, eps, momentum, centered } => {
+                let (rates, has_momentum) = ([rate; 2], (momentum != 0.0).into());
+                FlatRule {
+                    alpha,
+                    rates,
+                    eps,
+                    momentum,
+                    has_momentum,
+                    ..of(FormulaId::KerasRmsProp, centered)
+                }
+            }
+            KerasFormula::Ftrl { l1, l2, beta, shrinkage, power } => {
+                FlatRule { l1, l2, beta, shrinkage, power, ..of(FormulaId::KerasFtrl, false) }
+            }
+        }
     }
 
     #[inline(always)]

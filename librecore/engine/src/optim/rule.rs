@@ -1,6 +1,7 @@
 //! The optimizers' arithmetic on one row.
 
 use super::KerasRule;
+use super::flat::{FlatRule, FormulaId};
 use crate::schema::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd};
 use crate::util::{Floats, RacyFloats, map_columns, sum_of_squares};
 
@@ -191,6 +192,30 @@ impl Rule {
             ),
         };
         Self { weight_decay: weight_decay as f32, formula }
+    }
+
+    pub fn flat(&self) -> FlatRule {
+        let of = FlatRule::of;
+        let flat = match self.formula {
+            Formula::Sgd { lr } => FlatRule { lr, ..of(FormulaId::Sgd, false) },
+            Formula::Momentum { lr, momentum, share, nesterov } => {
+                FlatRule { lr, momentum, share, ..of(FormulaId::Momentum, nesterov) }
+            }
+            Formula::Adagrad { lr, eps } => FlatRule { lr, eps, ..of(FormulaId::Adagrad, false) },
+            Formula::RowWiseAdagrad { lr, eps } => {
+                FlatRule { lr, eps, ..of(FormulaId::RowWiseAdagrad, false) }
+            }
+            Formula::Adam { step_size, rates, eps, keep, amsgrad } => {
+                FlatRule { lr: step_size, rates: rates.into(), eps, keep, ..of(FormulaId::Adam, amsgrad) }
+            }
+            Formula::Ftrl { lr, l1, l2, beta } => FlatRule { lr, l1, l2, beta, ..of(FormulaId::Ftrl, false) },
+            Formula::RmsProp(Rms { lr, alpha, rate, eps, momentum, has_momentum, centered }) => {
+                let (rates, has_momentum) = ([rate; 2], has_momentum.into());
+                FlatRule { lr, alpha, rates, eps, momentum, has_momentum, ..of(FormulaId::RmsProp, centered) }
+            }
+            Formula::Keras(keras) => keras.flat(),
+        };
+        FlatRule { weight_decay: self.weight_decay, ..flat }
     }
 
     pub fn as_light(&self) -> Option<Light> {

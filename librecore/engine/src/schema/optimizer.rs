@@ -112,7 +112,7 @@ impl Optimizer {
     }
 
     /// Whether a step needs each of a key's gradients, and not only their sum.
-    pub(crate) fn squares_each_occurrence(&self) -> bool {
+    pub fn squares_each_occurrence(&self) -> bool {
         self.is_keras() && !matches!(self, Self::Sgd(_))
     }
 

@@ -53,7 +53,8 @@ impl Settings {
         counts_them || self.optimizer.squares_each_occurrence()
     }
 
-    pub(crate) fn keeps_every_row(&self) -> bool {
+    /// Whether every key that a step names gets a row, and keeps it.
+    pub fn keeps_every_row(&self) -> bool {
         self.admit_after == 1 && self.ttl_steps.is_none() && self.max_rows.is_none()
     }
 

@@ -106,6 +106,20 @@ impl Schema {
         self.settings == other.settings || self.identity() == other.identity()
     }
 
+    /// Whether every key has the same row and state under both, and keeps them as long.
+    pub fn has_same_rows(&self, other: &Self) -> bool {
+        let (own, theirs) = (self.settings.optimizer, other.settings.optimizer);
+        let fresh_state = |optimizer: Optimizer| {
+            let mut state = [0.0; 2];
+            optimizer.reset(&mut state);
+            state
+        };
+        self.settings == Settings { optimizer: own, ..other.settings }
+            && self.restarts == other.restarts
+            && own.shares_state_with(&theirs)
+            && fresh_state(own) == fresh_state(theirs)
+    }
+
     /// Whether it is the table that `asked` would make. Its identity does not say whether defaults were given.
     pub fn answers(&self, asked: &Self) -> bool {
         let ([has, wanted], defaults) = ([self.settings, asked.settings], Settings::default());

@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use recore_common::Result;
 
-use super::RecordLog;
+use super::{RecentChanges, RecordLog};
 use crate::cold::ColdIndex;
 use crate::memtable::{MemTable, SlotState};
 use crate::resources::Resources;
@@ -37,6 +37,7 @@ pub struct TableData {
     pub(super) count: AtomicU64,
     /// The slot at which the search for rows to evict goes on.
     pub(super) clock_hand: u32,
+    recent_changes: RecentChanges,
     _overhead: Charge,
 }
 
@@ -63,6 +64,7 @@ impl TableData {
             dirty: SlotState::DirtyEven,
             count: 0.into(),
             clock_hand: 0,
+            recent_changes: RecentChanges::default(),
             _overhead: overhead,
         })
     }
@@ -77,6 +79,10 @@ impl TableData {
 
     pub fn log(&self) -> &RecordLog {
         &self.log
+    }
+
+    pub fn recent_changes(&self) -> &RecentChanges {
+        &self.recent_changes
     }
 
     #[inline(always)]

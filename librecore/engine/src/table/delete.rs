@@ -16,6 +16,8 @@ pub fn delete_rows(
     deleted: &mut u64,
 ) -> Result<()> {
     let mut rows = rows.write().unwrap();
+    // Nobody can ask for these before the lock is released.
+    rows.recent_changes().record(|| keys.to_vec());
     if rows.resources.has_directory() {
         return rows.delete(keys, is_due, deleted);
     }

@@ -111,6 +111,7 @@ impl TableData {
     /// It can fail only if memory runs out, or if the index is on a disk that fails.
     pub fn apply(&mut self, diff: RowDiff, target: SegmentSet) -> Result<()> {
         let RowDiff { gone, records, mut entries } = diff;
+        self.recent_changes().restart();
         entries.chunks_mut(COLD_BATCH).try_for_each(|entries| self.inherit_frequencies(entries))?;
         gone.chunks(COLD_BATCH).try_for_each(|keys| self.delete(keys, |_, _| true, &mut 0))?;
         self.log.end_segments();

@@ -88,6 +88,9 @@ impl<'a> Table<'a> {
         self.set_data(data.clone());
         self.replace_schema(old, new.schema)?;
         self.set_counts(new);
+        if !old.has_same_rows(&new.schema) {
+            data.read().unwrap().recent_changes().restart();
+        }
         adapt_dense(&data, new.schema.dense_keys);
         let mut retention = self.lock_retention();
         retention.configure(&new.schema.settings, resources);

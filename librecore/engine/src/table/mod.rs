@@ -1,5 +1,6 @@
 //! One table across memory and disk.
 
+mod changes;
 mod compact;
 mod convert;
 mod data;
@@ -16,6 +17,7 @@ mod record_log;
 mod retention;
 mod writer;
 
+pub use changes::{MAX_CHANGED_KEYS, RecentChanges};
 pub use compact::{ROUND_BYTES, rewrite_segments, rewrite_where, take_moved};
 pub use convert::Conversion;
 pub use data::{SharedData, TableData, with_read_locks};

@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span, TableAccess};
 use recore_common::{Future, Result, bail, require};
+use recore_copy::Stream;
+use recore_copy::gpu::Device;
 use recore_engine::{Bags, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Pooling, Write};
 
 use super::pointers::{In, RawSlice};
@@ -17,6 +19,9 @@ use crate::store::{Call, OpenTable, try_map};
 pub const RECORE_POOL_SUM: u32 = 0;
 /// A bag's row is that sum over the number of its keys.
 pub const RECORE_POOL_MEAN: u32 = 1;
+
+/// Where a call's arrays may be, and what orders its work there.
+pub type Gpu = (&'static Device, Stream);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -87,7 +92,7 @@ impl TableArgs {
         Ok(())
     }
 
-    unsafe fn keys(&self) -> Result<Keys<'_>> {
+    pub unsafe fn keys(&self) -> Result<Keys<'_>> {
         let has_bags = self.bags.is_some();
         require!(has_bags || self.weights.is_none(), "weights need offsets: they weigh the keys of bags");
         // SAFETY: see the module.

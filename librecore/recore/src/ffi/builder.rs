@@ -4,14 +4,10 @@ use std::sync::Arc;
 
 use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Result, error, require};
-use recore_copy::gpu::{Array, Device, Mirror};
-use recore_copy::{AddressRange, Stream};
+use recore_copy::gpu::{Array, Event, Mirror};
 
-use super::args::{self, Kind, TableArgs};
-use super::pointers::RawSlice;
-
-/// Where a call's arrays may be, and what orders its copies.
-pub type Gpu = (&'static Device, Stream);
+use super::args::{self, Gpu, Kind, TableArgs};
+use super::cached_call;
 
 #[derive(Default)]
 pub struct CallBuilder {
@@ -51,12 +47,21 @@ impl CallBuilder {
             match (&self.parts[..], self.gpu) {
                 ([], _) => Ok(()),
                 (parts, None) => args::run_traced(parts),
+                (parts, Some(gpu)) if cached_call::run(parts, gpu)? => Ok(()),
                 (parts, Some(gpu)) => {
                     let (parts, mirror, span) = mirror(parts, gpu)?;
                     span.around(|| args::run(&parts).and_then(|()| to_device(|| mirror.deliver())))
                 }
             }
         }
+    }
+
+    /// # Safety
+    /// The keys and offsets, and any stream, are as the header asks for `recore_call_run`.
+    pub unsafe fn prefetch(&self) -> Result<()> {
+        require!(self.parts.is_empty() || self.is_read(), "only a read can be prefetched");
+        // SAFETY: as the caller promises.
+        if self.parts.is_empty() { Ok(()) } else { unsafe { cached_call::prefetch(&self.parts, self.gpu) } }
     }
 
     /// # Safety
@@ -69,6 +74,14 @@ impl CallBuilder {
                 ([], _) => Ok(Arc::new(Future::finished())),
                 (parts, None) => {
                     args::describe(parts, args::span(parts)).around(|| args::start(parts, || Ok(())))
+                }
+                (parts, Some(gpu @ (device, stream))) if cached_call::run(parts, gpu)? => {
+                    let done = Event::new(device.driver(), true)?;
+                    done.record(stream)?;
+                    match self.is_read() {
+                        true => parts[0].table.store().start_waiting(move || done.wait()),
+                        false => done.wait().map(|()| Arc::new(Future::finished())),
+                    }
                 }
                 (parts, Some(gpu)) => {
                     let (parts, mirror, span) = mirror(parts, gpu)?;
@@ -108,20 +121,16 @@ unsafe fn mirror(parts: &[TableArgs], (device, stream): Gpu) -> Result<(Vec<Tabl
 
 /// Each of the part's arrays, with the field that holds its address.
 fn arrays_of(part: &mut TableArgs) -> impl Iterator<Item = (&mut usize, Array)> {
-    fn array<'a, T>(what: &'static str, raw: &'a mut RawSlice<T>, is_output: bool) -> (&'a mut usize, Array) {
-        let range = AddressRange { address: raw.address, bytes: raw.len * size_of::<T>() };
-        (&mut raw.address, Array { what, range, rows: None, is_output })
-    }
     let (is_read, bytes) = (part.kind == Kind::Read, |floats: usize| floats.saturating_mul(size_of::<f32>()));
-    let mut rows = array(part.kind.rows_name(), &mut part.rows, is_read);
+    let mut rows = part.rows.as_array(part.kind.rows_name(), is_read);
     rows.1.rows = part.stride.map(|stride| (bytes(part.table.handle().width()), bytes(stride)));
     let arrays = [
-        Some(array("keys", &mut part.keys, false)),
-        part.bags.as_mut().map(|(offsets, _)| array("offsets", offsets, false)),
-        part.weights.as_mut().map(|weights| array("weights", weights, false)),
+        Some(part.keys.as_array("keys", false)),
+        part.bags.as_mut().map(|(offsets, _)| offsets.as_array("offsets", false)),
+        part.weights.as_mut().map(|weights| weights.as_array("weights", false)),
         Some(rows),
-        part.state.as_mut().map(|state| array("state", state, is_read)),
-        part.found.as_mut().map(|found| array("found", found, true)),
+        part.state.as_mut().map(|state| state.as_array("state", is_read)),
+        part.found.as_mut().map(|found| found.as_array("found", true)),
     ];
     arrays.into_iter().flatten()
 }

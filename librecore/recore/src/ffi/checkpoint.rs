@@ -4,6 +4,7 @@ use std::ffi::c_char;
 use std::time::Duration;
 
 use recore_common::Status;
+use recore_engine::Backend;
 
 use super::call::{OwnedFuture, recore_future};
 use super::guard::guard;
@@ -101,5 +102,5 @@ pub extern "C" fn recore_store_copy_checkpoint(
 /// Frees all the disk space that no checkpoint needs. It first checkpoints any changes.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_compact(store: In<recore_store>) -> Status {
-    guard(|| store.get()?.drained()?.compact())
+    guard(|| store.get()?.compact())
 }

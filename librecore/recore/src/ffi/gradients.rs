@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use recore_cache::CachedBackend;
 use recore_common::trace::{Layer, Span};
 use recore_common::{Result, Status};
-use recore_engine::{
-    Backend, Mutation, TableHandle, discard_pending, pending_norm, read_pending, scale_pending,
-};
+use recore_engine::{Backend, Mutation, TableHandle, read_pending};
 
 use super::guard::guard;
 use super::pointers::{In, Out, borrow};
@@ -16,7 +15,7 @@ use crate::store::try_map;
 /// Runs `body` on tables of one store. With no tables, the result is the default.
 fn on_tables<T: Default>(
     tables: &[In<recore_table>],
-    body: impl FnOnce(&dyn Backend, &[Arc<TableHandle>]) -> Result<T>,
+    body: impl FnOnce(&CachedBackend, &[Arc<TableHandle>]) -> Result<T>,
 ) -> Result<T> {
     let tables = try_map(tables, In::get)?;
     let Some(first) = tables.first() else { return Ok(T::default()) };
@@ -67,7 +66,8 @@ pub extern "C" fn recore_table_gradients(
         let (keys, grads) = (borrow!(keys, key_count)?, borrow!(grads, grads_len)?);
         let (table, occurrences) = (table.get()?, borrow!(occurrences, occurrences_len)?);
         count.set("count", || {
-            table.store().enter().and_then(|_| read_pending(table.handle(), keys, occurrences, grads))
+            table.store().enter()?.move_gradients_to_host(table.handle())?;
+            read_pending(table.handle(), keys, occurrences, grads)
         })
     })
 }
@@ -75,7 +75,7 @@ pub extern "C" fn recore_table_gradients(
 /// Drops the tables' pending gradients.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_discard(tables: In<In<recore_table>>, table_count: usize) -> Status {
-    guard(|| on_tables(borrow!(tables, table_count)?, |_, tables| discard_pending(tables)))
+    guard(|| on_tables(borrow!(tables, table_count)?, |store, tables| store.discard_gradients(tables)))
 }
 
 /// Multiplies the tables' pending gradients, as clipping and loss scaling do.
@@ -85,7 +85,7 @@ pub extern "C" fn recore_scale_gradients(
     table_count: usize,
     factor: f64,
 ) -> Status {
-    guard(|| on_tables(borrow!(tables, table_count)?, |_, tables| scale_pending(tables, factor)))
+    guard(|| on_tables(borrow!(tables, table_count)?, |store, tables| store.scale_gradients(tables, factor)))
 }
 
 /// Gives the norm of all the tables' pending gradients, with those of equal keys summed.
@@ -97,11 +97,8 @@ pub extern "C" fn recore_gradient_norm(
     order: f64,
     norm: Out<f64>,
 ) -> Status {
-    let measure = |store: &dyn Backend, tables: &[Arc<TableHandle>]| {
-        span("norm", tables).around(|| match store.shards() {
-            Some(shards) => shards.gradient_norm(tables, order),
-            None => pending_norm(store.exec(), tables, order),
-        })
+    let measure = |store: &CachedBackend, tables: &[Arc<TableHandle>]| {
+        span("norm", tables).around(|| store.gradient_norm(tables, order))
     };
     guard(|| norm.set("norm", || on_tables(borrow!(tables, table_count)?, measure)))
 }

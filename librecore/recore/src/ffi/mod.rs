@@ -7,9 +7,11 @@
 
 mod args;
 mod builder;
+mod cached_call;
 mod guard;
 mod pointers;
 
+mod cache;
 mod call;
 mod checkpoint;
 #[cfg(feature = "endpoints")]

@@ -10,6 +10,8 @@ use std::marker::PhantomData;
 use std::slice;
 
 use recore_common::{Result, error, require};
+use recore_copy::AddressRange;
+use recore_copy::gpu::Array;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -57,6 +59,16 @@ impl<T> RawSlice<T> {
     fn new(what: &str, start: *const T, len: usize) -> Result<Self> {
         let start = if len == 0 { std::ptr::dangling() } else { start };
         check(what, start, len).map(|()| Self { address: start as usize, len, element: PhantomData })
+    }
+
+    pub fn range(&self) -> AddressRange {
+        AddressRange { address: self.address, bytes: self.len * size_of::<T>() }
+    }
+
+    /// As a mirror takes it, with the field that holds its address.
+    pub fn as_array(&mut self, what: &'static str, is_output: bool) -> (&mut usize, Array) {
+        let range = self.range();
+        (&mut self.address, Array { what, range, rows: None, is_output })
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use recore_common::Status;
-use recore_engine::{Mutation, SchemaEdit};
+use recore_engine::{Backend, Mutation, SchemaEdit};
 use serde_json::json;
 
 use super::guard::guard;

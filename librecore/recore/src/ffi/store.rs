@@ -116,6 +116,7 @@ pub extern "C" fn recore_store_free(store: Owned<recore_store>) {
 /// Gives a JSON object, to be freed with recore_text_free: "name", "threads", "kernels", "memory",
 /// "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
 /// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks".
+/// If it has caches, "caches" lists their stats.
 /// On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_stats(store: In<recore_store>, json: Out<*mut c_char>) -> Status {

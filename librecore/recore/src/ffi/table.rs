@@ -58,7 +58,7 @@ pub extern "C" fn recore_table_len(table: In<recore_table>, rows: Out<u64>) -> S
 pub extern "C" fn recore_table_steps(table: In<recore_table>, steps: Out<u64>) -> Status {
     let count = |store: &dyn Backend, table: &TableHandle| match store.shards() {
         Some(_) => Ok(store.table_stats(table)?.steps),
-        None => Ok(table.steps()),
+        None => Ok(store.describe(table)?.steps),
     };
     guard(|| steps.set("steps", || table.get()?.enter(count)))
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
 
 use recore_common::{Result, Status, contain_panic, error, spawn, trace};
 
@@ -16,9 +16,10 @@ pub trait SaveAtExit: Send + Sync {
     fn save(&self) -> Result<()>;
 }
 
-/// The order of the saves. Stores come first, since some may be the servers' clients.
+/// The order of the saves. Stores come before servers, since some may be the servers' clients.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
+    Caches,
     Stores,
     #[cfg(feature = "servers")]
     Servers,
@@ -70,6 +71,22 @@ pub fn register(stage: Stage, value: &Arc<impl SaveAtExit + 'static>) {
         all.retain(|(.., value)| value.strong_count() > 0);
         all.insert(all.partition_point(|it| it.0 <= stage), (stage, Generation::current(), value));
     });
+}
+
+/// For what must be saved while a GPU's driver still runs. It comes after the driver has started, since handlers run
+/// in the reverse of the order in which they were installed.
+#[allow(unsafe_code)]
+pub fn register_before_driver(value: &Arc<impl SaveAtExit + 'static>) {
+    extern "C" fn save_caches() {
+        if !IS_IN_CALL.get() {
+            let caches = TO_SAVE.with(|all| alive(&all[..all.partition_point(|it| it.0 == Stage::Caches)]));
+            caches.into_iter().for_each(|it| _ = save(None, move || it.save()));
+        }
+    }
+    static INSTALLED: Once = Once::new();
+    // SAFETY: as in `init`.
+    INSTALLED.call_once(|| _ = unsafe { libc::atexit(save_caches) });
+    register(Stage::Caches, value);
 }
 
 /// Sets what a front end does at exit.

@@ -1,7 +1,8 @@
 //! One call on any number of a store's tables.
 
+use recore_cache::CachedBackend;
 use recore_common::Result;
-use recore_engine::{Backend, Gradients, Lookup, Mutation, Write, accumulate};
+use recore_engine::{Backend, Gradients, Lookup, Mutation, Write};
 
 /// It borrows its inputs for `'i` and its outputs for `'o`.
 pub enum Call<'i, 'o> {
@@ -12,16 +13,12 @@ pub enum Call<'i, 'o> {
 }
 
 impl<'o> Call<'_, 'o> {
-    pub fn run(self, backend: &dyn Backend) -> Result<()> {
+    pub fn run(self, backend: &CachedBackend) -> Result<()> {
         match self {
             Self::Read(parts) => backend.lookup(parts),
             Self::Write(parts) => backend.apply(Mutation::Write(parts)).map(drop),
             Self::Update(parts) => backend.apply(Mutation::Update(parts)).map(drop),
-            Self::Accumulate(parts) => {
-                backend.check_writable()?;
-                // The other ranks must hear of a gradient that is not finite, so a rank keeps it for the step.
-                accumulate(backend.exec(), parts, backend.shards().is_some_and(|it| it.is_rank()))
-            }
+            Self::Accumulate(parts) => backend.accumulate(parts),
         }
     }
 

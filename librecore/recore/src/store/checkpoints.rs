@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use recore_common::trace::{Layer, Span};
+use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Future, Result, error, interrupt, require};
-use recore_engine::{CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
+use recore_engine::{Backend, CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -44,8 +44,11 @@ impl Store {
     pub fn start_checkpoint(&self, label: Label) -> Result<(Arc<Future>, CheckpointInfo)> {
         let span = Span::always(Layer::Binding, "checkpoint");
         self.enter()?.checkpoints()?.check_can_take()?;
+        self.backend.with_all_rows(|| self.take_snapshot(label, span.context()))
+    }
+
+    fn take_snapshot(&self, label: Label, context: Option<Context>) -> Result<(Arc<Future>, CheckpointInfo)> {
         let ((begun, snapshot), backend) = (channel(), self.backend.clone());
-        let context = span.context();
         let future = self.checkpoints.submit(move || {
             Span::resume(context, Layer::Client, "queue")
                 .around(|| backend.checkpoints()?.take(label, &mut |new| _ = begun.send(new)))
@@ -80,17 +83,24 @@ impl Store {
     }
 
     /// Once the calls and checkpoints made so far have ended.
-    pub fn drained(&self) -> Result<&dyn Checkpoints> {
+    fn drained(&self) -> Result<&dyn Checkpoints> {
         self.drain(&self.checkpoints)?;
         self.enter()?.checkpoints()
     }
 
     pub fn roll_back(&self, which: &str) -> Result<()> {
-        self.drained()?.roll_back(which)
+        let checkpoints = self.drained()?;
+        self.backend.replacing_rows(|| checkpoints.roll_back(which))
+    }
+
+    pub fn compact(&self) -> Result<()> {
+        let checkpoints = self.drained()?;
+        self.backend.with_all_rows(|| checkpoints.compact())
     }
 
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
-        self.drained()?.remove(which)
+        let checkpoints = self.drained()?;
+        self.backend.with_all_rows(|| checkpoints.remove(which))
     }
 
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {

@@ -1,16 +1,19 @@
 //! A store, whatever its backend: its name, and the order of the calls on it.
 
+mod cache;
 mod call;
 pub mod checkpoints;
 mod offer;
 mod table;
 
+pub use cache::OpenCache;
 pub use call::{Call, try_map};
 pub use table::OpenTable;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use recore_cache::CachedBackend;
 use recore_common::trace::{self, Layer, MemoryGauge, Span};
 use recore_common::{Error, Future, Queue, Result, bail, error, interrupt};
 use recore_engine::{Backend, Directory, Engine, JsonObject, Mutation};
@@ -22,8 +25,8 @@ static OPEN_STORES: Registry<Store> = Registry::new();
 
 pub struct Store {
     name: String,
-    backend: Arc<dyn Backend>,
-    /// The backend, if its rows are in this process.
+    backend: Arc<CachedBackend>,
+    /// The backend within that, if its rows are in this process.
     engine: Option<Arc<Engine>>,
     queue: Queue,
     /// Apart from the calls, which go on while one is written.
@@ -35,11 +38,15 @@ pub struct Store {
 
 impl Store {
     pub fn new(name: String, backend: Arc<dyn Backend>, engine: Option<Arc<Engine>>) -> Result<Arc<Self>> {
+        let backend = Arc::new(CachedBackend::new(backend));
         let (watched, label, is_local) = (backend.clone(), name.clone(), engine.is_some());
         let gauge = MemoryGauge::new(move || {
             watched.tables().check_open()?;
             let mut shards = watched.shards().map_or_else(Vec::new, |it| it.poll_stats());
-            shards.extend(is_local.then(|| watched.stats()).transpose()?);
+            shards.extend(is_local.then(|| watched.inner().stats()).transpose()?);
+            // Apart from the shards, which all their clients report.
+            shards
+                .extend(cache::totals(&label, &Vec::from_iter(watched.caches().iter().map(|it| it.stats()))));
             for stats in &mut shards {
                 let label = stats.get("path").cloned().unwrap_or(label.as_str().into());
                 stats.entry("store").or_insert(label);
@@ -75,7 +82,7 @@ impl Store {
     }
 
     /// For calls that need not wait for the asynchronous ones.
-    pub fn backend(&self) -> &Arc<dyn Backend> {
+    pub fn backend(&self) -> &Arc<CachedBackend> {
         &self.backend
     }
 
@@ -87,7 +94,7 @@ impl Store {
     }
 
     /// Every call that reads or changes rows comes through here, after the asynchronous ones before it.
-    pub fn enter(&self) -> Result<&dyn Backend> {
+    pub fn enter(&self) -> Result<&CachedBackend> {
         self.drain(&self.queue)?;
         self.check_open().map(|()| &*self.backend)
     }
@@ -121,15 +128,21 @@ impl Store {
             if let Some(shards) = backend.shards().filter(|_| mutates) {
                 shards.check_finished()?;
             }
-            span.around(|| call.run(&*backend).and_then(|()| then()))
+            span.around(|| call.run(&backend).and_then(|()| then()))
         })
+    }
+
+    /// Runs `wait` in order with the asynchronous calls.
+    pub fn start_waiting(&self, wait: impl FnOnce() -> Result<()> + Send + 'static) -> Result<Arc<Future>> {
+        self.queue.submit(wait)
     }
 
     pub fn flush(&self) -> Result<()> {
         self.check_open()?;
         self.drain(&self.queue).and_then(|()| self.drain(&self.checkpoints))?;
         self.flush_queues()?;
-        self.backend.shards().map_or(Ok(()), |shards| shards.flush())
+        self.backend.shards().map_or(Ok(()), |shards| shards.flush())?;
+        self.backend.caches().iter().try_for_each(|cache| cache.flush().and_then(|()| cache.check_refused()))
     }
 
     /// Waits for both, and returns the first failure.
@@ -181,7 +194,8 @@ impl SaveAtExit for Store {
     fn save(&self) -> Result<()> {
         self.check_open()?;
         let flushed = self.flush_queues();
-        self.written_directory().map_or(Ok(()), Directory::save_changes).and(flushed)
+        let save = || self.written_directory().map_or(Ok(()), Directory::save_changes);
+        self.backend.with_all_rows(save).and(flushed)
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, RwLock};
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
-use recore_common::{Error, Result, Status, Workers, error, require};
+use recore_common::{Error, Result, Status, Workers, bail, error, require};
 use recore_engine::{
-    Applied, Backend, Checkpoints, Cursor, Description, Exec, JsonObject, Lookup, Mutation, Optimizer,
-    PARTITIONS, Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
+    Applied, Backend, ChangePosition, Changes, Checkpoints, Cursor, Description, Exec, JsonObject, Lookup,
+    Mutation, Optimizer, PARTITIONS, Settings, Step, TableHandle, TableMap, TableStats, Write, use_pending,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -290,6 +290,13 @@ impl Backend for Client {
         let listing = self.row_store().list((!self.is_metadata(table)).then_some(table.width()), from)?;
         keys.extend(listing.keys);
         Ok(listing.next)
+    }
+
+    fn changes(&self, _: &[(&TableHandle, &[ChangePosition])], _: bool) -> Result<Vec<Changes>> {
+        bail!(
+            InvalidArgument,
+            "RecStore's protocol cannot keep a cache up to date; connect to recore's servers"
+        )
     }
 
     fn check_writable(&self) -> Result<()> {

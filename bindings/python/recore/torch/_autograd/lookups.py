@@ -67,14 +67,17 @@ class Read(NamedTuple):
 
     parts: Parts
     keys: list[Tensor]
+    #: That of the tables' cache, where the results go. With -1, they go to the device of the keys.
+    gpu: int = -1
 
-    def keys_by_part(self) -> list[Tensor]:
-        return self.keys
+    def prefetch(self) -> None:
+        tables, _, padding, reads_padding, _ = self.parts
+        operators.prefetch(ops.read_prefetch, tables, self.gpu, None if reads_padding else padding, self.keys)
 
     def fetch(self) -> list[Tensor]:
         tables, widths, padding, reads_padding, missing_zeros = self.parts
         padding = None if reads_padding else padding
-        return list(_operators_for(tables).read(tables, widths, padding, self.keys, missing_zeros))
+        return list(_operators_for(tables).read(tables, widths, padding, self.keys, missing_zeros, self.gpu))
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
         """The rows, fetched unless given, whose gradients flow to the tables if there are `parameters`."""
@@ -93,22 +96,20 @@ class Pool(NamedTuple):
     keys: Tensor
     offsets: Tensor
     weights: Tensor | None
+    gpu: int = -1
 
-    def keys_by_part(self) -> list[Tensor]:
-        samples = (len(self.offsets) - 1) // self.feature_count
-        bounds = self.offsets.cpu()[torch.arange(self.feature_count + 1, device="cpu") * samples].tolist()
-        return [self.keys[bounds[feature] : bounds[feature + 1]] for feature in self.features]
+    def prefetch(self) -> None:
+        tables, *layout = self.layout()
+        operators.prefetch(ops.pool_prefetch, tables, self.gpu, *layout, self.keys, self.offsets)
 
     def layout(self) -> tuple[Any, ...]:
         tables, widths, padding, _, _ = self.parts
         return tables, self.features, self.poolings, self.feature_count, sum(widths), padding
 
     def fetch(self) -> list[Tensor]:
-        (tables, widths, padding, _, missing_zeros), features, poolings, count, keys, offsets, weights = self
+        (tables, widths, padding, _, zeros), features, poolings, count, keys, offsets, weights, gpu = self
         pool, width = _operators_for(tables).pool, sum(widths)
-        return [
-            pool(tables, features, poolings, count, width, padding, keys, offsets, weights, missing_zeros)
-        ]
+        return [pool(tables, features, poolings, count, width, padding, keys, offsets, weights, zeros, gpu)]
 
     def attach(self, rows: list[Tensor] | None, parameters: list[Tensor]) -> list[Tensor]:
         weighs = self.weights is not None and self.weights.requires_grad and torch.is_grad_enabled()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from recore import _ops
+from recore._call import POOLINGS
 from recore._errors import Error, from_status
 from recore._patching import Function, around
 
@@ -56,16 +57,49 @@ def _names(states: Sequence[TableState]) -> tuple[str, list[str]]:
     return states[0].table.store.name, [state.table.name for state in states]
 
 
+def _open_cache(states: Sequence[TableState], gpu: int) -> None:
+    if gpu >= 0:
+        for state in states:
+            state.open_cache(gpu)
+
+
 def read(states: Sequence[TableState], *arguments: Any) -> Any:
+    _open_cache(states, arguments[-1])
     return call(ops.read.default, *_names(states), *arguments)
 
 
 def pool(states: Sequence[TableState], *arguments: Any) -> Any:
+    _open_cache(states, arguments[-1])
     return call(ops.pool.default, *_names(states), *arguments)
 
 
+def prefetch(op: Any, states: Sequence[TableState], gpu: int, *arguments: Any) -> None:
+    _open_cache(states, gpu)
+    call(op.default, *_names(states), *arguments)
+
+
 def pool_weight_grads(states: Sequence[TableState], *arguments: Any) -> Any:
-    return call(ops.pool_weight_grads.default, *_names(states), *arguments)
+    features, poolings, _, _, padding, keys, offsets, grad, missing_zeros = arguments
+    if not (grad.is_cuda and states[0].cache):
+        return call(ops.pool_weight_grads.default, *_names(states), *arguments).to(grad.device)
+    # The host would need every dirty row back for this.
+    bags = [offsets[feature * len(grad) : (feature + 1) * len(grad) + 1].long() for feature in features]
+    ids, widths = [keys[it[0] : it[-1]] for it in bags], [state.table.width for state in states]
+    rows, sums = (
+        read(states, widths, padding, ids, missing_zeros, grad.device.index),
+        grad.new_zeros(len(keys)),
+    )
+    for part, grads in enumerate(grad.split(widths, dim=1)):
+        bag_of = torch.repeat_interleave(bags[part].diff())
+        if poolings[part] == POOLINGS["mean"]:
+            counted = bag_of if padding is None else bag_of[ids[part] != padding]
+            grads = grads / _on(grad, counted.bincount(minlength=len(grad)).clamp(min=1))[:, None]
+        sums[bags[part][0] : bags[part][-1]] += (rows[part] * grads[_on(grad, bag_of)]).sum(1)
+    return sums
+
+
+def _on(like: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.pin_memory().to(like.device, non_blocking=True)
 
 
 def read_backward(states: Sequence[TableState], *arguments: Any) -> None:
@@ -76,18 +110,23 @@ def pool_backward(states: Sequence[TableState], *arguments: Any) -> None:
     push_gradients(states, lambda *how: call(ops.pool_backward.default, *_names(states), *arguments, *how))
 
 
-def _fake_read(widths: list[int], padding: Any, keys: list[Tensor], *_: Any) -> list[Tensor]:
-    shapes = zip(keys, widths, strict=True)
-    return [ids.new_empty((ids.shape[0], width), dtype=torch.float32) for ids, width in shapes]
+def _fake_rows(keys: Tensor, gpu: int, *shape: Any) -> Tensor:
+    return torch.empty(
+        shape, dtype=torch.float32, device=keys.device if gpu < 0 else torch.device("cuda", gpu)
+    )
+
+
+def _fake_read(widths: list[int], padding: Any, keys: list[Tensor], _: bool = False, gpu: int = -1) -> Any:
+    return [_fake_rows(ids, gpu, ids.shape[0], width) for ids, width in zip(keys, widths, strict=True)]
 
 
 def _fake_pool(*arguments: Any) -> Any:
-    feature_count, width, _, keys, offsets = arguments[2:7]
-    return keys.new_empty(((offsets.shape[0] - 1) // feature_count, width), dtype=torch.float32)
+    (feature_count, width, _, keys, offsets), gpu = arguments[2:7], (*arguments[9:], -1)[0]
+    return _fake_rows(keys, gpu, (offsets.shape[0] - 1) // feature_count, width)
 
 
-def _fake_weight_grads(*arguments: Any) -> Tensor:
-    return torch.empty(arguments[5].shape[0], dtype=torch.float32, device="cpu")
+def _fake_weight_grads(*arguments: Any) -> Any:
+    return arguments[7].new_empty(arguments[5].shape[0])
 
 
 def _no_gradient(*_: Any) -> Tensor:
@@ -145,8 +184,10 @@ _BAGS = (
 _register("recore::read", _fake_read, leading=2)
 _register("recore::pool", _fake_pool, leading=2)
 _register("recore::update", lambda *arguments: None, leading=2)
-_define(read, "int[] widths, int? padding, Tensor[] keys, bool missing_zeros) -> Tensor[]", _fake_read)
-_define(pool, f"{_BAGS}, Tensor? weights, bool missing_zeros) -> Tensor", _fake_pool)
+_define(
+    read, "int[] widths, int? padding, Tensor[] keys, bool missing_zeros, int gpu) -> Tensor[]", _fake_read
+)
+_define(pool, f"{_BAGS}, Tensor? weights, bool missing_zeros, int gpu) -> Tensor", _fake_pool)
 _define(
     pool_weight_grads,
     f"{_BAGS}, Tensor grad, bool missing_zeros) -> Tensor",

@@ -23,6 +23,10 @@ from .._state_dict import entries, references
 from .._tables import serialization
 from .._tables.table_state import TableState
 from ..distributed._rank_group import run_once
+from . import host_copies
+
+#: What a `Prefetcher` leaves in a module, and no copy takes.
+LOOKED_AHEAD = ("_prefetched", "_host_copies")
 
 
 class _Anchor(torch.autograd.Function):
@@ -94,7 +98,7 @@ class TableModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in ("_anchor", "_prefetched")}
+        return {name: value for name, value in state.items() if name not in ("_anchor", *LOOKED_AHEAD)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_link" in state:  # As earlier releases named it.
@@ -112,6 +116,11 @@ class TableModule(nn.Module):
         """The rows stay as they are, in host memory. Only the dtype of lookups follows."""
         probe = fn(torch.empty(0, dtype=self._table_state.dtype, device=self._table_state.device))
         self._table_state.shares_memory |= not probe.is_cuda and probe.is_shared()
+        if (
+            self._table_state.cache is not None
+            and self._table_state.device.type == "cuda" != probe.device.type
+        ):
+            self._table_state.cache.close()
         self.weight.move(probe.device, probe.dtype)
         self._bind(self.weight)
         with self._without_weight():
@@ -198,6 +207,29 @@ class LookupModule(nn.Module, ABC):
 
     #: A lookup that a `Prefetcher` made, with its rows.
     _prefetched: tuple[Read | Pool, list[Tensor]] | None = None
+    #: Those that a `Prefetcher` made for this batch.
+    _host_copies: host_copies.HostCopies | None = None
+
+    def cache_stats(self) -> dict[str, Any] | None:
+        """The counters of its `cache`, or None until that is on a GPU. It waits for nothing."""
+        cache = self._first_state().cache
+        return None if cache is None else cache.stats()
+
+    def _cache_gpu(self, ids: Tensor) -> int:
+        """That of the ids, or else that of the module. It is -1 if neither is on one, or there is no cache."""
+        state = self._first_state()
+        if state.cache is None:
+            return -1
+        device = ids.device if isinstance(ids, Tensor) and ids.is_cuda else state.device
+        return device.index if device.type == "cuda" else -1
+
+    def _for_cache(self, tensor: Tensor, gpu: int) -> Tensor:
+        """A cache plans on the host."""
+        if gpu < 0 or not (isinstance(tensor, Tensor) and tensor.is_cuda):
+            return tensor
+        if torch.compiler.is_compiling() and not self._host_copies:
+            return tensor.cpu()
+        return host_copies.on_host(tensor, self._host_copies)  # type: ignore[no-any-return]
 
     def __prepare_scriptable__(self) -> None:
         raise recore.InvalidArgumentError("TorchScript cannot compile a table's layer; use torch.compile")
@@ -212,6 +244,9 @@ class LookupModule(nn.Module, ABC):
 
     def _part_states(self) -> list[TableState]:
         return [module._table_state for module in self._part_modules()]
+
+    def _first_state(self) -> TableState:
+        return self._part_states()[0]
 
     def _parts(self, reads_padding: bool = False) -> Parts:
         states = self._part_states()

@@ -14,6 +14,7 @@ from recore._call import POOLINGS, Missing
 
 from .._autograd.lookups import Pool, Read, as_keys, as_weights
 from .._tables import editing
+from .._tables.cache import CacheOption, DeviceCache
 from .._tables.factory import give_initializer, given_settings, open_table, unused_name
 from .._tables.table_state import TableState
 from .base import LookupModule, TableModule, padding_key
@@ -40,6 +41,7 @@ class _Layer(TableModule, LookupModule):
         store: recore.Store | None = None,
         name: str | None = None,
         missing: Missing = "initial",
+        cache: CacheOption | None = None,
         **settings: Any,
     ) -> None:
         if isinstance(first, recore.Table) or embedding_dim is None:
@@ -58,8 +60,10 @@ class _Layer(TableModule, LookupModule):
             raise TypeError(f"dtype is that of the results; for that of the rows, write row_dtype={dtype!r}")
         arguments.choice("missing", missing, "initial", "zeros")
 
-        given = given_settings(settings)
+        given, own_cache = given_settings(settings), None if cache is None else DeviceCache(cache)
         state = _state_for(table, embedding_dim, store, name, given)
+        if own_cache is not None:
+            state.set_cache(own_cache)
         if state.parameter() is None:
             # No tensor has more elements than this, and the size is only a hint.
             state.size = min(size, 2**60 // state.table.width)
@@ -118,7 +122,7 @@ class _Layer(TableModule, LookupModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _scaled_by_frequency(self, rows: Tensor, keys: Tensor) -> Tensor:
-        _, places, counts = keys.unique(return_inverse=True, return_counts=True)
+        _, places, counts = keys.to(rows.device).unique(return_inverse=True, return_counts=True)
         rows = rows.clone()
         rows.register_hook(lambda grad: grad / counts[places, None])
         return rows
@@ -127,7 +131,7 @@ class _Layer(TableModule, LookupModule):
     def _renormed(self, rows: Tensor, keys: Tensor) -> Tensor:
         """The table gets them too, but a lookup that trains nothing adds no row to it."""
         renormed = rows.clone()
-        every_row = torch.arange(len(keys), device=keys.device)
+        every_row = torch.arange(len(keys), device=rows.device)
         torch.embedding_renorm_(renormed.detach(), every_row, self.max_norm or 0.0, self.norm_type)
         changed = (renormed != rows).any(1).cpu()
         if not rows.requires_grad:
@@ -172,6 +176,8 @@ class Embedding(_Layer, nn.Embedding):  # type: ignore[misc]
         device, dtype: Results are of this dtype, on the device of the ids. Rows stay in host memory.
         store, name: Where the table is made, or found; in a store of its own unless given.
         missing: With "zeros", ids that have no row read as zeros, except in lookups that train them.
+        cache: How much of a GPU's memory holds the hottest rows, such as "4GiB", or a dict of that `size` and
+            `exclusive`. The ids of a layer that is on a GPU may then stay on the CPU.
         optimizer, init, settings: As in `Store.create_table`, whose `dtype` is called `row_dtype`. `init` is
             `Normal()` unless given, and a seed that is left out is drawn from PyTorch's generator.
     """
@@ -199,9 +205,9 @@ class Embedding(_Layer, nn.Embedding):  # type: ignore[misc]
             self.requires_grad_(False)
 
     def _lookup(self, input: Tensor) -> Read:
-        keys = as_keys(input.values() if getattr(input, "is_nested", False) else input)
-        state = self._table_state
-        return Read(self._parts(state.has_padding_row and self.padding_idx == state.padding), [keys])
+        state, gpu = self._table_state, self._cache_gpu(input)
+        keys = as_keys(self._for_cache(input.values() if getattr(input, "is_nested", False) else input, gpu))
+        return Read(self._parts(state.has_padding_row and self.padding_idx == state.padding), [keys], gpu)
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, torch.fx.Proxy):
@@ -211,7 +217,8 @@ class Embedding(_Layer, nn.Embedding):  # type: ignore[misc]
             return rows.view(*input.shape, self.embedding_dim)
         _check_jagged(input)
         rows = rows.view(*input.values().shape, self.embedding_dim)
-        return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
+        ids: Any = input if input.device == rows.device else input.to(rows.device)
+        return torch.nested.nested_tensor_from_jagged(rows, ids.offsets(), ids.lengths())
 
 
 def _check_jagged(input: Tensor) -> None:
@@ -246,13 +253,15 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def _bags(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> tuple[Any, ...]:
-        """Flat ids, offsets with the last one, and flat weights."""
+        """Flat ids, offsets with the last one, flat weights, and the cache's GPU."""
+        gpu = self._cache_gpu(input)
         if getattr(input, "is_nested", False):
             _check_jagged(input)
             input, weights = input.contiguous(), None if weights is None else weights.contiguous().values()
-            keys, offsets = as_keys(input.values()), as_keys(input.offsets(), "offsets")  # type: ignore[attr-defined]
-            return keys, offsets, None if weights is None else _flat(weights, input.values())
-        keys, dimensions = as_keys(input), input.dim()
+            keys = as_keys(self._for_cache(input.values(), gpu))
+            offsets = as_keys(self._for_cache(input.offsets(), gpu), "offsets")  # type: ignore[attr-defined]
+            return keys, offsets, None if weights is None else _flat(weights, input.values()), gpu
+        keys, dimensions = as_keys(self._for_cache(input, gpu)), input.dim()
         if dimensions == 2 and offsets is None:
             offsets = torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1]
         elif dimensions != 1 or offsets is None or getattr(offsets, "ndim", 1) != 1:
@@ -260,18 +269,18 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
                 "give a matrix with a bag in each row, or a vector of ids and one of offsets"
             )
         else:
-            offsets = as_keys(offsets, "offsets")
+            offsets = as_keys(self._for_cache(offsets, gpu), "offsets")
             if not self.include_last_offset:
                 offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
-        return keys, offsets, None if weights is None else _flat(weights, input)
+        return keys, offsets, None if weights is None else _flat(weights, input), gpu
 
     def _lookup(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Read | Pool:
-        keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
+        keys, offsets, weights, gpu = self._bags(input, offsets, per_sample_weights)
         if self.mode == "max" or self.max_norm is not None or self.scale_grad_by_freq:
-            return Read(self._parts(), [keys])  # PyTorch pools these.
-        return Pool(self._parts(), [0], [POOLINGS[self.mode]], 1, keys, offsets, weights)
+            return Read(self._parts(), [keys], gpu)  # PyTorch pools these.
+        return Pool(self._parts(), [0], [POOLINGS[self.mode]], 1, keys, offsets, weights, gpu)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -280,11 +289,11 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
             return self._as_leaf(input, offsets, per_sample_weights)
         if type(lookup := self._lookup(input, offsets, per_sample_weights)) is Pool:
             return self._run(lookup)[0]
-        keys, offsets, weights = self._bags(input, offsets, per_sample_weights)
+        keys, offsets, weights, gpu = self._bags(input, offsets, per_sample_weights)
         if not torch.compiler.is_compiling():
             _check_offsets(offsets, len(keys))
-        rows, count = self._rows(Read(self._parts(), [keys])), keys.shape[0]
-        places = torch.arange(count, device=keys.device)
+        rows, count = self._rows(Read(self._parts(), [keys], gpu)), keys.shape[0]
+        places, keys = torch.arange(count, device=rows.device), keys.to(rows.device)
         return nn.functional.embedding_bag(
             places if self.padding_idx is None else places.where(keys != self.padding_idx, count),
             nn.functional.pad(rows, (0, 0, 0, 1)),

@@ -15,9 +15,11 @@ from torch.utils._pytree import tree_map_only
 
 import recore
 from recore import _arguments as arguments
+from recore._patching import scoped
 
 from .._autograd.lookups import Pool, Read
 from .base import LookupModule
+from .host_copies import HostCopies, being_made
 
 Batch = TypeVar("Batch")
 
@@ -26,7 +28,9 @@ class _Prefetched(NamedTuple):
     module: LookupModule
     versions: list[tuple[int, int]]
     lookup: Read | Pool
-    rows: list[Tensor]
+    #: None if the rows have only been loaded, into memory or a cache.
+    rows: list[Tensor] | None
+    host_copies: HostCopies
 
 
 class Prefetcher(Generic[Batch]):
@@ -40,7 +44,8 @@ class Prefetcher(Generic[Batch]):
         depth: How many batches to work ahead.
         staleness: With 0, rows are only loaded into memory, and `forward` reads them as they then are. With
             more, the thread makes the whole lookup, and `forward` uses it if the tables have taken at
-            most this many steps since. Results then depend on timing.
+            most this many steps since. Results then depend on timing. A module with a `cache` on a GPU needs
+            none, and ignores it.
     """
 
     def __init__(
@@ -68,35 +73,42 @@ class Prefetcher(Generic[Batch]):
         prepare = torch.set_grad_enabled(torch.is_grad_enabled())(self._look_ahead)
         try:
             for batch, early in loader.batches(self._depth, prepare):
-                for module, versions, lookup, rows in early or ():
-                    is_fresh = all(
-                        now[0] == then[0] and 0 <= now[1] - then[1] <= self._staleness
-                        for now, then in zip(_versions(module), versions, strict=True)
-                    )
-                    module._prefetched = (lookup, rows) if is_fresh else None
+                for module, versions, lookup, rows, host_copies in early or ():
+                    module._host_copies = host_copies
+                    if rows is not None:
+                        is_fresh = all(
+                            now[0] == then[0] and 0 <= now[1] - then[1] <= self._staleness
+                            for now, then in zip(_versions(module), versions, strict=True)
+                        )
+                        module._prefetched = (lookup, rows) if is_fresh else None
                 yield batch
         finally:
             loader.pause()
             for module in self._lookups:
-                module._prefetched = None
+                module._prefetched = module._host_copies = None
 
     def _look_ahead(self, batch: Batch) -> list[_Prefetched]:
         early = []
         for module, inputs_of in self._lookups.items():
             inputs = inputs_of(batch)
-            lookup = module._lookup(*inputs) if isinstance(inputs, tuple) else module._lookup(inputs)
-            if self._staleness:
+            lookup, copies = lookup_ahead(module, *(inputs if isinstance(inputs, tuple) else [inputs]))
+            if self._staleness and lookup.gpu < 0:
                 # Copied, so that ids changed in place later no longer match.
                 lookup = tree_map_only(Tensor, lambda it: it.detach().clone(), lookup)
-                early.append(_Prefetched(module, _versions(module), lookup, _synchronized(lookup.fetch())))
+                early.append(
+                    _Prefetched(module, _versions(module), lookup, _synchronized(lookup.fetch()), {})
+                )
             else:
-                prefetch_rows(module, lookup)
+                lookup.prefetch()
+                early.append(_Prefetched(module, [], lookup, None, copies))
         return early
 
 
-def prefetch_rows(module: LookupModule, lookup: Read | Pool) -> None:
-    for part, keys in zip(module._part_modules(), lookup.keys_by_part(), strict=True):
-        part.table.prefetch(keys.cpu().numpy())
+def lookup_ahead(module: LookupModule, *inputs: Any) -> tuple[Read | Pool, HostCopies]:
+    """The lookup that `forward` will make, and the copies that will spare it a wait."""
+    copies: HostCopies = {}
+    with scoped(being_made, copies):
+        return module._lookup(*inputs), copies
 
 
 def _synchronized(rows: list[Tensor]) -> list[Tensor]:

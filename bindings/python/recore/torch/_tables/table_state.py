@@ -15,6 +15,7 @@ from recore._adapters import is_open
 
 from ..distributed._rank_group import RankGroup
 from . import serialization
+from .cache import DeviceCache
 from .grad_state import GradState
 
 _ids = itertools.count()
@@ -48,6 +49,7 @@ class TableState:
         self.dtype, self.device, self.requires_grad = torch.float32, torch.device("cpu"), True
         #: The dtype of lookups under FSDP's mixed precision.
         self.compute_dtype: torch.dtype | None = None
+        self.cache: DeviceCache | None = None
         self.is_under_fsdp = self.shares_memory = False
         #: A sized layer's `padding_idx`. It reads as zeros unless it has a row.
         self.padding: int | None = None
@@ -78,6 +80,8 @@ class TableState:
         saved = {field: tensor.numpy() for field, tensor in serialization.export(self.table).items()}
         info = self.table._info()
         fields = {name: getattr(self, name) for name in ("size", "padding", "has_padding_row", "dtype")}
+        if self.cache is not None:
+            fields["cache"] = self.cache
         if self.shares_memory:
             fields["refusal"] = (
                 "share_memory() cannot share a table, so this process would train a copy of it; make it on "
@@ -101,6 +105,15 @@ class TableState:
     @property
     def masked_id(self) -> int | None:
         return None if self.has_padding_row else self.padding
+
+    def set_cache(self, cache: DeviceCache) -> None:
+        if self.cache is not None:
+            self.cache.close()
+        self.cache = cache
+
+    def open_cache(self, gpu: int) -> None:
+        if (cache := self.cache) is not None:
+            cache.open(gpu, lambda: [it.table for it in self.all_in(self.table.store) if it.cache is cache])
 
     def after_edit(self) -> None:
         """After anything but a step has changed the rows."""

@@ -17,9 +17,10 @@ from recore import _arguments as arguments
 from recore._call import POOLINGS, Missing
 
 from .._autograd.lookups import Parts, Pool, Read, as_keys, as_weights
-from .._nn.base import LookupModule, TableModule, padding_key
+from .._nn.base import LOOKED_AHEAD, LookupModule, TableModule, padding_key
 from .._nn.embedding import Embedding, EmbeddingBag
 from .._parameter.weight import Weight
+from .._tables.cache import CacheOption, DeviceCache
 from .._tables.factory import given_settings, open_table
 from .._tables.table_state import TableState
 
@@ -124,6 +125,7 @@ class _Collection(LookupModule):
         store: recore.Store | None = None,
         padding_idx: int | None = None,
         missing: Missing = "initial",
+        cache: CacheOption | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -136,11 +138,13 @@ class _Collection(LookupModule):
             )
         self.padding_idx = padding_key(padding_idx)
         self.missing = arguments.choice("missing", missing, "initial", "zeros")  # type: ignore[assignment]
-        self._configs = list(configs)
+        self._configs, shared_cache = list(configs), None if cache is None else DeviceCache(cache)
         tables = _tables_for(configs, recore.open() if store is None else store, settings)
         self._tables: dict[str, TableModule] = {it.name: self._layer(it, tables[it.name]) for it in configs}
         for layer in self._tables.values():
             layer._table_state.is_private = store is None
+            if shared_cache is not None:
+                layer._table_state.set_cache(shared_cache)
             if device is not None:
                 layer.to(device)
         for config in configs:  # As TorchRec does, and its models expect.
@@ -158,7 +162,7 @@ class _Collection(LookupModule):
 
     @property
     def device(self) -> torch.device:
-        return self._part_modules()[0]._table_state.device
+        return self._first_state().device
 
     def reset_parameters(self) -> None:
         for config in self._configs:
@@ -167,7 +171,7 @@ class _Collection(LookupModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in ("_prepared", "_prefetched")}
+        return {name: value for name, value in state.items() if name not in ("_prepared", *LOOKED_AHEAD)}
 
     def _prepare(self) -> _Prepared:
         states = self._part_states()
@@ -187,6 +191,9 @@ class _Collection(LookupModule):
 
     def _part_states(self) -> list[TableState]:
         return [self._tables[name]._table_state for name in self._part_tables]
+
+    def _first_state(self) -> TableState:
+        return self._tables[self._part_tables[0]]._table_state
 
     def table(self, name: str) -> recore.Table:
         """The table of that config, for use outside autograd."""
@@ -211,7 +218,7 @@ class EmbeddingBagCollection(_Collection):
     Args:
         tables, is_weighted: As in TorchRec.
         device: The tables stay in host memory, and results are on the device of the ids.
-        missing: As in `Embedding`.
+        missing, cache: As in `Embedding`. The tables share one cache.
         optimizer, init, settings: Likewise, for all tables or in a dict by name. `init` and `row_dtype`
             follow each config unless given. Each table gets a seed of its own from one that is given for all.
         store: Where the tables are made; a new one unless given. A table that is there already is used:
@@ -248,14 +255,16 @@ class EmbeddingBagCollection(_Collection):
         weights = features.weights_or_none() if self._is_weighted else None
         if self._is_weighted and weights is None:
             raise recore.InvalidArgumentError("the collection is weighted, but its input has no weights")
+        gpu = self._cache_gpu(features.values())
         return Pool(
             self._parts(),
             self._positions(features),
             self._poolings,
             len(features.keys()),
-            as_keys(features.values()),
-            _even_offsets(features),
+            as_keys(self._for_cache(features.values(), gpu)),
+            _even_offsets(features, self._for_cache(features.offsets(), gpu).contiguous()),
             None if weights is None else as_weights(weights),
+            gpu,
         )
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
@@ -277,9 +286,8 @@ class EmbeddingBagCollection(_Collection):
         )
 
 
-def _even_offsets(features: KeyedJaggedTensor) -> Tensor:
+def _even_offsets(features: KeyedJaggedTensor, offsets: Tensor) -> Tensor:
     """With empty bags added to the features whose batches are shorter than the longest."""
-    offsets: Tensor = features.offsets().contiguous()
     if not features.variable_stride_per_key():
         return offsets
     sizes = features.stride_per_key()
@@ -327,8 +335,9 @@ class EmbeddingCollection(_Collection):
 
     def _lookup(self, features: KeyedJaggedTensor) -> Read:
         self._positions(features)
-        jagged = features.to_dict()
-        return Read(self._parts(), [as_keys(jagged[feature].values()) for feature in self._features])
+        jagged, gpu = features.to_dict(), self._cache_gpu(features.values())
+        keys = [as_keys(self._for_cache(jagged[feature].values(), gpu)) for feature in self._features]
+        return Read(self._parts(), keys, gpu)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         if isinstance(features, torch.fx.Proxy):

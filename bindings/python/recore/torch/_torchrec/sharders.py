@@ -20,7 +20,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import recore
 
-from .._nn.prefetch import prefetch_rows
+from .._nn.prefetch import lookup_ahead
 from .._optim.optimizer import Optimizer
 from .._parallel.replicas import replicate
 from . import collections
@@ -94,7 +94,8 @@ class _WithStore(ShardedModule):  # type: ignore[misc]
         if getattr(self, "_free_features_storage_early", False):
             ctx.our_features = features.permute(list(range(len(features.keys()))))
         if self.is_pipelined:
-            prefetch_rows(self._ours, self._ours._lookup(features))
+            lookup, ctx.our_host_copies = lookup_ahead(self._ours, ctx.our_features)
+            lookup.prefetch()
         return super().input_dist(ctx, features)
 
     def output_dist(self, ctx: Any, output: Any) -> Any:
@@ -107,7 +108,7 @@ class _WithStore(ShardedModule):  # type: ignore[misc]
         """The lookup runs while TorchRec's results travel."""
         if isinstance(theirs, _Merged):
             return theirs
-        self._ours.training = self.training
+        self._ours.training, self._ours._host_copies = self.training, getattr(ctx, "our_host_copies", None)
         ours = self._ours(ctx.our_features)
         return _Merged(lambda: ours if theirs is None else self._merge([theirs.wait(), ours]))
 

@@ -28,8 +28,9 @@ struct Broadcast<'a> {
 
 impl Broadcast<'_> {
     fn new(request: &ControlRequest, is_asked: impl Iterator<Item = bool>, reconnects: bool) -> Self {
-        use ControlRequest::{List, SetRates, TableStats};
-        let needs_rows = matches!(request, SetRates { .. } | TableStats { .. } | List { .. });
+        use ControlRequest::{Changes, List, SetRates, TableStats};
+        let needs_rows =
+            matches!(request, SetRates { .. } | TableStats { .. } | List { .. } | Changes { .. });
         let (body, replies) = (wire::to_json(request), is_asked.map(|it| it.then(Vec::new)).collect());
         let policy = Policy { uses_heartbeats: true, never_reconnects: !reconnects, ..Policy::default() };
         Self { body, replies, sink: None, needs_rows, policy }

@@ -38,6 +38,10 @@ impl DataPlane {
         Self { cluster, retry_log, schemas, routings: RoutingCache::default(), exec, wire, gradient_scale }
     }
 
+    pub fn gradient_scale(&self) -> f32 {
+        self.gradient_scale
+    }
+
     pub fn exec(&self) -> &Exec {
         &self.exec
     }

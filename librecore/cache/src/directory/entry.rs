@@ -1,0 +1,148 @@
+//! The map's entries. Each shard probes linearly within its own, and keeps at least half of them empty.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use recore_common::Result;
+use recore_engine::AlignedBuffer;
+
+const SLOT_BITS: u32 = 24;
+const TABLE_BITS: u32 = 12;
+const USES_BITS: u32 = 4;
+const BATCH_SHIFT: u32 = SLOT_BITS + TABLE_BITS + USES_BITS;
+const USES_SHIFT: u32 = SLOT_BITS + TABLE_BITS;
+
+pub const MAX_SLOTS_PER_SHARD: usize = 1 << SLOT_BITS;
+pub const MAX_TABLES: usize = (1 << TABLE_BITS) - 1;
+pub const MAX_USES: u64 = (1 << USES_BITS) - 1;
+
+/// A key of one of the cache's tables, with its slot.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub key: u64,
+    pub table: u32,
+    pub slot: u32,
+}
+
+/// From the low bits up: the slot within its shard, the table plus one, how many later batches have used the row,
+/// and the low bits of the number of the last. It is zero in an empty entry.
+#[derive(Clone, Copy)]
+pub struct Usage(pub u64);
+
+impl Usage {
+    pub fn new(slot: u32, table: usize, now: u64) -> Self {
+        Self(u64::from(slot) | (table as u64 + 1) << SLOT_BITS | now << BATCH_SHIFT)
+    }
+
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline(always)]
+    pub fn slot(self) -> u32 {
+        self.0 as u32 & ((1 << SLOT_BITS) - 1)
+    }
+
+    #[inline(always)]
+    pub fn table(self) -> usize {
+        ((self.0 >> SLOT_BITS) as usize & MAX_TABLES).wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub fn uses(self) -> u64 {
+        self.0 >> USES_SHIFT & MAX_USES
+    }
+
+    /// In batches. It wraps, so it may be too low, and a row may then seem to be in use. It is never too high.
+    #[inline(always)]
+    pub fn age(self, now: u64) -> u64 {
+        (now << BATCH_SHIFT).wrapping_sub(self.0 >> BATCH_SHIFT << BATCH_SHIFT) >> BATCH_SHIFT
+    }
+
+    #[inline(always)]
+    pub fn is_used_since(self, oldest: u64, now: u64) -> bool {
+        self.age(now) + oldest <= now
+    }
+
+    /// After batch `now` has used it.
+    #[inline(always)]
+    pub fn used(self, now: u64) -> Self {
+        let uses = (self.uses() + 1).min(MAX_USES);
+        Self(self.0 & ((1 << USES_SHIFT) - 1) | uses << USES_SHIFT | now << BATCH_SHIFT)
+    }
+}
+
+/// Threads that probe at once all store the same usage. Anything else changes it only through its shard's `&mut`.
+#[repr(C)]
+pub struct Entry {
+    key: AtomicU64,
+    pub usage: AtomicU64,
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn key(&self) -> u64 {
+        self.key.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn load(&self) -> Usage {
+        Usage(self.usage.load(Relaxed))
+    }
+
+    pub fn set(&self, key: u64, usage: Usage) {
+        self.key.store(key, Relaxed);
+        self.usage.store(usage.0, Relaxed);
+    }
+
+    pub fn row(&self, usage: Usage, slot: u32) -> Row {
+        Row { key: self.key(), table: usage.table() as u32, slot }
+    }
+}
+
+/// On huge pages, and empty at first.
+pub struct Entries(AlignedBuffer, usize);
+
+impl Entries {
+    pub fn new(count: usize) -> Result<Self> {
+        AlignedBuffer::new(count * size_of::<Entry>()).map(|buffer| Self(buffer, count))
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn get(&self) -> &[Entry] {
+        // SAFETY: the buffer is that long and aligned, any bytes are an entry, and it is used only as these atomics.
+        unsafe { std::slice::from_raw_parts(self.0.start().cast(), self.1) }
+    }
+}
+
+/// The place after that one, in a shard of `mask + 1` entries.
+#[inline(always)]
+pub fn next(place: usize, mask: usize) -> usize {
+    place & !mask | (place + 1) & mask
+}
+
+/// Gives the key's entry, or else the empty one where it would go.
+#[inline(always)]
+pub fn find(entries: &[Entry], mask: usize, mut place: usize, table: usize, key: u64) -> (usize, Usage) {
+    loop {
+        let usage = entries[place].load();
+        if (entries[place].key() == key) & (usage.table() == table) || usage.is_empty() {
+            return (place, usage);
+        }
+        place = next(place, mask);
+    }
+}
+
+#[test]
+fn a_row_in_use_never_seems_older_when_the_numbers_wrap() {
+    for first in [1, (1 << 24) - 2, (5 << 24) - 1] {
+        let usage = Usage::new(7, MAX_TABLES - 1, first).used(first + 1);
+        assert_eq!(
+            (usage.slot(), usage.table(), usage.uses(), usage.age(first + 4)),
+            (7, MAX_TABLES - 1, 1, 3)
+        );
+        assert!(usage.is_used_since(first + 1, first + 4) && !usage.is_used_since(first + 2, first + 4));
+        assert!(usage.is_used_since(first + 1, first + (3 << 24)));
+    }
+}

@@ -1,0 +1,80 @@
+//! A cache with its store.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use recore_cache::{Cache, Options, Stats};
+use recore_common::{Result, error};
+use recore_engine::JsonObject;
+use serde_json::json;
+
+use super::{OpenTable, Store, try_map};
+use crate::process::exit::{self, SaveAtExit};
+
+/// It keeps its store open. Dropping it closes it.
+pub struct OpenCache {
+    store: Arc<Store>,
+    cache: Arc<Cache>,
+}
+
+impl OpenCache {
+    pub fn new(tables: &[&OpenTable], options: &Options) -> Result<Arc<Self>> {
+        let first =
+            tables.first().ok_or_else(|| error!(InvalidArgument, "a cache needs one or more tables"))?;
+        let handles =
+            try_map(tables, |table| first.check_same_store(table).and(table.check_alive().cloned()))?;
+        let (store, cache) = (first.store().clone(), first.store().enter()?.add_cache(handles, options)?);
+        let open = Arc::new(Self { store, cache });
+        exit::register_before_driver(&open);
+        open.store.gauge.record_now();
+        Ok(open)
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.cache.stats()
+    }
+
+    /// Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        self.store.queue.drain();
+        self.store.gauge.record_now();
+        self.store.backend.remove_cache(&self.cache, true)?;
+        self.cache.check_refused()
+    }
+}
+
+/// No caller is there to hear of a failure.
+fn report(result: Result<()>) -> Result<()> {
+    result.inspect_err(|cause| _ = writeln!(io::stderr(), "recore: a GPU's cache was never closed: {cause}"))
+}
+
+impl SaveAtExit for OpenCache {
+    fn path(&self) -> Option<String> {
+        None
+    }
+
+    fn save(&self) -> Result<()> {
+        let outlives_process = self.store.engine.is_none() || self.store.path().is_some();
+        if outlives_process { report(self.cache.flush()) } else { Ok(()) }
+    }
+}
+
+impl Drop for OpenCache {
+    fn drop(&mut self) {
+        _ = report(self.close());
+    }
+}
+
+/// For a trace: all of a store's caches together, if it has any.
+pub fn totals(store: &str, all: &[Stats]) -> Option<JsonObject> {
+    let sum = |counter: fn(&Stats) -> u64| all.iter().map(counter).sum::<u64>();
+    let totals = json!({
+        "hits": sum(|it| it.hits),
+        "misses": sum(|it| it.misses),
+        "fetched_bytes": sum(|it| it.fetched_bytes),
+        "written_bytes": sum(|it| it.written_bytes),
+        "wait": sum(|it| (it.wait_seconds * 1e6) as u64),
+    });
+    let line = json!({"store": format!("caches of {store}"), "tables": {}, "gpu_cache": totals});
+    line.as_object().filter(|_| !all.is_empty()).cloned()
+}
