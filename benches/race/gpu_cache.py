@@ -114,7 +114,8 @@ def race(options: argparse.Namespace, rule: str, rounds: list[list[tuple[Tensor,
         f"{1e3 * step[it + '_seconds']:.2f} ms to {it}" for it in ("plan", "fetch", "write", "wait")
     )
     print(
-        f"A cached step: {step['hits'] / options.ids:.1%} hits, {step['fetched_bytes'] / 1e6:.0f} MB fetched, {work}"
+        f"A cached step: {step['hits'] / options.ids:.1%} hits, "
+        f"{step['fetched_bytes'] / 1e6:.0f} MB fetched, {work}"
     )
 
 

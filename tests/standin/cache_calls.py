@@ -116,7 +116,7 @@ class Gpu:
         return self.allocations[-1]
 
     def call(self, kind, parts, grads=None, on=stream, gap=0):
-        """A read gives arrays that hold its results once the stream has run. `gap` is the floats between rows."""
+        """A read gives arrays that the stream will fill. `gap` is the floats between rows."""
         call, handles, inputs, outputs = made("call_new"), [], [], []
 
         def array(part, name, dtype):

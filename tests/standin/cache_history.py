@@ -75,7 +75,7 @@ class History:
             self.kind in ("servers", "exclusive"),
             self.kind in ("directory", "ssd"),
         )
-        #: Batches that have been prefetched, those that have been read, and results that have yet to be compared.
+        #: Batches that have been prefetched, those that have been read, and results yet to be compared.
         self.ahead, self.read_batches, self.results = deque(), deque(maxlen=3), []
         self.checkpoints = []
         shuffle(seed, self.random.choice([0, 0, 3, 30]))

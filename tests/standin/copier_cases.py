@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import recore
-from device_memory import OnGpu, counts, standin, stream
+from device_memory import Counts, OnGpu, counts, sources, standin, stream
 from recore.transfer import Copier
 
 MIB = 1 << 20

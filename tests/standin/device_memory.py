@@ -12,8 +12,8 @@ standin.standin_queue.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p]
 standin.standin_run.argtypes = standin.standin_free.argtypes = [c_void_p]
 standin.standin_hold.argtypes = [c_void_p, c_bool]
 
-FIELDS = """copies bytes pinned_bytes events launches overlaps failing_copy device_bytes device_limit eagerness
-ignores_waits loses_downloads"""
+FIELDS = """copies bytes pinned_bytes events launches overlaps failing_copy device_bytes device_limit
+eagerness ignores_waits loses_downloads"""
 
 
 class Counts(ctypes.Structure):

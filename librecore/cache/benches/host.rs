@@ -8,8 +8,8 @@ use recore_cache::{Buffers, Cache, CachedBackend, Directory, KeyRun, Part};
 use recore_common::{Result, Workers};
 use recore_copy::Stream;
 use recore_engine::{
-    Backend, Engine, Exec, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Settings, TableHandle, Write,
-    mix,
+    Backend, Bags, Engine, Exec, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, Pooling, Settings,
+    TableHandle, Write, mix,
 };
 use serde_json::json;
 
@@ -134,7 +134,8 @@ impl Bench {
         self.backend.inner().apply(Mutation::Write(vec![write])).map(drop)
     }
 
-    /// A prefetch's planning, beside a loop that only finds slots in a map of the same keys.
+    /// A read's planning, beside a loop that only finds slots in a map of the same keys.
+    #[allow(unsafe_code)]
     fn planning(&self, trace: &[Vec<u32>], workers: &Workers) -> Result<()> {
         let (cache, mut directory, mut slots) = (self.cache(SLOTS)?, Directory::new(SLOTS, 0)?, vec![0; IDS]);
         let batches = Vec::from_iter(trace[..12].iter().map(|ranks| keys_of(ranks.iter().copied())));
@@ -142,15 +143,25 @@ impl Bench {
             cache.prefetch(&[self.part(keys)?])?;
             plan(&mut directory, workers, keys, 1);
         }
-        let (before, mut times) = (cache.stats(), Vec::new());
-        for keys in batches.iter().cycle().take(36) {
-            let (part, planned) = (self.part(keys)?, cache.stats().plan_seconds);
-            cache.prefetch(&[part])?;
+        let (before, mut times, out) = (cache.stats(), Vec::new(), cache.device().allocate(4 * WIDTH)?);
+        for keys in batches.iter().cycle().take(60) {
+            // One bag, to keep the output small. Reading drops the earlier plans, as training does.
+            let offsets = vec![0, IDS as i64].into();
+            let keys_in_bag =
+                Keys::new(keys, Some(Bags { offsets, weights: None, pooling: Pooling::Sum }), None)?;
+            let buffers = Buffers { rows: (out.address(), WIDTH, None), weights: None };
+            // SAFETY: the allocation is that long, and freeing it waits for the device.
+            let part = unsafe {
+                Part::of_keys(&self.table, keys_in_bag).with_buffers("out", buffers, Missing::Zeros)
+            }?;
+            let planned = cache.stats().plan_seconds;
+            cache.read(&[part], Stream::default())?;
             let planned = cache.stats().plan_seconds - planned;
             times.push([planned, seconds(|| directory.find(0, keys, &mut slots))]);
         }
         assert_eq!(cache.stats().misses, before.misses);
-        let [planned, probed] = [0, 1].map(|at| 1e3 * median(times.iter().map(|it| it[at]).collect()));
+        let [planned, probed] =
+            [0, 1].map(|at| 1e3 * median(times.iter().skip(24).map(|it| it[at]).collect()));
         println!(
             "\nPlanning a batch that all hits: {:.2}x a bare probe loop ({planned:.2} / {probed:.2} ms)",
             planned / probed

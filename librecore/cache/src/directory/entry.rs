@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use recore_common::Result;
-use recore_engine::AlignedBuffer;
+use recore_engine::{AlignedBuffer, prefetch_near};
 
 const SLOT_BITS: u32 = 24;
 const TABLE_BITS: u32 = 12;
@@ -59,6 +59,12 @@ impl Usage {
         (now << BATCH_SHIFT).wrapping_sub(self.0 >> BATCH_SHIFT << BATCH_SHIFT) >> BATCH_SHIFT
     }
 
+    /// Whether its age is zero.
+    #[inline(always)]
+    pub fn is_from(self, now: u64) -> bool {
+        self.0 >> BATCH_SHIFT == now & (u64::MAX >> BATCH_SHIFT)
+    }
+
     #[inline(always)]
     pub fn is_used_since(self, oldest: u64, now: u64) -> bool {
         self.age(now) + oldest <= now
@@ -88,6 +94,12 @@ impl Entry {
     #[inline(always)]
     pub fn load(&self) -> Usage {
         Usage(self.usage.load(Relaxed))
+    }
+
+    /// Whether it is the key's, or empty. `usage` is its own.
+    #[inline(always)]
+    pub fn ends_search(&self, usage: Usage, table: usize, key: u64) -> bool {
+        (self.key() == key) & (usage.table() == table) | usage.is_empty()
     }
 
     pub fn set(&self, key: u64, usage: Usage) {
@@ -122,12 +134,18 @@ pub fn next(place: usize, mask: usize) -> usize {
     place & !mask | (place + 1) & mask
 }
 
+/// A search that goes on from its home mostly ends at the next entry, which may be in another line.
+#[inline(always)]
+pub fn prefetch(entries: &[Entry], home: usize) {
+    [home, home + 1].into_iter().for_each(|place| prefetch_near(entries.as_ptr().wrapping_add(place)));
+}
+
 /// Gives the key's entry, or else the empty one where it would go.
 #[inline(always)]
 pub fn find(entries: &[Entry], mask: usize, mut place: usize, table: usize, key: u64) -> (usize, Usage) {
     loop {
         let usage = entries[place].load();
-        if (entries[place].key() == key) & (usage.table() == table) || usage.is_empty() {
+        if entries[place].ends_search(usage, table, key) {
             return (place, usage);
         }
         place = next(place, mask);

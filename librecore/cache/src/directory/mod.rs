@@ -7,11 +7,11 @@ mod entry;
 mod shard;
 
 use std::hint::select_unpredictable;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use recore_common::workers::cost;
 use recore_common::{Result, Workers, random};
-use recore_engine::{mix, prefetch_near};
+use recore_engine::mix;
 
 use entry::{Entries, Usage};
 pub use entry::{MAX_TABLES, Row};
@@ -25,8 +25,17 @@ const MAX_SHARDS: usize = 64;
 const LEAST_SLOTS_PER_SHARD: usize = 4096;
 pub const MAX_SLOTS: usize = MAX_SHARDS * entry::MAX_SLOTS_PER_SHARD;
 
-/// How many keys ahead an entry is fetched.
-const AHEAD: usize = 32;
+/// Keys are looked for a word's bits at a time. Most are hot, so it takes many to keep the memory busy.
+const BLOCK: usize = 64;
+const BLOCKS_AHEAD: usize = 2;
+
+/// About what a run has, so that few lists must grow.
+const MISSES_PER_SHARD: usize = 24;
+
+#[inline(always)]
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || (bits != 0).then(|| (bits.trailing_zeros() as usize, bits &= bits - 1).0))
+}
 
 /// Some of a batch's keys, all of one table. One thread takes them.
 pub struct KeyRun<'a> {
@@ -121,23 +130,36 @@ impl Directory {
         self.last_batch
     }
 
-    /// Calls `visit` with each key's number, its home, and the place and usage of its entry, which may be empty.
+    /// Calls `visit` with the number of each block's first key, and the place and usage of each of its keys' entries,
+    /// which are empty for those that have none.
+    ///
+    /// Whether a key is at its home cannot be predicted, so that is no branch: the others are found afterwards.
     #[inline(always)]
-    fn find_each(&self, table: usize, keys: &[u64], mut visit: impl FnMut(usize, usize, usize, Usage)) {
+    fn find_blocks(&self, table: usize, keys: &[u64], mut visit: impl FnMut(usize, &[u32], &[Usage])) {
         let (entries, hasher, mask) = (self.entries.get(), self.hasher, (1 << self.shard_bits) - 1);
-        let mut homes = [0; AHEAD];
-        let look_ahead = |at: usize, homes: &mut [usize; AHEAD]| {
-            if let Some(&key) = keys.get(at) {
-                homes[at % AHEAD] = hasher.home(table, key);
-                prefetch_near(entries.as_ptr().wrapping_add(homes[at % AHEAD]));
-            }
+        let home = |key: u64| {
+            let home = hasher.home(table, key);
+            entry::prefetch(entries, home);
+            home as u32
         };
-        (0..AHEAD).for_each(|at| look_ahead(at, &mut homes));
-        for (at, &key) in keys.iter().enumerate() {
-            let home = homes[at % AHEAD];
-            look_ahead(at + AHEAD, &mut homes);
-            let (place, usage) = entry::find(entries, mask, home, table, key);
-            visit(at, home, place, usage);
+        let (mut homes, mut usages) = ([[0; BLOCK]; BLOCKS_AHEAD], [Usage(0); BLOCK]);
+        homes.as_flattened_mut().iter_mut().zip(keys).for_each(|(own, &key)| *own = home(key));
+        for (number, block) in keys.chunks(BLOCK).enumerate() {
+            let (homes, later) = (&mut homes[number % BLOCKS_AHEAD], (number + BLOCKS_AHEAD) * BLOCK);
+            let later = keys.get(later..).unwrap_or(&[]);
+            let (mut places, mut elsewhere) = (*homes, 0u64);
+            for (at, &key) in block.iter().enumerate().take(BLOCK) {
+                homes[at] = home(later.get(at).copied().unwrap_or(key));
+                let entry = &entries[places[at] as usize];
+                usages[at] = entry.load();
+                elsewhere |= u64::from(!entry.ends_search(usages[at], table, key)) << at;
+            }
+            for at in set_bits(elsewhere) {
+                let (place, usage) =
+                    entry::find(entries, mask, entry::next(places[at] as usize, mask), table, block[at]);
+                (places[at], usages[at]) = (place as u32, usage);
+            }
+            visit(number * BLOCK, &places[..block.len()], &usages[..block.len()]);
         }
     }
 
@@ -148,8 +170,10 @@ impl Directory {
 
     /// Gives each key's slot, or `NO_SLOT`, and changes nothing.
     pub fn find(&self, table: usize, keys: &[u64], slots: &mut [u32]) {
-        self.find_each(table, keys, |at, _, place, usage| {
-            slots[at] = if usage.is_empty() { NO_SLOT } else { self.slot(place, usage) };
+        self.find_blocks(table, keys, |first, places, usages| {
+            for ((slot, &place), &usage) in slots[first..].iter_mut().zip(places).zip(usages) {
+                *slot = select_unpredictable(usage.is_empty(), NO_SLOT, self.slot(place as usize, usage));
+            }
         });
     }
 
@@ -173,22 +197,29 @@ impl Directory {
 
     fn probe_run(&self, run: &KeyRun, slots: &[AtomicU32]) -> (usize, Vec<Vec<Miss>>) {
         let (&KeyRun { table, keys, padding, first }, now) = (run, self.last_batch);
-        let (entries, slots, unused) = (self.entries.get(), &slots[first..][..keys.len()], AtomicU64::new(0));
-        let (mut distinct, mut misses) = (0, Vec::new());
-        self.find_each(table, keys, |at, home, place, usage| {
-            if padding == Some(keys[at]) {
-                slots[at].store(NO_SLOT, Relaxed);
-            } else if usage.is_empty() {
-                misses.resize_with(self.shards.len(), Vec::new);
-                let miss = Miss { key: keys[at], number: (first + at) as u32, table: table as u32 };
-                misses[home >> self.shard_bits].push(miss);
-            } else {
-                slots[at].store(self.slot(place, usage), Relaxed);
-                // Only a key's first occurrence writes, or the cores would fight over the hottest entries.
-                let is_first = usage.age(now) != 0;
-                select_unpredictable(is_first, &entries[place].usage, &unused)
-                    .store(usage.used(now).0, Relaxed);
-                distinct += usize::from(is_first);
+        let (entries, mut distinct, mut misses) = (self.entries.get(), 0, Vec::new());
+        self.find_blocks(table, keys, |start, places, usages| {
+            let (keys, slots) = (&keys[start..][..places.len()], &slots[first + start..][..places.len()]);
+            let (mut absent, mut unmarked, mut padded) = (0u64, 0u64, 0u64);
+            for (at, ((slot, &place), &usage)) in slots.iter().zip(places).zip(usages).enumerate() {
+                slot.store(self.slot(place as usize, usage), Relaxed);
+                absent |= u64::from(usage.is_empty()) << at;
+                unmarked |= u64::from(!usage.is_from(now)) << at;
+            }
+            if let Some(padding) = padding {
+                padded =
+                    keys.iter().enumerate().fold(0, |all, (at, &key)| all | u64::from(key == padding) << at);
+                set_bits(padded).for_each(|at| slots[at].store(NO_SLOT, Relaxed));
+            }
+            // Only a key's first occurrences write, or the cores would fight over the hottest entries.
+            for at in set_bits(unmarked & !absent & !padded) {
+                entries[places[at] as usize].usage.store(usages[at].used(now).0, Relaxed);
+                distinct += 1;
+            }
+            for at in set_bits(absent & !padded) {
+                misses.resize_with(self.shards.len(), || Vec::with_capacity(MISSES_PER_SHARD));
+                let miss = Miss { key: keys[at], number: (first + start + at) as u32, table: table as u32 };
+                misses[places[at] as usize >> self.shard_bits].push(miss);
             }
         });
         (distinct, misses)
@@ -235,12 +266,17 @@ impl Directory {
     /// Removes those of the keys' rows that were last used before batch `oldest`, and gives the others, once each.
     pub fn remove_unless_used(&mut self, table: usize, keys: &[u64], oldest: u64) -> Vec<Row> {
         let (mut used, mut unused, now) = (Vec::new(), Vec::new(), self.last_batch);
-        self.find_each(table, keys, |at, _, place, usage| match usage.is_empty() {
-            true => {}
-            false if usage.is_used_since(oldest, now) => {
-                used.push(Row { key: keys[at], table: table as u32, slot: self.slot(place, usage) })
+        self.find_blocks(table, keys, |first, places, usages| {
+            for ((&key, &place), &usage) in
+                keys[first..].iter().zip(places).zip(usages).filter(|(_, it)| !it.is_empty())
+            {
+                match usage.is_used_since(oldest, now) {
+                    true => {
+                        used.push(Row { key, table: table as u32, slot: self.slot(place as usize, usage) })
+                    }
+                    false => unused.push(key),
+                }
             }
-            false => unused.push(keys[at]),
         });
         unused.into_iter().for_each(|key| self.remove(table, key));
         used.sort_unstable_by_key(|row| row.slot);

@@ -17,7 +17,7 @@ const AHEAD: usize = 8;
 const WEIGHTS: [u64; MAX_USES as usize + 1] = {
     let (mut weights, mut uses) = ([0; MAX_USES as usize + 1], 0);
     while uses < weights.len() {
-        weights[uses] = (1 << 16) / ((uses as u64 + 1) * (uses as u64 + 1));
+        weights[uses] = (1 << 16) / (uses as u64 + 1).pow(3);
         uses += 1;
     }
     weights
@@ -74,7 +74,7 @@ impl Shard {
         let mut assigned = Assigned { added: Vec::with_capacity(misses.len()), ..Assigned::default() };
         for (at, &(&Miss { key, number, table }, home)) in misses.iter().enumerate() {
             if let Some((later, home)) = misses.get(at + AHEAD) {
-                prefetch_near(&entries[*home]);
+                entry::prefetch(entries, *home);
                 prefetch_near(&slots[later.number as usize]);
             }
             let find = |mask| entry::find(entries, mask, home, table as usize, key);
@@ -113,6 +113,8 @@ impl Shard {
         for _ in 0..=self.mask / WINDOW {
             let start = self.first_entry + self.hand;
             self.hand = (self.hand + WINDOW) & self.mask;
+            let later = &entries[self.first_entry + ((self.hand + 2 * WINDOW) & self.mask)..][..WINDOW];
+            later.iter().step_by(4).for_each(|entry| prefetch_near(entry));
             if let Some(best @ 1..) = entries[start..][..WINDOW].iter().enumerate().map(score).max() {
                 let place = start + best as usize % WINDOW;
                 let usage = entries[place].load();

@@ -216,7 +216,7 @@ class LookupModule(nn.Module, ABC):
         return None if cache is None else cache.stats()
 
     def _cache_gpu(self, ids: Tensor) -> int:
-        """That of the ids, or else that of the module. It is -1 if neither is on one, or there is no cache."""
+        """That of the ids, or else that of the module. It is -1 if there is none, or no cache."""
         state = self._first_state()
         if state.cache is None:
             return -1
