@@ -11,8 +11,10 @@ VALGRIND_LINK = $(PACKAGE)/librecore.so.0 -pthread '-Wl,-rpath,$(CURDIR)/$(PACKA
 soak: build server-test-tools
 	unshare --map-root-user --mount $(BIN)/python tests/cluster/soak.py $$((60 * $(or $(MINUTES),20)))
 
-histories:
-	RECORE_HISTORIES=$(or $(SEEDS),0..2000) cargo $(RUST_TESTS) --test tables -- histories
+histories: export RECORE_HISTORIES = $(or $(SEEDS),0..2000)
+histories: build .venv/.test
+	cargo $(RUST_TESTS) --test tables -- histories
+	$(BIN)/python -m pytest --quiet --timeout 0 tests/standin -k test_caches
 
 # All the fuzzers at once, so each has a share of the cores.
 fuzz: export RECORE_FUZZ_SECONDS = $(shell echo $$((60 * $(or $(MINUTES),10))))

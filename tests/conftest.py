@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +62,28 @@ def spawn():
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture(scope="session")
+def build_standin(tmp_path_factory):
+    """Gives a folder for LD_LIBRARY_PATH, with the stand-in for a GPU under each vendor's name."""
+
+    def build(*vendors, flags=()):
+        folder, here = tmp_path_factory.mktemp("standin"), Path(__file__).with_name("standin")
+        warnings = ["-Wall", "-Werror", "-Wno-unknown-pragmas"]
+        flags = ["-O1", "-fno-exceptions", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", *flags]
+        sources = [here / name for name in ("standin.c", "kernels.cpp", *vendors)]
+        subprocess.run(["cc", *warnings, *flags, *sources, "-lm", "-o", folder / "libcuda.so"], check=True)
+        for name in ("libcuda.so.1", "libamdhip64.so"):
+            (folder / name).symlink_to("libcuda.so")
+        return str(folder)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def standin(build_standin):
+    return build_standin("cuda.c", "hip.c")
 
 
 @pytest.fixture

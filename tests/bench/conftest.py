@@ -40,17 +40,3 @@ def run(start):
         return output, errors
 
     return run
-
-
-@pytest.fixture(scope="session")
-def gpus(tmp_path_factory):
-    """A folder for LD_LIBRARY_PATH, with the stand-in for both vendors' libraries."""
-    folder = tmp_path_factory.mktemp("standin")
-    sources = [
-        Path(__file__).parents[1] / "standin" / name
-        for name in ("standin.c", "cuda.c", "kernels.cpp", "hip.c")
-    ]
-    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", *sources, "-o", folder / "libcuda.so"], check=True)
-    for name in ("libcuda.so.1", "libamdhip64.so"):
-        (folder / name).symlink_to("libcuda.so")
-    return str(folder)

@@ -86,8 +86,8 @@ def test_the_table_has_a_row_for_each_case_and_a_line_for_what_is_absent(run):
     assert output.startswith("copy/cuda:0: not available: ") and "4KiB" not in output
 
 
-def test_each_gpu_is_measured_in_each_direction(bench, gpus):
-    metrics = bench("copy/*/4KiB", env={"LD_LIBRARY_PATH": gpus})
+def test_each_gpu_is_measured_in_each_direction(bench, standin):
+    metrics = bench("copy/*/4KiB", env={"LD_LIBRARY_PATH": standin})
     for device in ("cuda:0", "cuda:1", "hip:0", "hip:1"):
         got = values(metrics, f"copy/{device}/4KiB")
         assert set(got) == {"host_to_device", "device_to_host", "device_to_device"} and all(got.values())

@@ -61,10 +61,10 @@ def test_it_sees_what_a_process_is_denied(checks):
     assert "ulimit -l" in found["locked_memory"]["remedy"]
 
 
-def test_it_names_each_gpu_or_says_that_there_is_none(checks, gpus):
-    found = checks(env={"LD_LIBRARY_PATH": gpus})
+def test_it_names_each_gpu_or_says_that_there_is_none(checks, standin):
+    found = checks(env={"LD_LIBRARY_PATH": standin})
     assert all(found[name]["usable"] for name in ("cuda:0", "cuda:1", "hip:0", "hip:1"))
-    found = checks(env={"LD_LIBRARY_PATH": gpus, "STANDIN_GPUS": "0"})
+    found = checks(env={"LD_LIBRARY_PATH": standin, "STANDIN_GPUS": "0"})
     assert all(
         "found no GPU" in found[name]["detail"] and not found[name]["usable"] for name in ("cuda", "hip")
     )

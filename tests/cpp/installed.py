@@ -48,5 +48,6 @@ class Tree:
         output(*compiler, *WARNINGS, *flags, source, *package, "-o", source.stem, cwd=directory)
         return directory / source.stem
 
-    def output(self, program, **environment):
-        return output(program, cwd=program.parent, LD_LIBRARY_PATH=self.lib, **environment)
+    def output(self, program, *libraries, **environment):
+        path = ":".join([str(self.lib), *libraries])
+        return output(program, cwd=program.parent, LD_LIBRARY_PATH=path, **environment)

@@ -22,9 +22,9 @@ def programs(tree, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [source.stem for source in SOURCES if source.stem != "hugectr_test"])
-def test_the_wrappers_work(tree, programs, name):
+def test_the_wrappers_work(tree, programs, standin, name):
     assert "__asan_init" in symbols(programs[name])
-    printed = tree.output(programs[name])
+    printed = tree.output(programs[name], *[standin] * (name == "cache_test"))
     assert name != "binding_test" or printed == recore.__version__ + "\n"
 
 

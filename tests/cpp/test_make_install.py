@@ -41,6 +41,7 @@ def test_the_tree_has_these_files(tree):
         "bin/recore": 0o755,
         "include/recore.h": 0o644,
         "include/recore.hpp": 0o644,
+        "include/recore/cache.hpp": 0o644,
         "include/recore/copy.hpp": 0o644,
         "include/recore/endpoint.hpp": 0o644,
         "include/recore/hugectr.hpp": 0o644,

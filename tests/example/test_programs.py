@@ -45,7 +45,8 @@ def test_the_example_names_a_bad_line_without_a_traceback(tmp_path):
 
 
 def test_the_example_says_that_a_gpu_is_missing():
-    result = run("dlrm", "--device=cuda:99")
+    assert "add --device cuda" in run("dlrm", "--cache=1GiB").stderr
+    result = run("dlrm", "--device=cuda:99", "--cache=1GiB")
     assert result.returncode == 1 and "dlrm: there is no cuda:99: PyTorch finds" in result.stderr
 
 

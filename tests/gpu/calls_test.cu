@@ -1,6 +1,7 @@
 // Table calls and the HugeCTR adapter among real kernels, in each kind of memory.
 #include <cuda_runtime.h>
 
+#include <recore/cache.hpp>
 #include <recore/hugectr.hpp>
 #include <thread>
 
@@ -76,6 +77,14 @@ void calls_follow_their_stream(Memory memory, cudaStream_t stream) {
   CHECK(it.has_stepped(stream));
 }
 
+void a_cache_follows_the_stream(cudaStream_t stream) {
+  Case it(Memory::device, stream);
+  const recore::Cache cache({it.table}, R"({"device": "cuda:0", "size": "64MiB"})");
+  recore::Call().device("cuda", stream).update(it.table, it.keys, it.grads).run();
+  recore::Call().device("cuda", stream).read(it.table, it.keys, it.out).run();
+  CHECK(it.has_stepped(stream) && has(cache.stats(), R"("written_bytes":0)"));
+}
+
 void a_started_read_has_arrived_for_any_stream(cudaStream_t stream) {
   Case it(Memory::device, stream);
   recore::Call().device("cuda", stream).update(it.table, it.keys, it.grads).start().wait();
@@ -105,6 +114,8 @@ int main() {
     for (const cudaStream_t on : {stream, cudaStreamLegacy, cudaStreamPerThread})
       calls_follow_their_stream(memory, on);
   }
+  for (const cudaStream_t on : {stream, cudaStreamLegacy, cudaStreamPerThread})
+    a_cache_follows_the_stream(on);
   a_started_read_has_arrived_for_any_stream(stream);
   for (const Memory memory : {Memory::device, Memory::managed, Memory::pinned, Memory::pooled})
     the_hugectr_adapter_follows_the_default_stream(memory, stream);

@@ -1,11 +1,12 @@
 """The page, in a browser."""
 
+import json
 import re
 import time
 
 import pytest
 from playwright.sync_api import expect
-from traces import HOT_KEY, Training
+from traces import CLIENT, EPOCH, HOT_KEY, Training
 
 PANELS = ["shard-time", "shard-keys", "latency", "time", "flame", "step", "tiers", "tables", "keys", "hits"]
 
@@ -154,3 +155,21 @@ def test_a_million_spans_make_a_small_page(show, tmp_path):
     expect(page.locator("#overview")).to_contain_text("1,004,400 spans")
     assert column(page, "Calls") == ["148,800"] * 3
     assert len(page.text_content("#data")) < 50_000
+
+
+def test_a_gpus_cache_has_its_figures_and_its_line(show, trace):
+    with trace.open("a") as file:
+        for tick in range(5):
+            each = {
+                "hits": 75,
+                "misses": 25,
+                "fetched_bytes": 1 << 20,
+                "written_bytes": 1 << 10,
+                "wait": 5000,
+            }
+            whose = {"process": CLIENT, "time": EPOCH + tick * 250e3, "store": "caches", "tables": {}}
+            counts = {name: tick * count for name, count in each.items()}
+            print(json.dumps({"kind": "memory", **whose, "gpu_cache": counts}), file=file)
+    page = show(trace)
+    assert page.locator("dd").all_text_contents()[5:] == ["95%", "75%", "4 MiB", "4 KiB", "20 ms"]
+    assert "found on a GPU" in labels(page, "hits")

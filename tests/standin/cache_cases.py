@@ -1,5 +1,6 @@
 """Caches on the stand-in. test_standin.py runs these in a process that finds it as the driver."""
 
+import json
 import os
 import subprocess
 import sys
@@ -338,6 +339,15 @@ def test_stats_count_keys_and_bytes():
         (stats,) = twins.store.stats()["caches"]
         counters = ["rows", "hits", "misses", "hit_rate", "reads", "fetched_bytes", "written_bytes"]
         assert [stats[name] for name in counters] == [3, 4, 4, 0.5, 2, 48, 48] and stats["wait_seconds"] > 0
+
+
+def test_a_trace_has_the_counters(tmp_path):
+    with recore.trace(tmp_path / "trace", 10**6), Twins(optimizer=recore.SGD(1)) as twins:
+        twins.assert_same_read(np.arange(5)), twins.assert_same_read(np.arange(8))
+    lines = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    first, *_, last = (line["gpu_cache"] for line in lines if "gpu_cache" in line)
+    assert (first["misses"], last["hits"], last["misses"], last["fetched_bytes"]) == (0, 5, 8, 128)
+    assert {"read", "plan", "fetch"} <= {line.get("name") for line in lines}
 
 
 def test_bad_arguments_are_named():

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <numeric>
+#include <recore/cache.hpp>
 #include <recore/hugectr.hpp>
 #include <thread>
 
@@ -233,8 +234,9 @@ struct Tensor {
   T* get_ptr() const { return start; }
 };
 
-void the_hugectr_adapter_is_synchronous() {
+void the_hugectr_adapter_is_synchronous(bool is_cached) {
   const Table table = make_table(2);
+  const recore::Cache cache({is_cached ? table : make_table(2)}, R"({"device": "cuda:0", "size": 4096})");
   const GpuKeys ids({1, 2}, nullptr);
   const GpuFloats buffer({1, 1, 2, 2}, nullptr);
   const Tensor<long long> keys{{2}, ids.data()};
@@ -242,6 +244,22 @@ void the_hugectr_adapter_is_synchronous() {
   recstore::framework::emb_update_hugectr(table, keys, values);
   recstore::framework::emb_read_hugectr(table, keys, values);
   CHECK(buffer.seen(standin_new_stream()) == Floats{9, 10, 18, 19});
+  CHECK(has(cache.stats(), is_cached ? R"("hits":0,"misses":2,"hit_rate":0.0,"reads":1)" : R"("reads":0)"));
+  CHECK(rows(table, {1, 2}) == Floats{9, 10, 18, 19});
+}
+
+void started_calls_in_a_cache_have_ended_with_their_futures() {
+  const Table table = make_table(2);
+  const recore::Cache cache({table}, R"({"size": 4096, "device": ")" + gpu + "\"}");
+  const Keys keys{1, 2};
+  const GpuFloats grads({1, 1, 2, 2}), out(Floats(4));
+  Call().device(gpu, stream).accumulate(table, keys, grads).start();
+  const Floats spoiled(4, 100);
+  Stream* const other = standin_new_stream();
+  standin_queue(grads.data(), spoiled.data(), 16, other), standin_run(other);
+  recore::step({table});
+  Call().device(gpu, stream).read(table, keys, out).start().wait();
+  CHECK(out.seen(other) == Floats{9, 10, 18, 19} && has(cache.stats(), R"("written_bytes":0)"));
 }
 
 // The host can read both, but a kernel on the default stream has yet to fill them.
@@ -284,6 +302,8 @@ int main(int, char** arguments) {
   refused_calls_change_nothing();
   the_threads_device_is_the_default_and_stays_current();
   a_forked_child_is_refused();
-  if (vendor == "cuda") the_hugectr_adapter_is_synchronous();
+  started_calls_in_a_cache_have_ended_with_their_futures();
+  for (const bool is_cached : {false, true})
+    if (vendor == "cuda") the_hugectr_adapter_is_synchronous(is_cached);
   if (vendor == "cuda") the_hugectr_adapter_waits_for_pinned_and_managed_memory();
 }

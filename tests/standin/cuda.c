@@ -73,7 +73,9 @@ int cuMemFree_v2(void* start) { IN_CONTEXT(standin_free(start), SUCCESS); }
 
 int cuStreamCreate(Stream** stream, unsigned flags) { IN_CONTEXT(*stream = standin_new_stream(), SUCCESS); }
 int cuStreamDestroy_v2(Stream* stream) { IN_CONTEXT(SUCCESS); }
-int cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) { IN_CONTEXT(standin_precede(event, stream), SUCCESS); }
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+  IN_CONTEXT(standin_precede(event, stream), SUCCESS);
+}
 int cuStreamIsCapturing(Stream* stream, int* is) { IN_CONTEXT(*is = standin_is_capturing(stream), SUCCESS); }
 int cuStreamSynchronize(Stream* stream) { IN_CONTEXT(standin_run(stream), standin_may_wait()); }
 int cuEventCreate(Event** event, unsigned flags) { IN_CONTEXT(*event = standin_new_event(), SUCCESS); }

@@ -58,7 +58,9 @@ int cudaStreamCreateWithPriority(Stream** stream, unsigned flags, int priority) 
 int cudaStreamIsCapturing(Stream* stream, int* is) { return *is = 0, SUCCESS; }
 int cudaStreamGetCaptureInfo(Stream* stream, int* is) { return *is = 0, SUCCESS; }
 int cudaStreamSynchronize(Stream* stream) { return standin_run(stream), SUCCESS; }
-int cudaStreamWaitEvent(Stream* stream, Event* event, unsigned flags) { return standin_precede(event, stream), SUCCESS; }
+int cudaStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+  return standin_precede(event, stream), SUCCESS;
+}
 int cudaEventCreateWithFlags(Event** event, unsigned flags) { return *event = standin_new_event(), SUCCESS; }
 int cudaEventDestroy(Event* event) { return standin_free_event(event), SUCCESS; }
 int cudaEventRecord(Event* event, Stream* stream) { return standin_record(event, stream), SUCCESS; }

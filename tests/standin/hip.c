@@ -59,7 +59,9 @@ int hipStreamCreateWithFlags(Stream** stream, unsigned flags) {
   return *stream = standin_new_stream(), SUCCESS;
 }
 int hipStreamDestroy(Stream* stream) { return SUCCESS; }
-int hipStreamWaitEvent(Stream* stream, Event* event, unsigned flags) { return standin_precede(event, stream), SUCCESS; }
+int hipStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+  return standin_precede(event, stream), SUCCESS;
+}
 int hipStreamIsCapturing(Stream* stream, int* is) { return *is = standin_is_capturing(stream), SUCCESS; }
 int hipEventCreateWithFlags(Event** event, unsigned flags) { return *event = standin_new_event(), SUCCESS; }
 int hipEventDestroy(Event* event) { return standin_free_event(event), SUCCESS; }
@@ -92,7 +94,9 @@ int hipModuleLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned blocks
 
 // A program's code is its source.
 int hiprtcCreateProgram(char** program, const char* source) { return *program = strdup(source), SUCCESS; }
-int hiprtcCompileProgram(char* program, int count, const char** options) { return strstr(program, "#include") ? INVALID_VALUE : SUCCESS; }
+int hiprtcCompileProgram(char* program, int count, const char** options) {
+  return strstr(program, "#include") ? INVALID_VALUE : SUCCESS;
+}
 int hiprtcGetCodeSize(char* program, size_t* size) { return *size = strlen(program) + 1, SUCCESS; }
 int hiprtcGetCode(char* program, char* code) { return strcpy(code, program), SUCCESS; }
 int hiprtcGetProgramLogSize(char* program, size_t* size) { return *size = 0, SUCCESS; }

@@ -85,16 +85,30 @@ void download_unless_lost(Transfer it) {
 
 template <auto function, typename Argument>
 constexpr Kernel kernel_of(const char* name, void (*)(Argument), bool uses_warps = false) {
-  return {name, sizeof(Argument), [](const void* it) { function(*static_cast<const Argument*>(it)); }, uses_warps};
+  return {name, sizeof(Argument), [](const void* it) { function(*static_cast<const Argument*>(it)); },
+          uses_warps};
 }
 
 #define KERNEL(name, ...) kernel_of<name>(#name, name, ##__VA_ARGS__)
 
 constexpr Kernel KERNELS[] = {
-    KERNEL(copy_blocks), KERNEL(upload), kernel_of<download_unless_lost>("download", download),
-    KERNEL(gather), KERNEL(pack), KERNEL(list_terms), KERNEL(count_digits, true), KERNEL(sum_counts),
-    KERNEL(place_pairs, true), KERNEL(begin_step), KERNEL(find_groups), KERNEL(sum_chunks), KERNEL(sum_groups),
-    KERNEL(measure), KERNEL(judge_step), KERNEL(prepare_rows), KERNEL(update_rows),
+    KERNEL(copy_blocks),
+    KERNEL(upload),
+    kernel_of<download_unless_lost>("download", download),
+    KERNEL(gather),
+    KERNEL(pack),
+    KERNEL(list_terms),
+    KERNEL(count_digits, true),
+    KERNEL(sum_counts),
+    KERNEL(place_pairs, true),
+    KERNEL(begin_step),
+    KERNEL(find_groups),
+    KERNEL(sum_chunks),
+    KERNEL(sum_groups),
+    KERNEL(measure),
+    KERNEL(judge_step),
+    KERNEL(prepare_rows),
+    KERNEL(update_rows),
 };
 
 }  // namespace
@@ -105,7 +119,8 @@ int standin_find_kernel(const Kernel** kernel, const char* module, const char* n
   return INVALID_VALUE;
 }
 
-void standin_run_kernel(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads, const void* argument) {
+void standin_run_kernel(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads,
+                        const void* argument) {
   const size_t unit = kernel->uses_warps ? Warp::SIZE : 1, count = size_t(blocks) * rows * threads / unit;
   size_t at = standin_random() % count, stride = standin_random() % count;
   while (std::gcd(stride, count) != 1) ++stride;

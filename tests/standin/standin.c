@@ -77,7 +77,8 @@ unsigned standin_random(void) { return rand_r(&random_state); }
 static void expose_device(bool is_exposed) {
   static int depth;
   if (is_exposed ? depth++ : --depth) return;
-  for (int at = 1; at < OWNERS; ++at) mprotect(arenas[at], used[at], is_exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+  for (int at = 1; at < OWNERS; ++at)
+    mprotect(arenas[at], used[at], is_exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 void* standin_allocate(int owner, size_t bytes) {
@@ -166,7 +167,8 @@ static void reach(Event event) {
 
 void standin_free(void* start) {
   LOCKED;
-  for (Stream* it = &default_stream; it; it = it->next) waits += it->done < it->queued, reach((Event){it, it->queued});
+  for (Stream* it = &default_stream; it; it = it->next)
+    waits += it->done < it->queued, reach((Event){it, it->queued});
   Allocation* found = find(start);
   ASAN_POISON_MEMORY_REGION(start, found->bytes);
   standin_counts.device_bytes -= found->bytes;
@@ -199,8 +201,8 @@ int standin_copy(char* to, const char* from, size_t width, size_t rows, size_t p
   return SUCCESS;
 }
 
-int standin_launch(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads, const void* argument,
-                   Stream* stream) {
+int standin_launch(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads,
+                   const void* argument, Stream* stream) {
   LOCKED;
   if (!blocks || !rows || rows > 65535 || kernel->argument_bytes > 4096) return INVALID_VALUE;
   ++standin_counts.launches;

@@ -40,38 +40,13 @@ except recore.UnavailableError as error:
 
 
 def run(*command, **environment):
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=120
-    )
+    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def pytest_on(*arguments, **environment):
     run(sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", *arguments, **environment)
-
-
-def build_library(directory, *sources, flags=()):
-    """One library under the first name that recore tries for each vendor."""
-    flags = [
-        "-O1",
-        "-Wall",
-        "-Werror",
-        "-Wno-unknown-pragmas",
-        "-fno-exceptions",
-        "-ffp-contract=off",
-        *flags,
-    ]
-    paths = (HERE / source for source in sources)
-    run("cc", *flags, "-shared", "-fPIC", "-pthread", *paths, "-lm", "-o", directory / "libcuda.so")
-    for name in ("libcuda.so.1", "libamdhip64.so"):
-        (directory / name).symlink_to("libcuda.so")
-    return str(directory)
-
-
-@pytest.fixture(scope="module")
-def standin(tmp_path_factory):
-    return build_library(tmp_path_factory.mktemp("standin"), "standin.c", "cuda.c", "kernels.cpp", "hip.c")
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +82,9 @@ def test_caches(standin):
     pytest_on(HERE / "cache_cases.py", LD_LIBRARY_PATH=standin)
 
 
-def test_the_caches_histories_as_hip_under_address_sanitizer(tmp_path):
+def test_the_caches_histories_as_hip_under_address_sanitizer(build_standin):
     flags = ["-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
-    directory = build_library(tmp_path, "standin.c", "cuda.c", "kernels.cpp", "hip.c", flags=flags)
+    directory = build_standin("cuda.c", "hip.c", flags=flags)
     runtime = run("cc", "-print-file-name=libasan.so").strip()
     sanitized = {"LD_LIBRARY_PATH": directory, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     options = {"STANDIN_DEVICE": "hip:1", "RECORE_HISTORIES": "1000..1012"}
@@ -118,9 +93,9 @@ def test_the_caches_histories_as_hip_under_address_sanitizer(tmp_path):
         run(sys.executable, "-c", OVERRUN, PYTHONPATH=str(HERE), **sanitized)
 
 
-def test_pytorchs_cuda_tensors(tmp_path):
+def test_pytorchs_cuda_tensors(build_standin):
     """Runs the hardware tests and benchmarks that need no kernel."""
-    directory = build_library(tmp_path, "standin.c", "cuda.c", "kernels.cpp", "cudart.c")
+    directory = build_standin("cuda.c", "cudart.c")
     files = [ROOT / "tests/gpu" / name for name in ("test_gpu_tensors.py", "test_gpu_speed.py")]
     pytest_on(*files, LD_LIBRARY_PATH=directory, LD_PRELOAD="libcuda.so", RECORE_GPU_ROWS="4096")
 
@@ -142,8 +117,8 @@ def test_the_real_hiprtc_compiles_the_caches_kernels(gpu):
     run(sys.executable, "-c", HIPRTC, ROOT / KERNELS[1] / "kernels.cu", gpu, PYTHONPATH=str(ROOT / "scripts"))
 
 
-def test_a_missing_function_is_named(tmp_path):
-    empty = build_library(tmp_path, "standin.c", "kernels.cpp")
+def test_a_missing_function_is_named(build_standin):
+    empty = build_standin()
     assert "lacks cuInit" in run(sys.executable, "-c", OPEN.format("cuda:0"), LD_LIBRARY_PATH=empty)
     assert "lacks hipEvent" in run(sys.executable, "-c", OPEN.format("hip:0"), LD_LIBRARY_PATH=empty)
 

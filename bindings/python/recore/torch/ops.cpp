@@ -359,7 +359,8 @@ Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints po
 #define GPU ", int gpu=-1"
 
 STABLE_TORCH_LIBRARY(recore, m) {
-  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys" MISSING GPU ") -> Tensor[]");
+  m.def("read(str store, str[] tables, int[] widths, int? padding, Tensor[] keys" MISSING GPU
+        ") -> Tensor[]");
   m.def("read_prefetch(str store, str[] tables, int? padding, Tensor[] keys) -> ()");
   m.def(
       "read_backward(str store, str[] tables, int? padding, Tensor[] keys, Tensor[] grads, int[] parts, bool "

@@ -64,7 +64,8 @@ __device__ inline bool is_finite(float value) { return magnitude_bits(value) < 0
 
 // Columns past the row's end read as zeros.
 __device__ inline Quad load(const float* row, u32 column, u32 width) {
-  if (column + 4 <= width && u64(row) % sizeof(Quad) == 0) return *reinterpret_cast<const Quad*>(row + column);
+  if (column + 4 <= width && u64(row) % sizeof(Quad) == 0)
+    return *reinterpret_cast<const Quad*>(row + column);
   Quad quad;
   EACH_LANE(lane) quad.at[lane] = column + lane < width ? row[column + lane] : 0.0f;
   return quad;

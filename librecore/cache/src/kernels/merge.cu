@@ -1,7 +1,7 @@
 // Summing the gradients of equal keys, once their occurrences are sorted.
 //
-// A key's terms are added in their order, as on the host. Those of a key with more than CHUNK are first added in
-// chunks, side by side, and then the chunks are added in their order.
+// A key's terms are added in their order, as on the host. Those of a key with more than CHUNK are first added
+// in chunks, side by side, and then the chunks are added in their order.
 
 constexpr u32 CHUNK = 256;
 
@@ -12,9 +12,9 @@ enum : u32 { REFUSE, SKIP, ALLOW };
 struct TableStep {
   Shape shape;
   u32 on_nonfinite;
-  // The host cannot know how many of the steps before this one the table took, and so which number this one has.
-  // It gives a rule for each case. `untaken` counts on the device the steps that were not taken, of which the host
-  // knows `known_untaken`.
+  // The host cannot know how many of the steps before this one the table took, and so which number this one
+  // has. It gives a rule for each case. `untaken` counts on the device the steps that were not taken, of
+  // which the host knows `known_untaken`.
   u32 first_rule, rule_count, known_untaken;
   u32* untaken;
 };
@@ -50,7 +50,8 @@ struct Step {
   const Term* terms;
   Term* sorted_terms;
   Group *groups, *chunks;
-  // `stride` floats for each group or chunk: its sum, and at `squares`, unless that is 0, the sum of the squares.
+  // `stride` floats for each group or chunk: its sum, and at `squares`, unless that is 0, the sum of the
+  // squares.
   float *sums, *chunk_sums;
   u32 table_count, pair_count, stride, squares, shift;
 };
@@ -82,7 +83,8 @@ extern "C" __global__ void find_groups(Step step) {
   if (last >= CHUNK) {
     group.first_chunk = atomicAdd(&step.counts->chunks, last / CHUNK + 1);
     for (u32 at = group.start, chunk = group.first_chunk; at < group.end; at += CHUNK)
-      step.chunks[chunk++] = Group{at, group.end - at > CHUNK ? at + CHUNK : group.end, pair.slot, term.table};
+      step.chunks[chunk++] =
+          Group{at, group.end - at > CHUNK ? at + CHUNK : group.end, pair.slot, term.table};
   }
   step.groups[atomicAdd(&step.counts->groups, 1u)] = group;
 }
@@ -137,7 +139,8 @@ extern "C" __global__ void sum_chunks(Step step) {
   }
 }
 
-// Also adds weight decay, and marks the gradients that are not finite, or so large that a step might overflow.
+// Also adds weight decay, and marks the gradients that are not finite, or so large that a step might
+// overflow.
 extern "C" __global__ void sum_groups(Step step) {
   const Team team(step.shift);
   if (team.row >= step.counts->groups) return;
@@ -159,7 +162,8 @@ extern "C" __global__ void sum_groups(Step step) {
         sums.values.at[lane] += more.values.at[lane], sums.squares.at[lane] += more.squares.at[lane];
       }
     }
-    const Quad row = weight_decay != 0.0f ? load_values(cell_of(step.cells, group.slot), shape, column) : Quad{};
+    const Quad row =
+        weight_decay != 0.0f ? load_values(cell_of(step.cells, group.slot), shape, column) : Quad{};
     EACH_LANE(lane) {
       float &value = sums.values.at[lane], &square = sums.squares.at[lane];
       if (column + lane >= shape.width) value = square = 0.0f;

@@ -68,7 +68,8 @@ extern "C" __global__ void gather(Parts all) {
 #pragma unroll 4
     for (u32 at = bag.start; at < bag.end; ++at) {
       const u32 slot = part.slots[at];
-      if (slot == NO_SLOT || (part.flags & MISSING_ZEROS && !(all.cells.headers[slot].flags & EXISTS))) continue;
+      if (slot == NO_SLOT || (part.flags & MISSING_ZEROS && !(all.cells.headers[slot].flags & EXISTS)))
+        continue;
       const Quad row = load_values(cell_of(all.cells, slot), part.shape, column);
       const float weight = part.weights ? part.weights[at] : 1.0f;
       EACH_LANE(lane) sum.at[lane] = part.offsets ? sum.at[lane] + weight * row.at[lane] : row.at[lane];
@@ -85,7 +86,8 @@ extern "C" __global__ void pack(Parts all) {
   const u32 width = part.shape.width;
   if (team.row >= part.row_count) return;
   EACH_QUAD(column, team, width)
-  store(part.packed + team.row * width, column, width, load(part.rows + team.row * part.stride, column, width));
+  store(part.packed + team.row * width, column, width,
+        load(part.rows + team.row * part.stride, column, width));
 }
 
 // Here the team divides the bag's keys, and not its columns.

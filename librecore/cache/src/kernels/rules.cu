@@ -38,9 +38,12 @@ __device__ inline float clip(float value, float limit) {
 
 // In double precision, so that it rounds as the host's powf does. Few rules need it, and it is long.
 __device__ __noinline__ float power_of(float x, float power) { return float(pow(double(x), double(power))); }
-__device__ inline float root_of(float x, float power) { return power == 0.5f ? sqrtf(x) : power_of(x, power); }
+__device__ inline float root_of(float x, float power) {
+  return power == 0.5f ? sqrtf(x) : power_of(x, power);
+}
 
-// `square` is the sum of the squares of the key's gradients, for Keras. Row-wise Adagrad gets its row's rate as `lr`.
+// `square` is the sum of the squares of the key's gradients, for Keras. Row-wise Adagrad gets its row's rate
+// as `lr`.
 __device__ inline Column updated(const Rule& rule, float lr, Column old, float g, float square) {
   const float w = old.w, keep = rule.keep, eps = rule.eps, momentum = rule.momentum;
   switch (rule.formula) {
@@ -53,7 +56,8 @@ __device__ inline Column updated(const Rule& rule, float lr, Column old, float g
       return {w - lr * (g / (sqrtf(squares) + eps)), squares};
     }
     case ADAM: {
-      const float first = old.a + rule.rates[0] * (g - old.a), second = old.b + rule.rates[1] * (g * g - old.b);
+      const float first = old.a + rule.rates[0] * (g - old.a),
+                  second = old.b + rule.rates[1] * (g * g - old.b);
       const float largest = rule.variant && second < old.c ? old.c : second;
       return {keep * w - lr * (first / (sqrtf(largest) + eps)), first, second, largest};
     }
@@ -81,15 +85,18 @@ __device__ inline Column updated(const Rule& rule, float lr, Column old, float g
     case KERAS_ADAGRAD:
       return {keep * w - lr * g / sqrtf(old.a + square + eps), old.a + square};
     case KERAS_ADAM: {
-      const float first = old.a + rule.rates[0] * (g - old.a), second = old.b + rule.rates[1] * (square - old.b);
+      const float first = old.a + rule.rates[0] * (g - old.a),
+                  second = old.b + rule.rates[1] * (square - old.b);
       const float largest = rule.variant ? fmaxf(old.c, second) : second;
       return {keep * w - lr * first / (sqrtf(largest) + eps), first, second, largest};
     }
     case KERAS_FTRL: {
       const float kept = keep * w, root = root_of(old.a + square, rule.power);
-      const float linear = old.b + (g + rule.shrinkage * kept - (root - root_of(old.a, rule.power)) / lr * kept);
+      const float linear =
+          old.b + (g + rule.shrinkage * kept - (root - root_of(old.a, rule.power)) / lr * kept);
       const float curvature = (rule.beta + root) / lr + rule.l2;
-      return {curvature == 0.0f ? 0.0f : (clip(linear, rule.l1) - linear) / curvature, old.a + square, linear};
+      return {curvature == 0.0f ? 0.0f : (clip(linear, rule.l1) - linear) / curvature, old.a + square,
+              linear};
     }
     case KERAS_RMSPROP: {
       const float squares = rule.alpha * old.a + rule.rates[0] * square;

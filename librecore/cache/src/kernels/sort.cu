@@ -1,7 +1,8 @@
-// A stable radix sort of a step's occurrences by slot. It puts equal keys side by side, in the order that they
-// came, so that their sum needs no atomics and is the same on every run.
+// A stable radix sort of a step's occurrences by slot. It puts equal keys side by side, in the order that
+// they came, so that their sum needs no atomics and is the same on every run.
 //
-// A pass sorts by one byte. A warp of 32 lanes takes each tile; on an AMD GPU, that may be half of a wavefront.
+// A pass sorts by one byte. A warp of 32 lanes takes each tile; on an AMD GPU, that may be half of a
+// wavefront.
 
 #if defined(__HIP_DEVICE_COMPILE__)
 #define BALLOT(is_set) u32(__ballot(is_set) >> (__lane_id() & 32))

@@ -6,12 +6,17 @@ enum : u32 { TAKEN, SKIPPED, FAULT, REFUSED };
 // One thread runs it.
 extern "C" __global__ void judge_step(Step step) {
   if (Team(0).row != 0) return;
-  const auto objects = [](const Table& table, u32 how) { return table.is_nonfinite && table.step.on_nonfinite == how; };
+  const auto objects = [](const Table& table, u32 how) {
+    return table.is_nonfinite && table.step.on_nonfinite == how;
+  };
   bool is_refused = false;
   for (u32 at = 0; at < step.table_count; ++at) is_refused |= objects(step.tables[at], REFUSE);
   for (u32 at = 0; at < step.table_count; ++at) {
     Table& table = step.tables[at];
-    const u32 verdict = objects(table, REFUSE) ? FAULT : is_refused ? REFUSED : objects(table, SKIP) ? SKIPPED : TAKEN;
+    const u32 verdict = objects(table, REFUSE) ? FAULT
+                        : is_refused           ? REFUSED
+                        : objects(table, SKIP) ? SKIPPED
+                                               : TAKEN;
     step.verdicts[at] = verdict, table.takes_step = verdict == TAKEN;
     if (verdict != TAKEN) ++*table.step.untaken;
   }
@@ -52,9 +57,10 @@ struct Columns {
   __device__ void update(const Rule& rule, float lr, Sums sums, float limit) {
     EACH_LANE(lane) {
       const Column old = {values.at[lane], state[0].at[lane], state[1].at[lane], state[2].at[lane]};
-      const Column now =
-          updated(rule, lr, old, clip(sums.values.at[lane], limit), clip(sums.squares.at[lane], limit * limit));
-      values.at[lane] = now.w, state[0].at[lane] = now.a, state[1].at[lane] = now.b, state[2].at[lane] = now.c;
+      const Column now = updated(rule, lr, old, clip(sums.values.at[lane], limit),
+                                 clip(sums.squares.at[lane], limit * limit));
+      values.at[lane] = now.w, state[0].at[lane] = now.a, state[1].at[lane] = now.b,
+      state[2].at[lane] = now.c;
     }
   }
 };
@@ -71,7 +77,8 @@ struct Sizes {
   __device__ void include(const Columns& columns, u32 count) {
     include(values, columns.values, count);
 #pragma unroll
-    for (u32 at = 0; at < MAX_BUFFERS; ++at) include(state, columns.state[at], at < columns.buffers ? count : 0);
+    for (u32 at = 0; at < MAX_BUFFERS; ++at)
+      include(state, columns.state[at], at < columns.buffers ? count : 0);
   }
 };
 
@@ -104,8 +111,11 @@ __device__ inline void find_limit(const Step& step, u64 number, Group& group) {
       Sizes::include(given.values, sums.values, 4), Sizes::include(given.state, sums.squares, 4);
     }
     const bool has_momentum = rule.formula == MOMENTUM || rule.formula == KERAS_MOMENTUM;
-    const u32 most = !has_momentum ? LARGEST : before.state > LARGEST_MOMENTUM ? before.state : LARGEST_MOMENTUM;
-    if (before.values > LARGEST || before.state > LARGEST || (after.values <= LARGEST && after.state <= most)) return;
+    const u32 most = !has_momentum                     ? LARGEST
+                     : before.state > LARGEST_MOMENTUM ? before.state
+                                                       : LARGEST_MOMENTUM;
+    if (before.values > LARGEST || before.state > LARGEST || (after.values <= LARGEST && after.state <= most))
+      return;
     if (group.limit == 0.0f) break;
     const bool uses_squares = rule.formula > KERAS_MOMENTUM;
     const float square = uses_squares ? clip(__uint_as_float(given.state), group.limit * group.limit) : 0.0f;
@@ -148,6 +158,7 @@ extern "C" __global__ void update_rows(Step step) {
     store_values(cell, shape, column, columns.values, stream);
 #pragma unroll
     for (u32 at = 0; at < MAX_BUFFERS; ++at)
-      if (at < columns.buffers) store(state_of(cell, shape) + at * shape.width, column, shape.width, columns.state[at]);
+      if (at < columns.buffers)
+        store(state_of(cell, shape) + at * shape.width, column, shape.width, columns.state[at]);
   }
 }

@@ -72,7 +72,7 @@ fn call(rng: &mut Rng, client: &Client, table: Arc<TableHandle>) -> Result<()> {
             .map(|it| it.checkpoints)
             .map(|all| all.last().map(|it| it.uid.clone()).unwrap_or_default())
     };
-    match rng.u8(..18) {
+    match rng.u8(..19) {
         0 => {
             let lookup =
                 Lookup::new(table, keys, Missing::Initial, MatrixMut::new("out", &mut rows, shape)?)?;
@@ -112,6 +112,7 @@ fn call(rng: &mut Rng, client: &Client, table: Arc<TableHandle>) -> Result<()> {
         13 => client.roll_back(&newest()?),
         14 => pick(rng, &[Client::flush, Client::compact])(client),
         15 => client.current().map(drop),
+        16 => client.changes(&[(&table, &[])], true).map(drop),
         _ => client.copy(None, LocalDisk::new(tempfile::tempdir().unwrap().path())),
     }
 }

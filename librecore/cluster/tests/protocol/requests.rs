@@ -95,6 +95,7 @@ impl Script {
             json!({"describe": {"table": table}}),
             json!({"table_stats": {"table": table}}),
             json!({"list": {"table": table, "from": {"shard": 0, "at": 0, "order": null}}}),
+            json!({"changes": {"tables": [[table, [{"epoch": 1, "keys": 2}]]], "lists_keys": true}}),
             json!({"set_rates": {"rates": {table: 0.25}}}),
             json!({"describe_saved": {"uid": uid}}),
             json!({"export": {"uid": uid, "table": table, "kind": "rows"}}),
