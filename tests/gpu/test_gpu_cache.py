@@ -42,18 +42,18 @@ def test_every_optimizer_gives_the_same_bits_even_near_overflow(optimizer, dtype
 
 
 @pytest.mark.parametrize("width", [16, 128, 300])
-def test_large_skewed_batches_evict_and_stay_close(width):
+def test_large_skewed_batches_evict_and_give_the_same_bits(width):
     layers = twins(recore.torch.EmbeddingBag, width, mode="mean", cache=150_000 * (8 * width + 32))
     optimizer = torch.optim.SGD([it.weight for it in layers], 0.01, momentum=0.5)
     batches = [(torch.rand(10_000, 20) ** 6 * 1e6).long() for _ in range(8)]
     for ids in recore.torch.Prefetcher(batches, {layers[1]: lambda ids: ids}, depth=1):
         (want, got), grads = [layer(ids) for layer in layers], torch.randn(10_000, width) / 100
-        torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=1e-6)
+        assert torch.equal(got.cpu(), want)
         want.backward(grads), got.backward(grads.cuda())
         optimizer.step(), optimizer.zero_grad()
     assert layers[1].cache_stats()["written_bytes"] > 0
     ids = torch.cat(batches).unique()
-    torch.testing.assert_close(*(recore.torch.read(it.table, ids) for it in layers), rtol=1e-6, atol=1e-6)
+    assert torch.equal(*(recore.torch.read(it.table, ids) for it in layers))
     assert len(layers[1].table) == len(ids)
 
 

@@ -1,5 +1,6 @@
 """Caches on the stand-in. test_standin.py runs these in a process that finds it as the driver."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -15,7 +16,7 @@ from cache_history import OPTIMIZERS, History, assert_same_tables
 from device_memory import counts, standin, stream
 from numpy.testing import assert_allclose, assert_array_equal
 
-SEEDS = range(*map(int, os.environ.get("RECORE_HISTORIES", "0..48").split("..")))
+SEEDS = range(*map(int, os.environ.get("RECORE_HISTORIES", "0..60").split("..")))
 numbers = np.random.default_rng(0)
 
 
@@ -89,18 +90,16 @@ def test_a_power_other_than_a_root_is_close():
         assert_allclose(twins.table.read(range(50)), twins.plain.read(range(50)), atol=1e-6)
 
 
-def test_thousands_of_keys_with_one_very_hot():
-    """Several tiles and shards, three passes of the sort, and sums in chunks."""
-    with Twins("8MiB", 6, optimizer=recore.Adagrad(0.1, keras=True)) as twins:
-        keys = numbers.permutation(
-            np.r_[np.zeros(1000), np.ones(257), np.full(256, 2), np.arange(3, 1500)]
-        ).astype(int)
-        twins.update(keys)
+@pytest.mark.parametrize(
+    ("width", "optimizer"), [(6, recore.Adagrad(0.1, keras=True)), (21, recore.SGD(0.1))]
+)
+def test_thousands_of_keys_with_some_very_hot(width, optimizer):
+    """Several tiles and shards, three passes of the sort, and sums that whole blocks load."""
+    with Twins("8MiB", width, optimizer=optimizer) as twins:
+        hot = np.repeat(np.arange(6), [1100, 513, 512, 130, 129, 128])
+        twins.update(numbers.permutation(np.r_[hot, np.arange(6, 1500)]))
         assert twins.cache.stats()["slots"] > 2**16
-        got, want = (table.read(range(1500), state=True) for table in (twins.table, twins.plain))
-        for own, theirs in zip(got, want, strict=True):
-            assert_array_equal(own[2:], theirs[2:])
-            assert_allclose(own[:2], theirs[:2], rtol=1e-6, atol=1e-6)
+        assert_same_tables(twins.table, twins.plain)
 
 
 def test_more_parts_than_a_launch_takes():
@@ -228,6 +227,70 @@ def test_an_exclusive_cache_reports_another_writer():
             twins.assert_same_read(np.arange(60))
         twins.update(np.arange(60)), twins.assert_same_read(np.arange(60))
         assert twins.cache.stats()["write_through"] == ["t"]
+
+
+def test_an_exclusive_cache_drops_the_steps_that_a_rollback_undid(tmp_path):
+    with (
+        recore.serve(path=tmp_path) as server,
+        Twins(store=recore.connect(server.address), exclusive=True) as twins,
+    ):
+        other, before = recore.connect(server.address), twins.store.checkpoint()
+        twins.update(np.arange(10)), twins.update(np.arange(10))
+        other.rollback(before)
+        with pytest.raises(recore.LostUpdatesError):
+            twins.store.flush(), len(twins.table)
+        with contextlib.suppress(
+            recore.LostUpdatesError
+        ):  # The client may have told of it before the cache did.
+            twins.store.flush()
+        twins.plain.clear()
+        twins.assert_same_read(np.arange(10))
+        assert (len(twins.table), twins.table.steps) == (0, 0)
+
+
+def test_an_exclusive_cache_reports_another_clients_clear():
+    with recore.serve() as server, Twins(store=recore.connect(server.address), exclusive=True) as twins:
+        twins.update(np.arange(10))
+        recore.connect(server.address).table("t").clear()
+        with pytest.raises(recore.LockedError, match="another client changed"):
+            twins.store.flush()
+
+
+def test_a_budget_that_cannot_spill_refuses_the_step_itself():
+    with recore.serve(memory="1MiB") as server:
+        for store in (recore.open(memory="1MiB"), recore.connect(server.address)):
+            with Twins("8MiB", 256, store, exclusive=True) as twins:
+                with pytest.raises(recore.OutOfMemoryError):
+                    twins.update(np.arange(1000))
+                assert len(twins.table) == 0 and twins.cache.stats()["write_through"] == ["t"]
+
+
+def test_a_refused_step_does_not_spoil_the_next():
+    with Twins() as twins:
+        twins.gpu.call("accumulate", [Part("t", np.arange(3))], [np.full((3, 4), np.nan)])
+        with pytest.raises(recore.NonFiniteError):
+            twins.table.step()
+        twins.update(np.arange(3), kind="accumulate"), twins.table.step(), twins.plain.step()
+        assert_same_tables(twins.table, twins.plain)
+
+
+def test_reads_that_get_no_gradients_do_not_crowd_out_prefetches():
+    with Twins("16KiB", optimizer=recore.SGD(1)) as twins:
+        parts = [Part("t", np.arange(40) + 40 * at) for at in range(40)]
+        twins.gpu.call("prefetch", parts[:1])
+        for at, part in enumerate(parts):
+            twins.gpu.call("prefetch", parts[at + 1 : at + 2])
+            twins.gpu.read(Part("t", np.arange(5))), twins.gpu.read(part), twins.update(part.keys)
+        assert twins.cache.stats()["prefetched_reads"] == 40
+
+
+def test_many_small_writes_leave_the_other_rows_cached():
+    with Twins() as twins:
+        twins.assert_same_read(np.arange(500))
+        for key in range(200):
+            twins.table.write([key % 7], [[key] * 4]), twins.plain.write([key % 7], [[key] * 4])
+        twins.assert_same_read(np.arange(500))
+        assert twins.cache.stats()["fetched_bytes"] == 507 * 16
 
 
 def test_ranks_train_one_table():

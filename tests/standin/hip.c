@@ -5,7 +5,7 @@
 
 #include "standin.h"
 
-enum { COPY_DEFAULT = 4, HSA_INVALID_ALLOCATION = 0x1003 };
+enum { HOST_MAPPED = 2, COPY_DEFAULT = 4, HSA_INVALID_ALLOCATION = 0x1003 };
 
 typedef struct {
   int type, device;
@@ -43,7 +43,9 @@ int hipMemGetAddressRange(void** start, size_t* bytes, const void* address) {
   return remembered(standin_locate(address, start, bytes) == PAGEABLE ? INVALID_VALUE : SUCCESS);
 }
 
+// Kernels write to it, which the host sees at an event only if it is mapped.
 int hipHostMalloc(void** start, size_t bytes, unsigned flags) {
+  if (!(flags & HOST_MAPPED)) return remembered(INVALID_VALUE);
   return remembered((*start = standin_allocate(PINNED, bytes)) ? SUCCESS : OUT_OF_MEMORY);
 }
 

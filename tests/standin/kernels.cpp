@@ -22,48 +22,52 @@ struct {
   unsigned x, y;
 } gridDim, blockIdx, blockDim, threadIdx;
 
-// Where the lanes of a warp wait for one another, each is a fiber.
-struct Warp {
-  static constexpr unsigned SIZE = 32, STACK_BYTES = 32 << 10;
+constexpr unsigned A_WARP = 32, A_BLOCK = 256;
 
-  ucontext_t scheduler, lanes[SIZE];
-  alignas(16) char stacks[SIZE][STACK_BYTES];
+// Threads that wait for one another. Each is a fiber.
+struct Fibers {
+  static constexpr unsigned STACK_BYTES = 32 << 10;
+
+  ucontext_t scheduler, contexts[A_BLOCK];
+  alignas(16) char stacks[A_BLOCK][STACK_BYTES];
   const Kernel* kernel;
   const void* argument;
-  // One bit for each lane.
   unsigned waiting, votes, ballot;
 
+  // Gives a bit for each lane's vote.
+  unsigned wait(unsigned together, bool vote) {
+    if (together != kernel->together) abort();
+    ++waiting, votes |= unsigned(vote) << threadIdx.x % A_WARP;
+    swapcontext(&contexts[threadIdx.x % together], &scheduler);
+    return ballot;
+  }
+
   void run(unsigned first_thread);
-} warp;
+} fibers;
 
-unsigned __ballot_sync(unsigned, bool vote) {
-  if (!warp.kernel) abort();
-  const unsigned lane = threadIdx.x % Warp::SIZE;
-  warp.waiting |= 1u << lane, warp.votes |= unsigned(vote) << lane;
-  swapcontext(&warp.lanes[lane], &warp.scheduler);
-  return warp.ballot;
-}
-
-void Warp::run(unsigned first_thread) {
-  for (unsigned lane = 0; lane < SIZE; ++lane) {
-    getcontext(&lanes[lane]);
-    lanes[lane].uc_stack = {stacks[lane], 0, STACK_BYTES}, lanes[lane].uc_link = &scheduler;
-    makecontext(&lanes[lane], [] { warp.kernel->run_thread(warp.argument); }, 0);
+void Fibers::run(unsigned first_thread) {
+  const unsigned count = kernel->together;
+  for (unsigned at = 0; at < count; ++at) {
+    getcontext(&contexts[at]);
+    contexts[at].uc_stack = {stacks[at], 0, STACK_BYTES}, contexts[at].uc_link = &scheduler;
+    makecontext(&contexts[at], [] { fibers.kernel->run_thread(fibers.argument); }, 0);
   }
   do {
     waiting = votes = 0;
     const unsigned start = standin_random(), stride = standin_random() | 1;
-    for (unsigned turn = 0; turn < SIZE; ++turn) {
-      const unsigned lane = (start + turn * stride) % SIZE;
-      threadIdx.x = first_thread + lane;
-      swapcontext(&scheduler, &lanes[lane]);
+    for (unsigned turn = 0; turn < count; ++turn) {
+      const unsigned at = (start + turn * stride) % count;
+      threadIdx.x = first_thread + at;
+      swapcontext(&scheduler, &contexts[at]);
     }
     ballot = votes;
-  } while (waiting == ~0u);
-  if (waiting) fprintf(stderr, "a lane of %s left while others waited for it\n", kernel->name), abort();
+  } while (waiting == count);
+  if (waiting) fprintf(stderr, "a thread of %s left while others waited for it\n", kernel->name), abort();
 }
 
-void __syncwarp() { __ballot_sync(~0u, false); }
+unsigned __ballot_sync(unsigned, bool vote) { return fibers.wait(A_WARP, vote); }
+void __syncwarp() { fibers.wait(A_WARP, false); }
+void __syncthreads() { fibers.wait(A_BLOCK, false); }
 unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
 unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -84,9 +88,9 @@ void download_unless_lost(Transfer it) {
 }
 
 template <auto function, typename Argument>
-constexpr Kernel kernel_of(const char* name, void (*)(Argument), bool uses_warps = false) {
+constexpr Kernel kernel_of(const char* name, void (*)(Argument), unsigned together = 1) {
   return {name, sizeof(Argument), [](const void* it) { function(*static_cast<const Argument*>(it)); },
-          uses_warps};
+          together};
 }
 
 #define KERNEL(name, ...) kernel_of<name>(#name, name, ##__VA_ARGS__)
@@ -98,12 +102,12 @@ constexpr Kernel KERNELS[] = {
     KERNEL(gather),
     KERNEL(pack),
     KERNEL(list_terms),
-    KERNEL(count_digits, true),
+    KERNEL(count_digits, A_WARP),
     KERNEL(sum_counts),
-    KERNEL(place_pairs, true),
+    KERNEL(place_pairs, A_WARP),
     KERNEL(begin_step),
     KERNEL(find_groups),
-    KERNEL(sum_chunks),
+    KERNEL(sum_long_groups, A_BLOCK),
     KERNEL(sum_groups),
     KERNEL(measure),
     KERNEL(judge_step),
@@ -121,14 +125,14 @@ int standin_find_kernel(const Kernel** kernel, const char* module, const char* n
 
 void standin_run_kernel(const Kernel* kernel, unsigned blocks, unsigned rows, unsigned threads,
                         const void* argument) {
-  const size_t unit = kernel->uses_warps ? Warp::SIZE : 1, count = size_t(blocks) * rows * threads / unit;
+  const size_t unit = kernel->together, count = size_t(blocks) * rows * threads / unit;
   size_t at = standin_random() % count, stride = standin_random() % count;
   while (std::gcd(stride, count) != 1) ++stride;
   gridDim = {blocks, rows}, blockDim = {threads, 1};
-  warp.kernel = kernel->uses_warps ? kernel : nullptr, warp.argument = argument;
+  fibers.kernel = kernel, fibers.argument = argument;
   for (size_t turn = 0; turn < count; ++turn, at = (at + stride) % count) {
     const size_t block = at * unit / threads;
     blockIdx = {unsigned(block % blocks), unsigned(block / blocks)}, threadIdx.x = at * unit % threads;
-    kernel->uses_warps ? warp.run(threadIdx.x) : kernel->run_thread(argument);
+    unit > 1 ? fibers.run(threadIdx.x) : kernel->run_thread(argument);
   }
 }

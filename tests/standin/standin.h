@@ -68,8 +68,8 @@ typedef struct {
   const char* name;
   size_t argument_bytes;
   void (*run_thread)(const void* argument);
-  // Whether the lanes of a warp wait for one another.
-  bool uses_warps;
+  // How many threads wait for one another: a warp's, a block's, or 1.
+  unsigned together;
 } Kernel;
 
 // What the vendors' functions are made of.

@@ -9,11 +9,12 @@ use recore_engine::{
     Lookup, Mutation, Shards, TableHandle, TableMap, TableStats, accumulate, check_norm_order,
     discard_pending, pending_norm, scale_pending,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cache::Cache;
 use crate::context::Options;
 use crate::gradients::norm_of_norms;
+use crate::stats::Stats;
 
 pub struct CachedBackend {
     inner: Arc<dyn Backend>,
@@ -66,7 +67,21 @@ impl CachedBackend {
         self.caches.load().iter().find(|cache| tables.clone().all(|table| cache.has(table))).cloned()
     }
 
-    pub fn flush_caches(&self) -> Result<()> {
+    /// As a trace records them: all the caches' counters together, if there are any.
+    pub fn totals(&self) -> Option<Value> {
+        let all = Vec::from_iter(self.caches().iter().map(|cache| cache.stats()));
+        let sum = |counter: fn(&Stats) -> u64| all.iter().map(counter).sum::<u64>();
+        let totals = json!({
+            "hits": sum(|it| it.hits),
+            "misses": sum(|it| it.misses),
+            "fetched_bytes": sum(|it| it.fetched_bytes),
+            "written_bytes": sum(|it| it.written_bytes),
+            "wait": sum(|it| (it.wait_seconds * 1e6) as u64),
+        });
+        (!all.is_empty()).then_some(totals)
+    }
+
+    fn flush_caches(&self) -> Result<()> {
         self.caches.load().iter().try_for_each(|cache| cache.flush())
     }
 

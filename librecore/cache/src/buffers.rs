@@ -2,46 +2,57 @@
 
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Result, Status};
+use recore_common::{Error, Result, Status};
 use recore_copy::gpu::{Allocation, Device};
+
+/// When the pool grows, it frees the buffers that this many others have been taken since.
+const STALE: u64 = 256;
 
 /// A buffer is reused as soon as it is dropped, so all work on one pool's buffers must be queued in one order.
 pub struct BufferPool {
     device: &'static Device,
-    idle: Mutex<Vec<(usize, Allocation)>>,
+    /// Those that are idle, and how many have been taken.
+    state: Mutex<(Vec<Pooled>, u64)>,
+}
+
+struct Pooled {
+    allocation: Allocation,
+    bytes: usize,
+    taken_at: u64,
 }
 
 pub struct Buffer {
     pool: Arc<BufferPool>,
-    /// With its size.
-    allocation: Option<(usize, Allocation)>,
+    pooled: Option<Pooled>,
 }
 
 impl BufferPool {
     pub fn new(device: &'static Device) -> Arc<Self> {
-        Arc::new(Self { device, idle: Mutex::default() })
+        Arc::new(Self { device, state: Mutex::default() })
     }
 
     /// Its contents are arbitrary.
     pub fn take(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        let (bytes, mut idle) = (bytes.max(1), self.idle.lock().unwrap());
-        let fitting = (0..idle.len()).filter(|&at| (bytes..=4 * bytes).contains(&idle[at].0));
-        let allocation = match fitting.min_by_key(|&at| idle[at].0) {
-            Some(at) => idle.swap_remove(at),
+        let (bytes, (idle, taken)) = (bytes.max(1), &mut *self.state.lock().unwrap());
+        *taken += 1;
+        let fitting = (0..idle.len()).filter(|&at| (bytes..=4 * bytes).contains(&idle[at].bytes));
+        let pooled = match fitting.min_by_key(|&at| idle[at].bytes) {
+            Some(at) => Pooled { taken_at: *taken, ..idle.swap_remove(at) },
             None => {
+                idle.retain(|it| *taken - it.taken_at < STALE);
                 // With room for the next batch to be a little larger.
-                let size = bytes + bytes / 8;
-                let allocation = self.device.allocate(size).or_else(|_| {
+                let bytes = bytes + bytes / 8;
+                let allocation = self.device.allocate(bytes).or_else(|_| {
                     idle.clear();
-                    self.device.allocate(size)
-                });
-                (size, allocation.map_err(|cause| self.explain(size, cause))?)
+                    self.device.allocate(bytes).map_err(|cause| self.explain(bytes, cause))
+                })?;
+                Pooled { allocation, bytes, taken_at: *taken }
             }
         };
-        Ok(Buffer { pool: self.clone(), allocation: Some(allocation) })
+        Ok(Buffer { pool: self.clone(), pooled: Some(pooled) })
     }
 
-    fn explain(&self, bytes: usize, cause: recore_common::Error) -> recore_common::Error {
+    fn explain(&self, bytes: usize, cause: Error) -> Error {
         if cause.status != Status::OutOfMemory {
             return cause;
         }
@@ -55,12 +66,12 @@ impl BufferPool {
 
 impl Buffer {
     pub fn address(&self) -> usize {
-        self.allocation.as_ref().map_or(0, |(_, allocation)| allocation.address())
+        self.pooled.as_ref().map_or(0, |it| it.allocation.address())
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.idle.lock().unwrap().extend(self.allocation.take());
+        self.pool.state.lock().unwrap().0.extend(self.pooled.take());
     }
 }

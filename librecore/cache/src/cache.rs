@@ -7,6 +7,7 @@ use recore_common::{Result, require};
 use recore_copy::Stream;
 use recore_copy::gpu::{Device, Event};
 use recore_engine::{Backend, TableHandle};
+use serde_json::Value;
 
 use crate::context::{Context, Options};
 use crate::gradients::MAX_STEP_KEYS;
@@ -39,25 +40,28 @@ impl Paused<'_> {
     }
 }
 
+/// From a store's stats, or a shard's. A budget with no directory must be able to refuse the step that would pass it.
+fn may_refuse_rows(stats: &Value) -> bool {
+    match stats["shards"].as_array() {
+        Some(shards) => shards.iter().any(may_refuse_rows),
+        None => !stats["memory"].is_null() && stats["path"].is_null(),
+    }
+}
+
 impl Cache {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
         tables: Vec<Arc<TableHandle>>,
         options: &Options,
     ) -> Result<Self> {
+        let is_alone = backend.shards().is_none_or(|it| !it.is_rank() && it.gradient_scale() == 1.0);
+        require!(
+            is_alone || !options.exclusive,
+            "a client with ranks or a gradient_scale cannot be exclusive"
+        );
         let may_write_back = backend.check_writable().is_ok()
-            && match backend.shards() {
-                Some(shards) => {
-                    let is_alone = !shards.is_rank() && shards.gradient_scale() == 1.0;
-                    require!(
-                        is_alone || !options.exclusive,
-                        "a client with ranks or a gradient_scale cannot be exclusive"
-                    );
-                    options.exclusive
-                }
-                // A budget with no directory must be able to refuse the step that would pass it.
-                None => backend.stats().map(|it| it["memory"].is_null() || it.contains_key("path"))?,
-            };
+            && (options.exclusive || backend.shards().is_none())
+            && !may_refuse_rows(&backend.stats()?.into());
         let (context, policy) =
             (Context::new(backend, tables, options)?, Policy { may_write_back, has_trained: false });
         let layout = Arc::new(Layout::new(&context, policy));
@@ -291,7 +295,11 @@ impl Cache {
 
     /// Gives it only the steps.
     pub(crate) fn report_steps(&self) -> Result<()> {
-        self.planner.lock().unwrap().as_mut().map_or(Ok(()), |planner| planner.report_steps(true))
+        self.planner
+            .lock()
+            .unwrap()
+            .as_mut()
+            .map_or(Ok(()), |it| it.check_not_undone().and_then(|()| it.report_steps(true)))
     }
 
     /// Fails once for a step that was refused after its call had returned.

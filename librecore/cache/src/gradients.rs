@@ -11,7 +11,7 @@ use recore_engine::{Bags, FlatRule, Gradients, Keys, Matrix, Pooling, accumulate
 
 use crate::buffers::{Buffer, BufferPool};
 use crate::context::Context;
-use crate::kernels::{self, CHUNK, DIGITS, LANES, MEAN, Parts, Pass, TILE, TableStep, team_shift};
+use crate::kernels::{self, DIGITS, LANES, LONG, MEAN, Parts, Pass, SLICE, TILE, TableStep, team_shift};
 use crate::layout::Layout;
 use crate::plan::Plan;
 
@@ -81,7 +81,7 @@ pub struct Merge {
     passes: u32,
     /// No fewer than there will be.
     groups: usize,
-    chunks: usize,
+    long_groups: usize,
     /// The results, which come first, and the tables and their rules.
     pinned: PinnedBuffer,
     _buffers: Vec<Buffer>,
@@ -89,6 +89,9 @@ pub struct Merge {
 
 /// The threads that each give a part of a norm.
 const NORM_THREADS: usize = 32 * BLOCK_THREADS;
+
+/// Each takes as many long groups as it must.
+const MAX_LONG_BLOCKS: usize = 8192;
 
 impl Merge {
     pub fn new(
@@ -110,7 +113,7 @@ impl Merge {
         plans.sort_unstable();
         plans.dedup();
         let groups = plans.iter().map(|(_, distinct)| distinct).sum::<usize>().min(count).min(layout.slots);
-        let (chunks, tiles) = (2 * (count / CHUNK), count.div_ceil(TILE));
+        let (long_groups, tiles) = (count / (LONG + 1), count.div_ceil(TILE));
         let width = tables.iter().map(|it| it.step.shape.width.next_multiple_of(4)).max().unwrap_or(0);
         let squares = if tables.iter().any(|it| it.needs_squares) { width } else { 0 };
 
@@ -153,16 +156,15 @@ impl Merge {
             terms: take(count * kernels::TERM_BYTES)?,
             sorted_terms: take(count * kernels::TERM_BYTES)?,
             groups: take(groups * kernels::GROUP_BYTES)?,
-            chunks: take(chunks * kernels::GROUP_BYTES)?,
+            long_groups: take(4 * long_groups)?,
             sums: take(4 * groups * (width + squares) as usize)?,
-            chunk_sums: take(4 * chunks * (width + squares) as usize)?,
             table_count: tables.len() as u32,
             pair_count: count as u32,
             stride: width + squares,
             squares,
             shift: team_shift(width as usize / 4),
         };
-        Ok(Self { step, parts, first_pass, passes, groups, chunks, pinned, _buffers: buffers })
+        Ok(Self { step, parts, first_pass, passes, groups, long_groups, pinned, _buffers: buffers })
     }
 
     /// Queues the sums, and then what `finish` queues. Gives the buffer of the results.
@@ -189,7 +191,8 @@ impl Merge {
                 (pass.from, pass.to, pass.shift) = (pass.to, pass.from, pass.shift + DIGITS.ilog2());
             }
             kernels.find_groups.launch(step.pair_count as usize, 1, step, stream)?;
-            kernels.sum_chunks.launch(self.chunks << step.shift, 1, step, stream)?;
+            let blocks = (self.long_groups * (step.stride as usize).div_ceil(SLICE)).min(MAX_LONG_BLOCKS);
+            kernels.sum_long_groups.launch(blocks * BLOCK_THREADS, 1, step, stream)?;
             kernels.sum_groups.launch(self.groups << step.shift, 1, step, stream)?;
             finish(step, self.groups)
         };

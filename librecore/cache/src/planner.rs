@@ -1,6 +1,6 @@
 //! Keeping the slots in step with the backend: planning batches, writing dirty rows back, and following changes.
 //!
-//! Its lock is taken before the queue's. It holds the queue's only briefly, so planned calls go on meanwhile.
+//! Its lock is taken before the queue's. Planning holds the queue's only briefly, so planned calls go on meanwhile.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
@@ -17,7 +17,7 @@ use crate::buffers::BufferPool;
 use crate::context::Context;
 use crate::directory::{Assignment, Directory, KeyRun, Probed, Row};
 use crate::layout::{Layout, Policy};
-use crate::plan::{Part, Plan, PlannedPart, RUN_KEYS};
+use crate::plan::{KeptPlans, Part, Plan, PlannedPart, RUN_KEYS};
 use crate::queue::Queue;
 use crate::transfer::{self, Staged};
 
@@ -30,6 +30,14 @@ struct Followed {
     positions: Vec<ChangePosition>,
     /// The rows that the cache has written since, which are changes too.
     written: u64,
+    /// On servers, when other clients had last changed it as the cache began to train it.
+    others_wrote: Option<u64>,
+}
+
+impl Followed {
+    fn move_to(&mut self, positions: Vec<ChangePosition>) {
+        (self.positions, self.written) = (positions, 0);
+    }
 }
 
 pub struct Planner {
@@ -45,6 +53,8 @@ pub struct Planner {
     /// Downloads that the backend has yet to get. No row is fetched before it has.
     write_backs: VecDeque<Staged>,
     tables: Vec<Followed>,
+    /// On servers, the store's as the cache began to train.
+    epoch: Option<u64>,
     /// Only the side stream writes its buffers, after all reads and writes.
     pool: Arc<BufferPool>,
 }
@@ -63,6 +73,7 @@ impl Planner {
             directory,
             plans,
             dirty_since: None,
+            epoch: None,
             write_backs,
             tables,
             pool,
@@ -85,7 +96,7 @@ impl Planner {
         self.queue.lock().unwrap().order.precede(self.context.side_stream.get())
     }
 
-    /// Gives nothing if the cache has no room for the batch. A prefetch leaves the other plans their room.
+    /// Gives nothing if the cache has no room for the batch. A prefetch leaves the earlier ones their room.
     pub fn plan(
         &mut self,
         tables: &[usize],
@@ -109,8 +120,9 @@ impl Planner {
         self.report_steps(false)?;
 
         let mut assignment = self.assign(&probed, slots);
-        if assignment.is_none() && !is_prefetched {
-            self.queue.lock().unwrap().plans.clear();
+        if assignment.is_none() {
+            let give_up = if is_prefetched { KeptPlans::clear_read } else { KeptPlans::clear };
+            give_up(&mut self.queue.lock().unwrap().plans);
             assignment = self.assign(&probed, slots);
         }
         let Some(assignment) = assignment else { return Ok(None) };
@@ -187,7 +199,11 @@ impl Planner {
     /// One that fails stays, so no row is lost.
     fn finish_write_backs(&mut self) -> Result<()> {
         while let Some(staged) = self.write_backs.front_mut() {
-            staged.write(&self.context, |table, rows| self.tables[table].written += rows as u64)?;
+            let written =
+                staged.write(&self.context, |table, rows| self.tables[table].written += rows as u64);
+            written.map_err(|cause| {
+                cause.within("the GPU's cache keeps its newer rows until the store can take them")
+            })?;
             self.write_backs.pop_front();
         }
         Ok(())
@@ -218,12 +234,41 @@ impl Planner {
             self.reset()?;
         }
         let (context, oldest) = (self.context.clone(), self.oldest_in_flight());
+        self.epoch = context.backend.shards().map(|shards| shards.epoch());
+        for table in Vec::from_iter(self.tables_where(true)) {
+            self.tables[table].others_wrote = self.when_others_wrote(table)?;
+        }
         let described =
             self.tables_where(true).map(|it| Ok((it, context.backend.describe(&context.tables[it])?)));
         let (described, mut queue) = (described.collect::<Result<Vec<_>>>()?, self.queue.lock().unwrap());
         described.iter().for_each(|(table, description)| queue.steps.count_from(*table, description));
         (queue.is_training, self.dirty_since) = (true, Some(oldest));
         Ok(())
+    }
+
+    fn when_others_wrote(&self, table: usize) -> Result<Option<u64>> {
+        let Some(shards) = self.context.backend.shards() else { return Ok(None) };
+        let others = shards
+            .writers(&self.context.tables[table])?
+            .into_iter()
+            .filter(|it| it.client != shards.client_id());
+        Ok(others.map(|it| it.time).max())
+    }
+
+    /// Drops the dirty rows if the store has been rolled back, since they are of steps that it has undone.
+    pub fn check_not_undone(&mut self) -> Result<()> {
+        let context = self.context.clone();
+        let Some(shards) = context.backend.shards().filter(|_| self.is_dirty()) else { return Ok(()) };
+        // The client hears of a rollback when it next asks for anything.
+        let asked = context.backend.changes(&[], false);
+        if Some(shards.epoch()) == self.epoch {
+            return asked.map(drop);
+        }
+        self.discard();
+        asked.and(Err(error!(
+            LostUpdates,
+            "the store was rolled back, which undid the steps that its cache had taken"
+        )))
     }
 
     /// Those that are alive, and are, or are not, write-back.
@@ -237,9 +282,12 @@ impl Planner {
     pub fn flush(&mut self) -> Result<()> {
         let Some(oldest) = self.dirty_since else { return Ok(()) };
         self.queue.lock().unwrap().is_training = false;
+        self.check_not_undone()?;
         self.follow_queue()?;
-        for rows in
-            self.directory.used_since(oldest).chunks((FLUSH_BYTES / self.layout.cells.cell_bytes).max(1))
+        for rows in self
+            .directory
+            .used_since(self.context.workers(), oldest)
+            .chunks((FLUSH_BYTES / self.layout.cells.cell_bytes).max(1))
         {
             // The earlier rows are written while these are on the bus.
             let earlier = self.write_backs.len();
@@ -268,9 +316,15 @@ impl Planner {
     fn skip_own_changes(&mut self) -> Result<()> {
         let (tables, mut shared, mut is_stale) = (Vec::from_iter(self.tables_where(true)), None, false);
         for (Changes { end, count, .. }, &table) in self.changes(&tables, false)?.into_iter().zip(&tables) {
-            shared = shared.or((count > Some(self.tables[table].written)).then_some(table));
+            // With no count, it is either a server that has restarted, or a client that has cleared the table.
+            let own = &self.tables[table];
+            let is_shared = count.map_or_else(
+                || self.when_others_wrote(table).map(|it| it != own.others_wrote),
+                |it| Ok(it > own.written),
+            )?;
+            shared = shared.or(is_shared.then_some(table));
             is_stale |= count.is_none() || shared.is_some();
-            self.tables[table] = Followed { positions: end, written: 0 };
+            self.tables[table].move_to(end);
         }
         let shared = shared.filter(|_| self.context.backend.shards().is_some());
         self.policy.may_write_back &= shared.is_none();
@@ -291,11 +345,8 @@ impl Planner {
 
     /// For a cache that is training on servers, where nothing else keeps other writers out.
     pub fn check_exclusive(&mut self) -> Result<()> {
-        if self.is_dirty() && self.context.backend.shards().is_some() {
-            self.skip_own_changes()
-        } else {
-            Ok(())
-        }
+        self.check_not_undone()?;
+        if self.is_dirty() && self.epoch.is_some() { self.skip_own_changes() } else { Ok(()) }
     }
 
     /// Makes the slots equal to the backend's rows, except where they are newer.
@@ -324,7 +375,7 @@ impl Planner {
             self.queue.lock().unwrap().order.write(stream, || fetched)?;
         }
         for (changes, table) in all.into_iter().zip(tables) {
-            self.tables[table] = Followed { positions: changes.end, written: 0 };
+            self.tables[table].move_to(changes.end);
         }
         Ok(())
     }
@@ -344,7 +395,7 @@ impl Planner {
         let layout = Arc::new(Layout::new(&self.context, self.policy));
         self.directory = Directory::new(layout.slots, self.directory.last_batch())?;
         for (changes, table) in changes.into_iter().zip(alive) {
-            self.tables[table] = Followed { positions: changes.end, written: 0 };
+            self.tables[table].move_to(changes.end);
         }
         self.context.counters.update(|stats| (stats.slots, stats.rows) = (self.directory.slots() as u64, 0));
         let mut queue = self.queue.lock().unwrap();
@@ -357,8 +408,7 @@ impl Planner {
     /// Forgets all that only the cache has, since the backend's rows have been replaced.
     pub fn discard(&mut self) {
         let mut queue = self.queue.lock().unwrap();
-        _ = queue.steps.poll(true);
-        queue.steps.outcomes.clear();
+        queue.steps.discard();
         queue.pending.iter_mut().for_each(Vec::clear);
         (queue.is_training, self.dirty_since) = (false, None);
         self.write_backs.clear();

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use recore_common::{Result, require};
+use recore_common::{Result, Status, require};
 use recore_copy::{Block, Stream};
 use recore_engine::{FlatRule, NonFinite};
 
@@ -152,6 +152,7 @@ impl Queue {
         parts: &[Part],
         stream: Stream,
     ) -> Result<()> {
+        self.check_earlier_steps(context)?;
         let batches = self.batches(context, plan, parts, false, stream)?;
         let mut tables = Vec::from_iter(batches.iter().map(Batch::table));
         tables.sort_unstable();
@@ -161,10 +162,19 @@ impl Queue {
 
     /// With the pending gradients of distinct tables.
     pub fn step(&mut self, context: &Context, tables: &[usize], keeps: bool) -> Result<()> {
-        self.take_step(context, tables.to_vec(), &self.pending_of(tables), context.step_stream.get())?;
-        tables.iter().filter(|_| !keeps).for_each(|&table| self.pending[table].clear());
+        self.check_earlier_steps(context)?;
+        let taken =
+            self.take_step(context, tables.to_vec(), &self.pending_of(tables), context.step_stream.get());
+        // Gradients that are not finite go too. The host would have refused them as they came.
+        if !keeps && taken.as_ref().err().is_none_or(|cause| cause.status == Status::NonFinite) {
+            tables.iter().for_each(|&table| self.pending[table].clear());
+        }
         self.plans.clear_read();
-        Ok(())
+        taken
+    }
+
+    fn check_earlier_steps(&mut self, context: &Context) -> Result<()> {
+        self.steps.poll(false).and_then(|()| self.steps.check_refused(context, false))
     }
 
     fn pending_of(&self, tables: &[usize]) -> Vec<Batch> {
@@ -183,7 +193,6 @@ impl Queue {
         batches: &[Batch],
         stream: Stream,
     ) -> Result<()> {
-        self.steps.poll(false).and_then(|()| self.steps.check_refused(context, false))?;
         let work = |&table: &usize| {
             let (step, rules) = self.steps.next(context, table, self.layout.tables[table].shape);
             let needs_squares = context.tables[table].settings().optimizer.squares_each_occurrence();

@@ -99,6 +99,13 @@ impl Steps {
         Ok(())
     }
 
+    /// Forgets the steps that the backend has yet to count.
+    pub fn discard(&mut self) {
+        _ = self.poll(true);
+        self.outcomes.clear();
+        self.refused = None;
+    }
+
     /// Fails once for a step that was refused. It `is_own` if the caller took that step just now.
     pub fn check_refused(&mut self, context: &Context, is_own: bool) -> Result<()> {
         let late = |table: &str| -> Error {

@@ -97,6 +97,8 @@ pub trait Shards {
     fn poll_stats(&self) -> Vec<JsonObject>;
     /// Whether it takes its steps together with other ranks.
     fn is_rank(&self) -> bool;
+    /// Changes with each rollback of the store that it has heard of.
+    fn epoch(&self) -> u64;
     /// What its gradients are multiplied by.
     fn gradient_scale(&self) -> f32;
     /// As `pending_norm`, of what the shards would get from all ranks.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use recore_common::Result;
-use recore_engine::{AlignedBuffer, prefetch_near};
+use recore_engine::{AlignedBuffer, mix, prefetch_near};
 
 const SLOT_BITS: u32 = 24;
 const TABLE_BITS: u32 = 12;
@@ -13,6 +13,8 @@ const USES_SHIFT: u32 = SLOT_BITS + TABLE_BITS;
 
 pub const MAX_SLOTS_PER_SHARD: usize = 1 << SLOT_BITS;
 pub const MAX_TABLES: usize = (1 << TABLE_BITS) - 1;
+/// This often, rows that are older count as this old, so that no age wraps.
+pub const MAX_AGE: u64 = 1 << (u64::BITS - BATCH_SHIFT - 2);
 pub const MAX_USES: u64 = (1 << USES_BITS) - 1;
 
 /// A key of one of the cache's tables, with its slot.
@@ -53,7 +55,7 @@ impl Usage {
         self.0 >> USES_SHIFT & MAX_USES
     }
 
-    /// In batches. It wraps, so it may be too low, and a row may then seem to be in use. It is never too high.
+    /// In batches. Past `MAX_AGE` it may be too low, which only makes a row seem to be in use.
     #[inline(always)]
     pub fn age(self, now: u64) -> u64 {
         (now << BATCH_SHIFT).wrapping_sub(self.0 >> BATCH_SHIFT << BATCH_SHIFT) >> BATCH_SHIFT
@@ -107,8 +109,29 @@ impl Entry {
         self.usage.store(usage.0, Relaxed);
     }
 
+    pub fn limit_age(&self, now: u64) {
+        let usage = self.load();
+        if !usage.is_empty() && usage.age(now) > MAX_AGE {
+            self.usage.store(usage.0 & ((1 << BATCH_SHIFT) - 1) | (now - MAX_AGE) << BATCH_SHIFT, Relaxed);
+        }
+    }
+
     pub fn row(&self, usage: Usage, slot: u32) -> Row {
         Row { key: self.key(), table: usage.table() as u32, slot }
+    }
+}
+
+/// Turns a table's keys into places among all the entries.
+#[derive(Clone, Copy)]
+pub struct Hasher {
+    pub salt: u64,
+    pub shift: u32,
+}
+
+impl Hasher {
+    #[inline(always)]
+    pub fn home(self, table: usize, key: u64) -> usize {
+        (mix(key ^ self.salt.wrapping_mul(2 * table as u64 + 1)) >> self.shift) as usize
     }
 }
 
@@ -153,14 +176,20 @@ pub fn find(entries: &[Entry], mask: usize, mut place: usize, table: usize, key:
 }
 
 #[test]
-fn a_row_in_use_never_seems_older_when_the_numbers_wrap() {
-    for first in [1, (1 << 24) - 2, (5 << 24) - 1] {
-        let usage = Usage::new(7, MAX_TABLES - 1, first).used(first + 1);
+fn a_row_that_is_never_used_again_never_seems_new() {
+    let entries = Entries::new(1).unwrap();
+    let (entry, first) = (&entries.get()[0], (1 << 24) - 2);
+    entry.set(9, Usage::new(7, MAX_TABLES - 1, first).used(first + 1));
+    assert!(
+        entry.load().is_used_since(first + 1, first + 4) && !entry.load().is_used_since(first + 2, first + 4)
+    );
+    for now in (6..20).map(|it| it * MAX_AGE) {
+        assert!(entry.load().age(now - 1) >= MAX_AGE);
+        entry.limit_age(now);
+        let usage = entry.load();
         assert_eq!(
-            (usage.slot(), usage.table(), usage.uses(), usage.age(first + 4)),
-            (7, MAX_TABLES - 1, 1, 3)
+            (usage.slot(), usage.table(), usage.uses(), usage.age(now)),
+            (7, MAX_TABLES - 1, 1, MAX_AGE)
         );
-        assert!(usage.is_used_since(first + 1, first + 4) && !usage.is_used_since(first + 2, first + 4));
-        assert!(usage.is_used_since(first + 1, first + (3 << 24)));
     }
 }

@@ -11,9 +11,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use recore_common::workers::cost;
 use recore_common::{Result, Workers, random};
-use recore_engine::mix;
 
-use entry::{Entries, Usage};
+use entry::{Entries, Entry, Hasher, MAX_AGE, Usage};
 pub use entry::{MAX_TABLES, Row};
 use shard::{Assigned, Miss, Shard};
 
@@ -44,20 +43,6 @@ pub struct KeyRun<'a> {
     pub padding: Option<u64>,
     /// The number of the first in its batch.
     pub first: usize,
-}
-
-/// Turns a table's keys into places among all the entries.
-#[derive(Clone, Copy)]
-struct Hasher {
-    salt: u64,
-    shift: u32,
-}
-
-impl Hasher {
-    #[inline(always)]
-    fn home(self, table: usize, key: u64) -> usize {
-        (mix(key ^ self.salt.wrapping_mul(2 * table as u64 + 1)) >> self.shift) as usize
-    }
 }
 
 pub struct Directory {
@@ -188,6 +173,9 @@ impl Directory {
         also: impl Fn(&KeyRun) -> R + Sync,
     ) -> (Probed, Vec<R>) {
         self.last_batch += 1;
+        if self.last_batch.is_multiple_of(MAX_AGE) {
+            self.entries.get().iter().for_each(|entry| entry.limit_age(self.last_batch));
+        }
         let total = cost(runs.iter().map(|run| run.keys.len()).sum::<usize>() / 8, 0);
         let found = workers.map(total, runs.iter().collect(), |run| (self.probe_run(run, slots), also(run)));
         let distinct_hits = found.iter().map(|((distinct, _), _)| distinct).sum();
@@ -285,12 +273,16 @@ impl Directory {
     }
 
     /// The rows that batch `oldest`, or a later one, has used.
-    pub fn used_since(&self, oldest: u64) -> Vec<Row> {
-        let entries =
-            self.entries.get().iter().enumerate().map(|(place, entry)| (place, entry, entry.load()));
-        entries
-            .filter(|(.., usage)| !usage.is_empty() && usage.is_used_since(oldest, self.last_batch))
-            .map(|(place, entry, usage)| entry.row(usage, self.slot(place, usage)))
-            .collect()
+    pub fn used_since(&self, workers: &Workers, oldest: u64) -> Vec<Row> {
+        let shards = self.entries.get().chunks(1 << self.shard_bits).enumerate().collect();
+        let of_shard = |(shard, entries): (usize, &[Entry])| -> Vec<Row> {
+            (shard << self.shard_bits..)
+                .zip(entries)
+                .map(|(place, entry)| (place, entry, entry.load()))
+                .filter(|(.., usage)| !usage.is_empty() && usage.is_used_since(oldest, self.last_batch))
+                .map(|(place, entry, usage)| entry.row(usage, self.slot(place, usage)))
+                .collect()
+        };
+        workers.map(self.entries.get().len() / 16, shards, of_shard).concat()
     }
 }

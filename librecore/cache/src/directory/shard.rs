@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use recore_engine::prefetch_near;
 
-use super::Hasher;
-use super::entry::{self, Entry, MAX_USES, Row, Usage};
+use super::entry::{self, Entry, Hasher, MAX_USES, Row, Usage};
 
 /// A row is evicted from among this many adjacent entries.
 pub const WINDOW: usize = 32;

@@ -1,9 +1,10 @@
 // Summing the gradients of equal keys, once their occurrences are sorted.
 //
-// A key's terms are added in their order, as on the host. Those of a key with more than CHUNK are first added
-// in chunks, side by side, and then the chunks are added in their order.
+// Every key's terms are added one by one, in their order, so that the sum has the host's bits. A team takes
+// each key, unless that has more than LONG occurrences. Then whole blocks load its terms, for a few threads
+// to add.
 
-constexpr u32 CHUNK = 256;
+constexpr u32 LONG = 128;
 
 // What a table does with a gradient that is not finite.
 enum : u32 { REFUSE, SKIP, ALLOW };
@@ -27,15 +28,15 @@ struct Table {
 
 enum : u32 { NONFINITE = 1, LARGE = 2, UNCHANGED = 4 };
 
-// One key's occurrences, or a chunk of them. Groups come in no particular order.
+// One key's occurrences. Groups come in no particular order.
 struct alignas(16) Group {
-  u32 start, end, slot, table, first_chunk, flags;
+  u32 start, end, slot, table, flags;
   // The size at which its gradient is clipped, and its learning rate.
   float limit, lr;
 };
 
 struct Counts {
-  u32 groups, chunks;
+  u32 groups, long_groups;
 };
 
 struct Step {
@@ -49,10 +50,11 @@ struct Step {
   const Pair* pairs;
   const Term* terms;
   Term* sorted_terms;
-  Group *groups, *chunks;
-  // `stride` floats for each group or chunk: its sum, and at `squares`, unless that is 0, the sum of the
-  // squares.
-  float *sums, *chunk_sums;
+  Group* groups;
+  // The numbers of the long ones.
+  u32* long_groups;
+  // `stride` floats for each group: its sum, and at `squares`, unless that is 0, the sum of the squares.
+  float* sums;
   u32 table_count, pair_count, stride, squares, shift;
 };
 
@@ -79,14 +81,9 @@ extern "C" __global__ void find_groups(Step step) {
   for (; has(last + leap); leap *= 2) last += leap;
   for (; leap > 0; leap /= 2) last += has(last + leap) ? leap : 0;
 
-  Group group = {u32(start), u32(start) + last + 1, pair.slot, term.table};
-  if (last >= CHUNK) {
-    group.first_chunk = atomicAdd(&step.counts->chunks, last / CHUNK + 1);
-    for (u32 at = group.start, chunk = group.first_chunk; at < group.end; at += CHUNK)
-      step.chunks[chunk++] =
-          Group{at, group.end - at > CHUNK ? at + CHUNK : group.end, pair.slot, term.table};
-  }
-  step.groups[atomicAdd(&step.counts->groups, 1u)] = group;
+  const u32 number = atomicAdd(&step.counts->groups, 1u);
+  step.groups[number] = Group{u32(start), u32(start) + last + 1, pair.slot, term.table};
+  if (last >= LONG) step.long_groups[atomicAdd(&step.counts->long_groups, 1u)] = number;
 }
 
 struct Sums {
@@ -117,25 +114,59 @@ __device__ inline Sums sum_terms(const Term* terms, u32 count, u32 column, u32 w
   return sums;
 }
 
-__device__ inline Sums load_sums(const Step& step, const float* all, u64 number, u32 column) {
-  const Quad* start = reinterpret_cast<const Quad*>(all + number * step.stride + column);
+__device__ inline Sums load_sums(const Step& step, u64 number, u32 column) {
+  const Quad* start = reinterpret_cast<const Quad*>(step.sums + number * step.stride + column);
   return {start[0], step.squares ? start[step.squares / 4] : Quad{}};
 }
 
-__device__ inline void store_sums(const Step& step, float* all, u64 number, u32 column, Sums sums) {
-  Quad* start = reinterpret_cast<Quad*>(all + number * step.stride + column);
+__device__ inline void store_sums(const Step& step, u64 number, u32 column, Sums sums) {
+  Quad* start = reinterpret_cast<Quad*>(step.sums + number * step.stride + column);
   start[0] = sums.values;
   if (step.squares) start[step.squares / 4] = sums.squares;
 }
 
-extern "C" __global__ void sum_chunks(Step step) {
-  const Team team(step.shift);
-  if (team.row >= step.counts->chunks) return;
-  const Group chunk = step.chunks[team.row];
-  const u32 width = step.tables[chunk.table].step.shape.width;
-  EACH_QUAD(column, team, width) {
-    const Sums sums = sum_terms(step.sorted_terms + chunk.start, chunk.end - chunk.start, column, width);
-    store_sums(step, step.chunk_sums, team.row, column, sums);
+// A block takes SLICE columns of a long group. While some threads add one round of terms, the gradients of
+// the next are on their way, and so are the terms of the round after.
+extern "C" __global__ void sum_long_groups(Step step) {
+  constexpr u32 SLICE = 8, RUN = 4, LOADERS = 128, ROUND = RUN * LOADERS;
+  // The extra quad puts the columns in different banks.
+  __shared__ Quad staged[SLICE][ROUND / 4 + 1];
+  const u32 slices = ((step.squares ? step.squares : step.stride) + SLICE - 1) / SLICE;
+  const u32 loader = threadIdx.x / 2, own_quad = threadIdx.x % 2 * 4;
+  for (u64 item = blockIdx.x; item < u64(step.counts->long_groups) * slices; item += gridDim.x) {
+    const u32 number = step.long_groups[item / slices], first_column = u32(item % slices) * SLICE;
+    const Group group = step.groups[number];
+    const u32 width = step.tables[group.table].step.shape.width;
+    if (first_column >= width) continue;
+    Term terms[RUN] = {};
+    Quad gradients[RUN] = {};
+    float weights[RUN] = {}, sum = threadIdx.x < SLICE ? -0.0f : 0.0f;
+    for (u32 first = group.start; first < group.end + 2 * ROUND; first += ROUND) {
+#pragma unroll
+      for (u32 run = 0; run < RUN; ++run) {
+        const u32 at = run * LOADERS + loader;
+        EACH_LANE(lane) staged[own_quad + lane][at / 4].at[at % 4] = weights[run] * gradients[run].at[lane];
+        // Adding -0 changes no sum.
+        weights[run] = terms[run].gradient ? terms[run].weight : -0.0f;
+        gradients[run] =
+            terms[run].gradient ? load(terms[run].gradient, first_column + own_quad, width) : Quad{};
+        terms[run] = first + at < group.end ? step.sorted_terms[first + at] : Term{};
+      }
+      if (first < group.start + 2 * ROUND) continue;
+      __syncthreads();
+      if (threadIdx.x < 2 * SLICE) {
+        const u32 left = group.end + 2 * ROUND - first, count = left < ROUND ? left : ROUND;
+#pragma unroll 8
+        for (u32 at = 0; at < (count + 3) / 4; ++at) {
+          const Quad values = staged[threadIdx.x % SLICE][at];
+          EACH_LANE(lane) sum += values.at[lane] * (threadIdx.x < SLICE ? 1.0f : values.at[lane]);
+        }
+      }
+      __syncthreads();
+    }
+    const u32 column = first_column + threadIdx.x % SLICE;
+    if (column < width && threadIdx.x < (step.squares ? 2 : 1) * SLICE)
+      step.sums[u64(number) * step.stride + threadIdx.x / SLICE * step.squares + column] = sum;
   }
 }
 
@@ -151,17 +182,8 @@ extern "C" __global__ void sum_groups(Step step) {
   const u32 count = group.end - group.start;
   u32 flags = 0;
   EACH_QUAD(column, team, shape.width) {
-    Sums sums = {};
-    if (count <= CHUNK) {
-      sums = sum_terms(step.sorted_terms + group.start, count, column, shape.width);
-    } else {
-#pragma unroll 4
-      for (u32 chunk = 0; chunk <= (count - 1) / CHUNK; ++chunk) {
-        const Sums more = load_sums(step, step.chunk_sums, group.first_chunk + chunk, column);
-        EACH_LANE(lane)
-        sums.values.at[lane] += more.values.at[lane], sums.squares.at[lane] += more.squares.at[lane];
-      }
-    }
+    Sums sums = count > LONG ? load_sums(step, team.row, column)
+                             : sum_terms(step.sorted_terms + group.start, count, column, shape.width);
     const Quad row =
         weight_decay != 0.0f ? load_values(cell_of(step.cells, group.slot), shape, column) : Quad{};
     EACH_LANE(lane) {
@@ -171,7 +193,7 @@ extern "C" __global__ void sum_groups(Step step) {
       if (weight_decay != 0.0f && column + lane < shape.width) value += weight_decay * row.at[lane];
       if (!(fabsf(value) < safe) || (step.squares && !(square < safe * safe))) flags |= LARGE;
     }
-    store_sums(step, step.sums, team.row, column, sums);
+    store_sums(step, team.row, column, sums);
   }
   if (flags) atomicOr(&group.flags, flags);
   if (flags & NONFINITE) atomicOr(&table.is_nonfinite, 1u);
@@ -192,7 +214,7 @@ extern "C" __global__ void measure(Norm norm) {
   for (Team team(step.shift); team.row < step.counts->groups; team.row += teams_in_grid(step.shift)) {
     const Table& table = step.tables[step.groups[team.row].table];
     EACH_QUAD(column, team, table.step.shape.width) {
-      const Quad sum = load_sums(step, step.sums, team.row, column).values;
+      const Quad sum = load_sums(step, team.row, column).values;
       for (const float value : sum.at) {
         const double size = fabs(double(value));
         if (is_largest) {

@@ -55,7 +55,7 @@ kernels! {
     upload(Transfer), download(Transfer),
     gather(Parts), pack(Parts), list_terms(Parts),
     count_digits(Pass), sum_counts(Pass), place_pairs(Pass),
-    begin_step(Step), find_groups(Step), sum_chunks(Step), sum_groups(Step), measure(Norm),
+    begin_step(Step), find_groups(Step), sum_long_groups(Step), sum_groups(Step), measure(Norm),
     judge_step(Step), prepare_rows(Step), update_rows(Step),
 }
 
@@ -78,7 +78,8 @@ pub const MAX_PARTS: usize = 32;
 pub const LANES: usize = 32;
 pub const DIGITS: usize = 256;
 pub const TILE: usize = 1024;
-pub const CHUNK: usize = 256;
+pub const LONG: usize = 128;
+pub const SLICE: usize = 8;
 
 /// For a team that divides that many items: log2 of its threads.
 pub fn team_shift(items: usize) -> u32 {
@@ -201,9 +202,8 @@ pub struct Step {
     pub terms: usize,
     pub sorted_terms: usize,
     pub groups: usize,
-    pub chunks: usize,
+    pub long_groups: usize,
     pub sums: usize,
-    pub chunk_sums: usize,
     pub table_count: u32,
     pub pair_count: u32,
     pub stride: u32,

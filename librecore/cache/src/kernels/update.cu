@@ -103,7 +103,7 @@ __device__ inline void find_limit(const Step& step, u64 number, Group& group) {
     Sizes before = {0, rule.formula == ROW_WISE_ADAGRAD ? magnitude_bits(*state_of(cell, shape)) : 0};
     Sizes after = {0, magnitude_bits(set_rate(step, number, group))}, given = {};
     for (u32 column = 0; column < shape.width; column += 4) {
-      const Sums sums = load_sums(step, step.sums, number, column);
+      const Sums sums = load_sums(step, number, column);
       Columns columns(cell, shape, rule, column);
       before.include(columns, shape.width - column);
       columns.update(rule, group.lr, sums, group.limit);
@@ -154,7 +154,7 @@ extern "C" __global__ void update_rows(Step step) {
       shape.dtype == F32 ? 0 : random_stream(table.rule.rounding_seed, step.cells.headers[group.slot].key);
   EACH_QUAD(column, team, shape.width) {
     Columns columns(cell, shape, table.rule, column);
-    columns.update(table.rule, group.lr, load_sums(step, step.sums, team.row, column), group.limit);
+    columns.update(table.rule, group.lr, load_sums(step, team.row, column), group.limit);
     store_values(cell, shape, column, columns.values, stream);
 #pragma unroll
     for (u32 at = 0; at < MAX_BUFFERS; ++at)

@@ -150,6 +150,10 @@ impl Shards for Client {
         self.cluster.rank().is_some()
     }
 
+    fn epoch(&self) -> u64 {
+        self.cluster.consistency().epoch()
+    }
+
     fn gradient_scale(&self) -> f32 {
         self.data.gradient_scale()
     }

@@ -15,6 +15,8 @@ use crate::request::Block;
 const EVENT_BLOCKING_SYNC: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const HOST_PORTABLE: c_uint = 1;
+/// Without it, HIP shows the host what a kernel wrote only after a wait for the whole stream.
+const HOST_MAPPED: c_uint = 2;
 const STREAM_NON_BLOCKING: c_uint = 1;
 
 /// Any thread may call it, and finds its own current context or device unchanged afterwards.
@@ -47,7 +49,8 @@ impl Driver {
     pub(super) fn allocate_pinned(self, bytes: usize) -> Result<usize> {
         let mut start = 0;
         // SAFETY: it writes one pointer.
-        unsafe { on_gpu!(self, allocate_pinned(&mut start, bytes, HOST_PORTABLE)) }.map(|()| start)
+        unsafe { on_gpu!(self, allocate_pinned(&mut start, bytes, HOST_PORTABLE | HOST_MAPPED)) }
+            .map(|()| start)
     }
 
     /// Gives a stream that the default stream does not hold up.

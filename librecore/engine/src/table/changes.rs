@@ -7,8 +7,10 @@ use recore_common::random;
 
 use crate::backend::{ChangePosition, Changes};
 
-/// It remembers the keys of this many mutations, up to this many keys in all.
-const MUTATIONS: usize = 64;
+/// It remembers at least this many mutations and this many keys, and all that have not been listed yet.
+const LEAST_MUTATIONS: usize = 64;
+const LEAST_KEYS: u64 = 64 << 10;
+/// But never more than this.
 pub const MAX_CHANGED_KEYS: usize = 2 << 20;
 
 /// It costs nothing until it is first read, and holds no keys while nobody reads it.
@@ -17,16 +19,11 @@ pub struct RecentChanges(Mutex<Option<Window>>);
 
 struct Window {
     end: ChangePosition,
-    /// The latest mutations' keys, which end there.
+    /// The latest mutations' keys, which go from `start` to there.
+    start: u64,
     mutations: VecDeque<Vec<u64>>,
     /// Where the keys ended when they were last listed. Once the window has passed that, it stays empty.
     listed: u64,
-}
-
-impl Window {
-    fn start(&self) -> u64 {
-        self.end.keys - self.mutations.iter().map(|keys| keys.len() as u64).sum::<u64>()
-    }
 }
 
 impl RecentChanges {
@@ -36,12 +33,16 @@ impl RecentChanges {
         let keys = keys();
         window.end.keys += keys.len() as u64;
         window.mutations.extend(Some(keys).filter(|keys| !keys.is_empty()));
-        while window.mutations.len() > MUTATIONS || window.end.keys - window.start() > MAX_CHANGED_KEYS as u64
-        {
+        while let Some(oldest) = window.mutations.front().map(|keys| keys.len() as u64) {
+            let held = window.end.keys - window.start;
+            let is_spare = window.mutations.len() > LEAST_MUTATIONS && held - oldest >= LEAST_KEYS;
+            let is_unlisted = window.start + oldest > window.listed;
+            if held <= MAX_CHANGED_KEYS as u64 && window.start <= window.listed && (is_unlisted || !is_spare)
+            {
+                break;
+            }
+            window.start += oldest;
             window.mutations.pop_front();
-        }
-        if window.listed < window.start() {
-            window.mutations.clear();
         }
     }
 
@@ -56,18 +57,24 @@ impl RecentChanges {
         let window = window.get_or_insert_with(|| Window {
             end: ChangePosition { epoch: random(), keys: 0 },
             mutations: VecDeque::new(),
+            start: 0,
             listed: 0,
         });
-        let (start, end) = (window.start(), window.end);
+        let (start, end) = (window.start, window.end);
         let from = positions.iter().find(|it| it.epoch == end.epoch && it.keys <= end.keys);
         let keys =
             from.filter(|from| from.keys >= start && end.keys - from.keys <= most as u64).map(|from| {
-                let (mut skipped, mut keys) = ((from.keys - start) as usize, Vec::new());
-                for mutation in &window.mutations {
-                    keys.extend_from_slice(mutation.get(skipped..).unwrap_or_default());
-                    skipped = skipped.saturating_sub(mutation.len());
+                // From the end, since a reader is seldom far behind.
+                let (mut wanted, mut runs) = ((end.keys - from.keys) as usize, Vec::new());
+                for mutation in window.mutations.iter().rev() {
+                    if wanted == 0 {
+                        break;
+                    }
+                    runs.push(&mutation[mutation.len().saturating_sub(wanted)..]);
+                    wanted = wanted.saturating_sub(mutation.len());
                 }
-                keys
+                runs.reverse();
+                runs.concat()
             });
         if most > 0 {
             window.listed = end.keys;
@@ -89,9 +96,15 @@ fn a_reader_gets_the_keys_or_is_told_that_it_cannot() {
     assert_eq!(recent.since(&second.end, all).keys, Some(vec![3]));
     assert_eq!(recent.since(&first.end, 2).keys, None);
 
-    (0..=MUTATIONS).for_each(|_| recent.record(|| vec![4]));
-    let late = recent.since(&second.end, all);
-    assert_eq!((late.count, &late.keys), (Some(MUTATIONS as u64 + 2), &None));
+    let listed = recent.since(&second.end, all);
+    (0..1000).for_each(|_| recent.record(|| vec![4; 1000]));
+    let next = recent.since(&listed.end, all);
+    assert_eq!(next.keys, Some(vec![4; 1_000_000]));
+    recent.record(|| vec![4]);
+    assert_eq!(recent.since(&listed.end, all).keys, None, "what has been listed is soon forgotten");
+    recent.record(|| vec![4; all + 1]);
+    let late = recent.since(&next.end, all);
+    assert_eq!((late.count, &late.keys), (Some(all as u64 + 2), &None));
     recent.record(|| vec![5]);
     assert_eq!(recent.since(&late.end, all).keys, Some(vec![5]));
     recent.restart();

@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use recore_cache::{Cache, Options, Stats};
 use recore_common::{Result, error};
-use recore_engine::JsonObject;
-use serde_json::json;
 
 use super::{OpenTable, Store, try_map};
 use crate::process::exit::{self, SaveAtExit};
@@ -63,18 +61,4 @@ impl Drop for OpenCache {
     fn drop(&mut self) {
         _ = report(self.close());
     }
-}
-
-/// For a trace: all of a store's caches together, if it has any.
-pub fn totals(store: &str, all: &[Stats]) -> Option<JsonObject> {
-    let sum = |counter: fn(&Stats) -> u64| all.iter().map(counter).sum::<u64>();
-    let totals = json!({
-        "hits": sum(|it| it.hits),
-        "misses": sum(|it| it.misses),
-        "fetched_bytes": sum(|it| it.fetched_bytes),
-        "written_bytes": sum(|it| it.written_bytes),
-        "wait": sum(|it| (it.wait_seconds * 1e6) as u64),
-    });
-    let line = json!({"store": format!("caches of {store}"), "tables": {}, "gpu_cache": totals});
-    line.as_object().filter(|_| !all.is_empty()).cloned()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Future, Result, error, interrupt, require};
-use recore_engine::{Backend, CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
+use recore_engine::{Backend, Catalog, CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -100,7 +100,12 @@ impl Store {
 
     pub fn drop_checkpoint(&self, which: &str) -> Result<()> {
         let checkpoints = self.drained()?;
-        self.backend.with_all_rows(|| checkpoints.remove(which))
+        // Only dropping the head may take a checkpoint. Dropping another is how room is made for a cache's rows.
+        let is_head = |it: Catalog| it.find(which).is_ok_and(|found| Some(found.id) == it.head);
+        match !self.backend.caches().is_empty() && checkpoints.catalog().is_ok_and(is_head) {
+            true => self.backend.with_all_rows(|| checkpoints.remove(which)),
+            false => checkpoints.remove(which),
+        }
     }
 
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {

@@ -17,6 +17,7 @@ use recore_cache::CachedBackend;
 use recore_common::trace::{self, Layer, MemoryGauge, Span};
 use recore_common::{Error, Future, Queue, Result, bail, error, interrupt};
 use recore_engine::{Backend, Directory, Engine, JsonObject, Mutation};
+use serde_json::json;
 
 use crate::process::exit::{self, SaveAtExit, Stage};
 use crate::process::registry::Registry;
@@ -45,8 +46,10 @@ impl Store {
             let mut shards = watched.shards().map_or_else(Vec::new, |it| it.poll_stats());
             shards.extend(is_local.then(|| watched.inner().stats()).transpose()?);
             // Apart from the shards, which all their clients report.
-            shards
-                .extend(cache::totals(&label, &Vec::from_iter(watched.caches().iter().map(|it| it.stats()))));
+            let caches = watched
+                .totals()
+                .map(|it| json!({"store": format!("caches of {label}"), "tables": {}, "gpu_cache": it}));
+            shards.extend(caches.and_then(|line| line.as_object().cloned()));
             for stats in &mut shards {
                 let label = stats.get("path").cloned().unwrap_or(label.as_str().into());
                 stats.entry("store").or_insert(label);
@@ -194,8 +197,8 @@ impl SaveAtExit for Store {
     fn save(&self) -> Result<()> {
         self.check_open()?;
         let flushed = self.flush_queues();
-        let save = || self.written_directory().map_or(Ok(()), Directory::save_changes);
-        self.backend.with_all_rows(save).and(flushed)
+        let save = |directory: &Directory| self.backend.with_all_rows(|| directory.save_changes());
+        self.written_directory().map_or(Ok(()), save).and(flushed)
     }
 }
 
