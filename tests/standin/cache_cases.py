@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -187,9 +188,22 @@ def test_a_refusal_comes_from_its_own_step_unless_that_was_prefetched():
             twins.update(keys) if at else twins.gpu.call("update", [Part("t", keys)], bad)
         standin.standin_run(stream)
         with pytest.raises(recore.NonFiniteError, match="an earlier step"):
-            twins.update(keys)
+            twins.gpu.call("update", [Part("t", keys)], [np.ones((3, 4))])
+        twins.plain.update(keys, np.ones((3, 4)))
         twins.update(keys)
         assert_same_tables(twins.table, twins.plain)
+
+
+@pytest.mark.parametrize("call", ["store.flush", "store.checkpoint", "store.close", "cache.close"])
+def test_a_refusal_of_the_last_step_is_heard_once(call, tmp_path):
+    with Twins(store=recore.open(tmp_path)) as twins:
+        part = Part("t", np.arange(3))
+        twins.update(part.keys), twins.gpu.call("prefetch", [part]), twins.gpu.call("read", [part])
+        twins.gpu.call("update", [part], [np.full((3, 4), np.nan)])
+        with pytest.raises(recore.NonFiniteError, match="an earlier step"):
+            operator.attrgetter(call)(twins)()
+        operator.attrgetter(call)(twins)(), twins.store.close()
+        assert_same_tables(recore.open(tmp_path).table("t"), twins.plain)
 
 
 def test_rows_that_a_server_could_not_take_are_kept(tmp_path):
@@ -398,10 +412,10 @@ def test_stats_count_keys_and_bytes():
     with Twins(optimizer=recore.SGD(1)) as twins:
         for keys in ([1, 2, 2], [2, 3, 1, 1, 1]):
             twins.assert_same_read(np.array(keys))
-        twins.update(np.array([2, 3, 1, 1, 1]))
+        twins.update(np.array([2, 3, 1, 1, 1])), twins.gpu.call("prefetch", [Part("t", np.array([9]))])
         (stats,) = twins.store.stats()["caches"]
         counters = ["rows", "hits", "misses", "hit_rate", "reads", "fetched_bytes", "written_bytes"]
-        assert [stats[name] for name in counters] == [3, 4, 4, 0.5, 2, 48, 48] and stats["wait_seconds"] > 0
+        assert [stats[name] for name in counters] == [4, 4, 4, 0.5, 2, 64, 64] and stats["wait_seconds"] > 0
 
 
 def test_a_trace_has_the_counters(tmp_path):

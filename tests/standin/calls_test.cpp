@@ -244,7 +244,7 @@ void the_hugectr_adapter_is_synchronous(bool is_cached) {
   recstore::framework::emb_update_hugectr(table, keys, values);
   recstore::framework::emb_read_hugectr(table, keys, values);
   CHECK(buffer.seen(standin_new_stream()) == Floats{9, 10, 18, 19});
-  CHECK(has(cache.stats(), is_cached ? R"("hits":0,"misses":2,"hit_rate":0.0,"reads":1)" : R"("reads":0)"));
+  CHECK(has(cache.stats(), is_cached ? R"("hits":2,"misses":0,"hit_rate":1.0,"reads":1)" : R"("reads":0)"));
   CHECK(rows(table, {1, 2}) == Floats{9, 10, 18, 19});
 }
 

@@ -161,6 +161,15 @@ def test_a_cache_waits_for_a_gpu():
     layers = [rt.EmbeddingBag(4, init=recore.Normal(seed=1), cache=cache) for cache in (None, "4GiB")]
     ids = torch.tensor([[1, 2]])
     assert torch.equal(*(layer(ids) for layer in layers)) and layers[1].cache_stats() is None
-    for cache in ("lots", 0, -1, 1.5, True, {"exclusive": True}, {"size": 1, "shared": True}):
+    for cache in (
+        "lots",
+        0,
+        -1,
+        1.5,
+        True,
+        {"exclusive": True},
+        {"size": 1, "shared": True},
+        {"size": 1, "exclusive": "false"},
+    ):
         with pytest.raises(recore.InvalidArgumentError, match="cache"):
             rt.Embedding(4, cache=cache)

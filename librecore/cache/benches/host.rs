@@ -159,7 +159,7 @@ impl Bench {
             let planned = cache.stats().plan_seconds - planned;
             times.push([planned, seconds(|| directory.find(0, keys, &mut slots))]);
         }
-        assert_eq!(cache.stats().misses, before.misses);
+        assert_eq!(cache.stats().fetched_bytes, before.fetched_bytes);
         let [planned, probed] =
             [0, 1].map(|at| 1e3 * median(times.iter().skip(24).map(|it| it[at]).collect()));
         println!(

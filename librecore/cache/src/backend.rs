@@ -53,10 +53,10 @@ impl CachedBackend {
     /// If it `saves`, and the backend cannot take the cache's rows, the cache stays.
     pub fn remove_cache(&self, cache: &Arc<Cache>, saves: bool) -> Result<()> {
         let _changing = self.changing.lock().unwrap();
-        cache.close(saves)?;
+        let refused = cache.close(saves)?;
         self.caches
             .store(Arc::new(self.caches().iter().filter(|it| !Arc::ptr_eq(it, cache)).cloned().collect()));
-        Ok(())
+        if saves { refused } else { Ok(()) }
     }
 
     /// The one that has all these tables.
@@ -81,7 +81,12 @@ impl CachedBackend {
         (!all.is_empty()).then_some(totals)
     }
 
-    fn flush_caches(&self) -> Result<()> {
+    /// Fails once for each cache's step that was refused after its call had returned, as far as is known.
+    pub fn check_refused(&self) -> Result<()> {
+        self.caches.load().iter().try_for_each(|cache| cache.check_refused())
+    }
+
+    pub fn flush_caches(&self) -> Result<()> {
         self.caches.load().iter().try_for_each(|cache| cache.flush())
     }
 
@@ -172,7 +177,9 @@ impl CachedBackend {
             let step = Mutation::Step { tables: &rest, keeps };
             if rest.is_empty() { Ok(Applied::default()) } else { self.change(&tables_of(&step), step) }
         });
-        result.map_err(|cause| if rest.len() < all.len() { cause.part_way() } else { cause })
+        let applied =
+            result.map_err(|cause| if rest.len() < all.len() { cause.part_way() } else { cause })?;
+        self.check_refused().map(|()| applied)
     }
 
     /// The caches hear of the change from the backend, before they next use their rows.

@@ -57,7 +57,7 @@ impl Cache {
         let is_alone = backend.shards().is_none_or(|it| !it.is_rank() && it.gradient_scale() == 1.0);
         require!(
             is_alone || !options.exclusive,
-            "a client with ranks or a gradient_scale cannot be exclusive"
+            "one of several ranks cannot be exclusive, nor a client that scales gradients; leave that option out"
         );
         let may_write_back = backend.check_writable().is_ok()
             && (options.exclusive || backend.shards().is_none())
@@ -67,7 +67,7 @@ impl Cache {
         let layout = Arc::new(Layout::new(&context, policy));
         require!(
             layout.slots > 0,
-            "a cache of {} bytes has no room for a row of its widest table",
+            "a cache whose size in bytes is {} has no room for a row of its widest table",
             context.size
         );
         let (queue, context) = (Arc::new(Mutex::new(Queue::new(&context, layout)?)), Arc::new(context));
@@ -166,17 +166,17 @@ impl Cache {
     }
 
     pub fn read(&self, parts: &[Part], stream: Stream) -> Result<bool> {
-        let mut is_prefetched = false;
+        let keys = parts.iter().map(|part| part.keys.ids.len() as u64).sum::<u64>();
+        let (mut misses, mut is_prefetched) = (keys, false);
         let is_done = self.run(parts, false, |queue, plan| {
-            is_prefetched = plan.is_prefetched;
+            (misses, is_prefetched) = (plan.misses as u64, plan.is_prefetched);
             queue.read(&self.context, plan, parts, stream)
         })?;
-        let keys = parts.iter().map(|part| part.keys.ids.len() as u64).sum::<u64>();
         self.context.counters.update(|stats| {
-            (stats.reads, stats.keys) = (stats.reads + 1, stats.keys + keys);
+            (stats.reads, stats.hits, stats.misses) =
+                (stats.reads + 1, stats.hits + keys - misses, stats.misses + misses);
             stats.prefetched_reads += u64::from(is_prefetched);
             stats.oversized_reads += u64::from(!is_done);
-            stats.misses += keys * u64::from(!is_done);
         });
         Ok(is_done)
     }
@@ -188,8 +188,12 @@ impl Cache {
 
     /// Takes one step on each table named.
     pub fn update(&self, parts: &[Part], stream: Stream) -> Result<bool> {
-        Ok(self.takes_gradients(&self.tables_of(parts)?)
-            && self.run(parts, true, |queue, plan| queue.update(&self.context, plan, parts, stream))?)
+        let update = |queue: &mut Queue, plan: &Arc<Plan>| {
+            queue
+                .update(&self.context, plan, parts, stream)
+                .and_then(|()| queue.steps.check_refused(&self.context))
+        };
+        Ok(self.takes_gradients(&self.tables_of(parts)?) && self.run(parts, true, update)?)
     }
 
     /// If not, the reads so far need keep their slots no longer.
@@ -304,21 +308,23 @@ impl Cache {
 
     /// Fails once for a step that was refused after its call had returned.
     pub fn check_refused(&self) -> Result<()> {
-        self.queue().steps.check_refused(&self.context, false)
+        self.queue().steps.check_refused(&self.context)
     }
 
     /// If it `saves`, the backend first gets all that only the cache has, and if that fails, the cache stays open.
-    pub(crate) fn close(&self, saves: bool) -> Result<()> {
+    /// Otherwise it gives what `check_refused` would have.
+    pub(crate) fn close(&self, saves: bool) -> Result<Result<()>> {
         let (mut paused, flushed) =
             if saves { self.pause() } else { (Paused(self.planner.lock().unwrap()), Ok(())) };
         flushed?;
         for table in self.context.tables.iter().filter(|_| saves) {
             self.move_gradients_to_host(table)?;
         }
+        let refused = self.check_refused();
         paused.discard();
         self.queue().plans.clear();
         *paused.0 = None;
-        Ok(())
+        Ok(refused)
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Plan {
     pub parts: Vec<PlannedPart>,
     /// No fewer than its distinct keys.
     pub distinct: usize,
+    /// Its keys, repeats included, whose rows had to be fetched.
+    pub misses: usize,
     pub is_prefetched: bool,
     pub buffer: Buffer,
     /// Once that buffer and the rows are on the GPU.

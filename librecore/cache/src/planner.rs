@@ -147,11 +147,11 @@ impl Planner {
             pinned.queue(stream, || unsafe { context.device.driver().copy(block, 1, 0, stream) })?;
         }
         ready.record(stream)?;
-        context.counters.update(|stats| stats.misses += misses as u64);
 
         let (number, layout) = (probed.number, self.layout.clone());
         let distinct = probed.distinct_hits + assignment.added_count();
-        let plan = Arc::new(Plan { number, layout, parts: planned, distinct, is_prefetched, buffer, ready });
+        let plan =
+            Arc::new(Plan { number, layout, parts: planned, distinct, misses, is_prefetched, buffer, ready });
         self.plans.push_back((number, Arc::downgrade(&plan)));
         Ok(Some(plan))
     }

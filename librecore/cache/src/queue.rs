@@ -152,7 +152,6 @@ impl Queue {
         parts: &[Part],
         stream: Stream,
     ) -> Result<()> {
-        self.check_earlier_steps(context)?;
         let batches = self.batches(context, plan, parts, false, stream)?;
         let mut tables = Vec::from_iter(batches.iter().map(Batch::table));
         tables.sort_unstable();
@@ -162,7 +161,6 @@ impl Queue {
 
     /// With the pending gradients of distinct tables.
     pub fn step(&mut self, context: &Context, tables: &[usize], keeps: bool) -> Result<()> {
-        self.check_earlier_steps(context)?;
         let taken =
             self.take_step(context, tables.to_vec(), &self.pending_of(tables), context.step_stream.get());
         // Gradients that are not finite go too. The host would have refused them as they came.
@@ -171,10 +169,6 @@ impl Queue {
         }
         self.plans.clear_read();
         taken
-    }
-
-    fn check_earlier_steps(&mut self, context: &Context) -> Result<()> {
-        self.steps.poll(false).and_then(|()| self.steps.check_refused(context, false))
     }
 
     fn pending_of(&self, tables: &[usize]) -> Vec<Batch> {
@@ -193,6 +187,7 @@ impl Queue {
         batches: &[Batch],
         stream: Stream,
     ) -> Result<()> {
+        self.steps.poll(false)?;
         let work = |&table: &usize| {
             let (step, rules) = self.steps.next(context, table, self.layout.tables[table].shape);
             let needs_squares = context.tables[table].settings().optimizer.squares_each_occurrence();
@@ -211,8 +206,7 @@ impl Queue {
         self.steps.add(tables, verdicts);
         // A caller that does not look ahead gets its error from the step at fault, as it would without a cache.
         if refuses && batches.iter().any(|batch| !batch.plan.is_prefetched) {
-            context.counters.time(|stats| &mut stats.wait_seconds, || self.steps.poll(true))?;
-            self.steps.check_refused(context, true)?;
+            context.counters.time(|stats| &mut stats.wait_seconds, || self.steps.check_last(context))?;
         }
         Ok(())
     }

@@ -26,9 +26,6 @@ pub struct Stats {
     pub plan_seconds: f64,
     pub fetch_seconds: f64,
     pub write_seconds: f64,
-    /// That reads have asked for. A prefetch counts only its misses, so that a key that is planned twice counts once.
-    #[serde(skip)]
-    pub(crate) keys: u64,
 }
 
 /// No other lock is taken while it is held, so reading it never waits for long.
@@ -49,7 +46,6 @@ impl Counters {
 
     pub fn get(&self) -> Stats {
         let stats = self.0.lock().unwrap().clone();
-        let hits = stats.keys.saturating_sub(stats.misses);
-        Stats { hits, hit_rate: hits as f64 / stats.keys.max(1) as f64, ..stats }
+        Stats { hit_rate: stats.hits as f64 / (stats.hits + stats.misses).max(1) as f64, ..stats }
     }
 }

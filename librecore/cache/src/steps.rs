@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use bytemuck::cast_slice;
-use recore_common::{Error, Result, error};
+use recore_common::{Result, error};
 use recore_copy::Block;
 use recore_copy::gpu::{Allocation, PinnedBuffer};
 use recore_engine::{Description, FlatRule, Gradients, Keys, Matrix, Mutation, flat_rule};
@@ -78,24 +78,31 @@ impl Steps {
 
     /// Takes the verdicts that have come. If it `waits`, that is all of them.
     pub fn poll(&mut self, waits: bool) -> Result<()> {
-        while let (count, Some((tables, verdicts))) = (self.in_flight.len(), self.in_flight.front_mut()) {
-            if !waits && count < MAX_IN_FLIGHT && !verdicts.is_idle()? {
+        while let Some((_, verdicts)) = self.in_flight.front() {
+            if !waits && self.in_flight.len() < MAX_IN_FLIGHT && !verdicts.is_idle()? {
                 break;
             }
-            let verdicts: &[u32] = cast_slice(&verdicts.bytes()?[..4 * tables.len()]);
-            let outcome = Outcome(tables.iter().copied().zip(verdicts.iter().copied()).collect());
-            for &(table, verdict) in &outcome.0 {
-                let Counts { numbers, in_flight, untaken } = &mut self.tables[table];
-                *in_flight -= 1;
-                match verdict {
-                    TAKEN => *numbers = (numbers.0 + 1, numbers.1 + 1),
-                    _ => *untaken = untaken.wrapping_add(1),
-                }
-                self.refused = self.refused.or((verdict == FAULT).then_some(table));
-            }
-            self.outcomes.push_back(outcome);
-            self.in_flight.pop_front();
+            self.take_verdicts()?;
         }
+        Ok(())
+    }
+
+    /// Waits for those of the oldest step.
+    fn take_verdicts(&mut self) -> Result<()> {
+        let Some((tables, verdicts)) = self.in_flight.front_mut() else { return Ok(()) };
+        let verdicts: &[u32] = cast_slice(&verdicts.bytes()?[..4 * tables.len()]);
+        let outcome = Outcome(tables.iter().copied().zip(verdicts.iter().copied()).collect());
+        for &(table, verdict) in &outcome.0 {
+            let Counts { numbers, in_flight, untaken } = &mut self.tables[table];
+            *in_flight -= 1;
+            match verdict {
+                TAKEN => *numbers = (numbers.0 + 1, numbers.1 + 1),
+                _ => *untaken = untaken.wrapping_add(1),
+            }
+            self.refused = self.refused.or((verdict == FAULT).then_some(table));
+        }
+        self.outcomes.push_back(outcome);
+        self.in_flight.pop_front();
         Ok(())
     }
 
@@ -106,21 +113,28 @@ impl Steps {
         self.refused = None;
     }
 
-    /// Fails once for a step that was refused. It `is_own` if the caller took that step just now.
-    pub fn check_refused(&mut self, context: &Context, is_own: bool) -> Result<()> {
-        let late = |table: &str| -> Error {
-            error!(
-                NonFinite,
-                "an earlier step on the GPU was left out, since a gradient or weight for table {table:?} was NaN or \
-                 infinite; this call changed nothing either. A table made with nonfinite=\"skip\" leaves out such \
-                 steps with no error"
-            )
-        };
-        match self.refused.take().map(|table| &context.tables[table]) {
-            None => Ok(()),
-            Some(table) if is_own => table.accepts_step(false).map(drop),
-            Some(table) => Err(late(table.name())),
+    /// Waits for the last step, and fails if that one was refused.
+    pub fn check_last(&mut self, context: &Context) -> Result<()> {
+        while self.in_flight.len() > 1 {
+            self.take_verdicts()?;
         }
+        let earlier = self.refused.take();
+        let own = self.take_verdicts().map(|()| self.refused);
+        self.refused = earlier;
+        own?.map_or(Ok(()), |table| context.tables[table].accepts_step(false).map(drop))
+    }
+
+    /// Fails once for a step that was refused after its call had returned.
+    pub fn check_refused(&mut self, context: &Context) -> Result<()> {
+        self.refused.take().map_or(Ok(()), |table| {
+            Err(error!(
+                NonFinite,
+                "an earlier step on the GPU was left out, since a gradient or weight for table {:?} was NaN or \
+                 infinite; the steps since have been taken. A table made with nonfinite=\"skip\" leaves out such \
+                 steps with no error",
+                context.tables[table].name()
+            ))
+        })
     }
 }
 

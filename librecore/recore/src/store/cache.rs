@@ -36,14 +36,15 @@ impl OpenCache {
     pub fn close(&self) -> Result<()> {
         self.store.queue.drain();
         self.store.gauge.record_now();
-        self.store.backend.remove_cache(&self.cache, true)?;
-        self.cache.check_refused()
+        self.store.backend.remove_cache(&self.cache, true)
     }
 }
 
 /// No caller is there to hear of a failure.
 fn report(result: Result<()>) -> Result<()> {
-    result.inspect_err(|cause| _ = writeln!(io::stderr(), "recore: a GPU's cache was never closed: {cause}"))
+    result.inspect_err(|cause| {
+        _ = writeln!(io::stderr(), "recore: as a GPU's cache was freed or saved: {cause}")
+    })
 }
 
 impl SaveAtExit for OpenCache {
@@ -53,7 +54,11 @@ impl SaveAtExit for OpenCache {
 
     fn save(&self) -> Result<()> {
         let outlives_process = self.store.engine.is_none() || self.store.path().is_some();
-        if outlives_process { report(self.cache.flush()) } else { Ok(()) }
+        if outlives_process {
+            report(self.cache.flush().and_then(|()| self.cache.check_refused()))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -44,7 +44,10 @@ impl Store {
     pub fn start_checkpoint(&self, label: Label) -> Result<(Arc<Future>, CheckpointInfo)> {
         let span = Span::always(Layer::Binding, "checkpoint");
         self.enter()?.checkpoints()?.check_can_take()?;
-        self.backend.with_all_rows(|| self.take_snapshot(label, span.context()))
+        // A model's other weights have taken a step that was refused late, so they must not be saved unawares.
+        self.backend.with_all_rows(|| {
+            self.backend.check_refused().and_then(|()| self.take_snapshot(label, span.context()))
+        })
     }
 
     fn take_snapshot(&self, label: Label, context: Option<Context>) -> Result<(Arc<Future>, CheckpointInfo)> {

@@ -145,7 +145,7 @@ impl Store {
         self.drain(&self.queue).and_then(|()| self.drain(&self.checkpoints))?;
         self.flush_queues()?;
         self.backend.shards().map_or(Ok(()), |shards| shards.flush())?;
-        self.backend.caches().iter().try_for_each(|cache| cache.flush().and_then(|()| cache.check_refused()))
+        self.backend.flush_caches().and_then(|()| self.backend.check_refused())
     }
 
     /// Waits for both, and returns the first failure.
@@ -163,9 +163,12 @@ impl Store {
         self.queue.drain();
         self.checkpoints.drain();
         self.gauge.record_now();
+        // Should the flush fail, so does closing.
+        let refused =
+            if saves && self.backend.flush_caches().is_ok() { self.backend.check_refused() } else { Ok(()) };
         self.backend.close(saves).inspect_err(|_| self.closed.store(false, Relaxed))?;
         OPEN_STORES.remove(&self.name);
-        self.flush_queues()
+        self.flush_queues().and(refused)
     }
 
     fn written_directory(&self) -> Option<&Directory> {

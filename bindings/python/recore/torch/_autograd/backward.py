@@ -40,7 +40,7 @@ def push_gradients(states: Sequence[TableState], send: Callable[[list[int], bool
                 optimizer._prepare(state)
         overflowed = not send(parts, step)
         if overflowed and step:
-            raise not_finite()
+            raise not_finite(may_be_earlier=states[0].cache is not None)
         for state in chosen:
             state.grad.after_backward(state.shows_grad, step, overflowed)
             state.steps += step

@@ -138,6 +138,8 @@ class TableModule(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         module: Any = weakref.ref(self)
+        if self._table_state.cache is not None:  # A step that was refused late must not go unheard.
+            self.table.store.flush()
         if entries.is_for_dcp_load():
             saved, module = entries.placeholders(), entries.Entry.module
         elif reference := (references.being_saved.get() or {}).get((self.table.store.name, self.table.name)):

@@ -56,8 +56,11 @@ class Prefetcher(Generic[Batch]):
         staleness: int = 0,
     ) -> None:
         self.loader = loader
-        self._lookups: dict[LookupModule, Callable[[Batch], Any]] = dict(lookups)
-        if not all(isinstance(module, LookupModule) for module in lookups):
+        self._lookups: dict[LookupModule, Callable[[Batch], Any]] = {
+            getattr(module, "_orig_mod", module): it
+            for module, it in lookups.items()  # Within torch.compile.
+        }
+        if not all(isinstance(module, LookupModule) for module in self._lookups):
             raise recore.InvalidArgumentError(
                 "the keys of lookups must be recore.torch's embeddings or collections"
             )

@@ -20,7 +20,7 @@ def _as_bytes(size: Any) -> int:
             return int(store.stats()["memory"])
     except recore.InvalidArgumentError:
         raise recore.InvalidArgumentError(
-            f'cache must be a positive whole number of bytes, or a size like "4GiB"; got {size!r}'
+            f'cache must be a positive int, which is bytes, or a size like "4GiB"; got {size!r}'
         ) from None
 
 
@@ -33,7 +33,11 @@ class DeviceCache:
             raise recore.InvalidArgumentError(
                 f"a cache's options are size and exclusive; got {unknown.pop()!r}"
             )
-        self._options = {"size": _as_bytes(given.get("size")), "exclusive": bool(given.get("exclusive"))}
+        if "size" not in given or not isinstance(exclusive := given.get("exclusive", False), bool):
+            raise recore.InvalidArgumentError(
+                f"a cache needs a size, and exclusive is True or False; got {option!r}"
+            )
+        self._options = {"size": _as_bytes(given["size"]), "exclusive": exclusive}
         self._lock = threading.RLock()
         self._native: _native.Cache | None = None
         self._gpu: int | None = None
@@ -56,7 +60,11 @@ class DeviceCache:
     def close(self) -> None:
         with self._lock:
             if self._native is not None:
-                self._native.close()
+                try:
+                    self._native.close()
+                except recore.NonFiniteError:  # It has closed all the same.
+                    self._native = self._gpu = None
+                    raise
             self._native = self._gpu = None
 
     def stats(self) -> dict[str, Any] | None:

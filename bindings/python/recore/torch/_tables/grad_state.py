@@ -110,8 +110,9 @@ def forgotten_optimizer() -> recore.InvalidArgumentError:
     )
 
 
-def not_finite() -> recore.NonFiniteError:
+def not_finite(may_be_earlier: bool = False) -> recore.NonFiniteError:
+    step = "its step: this one or, with a Prefetcher, an earlier one" if may_be_earlier else "this step"
     return recore.NonFiniteError(
-        "a gradient for recore's tables is NaN or infinite, so they did not take this step; "
+        f"a gradient for recore's tables is NaN or infinite, so they did not take {step}; "
         'a GradScaler, or tables made with nonfinite="skip", would leave it out and go on'
     )

@@ -88,6 +88,10 @@ class _WithStore(ShardedModule):  # type: ignore[misc]
             for name, source in zip(names, sources[config.name], strict=True)
         }
 
+    def cache_stats(self) -> Any:
+        """As that of recore's collections."""
+        return self._ours.cache_stats()
+
     def input_dist(self, ctx: Any, features: Any) -> Any:
         """A pipeline calls this a batch ahead."""
         ctx.our_features = features
