@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from recore.torch._autograd import operators
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.testing import assert_close
@@ -130,7 +131,13 @@ def load_first_rows(model):
 
 def sharded(rank, tables, pools, pipelined, rule):
     results, hints = [], []
-    recore.Table.prefetch = lambda table, keys: hints.append((table.name, table.steps))
+    prefetch = operators.prefetch
+
+    def recorded(op, states, *arguments):
+        hints.extend((it.table.name, it.table.steps) for it in states)
+        prefetch(op, states, *arguments)
+
+    operators.prefetch = recorded
     with rt.distributed.open() as store:
         fused = {"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": 0.2} if rule == "fused" else None
         ours = (rt.EmbeddingBagCollectionSharder if pools else rt.EmbeddingCollectionSharder)(
@@ -150,7 +157,7 @@ def sharded(rank, tables, pools, pipelined, rule):
             dense = keyed(in_backward_optimizer_filter(model.named_parameters()))
             optimizer = CombinedOptimizer([model.fused_optimizer, dense])
             losses = losses_of(model, optimizer, rank, pipelined)
-            recore.Table.prefetch = lambda table, keys: None
+            operators.prefetch = prefetch
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             for group in optimizer.param_groups:
                 group["lr"] /= 2
