@@ -183,6 +183,7 @@ recore_status recore_store_open(const char *options, struct recore_store **store
 //   "transport", "rdma"   as for recore_endpoint_new
 //   "timeout"         30: the seconds that a call may take, reconnecting included
 //   "token"           the servers' read-write or read-only token; RECORE_TOKEN
+//   "token_file"      a file that holds it, read again for each connection; RECORE_TOKEN_FILE
 //   "tls"             {"ca"}: a PEM file; "certificate" and "key" for mutual TLS; "name" in place of the hosts
 //   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
 //   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing
@@ -558,6 +559,8 @@ recore_status recore_store_compact(const struct recore_store *store);
 //   "path", "memory", "threads", "keep", "index"   as for recore_store_open
 //   "token"            lets a client read and write; RECORE_TOKEN
 //   "read_token"       lets it only read; RECORE_READ_TOKEN
+//   "token_file", "read_token_file"   files that hold them; RECORE_TOKEN_FILE, RECORE_READ_TOKEN_FILE
+//   "overlap"          3600: the seconds that a token or a ca is still taken, once its file has changed
 //   "tls"              {"certificate", "key"}: PEM files; with "ca", clients need a certificate that it signed
 //   "insecure"         false; lets other hosts and users connect with no token or client certificate
 //   "transport", "rdma"   as for recore_endpoint_new

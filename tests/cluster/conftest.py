@@ -1,4 +1,5 @@
 import itertools
+import subprocess
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -43,3 +44,24 @@ def proxied():
         return [cluster.stack.enter_context(closing(proxy)).address for proxy in proxies]
 
     return proxied
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    """Gives the options for a certificate and its key. Only "stranger" is signed by "other", not "ca"."""
+    folder = tmp_path_factory.mktemp("pem")
+    for name, signer in {
+        "ca": None,
+        "other": None,
+        "server": "ca",
+        "client": "ca",
+        "stranger": "other",
+    }.items():
+        words = (
+            f"openssl req -x509 -nodes -newkey ed25519 -subj /CN={name} -keyout {name}.key -out {name}.pem"
+        )
+        if signer:
+            words += f" -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE"
+            words += " -addext subjectAltName=IP:127.0.0.1,DNS:shards.test"
+        subprocess.run(words.split(), cwd=folder, check=True, capture_output=True)
+    return lambda name: {"certificate": folder / f"{name}.pem", "key": folder / f"{name}.key"}

@@ -93,6 +93,28 @@ def test_a_read_only_token_changes_nothing(serve, transport, tmp_path):
     assert (contents(cluster.connect(token=WRITER)), writer.checkpoints()) == before
 
 
+def test_what_destroys_rows_and_who_is_refused_are_logged_by_default(serve, transport):
+    cluster = serve(1, saves=True, environment=TOKENS)
+    with pytest.raises(recore.DeniedError):
+        cluster.connect(token="guess")
+    count(table := counter(store := cluster.connect(token=WRITER, transport=transport), "a\nb"))
+    first, _ = store.checkpoint(), table.clear()
+    second = store.checkpoint()
+    store.rollback(first)
+    store.drop_checkpoint(second)
+    store.drop_table("a\nb")
+    lines = cluster[0].stop().splitlines()
+    assert len(lines) == 5 and all('="127.0.0.1:' in line for line in lines)
+    for words in (
+        "refused a log-in",
+        'cleared a table table="a\\nb"',
+        f"rolled back checkpoint={first.id}",
+        f"dropped a checkpoint checkpoint={second.id}",
+        "dropped a table",
+    ):
+        assert words in "\n".join(lines)
+
+
 def test_a_reader_neither_forms_a_store_nor_recovers_one(serve):
     cluster = serve(2, saves=True, environment=TOKENS)
     with pytest.raises(recore.UnavailableError, match="no store yet"):
@@ -124,27 +146,6 @@ def test_a_file_that_holds_no_token_is_refused_and_not_shown(tmp_path, data):
         (tmp_path / "file").write_bytes(data)
     done = command("serve", "--listen", ":0", "--token-file", tmp_path / "file")
     assert done.returncode == 1 and str(tmp_path / "file") in done.stderr and "secret" not in done.stderr
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Gives the options for a certificate and its key. Only "stranger" is signed by "other", not "ca"."""
-    folder = tmp_path_factory.mktemp("pem")
-    for name, signer in {
-        "ca": None,
-        "other": None,
-        "server": "ca",
-        "client": "ca",
-        "stranger": "other",
-    }.items():
-        words = (
-            f"openssl req -x509 -nodes -newkey ed25519 -subj /CN={name} -keyout {name}.key -out {name}.pem"
-        )
-        if signer:
-            words += f" -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE"
-            words += " -addext subjectAltName=IP:127.0.0.1,DNS:shards.test"
-        subprocess.run(words.split(), cwd=folder, check=True, capture_output=True)
-    return lambda name: {"certificate": folder / f"{name}.pem", "key": folder / f"{name}.key"}
 
 
 def tls_options(pem):

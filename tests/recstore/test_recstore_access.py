@@ -40,6 +40,21 @@ def test_tokens(serve, connect):
     assert reader.get([1]) == [[1]]
 
 
+def test_a_token_is_replaced_and_refusals_and_clears_are_logged(serve, connect, tmp_path):
+    (file := tmp_path / "token").write_text("old")
+    server, deadline = serve("--token-file", file, "--overlap", 0), time.monotonic() + 60
+    connect(server.address, "old").command(CLEAR)
+    file.write_text("new")
+    with pytest.raises(Refused, match="UNAUTHENTICATED"):
+        while time.monotonic() < deadline:
+            connect(server.address, "old").get([1])
+            time.sleep(0.1)
+    assert connect(server.address, "new").get([1]) == [[]]
+    cleared, _, refused = server.stop().splitlines()
+    assert "cleared the store" in cleared and "refused a log-in" in refused
+    assert '="127.0.0.1:' in cleared and '="127.0.0.1:' in refused
+
+
 def test_mutual_tls(serve, connect, tmp_path):
     make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={0}"
     make += " -keyout {0}.key -out {0}.pem"

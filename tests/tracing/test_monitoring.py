@@ -1,15 +1,18 @@
 """`recore serve --metrics`, its log, and the dashboard."""
 
+import fcntl
 import http.client
 import json
 import os
 import re
+import signal
 import socket
 import ssl
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -21,6 +24,19 @@ import recore
 DASHBOARD = Path(__file__).parents[2] / "monitoring/grafana.json"
 PROMTOOL = Path(sys.executable).with_name("promtool")
 NAME = 'a "b"\n\\'
+
+
+def fetch(address, path, token=None, method="GET", tls=None):
+    connection = (
+        http.client.HTTPSConnection(address, context=tls) if tls else http.client.HTTPConnection(address)
+    )
+    connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
+    return (response := connection.getresponse()).status, response.read().decode()
+
+
+def listens(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(address.split(":")[1]))) == 0
 
 
 @pytest.fixture
@@ -41,13 +57,7 @@ def serve():
         processes.append(process := subprocess.Popen(command, env=os.environ | environment, **pipes))
         address, port = (process.stdout.readline().split()[-1] for _ in range(2))
 
-        def get(path, token=None, method="GET", tls=None):
-            connection = (
-                http.client.HTTPSConnection(port, context=tls) if tls else http.client.HTTPConnection(port)
-            )
-            connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
-            return (response := connection.getresponse()).status, response.read().decode()
-
+        get = partial(fetch, port)
         return SimpleNamespace(process=process, address=address, port=int(port.split(":")[1]), get=get)
 
     yield serve
@@ -87,7 +97,8 @@ def test_the_metrics_pass_promtool_and_say_what_happened(used):
     assert total("errors_total", "read", "not_found") == 1 and 0 < total("checkpoint_age_seconds") < 60
     assert "gone" not in text and used.get("/health") == (200, "ok\n")
     used.process.terminate()
-    assert re.search(r"INFO .*started.*\n.*took a checkpoint.*\n.*stopping", used.process.communicate()[1])
+    log = used.process.communicate()[1]
+    assert re.search(r"INFO .*started.*\n.*took a checkpoint.*\n.*dropped a table.*\n.*stopping", log)
 
 
 def test_the_dashboards_queries_are_valid_and_cover_the_metrics(used, tmp_path):
@@ -105,6 +116,7 @@ def test_the_dashboards_queries_are_valid_and_cover_the_metrics(used, tmp_path):
         for name in re.findall(r"recore_\w+", str(queries))
     }
     assert asked == set(re.findall(r"# TYPE (\w+)", used.get("/metrics")[1]))
+    assert asked > set(re.findall(r"recore_\w+", DASHBOARD.with_name("alerts.yml").read_text()))
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
@@ -123,8 +135,34 @@ def test_a_server_that_lost_updates_is_unhealthy(used, serve, tmp_path):
     used.table.write([1], np.ones((1, 64)))
     used.process.kill()
     used.process.wait()
-    status, why = serve("--path", tmp_path).get("/health")
-    assert status == 503 and "lost" in why
+    status, why = (server := serve("--path", tmp_path)).get("/health")
+    assert status == 503 and "lost" in why and server.get("/live") == (200, "ok\n")
+
+
+def test_a_server_is_alive_but_not_ready_while_it_loads(tmp_path):
+    """Opening the catalog waits, while this process has a lease on it."""
+    with recore.open(tmp_path) as store:
+        store.checkpoint()
+    with socket.socket() as port, (tmp_path / "catalog").open() as catalog:
+        fcntl.fcntl(catalog, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, where SIGIO would end the process.
+        fcntl.fcntl(catalog, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.bind(("127.0.0.1", 0))
+        address, deadline = "{}:{}".format(*port.getsockname()), time.monotonic() + 60
+        options = ["serve", "--listen", ":0", "--path", tmp_path, "--metrics", address]
+        with subprocess.Popen(
+            [Path(sys.executable).with_name("recore"), *options], stdout=subprocess.PIPE
+        ) as process:
+            try:
+                while not listens(address):
+                    assert time.monotonic() < deadline and process.poll() is None
+                    time.sleep(0.01)
+                assert fetch(address, "/live") == (200, "ok\n")
+                assert fetch(address, "/health") == (503, "loading the store\n")
+                catalog.close()
+                assert process.stdout.readline() and fetch(address, "/health") == (200, "ok\n")
+            finally:
+                process.kill()
 
 
 def test_tokens_hold_here_too(serve):
@@ -135,6 +173,7 @@ def test_tokens_hold_here_too(serve):
         [401, 401, 200, 200],
         [401, 401, 403, 200],
     ]
+    assert re.search(r"recore_refused_logins_total\S+ 4\n", server.get("/metrics", "r" * 20)[1])
 
 
 def test_so_does_tls(serve, tmp_path):

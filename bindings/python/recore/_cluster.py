@@ -40,6 +40,7 @@ def connect(
     timeout: float = 30.0,
     token: str | None = None,
     *,
+    token_file: Path | None = None,
     name: str | None = None,
     wire: Literal["f32", "f16", "bf16"] = "f32",
     recover: bool = False,
@@ -58,6 +59,7 @@ def connect(
             RecStore's protocol, which gives one table and no checkpoints.
         timeout: The seconds that a call may take, reconnecting included.
         token: The servers' read-write or read-only token; `RECORE_TOKEN` unless given.
+        token_file: Holds it, and is read again for each connection; `RECORE_TOKEN_FILE` unless given.
         name: For `find`; a fresh one unless given.
         wire: What the rows that are read are rounded to on their way. With either, gradients go as bf16.
         recover: If a server has lost updates, put the store at what was last saved, and raise no error.
@@ -83,6 +85,7 @@ def connect(
         "ranks": None if ranks is None else vars(ranks),
         "gradient_scale": arguments.number("gradient_scale", gradient_scale),
         "hash": hash,
+        "token_file": _file(token_file),
         **_endpoint(transport, timeout, tls, rdma, "grpc"),
     }
     return Store(_native.Store.connect(with_tokens(options, token=token)))
@@ -131,6 +134,9 @@ def serve(
     timeout: float = 30.0,
     token: str | None = None,
     read_token: str | None = None,
+    token_file: Path | None = None,
+    read_token_file: Path | None = None,
+    overlap: float = 3600.0,
     insecure: bool = False,
     tls: Mapping[str, Path] | None = None,
     rdma: Mapping[str, Any] | None = None,
@@ -145,17 +151,22 @@ def serve(
         timeout: The seconds that a client may stall within a call.
         token: Lets a client read and write; `RECORE_TOKEN` unless given.
         read_token: Lets it only read; `RECORE_READ_TOKEN` unless given.
+        token_file, read_token_file: Hold those tokens. Like the files of `tls`, they may change meanwhile.
+        overlap: The seconds that a token or a "ca" is still taken, once its file has changed.
         insecure: Whether other hosts and users may connect with no token or client certificate.
         tls: PEM files: its "certificate" and "key". With "ca", clients need a certificate that it signed.
         max_call: The most bytes that one write or step may bring.
     """
     options = {
         "listen": arguments.address(listen),
-        "path": None if path is None else arguments.path(path),
+        "path": _file(path),
         "memory": memory,
         "threads": threads,
         "keep": keep,
         "index": index,
+        "token_file": _file(token_file),
+        "read_token_file": _file(read_token_file),
+        "overlap": arguments.number("overlap", overlap),
         "insecure": insecure,
         "max_call": max_call,
         "max_connections": max_connections,
@@ -191,6 +202,10 @@ def _list(what: str, items: Any) -> list[Any]:
     if isinstance(items, bytes | set | frozenset) or not isinstance(items, Iterable):
         raise InvalidArgumentError(f"{what} must be a list; got {items!r}")
     return list(items)
+
+
+def _file(path: Path | None) -> str | None:
+    return None if path is None else arguments.path(path)
 
 
 def _endpoint(

@@ -4,14 +4,20 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use recore_engine::{Backend, Description, Keys, Lookup, MatrixMut, Missing, SavedRows, SavedTableReader};
+use recore_engine::{
+    Backend, CheckpointReader, Description, Keys, LocalDisk, Lookup, MatrixMut, Missing, SavedRows,
+    SavedTableReader,
+};
 use safetensors::Dtype;
+use serde_json::json;
+use tempfile::TempDir;
 
 use crate::formats::{self, npy};
 use crate::output::Output;
+use crate::servers::{AccessArgs, path_or_servers};
 use crate::source::{KEYS, Origin, ROWS, STATE};
 use crate::store::{CHUNK_BYTES, ReadArgs, in_memory};
-use crate::terminal::{Usage, count, progress, say};
+use crate::terminal::{Usage, count, progress, say, spinner};
 
 /// What `torch.nn.Embedding` calls its matrix.
 const WEIGHT: &str = "weight";
@@ -21,6 +27,7 @@ const SMALL_MATRIX_BYTES: u128 = 1 << 30;
 const SPARSEST: u128 = 100;
 
 #[derive(Args)]
+#[command(mut_args(path_or_servers))]
 pub struct Export {
     #[command(flatten)]
     store: ReadArgs,
@@ -43,6 +50,11 @@ pub struct Export {
     /// Overwrite files that exist
     #[arg(long)]
     force: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    access: AccessArgs,
 }
 
 /// Writes rows of one array of a file.
@@ -62,21 +74,36 @@ impl ArrayWriter<'_> {
 impl Export {
     pub fn run(self) -> Result<()> {
         let is_npy = self.is_npy()?;
-        let reader = self.store.unsharded_reader()?;
+        let output = Output::create(&self.file, self.force)?;
+        let keys = self.keys.as_ref().map(|path| Output::create(path, self.force)).transpose()?;
+        let (_download, reader) = self.open(&output)?;
         let id = reader.checkpoint().id;
         let table = reader.tables().find(|it| it.description().name == self.table).with_context(|| {
             let names: Vec<_> = reader.tables().map(|it| &it.description().name).collect();
             format!("checkpoint {id} has no table {:?}; it has {names:?}", self.table)
         })?;
-        let output = Output::create(&self.file, self.force)?;
-        let keys = self.keys.as_ref().map(|path| Output::create(path, self.force)).transpose()?;
         let rows = match &keys {
             Some(keys) => write_npy(table, &output, keys)?,
             None if self.dense => self.write_dense(table, &output, is_npy)?,
             None => write_safetensors(table, &output, self.state)?,
         };
         Output::finish(keys.into_iter().chain([output]).collect())?;
+        if self.json {
+            return say(json!({"checkpoint": id, "table": self.table, "rows": rows}).to_string());
+        }
         say(format!("Exported {} of checkpoint {id} to {}.", count(rows, "row"), self.file.display()))
+    }
+
+    /// A table on servers is first downloaded, since it is read more than once and may not fit in memory.
+    fn open(&self, output: &Output) -> Result<(Option<TempDir>, CheckpointReader)> {
+        let Some(client) = self.access.attach(&self.store.path)? else {
+            return Ok((None, self.store.unsharded_reader()?));
+        };
+        let (download, _spinner) = (output.scratch_directory()?, spinner("downloading"));
+        let disk = || LocalDisk::new(download.path());
+        client.copy_table(self.store.checkpoint.as_deref(), &self.table, disk())?;
+        let reader = CheckpointReader::open(disk(), None)?;
+        Ok((Some(download), reader))
     }
 
     /// Also checks that the flags suit the format.

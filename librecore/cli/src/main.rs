@@ -1,6 +1,7 @@
 //! The `recore` command. `docs/reference/command.md` is its manual.
 
 mod bench;
+mod checkpoints;
 mod compact;
 mod copy;
 mod doctor;
@@ -16,7 +17,9 @@ mod repair;
 mod report;
 mod reshard;
 mod serve;
+mod servers;
 mod source;
+mod status;
 mod store;
 mod terminal;
 mod verify;
@@ -31,6 +34,14 @@ use clap::Parser;
 enum Command {
     /// Serve a store, or one shard of one, until SIGTERM or Ctrl-C
     Serve(Box<serve::Serve>),
+    /// Show each server's health, rows, memory and disk, and exit with 1 if any is unwell
+    Status(status::Status),
+    /// Take a checkpoint of a store on servers
+    Checkpoint(checkpoints::Take),
+    /// List the checkpoints of a store on servers
+    Checkpoints(checkpoints::List),
+    /// Put a store on servers back to a checkpoint
+    Rollback(checkpoints::Rollback),
     /// List a store's checkpoints, and the tables of one
     Inspect(inspect::Inspect),
     /// Check every byte of a store's checkpoints
@@ -64,6 +75,10 @@ fn main() -> ExitCode {
     }
     let result = match Command::parse_from(arguments) {
         Command::Serve(command) => command.run(),
+        Command::Status(command) => command.run(),
+        Command::Checkpoint(command) => command.run(),
+        Command::Checkpoints(command) => command.run(),
+        Command::Rollback(command) => command.run(),
         Command::Reshard(command) => command.run(),
         Command::Report(command) => command.run(),
         Command::Inspect(command) => command.run(),

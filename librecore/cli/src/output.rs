@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 /// Dropping it leaves nothing behind.
 pub struct Output {
@@ -34,6 +34,13 @@ impl Output {
             Ok(Self { file, path, overwrites })
         };
         create().with_context(|| cannot_write(path))
+    }
+
+    /// A temporary directory beside it.
+    pub fn scratch_directory(&self) -> Result<TempDir> {
+        let made =
+            tempfile::Builder::new().prefix("recore-").suffix(".partial").tempdir_in(directory(&self.path));
+        made.with_context(|| cannot_write(&self.path))
     }
 
     /// Refuses at once what would fill the disk and then fail.

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, thread};
+use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use recore_cluster::Server;
 use recore_common::{Error, Status, trace};
@@ -63,6 +63,9 @@ pub struct Serve {
     /// Take only clients with a certificate that this authority signed
     #[arg(long, value_name = "FILE", requires = "tls_certificate")]
     tls_ca: Option<String>,
+    /// How long a token or authority is still taken, once its file has changed [default: 3600]
+    #[arg(long, value_name = "SECONDS")]
+    overlap: Option<f64>,
     /// How long a client may stall within a call [default: 30]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<f64>,
@@ -72,7 +75,7 @@ pub struct Serve {
     /// The most connections at once [default: 4096]
     #[arg(long, value_name = "N")]
     max_connections: Option<usize>,
-    /// Serve /metrics, /health and /profile over HTTP, at this address
+    /// Serve /metrics, /live, /health and /profile over HTTP, at this address
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<String>,
     /// Also serve RecStore's gRPC and bRPC clients, at this address
@@ -128,11 +131,15 @@ impl Serve {
         }
         let files = getrlimit(Resource::Nofile);
         _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-        let Started { servers, gateways, mut lines } =
-            config.as_deref().map_or_else(|| self.start(), |path| self.start_all(path))?;
+        let mut monitor = None;
+        let Started { servers, gateways, mut lines } = match &config {
+            Some(path) => self.start_all(path, &mut monitor)?,
+            None => self.start(&mut monitor)?,
+        };
         let servers = Arc::new(servers);
-        if let Some(address) = &self.metrics {
-            lines.push(format!("Metrics at {}", Monitor::start(servers.clone(), address)?));
+        if let Some(monitor) = monitor {
+            monitor.watch(servers.clone())?;
+            lines.push(format!("Metrics at {}", monitor.address()));
         }
         // Until now it had nothing to save, so a signal could simply end it.
         let mut signals = Signals::new(ending_signals())?;
@@ -161,8 +168,18 @@ impl Serve {
         }))
     }
 
-    fn start(&self) -> Result<Started> {
-        let server = Server::start(self.options()?)?;
+    /// The monitor starts before the first store is loaded, so that a long load does not pass for a hang.
+    fn start_server(&self, options: JsonObject, monitor: &mut Option<Arc<Monitor>>) -> Result<Server, Error> {
+        Server::start_then_load(options, |endpoint| {
+            if let (Some(address), None) = (&self.metrics, &monitor) {
+                *monitor = Some(Monitor::start(endpoint.clone(), address)?);
+            }
+            Ok(())
+        })
+    }
+
+    fn start(&self, monitor: &mut Option<Arc<Monitor>>) -> Result<Started> {
+        let server = self.start_server(self.options()?, monitor)?;
         let mut lines = vec![format!("Listening at {}", server.address())];
         let gateway = self.recstore.as_ref().map(|address| self.gateway(&server, address, self.recover));
         let gateways = Vec::from_iter(gateway.transpose()?);
@@ -171,7 +188,7 @@ impl Serve {
         Ok(Started { servers: vec![server], gateways, lines })
     }
 
-    fn start_all(&self, path: &Path) -> Result<Started> {
+    fn start_all(&self, path: &Path, monitor: &mut Option<Arc<Monitor>>) -> Result<Started> {
         let Config { mut shards, threads, memory, is_index_on_ssd, notes } = Config::read(path)?;
         let (last, only) = (shards.len() - 1, self.local_shard_id.and_then(|id| usize::try_from(id).ok()));
         ensure!(only.is_none_or(|id| id <= last), "{} has only shards 0 to {last}", path.display());
@@ -186,7 +203,7 @@ impl Serve {
             let index = if is_index_on_ssd { "ssd" } else { "memory" };
             let own = json!({"listen": ":0", "path": shard.path, "memory": memory, "threads": threads, "index": index});
             options.extend(serde_json::from_value::<JsonObject>(own)?);
-            let server = Server::start(options)?;
+            let server = self.start_server(options, monitor)?;
             // RecStore's launchers kill a server that is slow to save, and expect the next one to start.
             let was_killed = server.check_consistent().is_err();
             let gateway = self.gateway(&server, &shard.address, true)?;
@@ -218,6 +235,7 @@ impl Serve {
 
     fn options(&self) -> Result<JsonObject> {
         ensure!(self.timeout.is_none_or(f64::is_finite), "timeout must be a finite number of seconds");
+        ensure!(self.overlap.is_none_or(f64::is_finite), "overlap must be a finite number of seconds");
         let tls = |file| json!({"certificate": file, "key": self.tls_key, "ca": self.tls_ca});
         Ok(serde_json::from_value(json!({
             "listen": self.listen.as_deref().unwrap_or(":7411"),
@@ -228,8 +246,9 @@ impl Serve {
             "index": self.index,
             "transport": self.transport,
             "rdma": self.rdma,
-            "token": self.token_file.as_deref().map(read_token).transpose()?,
-            "read_token": self.read_token_file.as_deref().map(read_token).transpose()?,
+            "token_file": serde_json::to_value(&self.token_file)?,
+            "read_token_file": serde_json::to_value(&self.read_token_file)?,
+            "overlap": self.overlap,
             "insecure": self.insecure,
             "tls": self.tls_certificate.as_ref().map(tls),
             "timeout": self.timeout,
@@ -258,17 +277,4 @@ fn keep_freed_buffers() {
         // SAFETY: it only tunes the allocator, and no other thread has started.
         unsafe { libc::mallopt(setting, bytes) };
     }
-}
-
-/// Without the white space, or the byte order mark, that an editor may have put around it.
-fn read_token(path: &Path) -> Result<String> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read a token from {}", path.display()))?;
-    let token = text.trim_start_matches('\u{feff}').trim();
-    ensure!(
-        !token.is_empty() && !token.contains(char::is_control),
-        "{} must hold a token, as one line of UTF-8",
-        path.display()
-    );
-    Ok(token.into())
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -66,6 +67,15 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// In UTC, from seconds since 1970.
+pub fn date(seconds: f64) -> String {
+    const YEAR_10000: f64 = 253_402_300_800.0;
+    if !(0.0..YEAR_10000).contains(&seconds) {
+        return format!("{seconds:e}");
+    }
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds as u64)).to_string()
+}
+
 /// To three digits, as in "1.25 GB/s" and "118k ops/s".
 pub fn figure(value: f64, unit: impl Display) -> String {
     let (value, prefix) = match value {
@@ -88,6 +98,6 @@ pub fn progress(verb: &'static str, total: u64) -> ProgressBar {
 /// As `progress`, for work whose length is not known.
 pub fn spinner(verb: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_message(verb).with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner.enable_steady_tick(Duration::from_millis(100));
     spinner
 }

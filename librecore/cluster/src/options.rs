@@ -25,17 +25,23 @@ pub fn rest<T: DeserializeOwned>(mut options: JsonObject) -> Result<T> {
 }
 
 /// Removes the endpoint's options. `tokens` are those that it may have, each with its environment variable.
+/// Either name, with "file" added, gives a file that holds the token.
 pub fn endpoint(options: &mut JsonObject, tokens: &[(&str, &str)]) -> Result<(Arc<Endpoint>, Duration)> {
-    let shared = ["transport", "insecure", "timeout", "rdma", "tls"];
+    let shared = ["transport", "insecure", "timeout", "rdma", "tls", "overlap"];
     let mut own: JsonObject = shared.iter().filter_map(|name| options.remove_entry(*name)).collect();
     for &(name, variable) in tokens {
-        let given = options.remove(name).filter(|token| !token.is_null());
-        require!(given.as_ref().is_none_or(Value::is_string), "{name} must be text");
-        let inherited = env::var_os(variable).filter(|token| !token.is_empty());
-        let inherited = inherited.map(|token| token.to_string_lossy().into());
+        let (file, file_variable) = (format!("{name}_file"), format!("{variable}_FILE"));
+        let mut given = [name, &file].map(|name| options.remove(name).filter(|it| !it.is_null()));
+        require!(given.iter().flatten().all(Value::is_string), "{name} and {file} must be text");
+        if given == [None, None] {
+            let inherited = |variable| env::var_os(variable).filter(|it| !it.is_empty());
+            given = [variable, &file_variable].map(|it| Some(inherited(it)?.to_string_lossy().into()));
+            require!(given.contains(&None), "set {variable} or {file_variable}, not both");
+        }
+        let [token, path] = given;
         // A token read from a file often ends with a newline.
-        let trim = |token: Value| token.as_str().map(str::trim).into();
-        own.extend(given.or(inherited).map(trim).map(|token| (name.into(), token)));
+        own.extend(token.map(|token| (name.into(), token.as_str().map(str::trim).into())));
+        own.extend(path.map(|path| (file, path)));
     }
     let timeout = own.get("timeout").and_then(Value::as_f64).unwrap_or(DEFAULT_TIMEOUT);
     Ok((Endpoint::new(rest(own)?)?, Duration::from_secs_f64(timeout)))

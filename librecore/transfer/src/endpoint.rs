@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use recore_common::{Result, require};
+use recore_common::{Result, Status, require};
 use serde_json::{Value, json};
 
 use crate::memory::RegionTable;
@@ -30,12 +30,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Fails at once if it is told to use RDMA and cannot, or cannot read TLS's files.
+    /// Fails at once if it is told to use RDMA and cannot, or cannot read its tokens or certificates.
     pub fn new(options: Options) -> Result<Arc<Self>> {
         options.check()?;
-        let tls = options.tls.as_ref().map(Tls::load).transpose()?;
         let endpoint = Self {
-            auth: Auth::new(options.token.clone(), options.read_token.clone(), tls, options.insecure),
+            auth: Auth::new(options.credentials(), options.insecure)?,
             options,
             regions: Arc::default(),
             watchdog: Watchdog::start()?,
@@ -92,25 +91,40 @@ impl Endpoint {
 
     /// As `listen`, for clients that call `open_channel`.
     pub fn listen_for_channels(self: &Arc<Self>, address: &str) -> Result<Listener<Channel>> {
-        let accept_tls = |endpoint: &Self| endpoint.auth.tls().map(Tls::accept).transpose();
+        let accept_tls =
+            |endpoint: &Self| endpoint.auth.credentials().current().tls.as_ref().map(Tls::accept).transpose();
         accept_tls(self)?;
         let endpoint = self.clone();
-        let greet = move |handshake| endpoint.negotiate_channel(handshake, accept_tls(&endpoint)?);
+        let greet = move |handshake: Handshake| {
+            let client = handshake.peer().to_owned();
+            endpoint.negotiate_channel(handshake, accept_tls(&endpoint)?).inspect_err(|cause| {
+                if matches!(cause.status, Status::Denied | Status::Unavailable) {
+                    endpoint.auth.record_refusal(&client, &cause.message);
+                }
+            })
+        };
         Listener::start(self.auth.bind(address)?, self.options.timeout(), greet, |it| it.check().is_ok())
     }
 
     /// Connects to what `listen_for_channels` gave. Only `Disconnected` and `Deadline` are worth a retry.
     pub fn open_channel(&self, address: &str, deadline: Instant) -> Result<Channel> {
-        let Options { read_token, .. } = &self.options;
-        require!(read_token.is_none(), "read_token is for servers; a client gives it as its token");
-        let tls = self.auth.tls().map(|tls| tls.connect(address)).transpose()?;
+        require!(!self.options.has_read_token(), "read_token is for servers; a client gives it as its token");
+        let tls =
+            self.auth.credentials().refresh().tls.as_ref().map(|tls| tls.connect(address)).transpose()?;
         let socket = dial(address, deadline, &mut Waiter::new(true))?;
         self.negotiate_channel(Handshake::new(socket, address, true, deadline), tls)
     }
 
     fn check_for_connections(&self) -> Result<()> {
-        let Options { read_token, tls, .. } = &self.options;
-        require!(read_token.is_none(), "read_token is for servers, not for an endpoint's connections");
+        let Options { token_file, tls, .. } = &self.options;
+        require!(
+            !self.options.has_read_token(),
+            "read_token is for servers, not for an endpoint's connections"
+        );
+        require!(
+            token_file.is_none(),
+            "token_file is for servers and their clients; give an endpoint its token"
+        );
         require!(tls.is_none(), "tls is for servers and their clients, not for an endpoint's connections");
         Ok(())
     }

@@ -14,15 +14,18 @@ use serde_json::{Value, json};
 use super::http::{Response, response};
 
 /// Those that stats give: each one's name, help, and labels besides the server.
-const READINGS: [(&str, &str, &[&str]); 11] = [
+const READINGS: [(&str, &str, &[&str]); 14] = [
     ("healthy", "Whether it would serve rows now.", &[]),
     ("connections", "Clients' connections.", &[]),
     ("rows", "Rows, by where they are.", &["table", "tier"]),
     ("table_bytes", "What rows take, with their state, and in memory with the index.", &["table", "tier"]),
     ("budget_bytes", "The memory budget.", &[]),
     ("disk_bytes", "The size of the files, with checkpoints and dead records.", &[]),
+    ("disk_free_bytes", "The room that is left on its disk.", &[]),
     ("checkpoint_age_seconds", "The time since the checkpoint that it would open at.", &[]),
     ("background_failing", "Whether the last attempt to compact failed.", &[]),
+    ("credentials_failing", "Whether its files of tokens or certificates have become unusable.", &[]),
+    ("refused_logins_total", "Log-ins that failed.", &[]),
     ("found_keys_total", "With a budget: keys that calls found, by where their rows were.", &["tier"]),
     ("steps_total", "Steps taken.", &["table"]),
     ("skipped_steps_total", "Steps left out for a gradient that was not finite.", &["table"]),
@@ -102,6 +105,9 @@ fn read(server: &Server, mut put: impl FnMut(&'static str, &[&str], Option<f64>)
     put("disk_bytes", &[], stats["disk_bytes"].as_f64());
     put("checkpoint_age_seconds", &[], stats["checkpoint_time"].as_f64().map(|time| (now - time).max(0.0)));
     put("background_failing", &[], flag(!stats["background_error"].is_null()));
+    put("disk_free_bytes", &[], stats["disk_free_bytes"].as_f64());
+    put("credentials_failing", &[], flag(!stats["credentials_error"].is_null()));
+    put("refused_logins_total", &[], stats["refused_logins"].as_f64());
     for (tier, field) in [("memory", "hits"), ("ssd", "misses")] {
         put("found_keys_total", &[tier], stats["memory"].as_f64().and(stats[field].as_f64()));
     }

@@ -215,7 +215,7 @@ impl Checkpoints for Client {
     }
 
     fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
-        checkpoints::download(&self.cluster, which, disk)
+        checkpoints::download(&self.cluster, which, None, disk)
     }
 
     fn compact(&self) -> Result<()> {

@@ -13,7 +13,7 @@ mod data;
 use std::sync::Arc;
 
 use recore_common::{Error, Result, Status, Workers, require};
-use recore_engine::{Checkpoint, DType, Exec, JsonObject, Label, PARTITIONS};
+use recore_engine::{Checkpoint, DType, Disk, Exec, JsonObject, Label, PARTITIONS};
 use serde::Deserialize;
 
 use crate::options;
@@ -21,6 +21,8 @@ use crate::wire::RankId;
 use connection::{Cluster, RetryLog};
 use control::SchemaCache;
 use data::DataPlane;
+
+pub use control::health::{Health, ShardHealth};
 
 /// Any number of threads may use it at once. Each call has a connection to every shard to itself.
 pub struct Client {
@@ -35,7 +37,6 @@ pub struct Client {
 struct Options {
     servers: Vec<String>,
     wire: DType,
-    recover: bool,
     ranks: Option<RankId>,
     gradient_scale: Option<f32>,
 }
@@ -43,10 +44,41 @@ struct Options {
 impl Client {
     /// As `recore_store_connect` describes. Servers that belong to no store yet become one, in this order.
     pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
-        require!(!options.contains_key("insecure"), "insecure is an option of servers");
+        let recover = options::take(&mut options, "recover")?.unwrap_or(false);
+        let client = Self::new(options, workers)?;
+        client.cluster.establish(true)?;
+        if recover {
+            return control::recover(&client.cluster, &client.retry_log).map(|()| client);
+        }
+        match client.cluster.check_no_loss() {
+            // Only a client that has connected can choose the checkpoint to roll back to.
+            Ok(()) | Err(Error { status: Status::Damaged, .. }) => Ok(client),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// For managing a store's checkpoints. It makes no store of new servers, and reaches one that has lost updates.
+    pub fn attach(options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
+        Self::new(options, workers).and_then(|client| client.cluster.establish(false).map(|()| client))
+    }
+
+    /// Asks every server how it is. It fails only for bad options.
+    pub fn health(options: JsonObject) -> Result<Health> {
+        Ok(control::health::check(&Self::new(options, Arc::new(Workers::new(1)?))?.cluster))
+    }
+
+    /// As `Checkpoints::copy`, of only one table.
+    pub fn copy_table(&self, which: Option<&str>, table: &str, disk: Arc<dyn Disk>) -> Result<()> {
+        control::checkpoints::download(&self.cluster, which, Some(table), disk)
+    }
+
+    fn new(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
+        for name in ["insecure", "overlap"] {
+            require!(!options.contains_key(name), "{name} is an option of servers");
+        }
         let (endpoint, timeout) = options::endpoint(&mut options, &[("token", "RECORE_TOKEN")])?;
         let is_apart = options.get("ranks").is_some_and(|ranks| ranks["apart"] == true);
-        let Options { servers, wire, recover, ranks, gradient_scale } = options::rest(options)?;
+        let Options { servers, wire, ranks, gradient_scale } = options::rest(options)?;
         let (count, scale) = (servers.len(), gradient_scale.unwrap_or(1.0));
         require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} servers, not {count}");
         require!(wire != DType::Int8, "wire must be f32, f16 or bf16");
@@ -56,16 +88,7 @@ impl Client {
         let retry_log = Arc::new(RetryLog::new(cluster.clone()));
         let schemas = Arc::new(SchemaCache::new(cluster.clone(), retry_log.clone()));
         let data = DataPlane::new(&cluster, &retry_log, &schemas, Exec::new(workers)?, wire, scale);
-        let client = Self { cluster, retry_log, schemas, data };
-        client.cluster.establish()?;
-        if recover {
-            return control::recover(&client.cluster, &client.retry_log).map(|()| client);
-        }
-        match client.cluster.check_no_loss() {
-            // Only a client that has connected can choose the checkpoint to roll back to.
-            Ok(()) | Err(Error { status: Status::Damaged, .. }) => Ok(client),
-            Err(cause) => Err(cause),
-        }
+        Ok(Self { cluster, retry_log, schemas, data })
     }
 
     /// Wraps one of the store's calls. If a rollback has undone the client's mutations, it reloads the tables and

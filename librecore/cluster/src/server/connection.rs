@@ -258,11 +258,7 @@ impl<'a> Connection<'a> {
                 json(())
             }
             Join { members } => json(self.check_writable().and_then(|()| shard.join(members))?),
-            Stats => {
-                let mut stats = shard.stats()?;
-                stats.insert("max_call".into(), self.server.budget.max_call_bytes.into());
-                json(stats)
-            }
+            Stats => json(self.server.stats()?),
             Status => json(shard.status()),
             Describe { table, watches } => {
                 if watches {
@@ -347,7 +343,8 @@ impl<'a> Connection<'a> {
         let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock is not held"))?;
         let (participant, (done, outcome)) = (&mut lock.0, channel());
         thread::scope(|scope| {
-            let work = move || _ = done.send(contain_panic(|| work(participant)));
+            let client = tracing::Span::current();
+            let work = move || _ = done.send(contain_panic(|| client.in_scope(|| work(participant))));
             let started = thread::Builder::new().name("recore-work".into()).spawn_scoped(scope, work);
             started.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
             loop {

@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use recore_common::trace::MemoryGauge;
 use recore_common::{Error, Result, Status, contain_panic, require, spawn};
@@ -36,6 +36,9 @@ pub use shared::Served;
 const DEFAULT_MAX_CONNECTIONS: usize = 4096;
 const DEFAULT_MAX_CALL_BYTES: u64 = 1 << 30;
 
+/// Between two looks at the files of tokens and certificates.
+const RELOAD_INTERVAL: Duration = Duration::from_millis(500);
+
 /// Dropping it stops it, and saves nothing.
 pub struct Server {
     shared: Arc<Shared>,
@@ -46,7 +49,15 @@ pub struct Server {
 
 impl Server {
     /// As `recore_server_start` describes.
-    pub fn start(mut options: JsonObject) -> Result<Self> {
+    pub fn start(options: JsonObject) -> Result<Self> {
+        Self::start_then_load(options, |_| Ok(()))
+    }
+
+    /// `before_loading` runs once the server has its port, and before the wait for a large store.
+    pub fn start_then_load(
+        mut options: JsonObject,
+        before_loading: impl FnOnce(&Arc<Endpoint>) -> Result<()>,
+    ) -> Result<Self> {
         let address: String = options::take(&mut options, "listen")?.unwrap_or_else(|| ":0".into());
         let max_connections =
             options::take(&mut options, "max_connections")?.unwrap_or(DEFAULT_MAX_CONNECTIONS);
@@ -60,8 +71,8 @@ impl Server {
         let unknown = options.keys().find(|name| !known.contains(&name.as_str()));
         require!(unknown.is_none(), "a server has no option {:?}", unknown.map_or("", String::as_str));
 
-        // A port that is taken is reported before the wait for a large store.
         let listener = endpoint.listen_for_channels(&address)?;
+        before_loading(&endpoint)?;
         let shared = Arc::new(Shared {
             directory: options.get("path").and_then(Value::as_str).map(Into::into),
             shard: Arc::new(Shard::open(options::rest(options)?)?),
@@ -103,11 +114,6 @@ impl Server {
         self.shared.shard.sequencer.check_running().and_then(|()| self.check_consistent())
     }
 
-    /// It has the tokens and certificates.
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.shared.endpoint
-    }
-
     /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` rolls it
     /// back to its head, which for a lone shard is its last save.
     pub fn frontend(&self, recovers: bool) -> Result<Frontend> {
@@ -119,15 +125,9 @@ impl Server {
         _ = self.shared.observer.set(observer);
     }
 
-    /// Its shard's, with its "connections", and the "checkpoint_time" of its head.
+    /// As a client gets them for each shard.
     pub fn stats(&self) -> Result<JsonObject> {
-        let (shared, catalog) = (&self.shared, self.shared.shard.catalog().ok());
-        let connections =
-            shared.connections.lock().unwrap().len() + shared.frontend_connections.load(Relaxed);
-        let mut stats = shared.shard.stats()?;
-        stats.insert("connections".into(), connections.into());
-        stats.insert("checkpoint_time".into(), catalog.and_then(|it| Some(it.head()?.time)).into());
-        Ok(stats)
+        self.shared.stats()
     }
 
     /// Finishes the running mutations, and closes the connections. If it `saves`, and has a directory, it will
@@ -152,8 +152,13 @@ impl Drop for Server {
 }
 
 fn accept(shared: &Arc<Shared>) {
+    let mut reloaded = Instant::now();
     for id in 0.. {
-        match shared.listener.accept(Duration::MAX) {
+        if reloaded.elapsed() >= RELOAD_INTERVAL {
+            shared.endpoint.auth().reload();
+            reloaded = Instant::now();
+        }
+        match shared.listener.accept(RELOAD_INTERVAL.saturating_sub(reloaded.elapsed())) {
             Ok(channel) => serve(shared, id, channel),
             Err(Error { status: Status::Closed, .. }) => return,
             Err(_) => {}
@@ -165,16 +170,16 @@ fn serve(shared: &Arc<Shared>, id: u64, channel: Channel) {
     let (mut connections, most) = (shared.connections.lock().unwrap(), shared.max_connections);
     if connections.len() + shared.frontend_connections.load(Relaxed) >= most {
         drop(connections);
-        tracing::warn!(peer = channel.peer(), "turned a client away: there are {most} connections");
+        tracing::warn!(client = channel.peer(), "turned a client away: there are {most} connections");
         return connection::reject(channel, most);
     }
     let (shared, closer) = (shared.clone(), channel.closer());
     let serve = move || {
-        let peer = channel.peer().to_string();
-        tracing::debug!(peer, transport = channel.transport().name(), "connected");
+        let _client = tracing::warn_span!("client", address = channel.peer()).entered();
+        tracing::debug!(transport = channel.transport().name(), "connected");
         // No failure of a connection affects the server.
         let cause = contain_panic(|| Connection::accept(&shared, channel)?.run()).err();
-        tracing::debug!(peer, cause = cause.map(|it| it.message), "disconnected");
+        tracing::debug!(cause = cause.map(|it| it.message), "disconnected");
         shared.connections.lock().unwrap().remove(&id);
         shared.connection_ended.notify_all();
     };

@@ -133,8 +133,9 @@ impl<'a> Participant<'a> {
 
     /// Dropping one that has gone already succeeds.
     pub fn drop_checkpoint(&self, uid: &str) -> Result<Catalog> {
-        if self.shard.catalog()?.checkpoints.iter().any(|it| it.uid == uid) {
+        if let Some(checkpoint) = self.shard.catalog()?.checkpoints.iter().find(|it| it.uid == uid) {
             self.shard.store.checkpoints()?.remove(uid)?;
+            tracing::warn!(checkpoint = checkpoint.id, "dropped a checkpoint");
         }
         self.shard.committed()
     }

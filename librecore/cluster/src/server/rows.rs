@@ -250,12 +250,16 @@ fn apply_ddl(shard: &Shard, client: u64, ddl: Ddl) -> Result<u64> {
         Ddl::DropTable { name } => {
             shard.writers.forget(&name);
             let existed = store.apply(Mutation::DropTable(&name))?.count > 0;
-            existed.then(|| shard.watchers.close_all());
+            if existed {
+                shard.watchers.close_all();
+                tracing::warn!(table = name, "dropped a table");
+            }
             return Ok(existed.into());
         }
         Ddl::Clear { name } => {
             store.apply(Mutation::Clear(&*shard.table(&name)?))?;
             shard.writers.record(client, [name.as_str()]);
+            tracing::warn!(table = name, "cleared a table");
         }
         Ddl::SetSteps { name, steps } => _ = store.apply(Mutation::SetSteps(&*shard.table(&name)?, steps))?,
     }

@@ -164,6 +164,10 @@ impl Shard {
         Ok(catalog)
     }
 
+    fn head_id(&self) -> Option<u64> {
+        self.catalog().ok()?.head
+    }
+
     /// As in a `HelloReply`.
     pub fn head_and_latest(&self) -> (u64, u64) {
         let (Ok(catalog), shutdown_save) = (self.catalog(), self.meta().shutdown_save) else { return (0, 0) };
@@ -360,7 +364,7 @@ impl Shard {
             meta.rollbacks.drain(..meta.rollbacks.len().saturating_sub(MAX_ROLLBACKS));
             Ok(())
         })?;
-        tracing::info!(uid, "rolled back");
+        tracing::warn!(checkpoint = self.head_id(), "rolled back");
         state.saved_mutations = state.mutations;
         self.sequencer.sessions(|it| it.set_digest(0));
         self.epoch.store(epoch_after(&state.meta.rollbacks), Relaxed);

@@ -1,13 +1,15 @@
 //! What all of a server's connections share.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Error, Result, Status};
+use recore_engine::JsonObject;
 use recore_transfer::{Channel, Closer, Endpoint, Listener};
+use serde_json::json;
 
 use super::request::RequestBudget;
 use super::shard::Shard;
@@ -39,6 +41,22 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// The shard's, and those of the server around it.
+    pub fn stats(&self) -> Result<JsonObject> {
+        let (shard, auth) = (&self.shard, self.endpoint.auth());
+        let connections = self.connections.lock().unwrap().len() + self.frontend_connections.load(Relaxed);
+        let own = [
+            ("version", json!(env!("CARGO_PKG_VERSION"))),
+            ("max_call", json!(self.budget.max_call_bytes)),
+            ("connections", json!(connections)),
+            ("checkpoint_time", json!(shard.catalog().ok().and_then(|it| Some(it.head()?.time)))),
+            ("disk_free_bytes", json!(shard.store.directory().ok().map(|it| it.free_bytes()))),
+            ("refused_logins", json!(auth.refusals())),
+            ("credentials_error", json!(auth.reload_failure().map(|it| it.message))),
+        ];
+        Ok(shard.stats()?.into_iter().chain(own.map(|(name, value)| (name.into(), value))).collect())
+    }
+
     /// Traces, counts and logs a request. `serve` sets the number of keys. Without a client's `context`, the
     /// server samples by itself.
     pub fn observe<T>(

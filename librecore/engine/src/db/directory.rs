@@ -115,6 +115,11 @@ impl Directory {
         self.versions.files().disk().path().to_string_lossy().into_owned()
     }
 
+    /// What its disk has room for.
+    pub fn free_bytes(&self) -> u64 {
+        self.versions.files().disk().free_bytes()
+    }
+
     pub fn stats(&self) -> DirectoryStats {
         let (files, resources) = (self.versions.files(), self.db.resources());
         let (hits, misses) = resources.cache_stats().hits_and_misses();

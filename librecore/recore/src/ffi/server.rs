@@ -21,6 +21,8 @@ handle!(recore_server, "server", Arc<HostedServer>);
 ///   "path", "memory", "threads", "keep", "index"   as for recore_store_open
 ///   "token"            lets a client read and write; RECORE_TOKEN
 ///   "read_token"       lets it only read; RECORE_READ_TOKEN
+///   "token_file", "read_token_file"   files that hold them; RECORE_TOKEN_FILE, RECORE_READ_TOKEN_FILE
+///   "overlap"          3600: the seconds that a token or a ca is still taken, once its file has changed
 ///   "tls"              {"certificate", "key"}: PEM files; with "ca", clients need a certificate that it signed
 ///   "insecure"         false; lets other hosts and users connect with no token or client certificate
 ///   "transport", "rdma"   as for recore_endpoint_new

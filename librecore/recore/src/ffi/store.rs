@@ -52,6 +52,7 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_
 ///   "transport", "rdma"   as for recore_endpoint_new
 ///   "timeout"         30: the seconds that a call may take, reconnecting included
 ///   "token"           the servers' read-write or read-only token; RECORE_TOKEN
+///   "token_file"      a file that holds it, read again for each connection; RECORE_TOKEN_FILE
 ///   "tls"             {"ca"}: a PEM file; "certificate" and "key" for mutual TLS; "name" in place of the hosts
 ///   "wire"            "f32", or "f16" or "bf16" to round the rows that are read; gradients then go as bf16
 ///   "recover"         false; if a server has lost updates, go back to what was last saved, in place of failing

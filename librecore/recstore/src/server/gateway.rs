@@ -50,34 +50,40 @@ impl Gateway {
     }
 
     fn accept(self) {
-        let tls = self.service.server.endpoint().auth().listener_tls().map(|mut config| {
-            config.alpn_protocols = vec![b"h2".into(), b"baidu_std".into()];
-            TlsAcceptor::from(Arc::new(config))
-        });
         let unauthenticated = Arc::new(());
         loop {
             let has_room = Arc::strong_count(&unauthenticated) <= MAX_UNAUTHENTICATED;
-            let Some(Ok((socket, _))) = has_room.then(|| self.listener.accept()) else {
+            let Some(Ok((socket, address))) = has_room.then(|| self.listener.accept()) else {
                 thread::sleep(PAUSE);
                 continue;
             };
-            let (peer, tls) = (Peer::new(self.service.clone(), unauthenticated.clone()), tls.clone());
-            _ = spawn("recore-recstore", move || _ = run(socket, tls, peer));
+            let peer = Peer::new(self.service.clone(), address, unauthenticated.clone());
+            _ = spawn("recore-recstore", move || _ = run(socket, peer));
         }
     }
 }
 
-fn run(socket: TcpStream, tls: Option<TlsAcceptor>, peer: Peer) -> io::Result<()> {
-    let server = &peer.service.server;
-    server.endpoint().auth().check_user(&socket).map_err(io::Error::other)?;
+fn run(socket: TcpStream, peer: Peer) -> io::Result<()> {
+    let _client = tracing::warn_span!("client", address = peer.address).entered();
+    let (server, auth) = (&peer.service.server, peer.service.server.endpoint().auth());
+    auth.check_user(&socket).inspect_err(|cause| peer.record_refusal(cause)).map_err(io::Error::other)?;
+    let tls = auth.listener_tls().map(|mut config| {
+        config.alpn_protocols = vec![b"h2".into(), b"baidu_std".into()];
+        TlsAcceptor::from(Arc::new(config))
+    });
     server.endpoint().configure_socket(&socket)?;
     socket.set_nonblocking(true)?;
     let limit = server.timeout();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let socket = tokio::net::TcpStream::from_std(socket)?;
-        match tls {
-            Some(tls) => dispatch(timeout(limit, tls.accept(socket)).await??, peer).await,
-            None => dispatch(socket, peer).await,
+        let Some(tls) = tls else { return dispatch(socket, peer).await };
+        match timeout(limit, tls.accept(socket)).await? {
+            Ok(stream) => dispatch(stream, peer).await,
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+                peer.record_refusal(&cause);
+                Err(cause)
+            }
+            Err(cause) => Err(cause),
         }
     })
 }
@@ -85,7 +91,7 @@ fn run(socket: TcpStream, tls: Option<TlsAcceptor>, peer: Peer) -> io::Result<()
 async fn dispatch(stream: impl Stream, peer: Peer) -> io::Result<()> {
     let (mut stream, mut start) = (BufReader::new(stream), [0; 3]);
     // If no token is needed, it may be idle for as long as it likes.
-    let is_authenticated = peer.authenticate(None).is_ok();
+    let is_authenticated = peer.try_authenticate(None).is_ok();
     let limit = if is_authenticated { Duration::MAX } else { peer.service.server.timeout() };
     timeout(limit, stream.read_exact(&mut start)).await??;
     let (reader, writer) = tokio::io::split(stream);

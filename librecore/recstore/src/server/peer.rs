@@ -1,5 +1,7 @@
 //! One client's connection, and the slot that it occupies.
 
+use std::fmt::Display;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use recore_cluster::ConnectionPermit;
@@ -13,6 +15,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 pub struct Peer {
     pub(super) service: Arc<Service>,
+    pub(super) address: String,
     slot: Mutex<Slot>,
 }
 
@@ -23,12 +26,25 @@ enum Slot {
 
 impl Peer {
     /// It holds `counted` until it has authenticated.
-    pub fn new(service: Arc<Service>, counted: Arc<()>) -> Self {
-        Self { service, slot: Mutex::new(Slot::Unauthenticated { _counted: counted }) }
+    pub fn new(service: Arc<Service>, address: SocketAddr, counted: Arc<()>) -> Self {
+        Self {
+            service,
+            address: address.to_string(),
+            slot: Mutex::new(Slot::Unauthenticated { _counted: counted }),
+        }
     }
 
     /// Says whether the token lets it only read.
     pub fn authenticate(&self, token: Option<&[u8]>) -> Result<bool> {
+        self.try_authenticate(token).inspect_err(|cause| self.record_refusal(cause))
+    }
+
+    pub fn record_refusal(&self, cause: &impl Display) {
+        self.service.server.endpoint().auth().record_refusal(&self.address, &cause.to_string());
+    }
+
+    /// As `authenticate`, where a failure is no refusal.
+    pub fn try_authenticate(&self, token: Option<&[u8]>) -> Result<bool> {
         let (server, mut slot) = (&self.service.server, self.slot.lock().unwrap());
         let is_read_only = server.endpoint().auth().is_read_only(token)?;
         if let Slot::Unauthenticated { .. } = *slot {

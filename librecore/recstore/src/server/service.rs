@@ -216,8 +216,16 @@ impl Service {
         let refuse = |why: &str| Err(error!(InvalidArgument, "{why}"));
         match (command, count) {
             (CLEAR | RELOAD, _) if request.is_read_only => Err(read_only()),
-            (CLEAR, _) => self.server.change(|store| self.space.clear(store)).map(|()| Vec::new()),
-            (RELOAD, _) if arg1.len() == 1 && !arg2.is_empty() => self.reload(&arg2).map(|()| Vec::new()),
+            (CLEAR, _) => {
+                self.server.change(|store| self.space.clear(store))?;
+                tracing::warn!("cleared the store");
+                Ok(Vec::new())
+            }
+            (RELOAD, _) if arg1.len() == 1 && !arg2.is_empty() => {
+                self.reload(&arg2)?;
+                tracing::warn!("replaced the store's rows from files");
+                Ok(Vec::new())
+            }
             (RELOAD, _) => refuse("RELOAD_PS takes one config path, and one or more files"),
             (LOAD_FAKE, Some(count @ 0..=0x100_0000)) => Ok(vec![0xAB; count as usize]),
             (LOAD_FAKE, _) => refuse("LOAD_FAKE_DATA takes one 64-bit count from 0 to 2^24"),

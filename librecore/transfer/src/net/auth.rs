@@ -1,11 +1,13 @@
 //! Who may connect: tokens, TLS, and otherwise only this user's processes on this host.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hmac::{Hmac, Mac};
-use recore_common::{Result, error, require};
+use recore_common::{Error, Result, error, require};
 use sha2::{Digest, Sha256};
 
+use super::credentials::{Credentials, Reloader, Sources};
 use super::dial::resolve;
 use super::handshake::Handshake;
 use super::peer_user;
@@ -13,32 +15,44 @@ use super::tls::Tls;
 
 /// An endpoint's access rules. Listeners that speak other protocols apply them too.
 pub struct Auth {
-    token: Option<String>,
-    read_token: Option<String>,
-    tls: Option<Tls>,
+    credentials: Reloader,
     insecure: bool,
+    refusals: AtomicU64,
 }
 
 impl Auth {
-    pub(crate) fn new(
-        token: Option<String>,
-        read_token: Option<String>,
-        tls: Option<Tls>,
-        insecure: bool,
-    ) -> Self {
-        Self { token, read_token, tls, insecure }
+    pub(crate) fn new(sources: Sources, insecure: bool) -> Result<Self> {
+        Ok(Self { credentials: Reloader::new(sources)?, insecure, refusals: 0.into() })
     }
 
-    pub(crate) fn tls(&self) -> Option<&Tls> {
-        self.tls.as_ref()
+    pub(crate) fn credentials(&self) -> &Reloader {
+        &self.credentials
     }
 
-    /// Whether nothing but the host and its user ids limits who connects.
+    /// Looks for changes to the files of tokens and certificates. A listener calls it at intervals.
+    pub fn reload(&self) {
+        self.credentials.poll();
+    }
+
+    /// Why those files, as they are now, are not in use.
+    pub fn reload_failure(&self) -> Option<Error> {
+        self.credentials.failure()
+    }
+
+    /// Logs and counts a log-in that failed.
+    pub fn record_refusal(&self, client: &str, cause: &str) {
+        self.refusals.fetch_add(1, Relaxed);
+        tracing::warn!(client, cause, "refused a log-in");
+    }
+
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Relaxed)
+    }
+
+    /// Whether nothing but the host and its user ids limits who connects. No reload changes that.
     fn is_private(&self) -> bool {
-        self.token.is_none()
-            && self.read_token.is_none()
-            && !self.tls.as_ref().is_some_and(Tls::is_mutual)
-            && !self.insecure
+        let Credentials { tokens, tls } = &*self.credentials.current();
+        tokens.is_empty() && !tls.as_ref().is_some_and(Tls::is_mutual) && !self.insecure
     }
 
     /// Binds "HOST:PORT", or ":PORT" on loopback, and gives the port that it got.
@@ -60,22 +74,20 @@ impl Auth {
         if self.is_private() { peer_user::check(socket) } else { Ok(()) }
     }
 
-    /// What a listener's TLS must be, if it has any.
+    /// What a listener's TLS must be for its next client, if it has any.
     pub fn listener_tls(&self) -> Option<rustls::ServerConfig> {
-        self.tls.as_ref().and_then(Tls::listener_config)
+        self.credentials.current().tls.as_ref().and_then(Tls::listener_config)
     }
 
     /// Whether a client that shows this token may only read. It fails if the client may do nothing.
     pub fn is_read_only(&self, shown: Option<&[u8]>) -> Result<bool> {
+        let tokens = &self.credentials.current().tokens;
         // Digests are compared, so the time taken tells nothing of the token.
-        let is = |token: &Option<String>| {
-            token.as_ref().zip(shown).is_some_and(|(it, shown)| Sha256::digest(it) == Sha256::digest(shown))
-        };
-        match (&self.token, &self.read_token) {
-            (None, None) => Ok(false),
-            (token, _) if is(token) => Ok(false),
-            (_, read_token) if is(read_token) => Ok(true),
-            _ => Err(error!(Denied, "the token is wrong or missing")),
+        let shown = shown.map(Sha256::digest);
+        match tokens.iter().find(|(token, _)| Some(Sha256::digest(token)) == shown) {
+            Some(&(_, is_read_only)) => Ok(is_read_only),
+            None if tokens.is_empty() => Ok(false),
+            None => Err(error!(Denied, "the token is wrong or missing")),
         }
     }
 
@@ -88,22 +100,21 @@ impl Auth {
         };
         let give = |side, token| proof(side, token).finalize().into_bytes().to_vec();
         // Having no token is proved as the empty one, which a listener with a `read_token` does not take.
-        let (token, read_token) = (self.token.as_deref(), self.read_token.as_deref());
-        let tokens = [token.or(read_token.is_none().then_some("")), read_token];
+        let (credentials, none) = (self.credentials.current(), [(String::new(), false)]);
+        let tokens = if credentials.tokens.is_empty() { &none } else { &credentials.tokens[..] };
         let check = |side, given: Vec<u8>| {
-            let proved =
-                tokens.into_iter().flatten().find(|token| proof(side, token).verify_slice(&given).is_ok());
+            let proved = tokens.iter().find(|(token, _)| proof(side, token).verify_slice(&given).is_ok());
             proved.ok_or_else(|| error!(Denied, "the token is wrong, or only one side has one"))
         };
         if handshake.is_client() {
-            handshake.exchange::<_, ()>(Ok(give("client", token.unwrap_or_default())))?;
+            handshake.exchange::<_, ()>(Ok(give("client", &tokens[0].0)))?;
             let given = handshake.exchange(Ok(()))?;
             handshake.exchange(check("listener", given).map(drop)).map(|()| false)
         } else {
             let proved = check("client", handshake.exchange(Ok(()))?);
             let proved = proved.and_then(|token| self.check_user(handshake.socket()).map(|()| token));
-            handshake.exchange::<_, ()>(proved.clone().map(|token| give("listener", token)))?;
-            handshake.exchange(Ok(())).map(|()| proved.ok() == read_token)
+            handshake.exchange::<_, ()>(proved.clone().map(|(token, _)| give("listener", token)))?;
+            handshake.exchange::<_, ()>(Ok(())).and(proved).map(|&(_, is_read_only)| is_read_only)
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod auth;
 mod connection_state;
+pub mod credentials;
 mod dial;
 mod errors;
 mod fork;

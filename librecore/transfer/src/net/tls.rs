@@ -17,7 +17,7 @@ use rustls::{ClientConfig, ClientConnection, Connection, RootCertStore, ServerCo
 use serde::Deserialize;
 
 /// The `tls` object of an endpoint's options.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     certificate: Option<PathBuf>,
@@ -25,6 +25,15 @@ pub struct Settings {
     ca: Option<PathBuf>,
     name: Option<String>,
 }
+
+impl Settings {
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        [&self.certificate, &self.key, &self.ca].into_iter().filter_map(Option::as_deref)
+    }
+}
+
+/// A file's bytes, or why it could not be read.
+type Bytes = Result<Vec<u8>, String>;
 
 /// The roles that the settings allow.
 pub struct Tls {
@@ -34,12 +43,16 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn load(Settings { certificate, key, ca, name }: &Settings) -> Result<Self> {
+    /// `versions` gives a file as it is now, and then as it was before. The earlier authorities are trusted too.
+    pub fn load<'a>(settings: &Settings, versions: impl Fn(&Path) -> Vec<&'a Bytes>) -> Result<Self> {
+        let Settings { certificate, key, ca, name } = settings;
         require!(certificate.is_some() == key.is_some(), "tls needs certificate and key together");
         require!(certificate.is_some() || ca.is_some(), "tls needs a certificate and key, a ca, or both");
         let own = certificate.as_ref().zip(key.as_ref());
-        let own = own.map(|(certificate, key)| identity(certificate, key)).transpose()?;
-        let roots = ca.as_deref().map(roots).transpose()?;
+        let own = own
+            .map(|(chain, key)| identity((chain, versions(chain)[0]), (key, versions(key)[0])))
+            .transpose()?;
+        let roots = ca.as_deref().map(|ca| roots(ca, &versions(ca))).transpose()?;
         Ok(Self {
             listener: own.clone().map(|own| listener_config(own, roots.clone())),
             client: roots.map(|roots| client_config(own, roots)),
@@ -97,9 +110,12 @@ fn client_config(own: Option<Arc<SingleCertAndKey>>, roots: Arc<RootCertStore>) 
     Arc::new(config)
 }
 
-fn identity(certificate: &Path, key: &Path) -> Result<Arc<SingleCertAndKey>> {
-    let chain = read_pem(certificate, "certificate")?;
-    let secret: PrivateKeyDer = read_pem(key, "unencrypted private key")?.remove(0);
+fn identity(
+    (certificate, chain): (&Path, &Bytes),
+    (key, secret): (&Path, &Bytes),
+) -> Result<Arc<SingleCertAndKey>> {
+    let chain = parse_pem(certificate, chain, "certificate")?;
+    let secret: PrivateKeyDer = parse_pem(key, secret, "unencrypted private key")?.remove(0);
     let mismatch = |cause| match cause {
         rustls::Error::InvalidCertificate(cause) => {
             unusable(certificate, format!("it must be an X.509 version 3 certificate ({cause})"))
@@ -109,18 +125,20 @@ fn identity(certificate: &Path, key: &Path) -> Result<Arc<SingleCertAndKey>> {
     Ok(Arc::new(CertifiedKey::from_der(chain, secret, &provider()).map_err(mismatch)?.into()))
 }
 
-fn roots(ca: &Path) -> Result<Arc<RootCertStore>> {
+fn roots(ca: &Path, versions: &[&Bytes]) -> Result<Arc<RootCertStore>> {
     let mut roots = RootCertStore::empty();
-    for certificate in read_pem(ca, "certificate")? {
-        roots.add(certificate).map_err(|cause| unusable(ca, cause))?;
+    for bytes in versions {
+        for certificate in parse_pem(ca, bytes, "certificate")? {
+            roots.add(certificate).map_err(|cause| unusable(ca, cause))?;
+        }
     }
     Ok(Arc::new(roots))
 }
 
 /// At least one. The parser's own errors quote the file, which may be a secret.
-fn read_pem<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>> {
-    let bytes = std::fs::read(path).map_err(|cause| unusable(path, cause))?;
-    let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
+fn parse_pem<T: PemObject>(path: &Path, bytes: &Bytes, what: &str) -> Result<Vec<T>> {
+    let bytes = bytes.as_ref().map_err(|cause| unusable(path, cause))?;
+    let text = String::from_utf8_lossy(bytes).replace('\u{feff}', "");
     let items = T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
     items.filter(|it| !it.is_empty()).ok_or_else(|| unusable(path, format!("it holds no {what} in PEM")))
 }

@@ -134,6 +134,15 @@ impl Cluster {
         }
     }
 
+    /// One shard's hello and stats, through a connection of its own, whether or not it belongs to the store.
+    pub fn probe(&self, shard: usize) -> Result<(HelloReply, JsonObject)> {
+        let (mut session, deadline) = (Session::new(1), self.deadline());
+        let (channel, hello) = self.open(&session, shard, deadline)?;
+        let stats = self.round_trip(session.channels[0].insert(channel), &ControlRequest::Stats, deadline);
+        session.end();
+        Ok((hello, stats?))
+    }
+
     /// The stats of the shards that answer soon. It has a session of its own, so that it affects no call.
     pub fn poll_stats(&self) -> Vec<JsonObject> {
         let mut session = self.polling.lock().unwrap();

@@ -107,8 +107,8 @@ impl Cluster {
         self.exchange(session, &mut ping, deadline)
     }
 
-    /// Connects for the first time. Servers that belong to no store yet become one.
-    pub fn establish(&self) -> Result<()> {
+    /// Connects for the first time. If it `joins` them, servers that belong to no store yet become one.
+    pub fn establish(&self, joins: bool) -> Result<()> {
         let (membership, mut session, deadline) = (self.membership(), self.session(), self.deadline());
         let connect = |session: &mut Session, shard| {
             self.connect(session, shard, deadline).map_err(|cause| membership.blame(shard, cause))
@@ -122,7 +122,7 @@ impl Cluster {
             self.consistency().observe(membership, shard, &replies[shard]);
         }
         if replies.iter().any(|it| it.members.is_empty()) {
-            if membership.check_writable().is_err() {
+            if !joins || membership.check_writable().is_err() {
                 bail!(
                     Unavailable,
                     "these servers are no store yet; a client that may write must connect first"

@@ -1,6 +1,7 @@
-//! The control plane: tables and their settings, checkpoints, rollbacks and stats.
+//! The control plane: tables and their settings, checkpoints, rollbacks, stats and health.
 
 pub mod checkpoints;
+pub mod health;
 mod lock;
 mod recovery;
 mod schema_cache;

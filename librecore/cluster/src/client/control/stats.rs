@@ -9,6 +9,18 @@ use serde_json::{Value, json};
 use crate::client::connection::Cluster;
 use crate::wire::{self, ControlRequest};
 
+/// Stats that mean nothing for the whole store.
+const OF_ONE_SERVER: [&str; 8] = [
+    "store",
+    "shard",
+    "version",
+    "connections",
+    "checkpoint_time",
+    "disk_free_bytes",
+    "refused_logins",
+    "credentials_error",
+];
+
 /// `shards` must not be empty.
 pub fn of_table(tables: &TableMap, name: &str, mut shards: Vec<TableStats>) -> TableStats {
     let mut total = shards.remove(0);
@@ -30,7 +42,7 @@ pub fn of_store(cluster: &Cluster, handles: &TableMap) -> Result<JsonObject> {
         (name.clone(), json!(of_table(handles, name, shards)))
     };
     let mut total = shards[0].clone();
-    total.retain(|field, _| field != "store" && field != "shard");
+    total.retain(|field, _| !OF_ONE_SERVER.contains(&field.as_str()));
     total.insert("tables".into(), tables[0].keys().map(table).collect::<JsonObject>().into());
     let each = |field| shards.iter().map(move |stats| stats.get::<str>(field).unwrap_or(&Value::Null));
     for field in ["memory", "rows", "bytes", "disk_bytes", "written_bytes", "hits", "misses"] {

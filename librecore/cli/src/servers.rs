@@ -1,0 +1,97 @@
+//! Reaching a store's servers.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::{Arg, Args};
+use recore_cluster::Client;
+use recore_common::Workers;
+use recore_engine::JsonObject;
+use serde_json::json;
+
+use crate::terminal::Usage;
+
+/// A store on servers.
+#[derive(Args)]
+pub struct Servers {
+    /// Every server's HOST:PORT, in the order of the shards, with commas or spaces between them
+    #[arg(required = true, value_name = "SERVERS")]
+    servers: Vec<String>,
+    #[command(flatten)]
+    pub access: AccessArgs,
+}
+
+/// How to connect.
+#[derive(Args)]
+#[command(next_help_heading = "Options for servers")]
+pub struct AccessArgs {
+    /// Holds their token, in place of RECORE_TOKEN
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Use TLS, and trust this authority
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<String>,
+    /// The name in their certificates, if that is not their host's
+    #[arg(long, value_name = "NAME", requires = "tls_ca")]
+    tls_name: Option<String>,
+    /// The client's certificate, for mutual TLS
+    #[arg(long, value_name = "FILE", requires_all = ["tls_ca", "tls_key"])]
+    tls_certificate: Option<String>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_certificate")]
+    tls_key: Option<String>,
+    /// How long a server may be silent [default: 30, or 5 for status]
+    #[arg(long, value_name = "SECONDS")]
+    pub timeout: Option<f64>,
+}
+
+impl Servers {
+    pub fn options(&self) -> Result<JsonObject> {
+        let is_valid = self.servers.iter().all(|it| is_list_of_addresses(it));
+        ensure!(
+            is_valid,
+            Usage("SERVERS are addresses such as HOST:PORT; for a directory, use `recore inspect`")
+        );
+        self.access.options(&self.servers.join(","))
+    }
+
+    pub fn attach(&self) -> Result<Client> {
+        attach(self.options()?)
+    }
+}
+
+impl AccessArgs {
+    /// `None` if the argument is a directory.
+    pub fn attach(&self, store: &Path) -> Result<Option<Client>> {
+        let list = store.to_str().filter(|list| is_list_of_addresses(list) && !store.exists());
+        list.map(|list| attach(self.options(list)?)).transpose()
+    }
+
+    fn options(&self, list: &str) -> Result<JsonObject> {
+        ensure!(self.timeout.is_none_or(f64::is_finite), "timeout must be a finite number of seconds");
+        let servers: Vec<_> = list.split([',', ' ']).filter(|it| !it.is_empty()).collect();
+        let tls = |ca| json!({"ca": ca, "name": self.tls_name, "certificate": self.tls_certificate, "key": self.tls_key});
+        Ok(serde_json::from_value(json!({
+            "servers": servers,
+            "token_file": serde_json::to_value(&self.token_file)?,
+            "tls": self.tls_ca.as_ref().map(tls),
+            "timeout": self.timeout,
+        }))?)
+    }
+}
+
+/// Says in the help that a command's PATH goes to `AccessArgs::attach`.
+pub fn path_or_servers(argument: Arg) -> Arg {
+    let help = "The store's directory, or its servers' addresses with commas between them";
+    if argument.get_id() == "path" { argument.help(help) } else { argument }
+}
+
+/// The same rule as for `RECORE_STORE`.
+fn is_list_of_addresses(text: &str) -> bool {
+    text.contains(':') && !text.starts_with(['/', '.'])
+}
+
+fn attach(options: JsonObject) -> Result<Client> {
+    Ok(Client::attach(options, Arc::new(Workers::new(1)?))?)
+}
