@@ -194,7 +194,8 @@ recore_status recore_store_open(const char *options, struct recore_store **store
 // After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 //
 // With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
-// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN) and "hash": "city_hash", or "simple_mod".
+// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
+// "simple_mod".
 //
 // It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
 recore_status recore_store_connect(const char *options,

@@ -70,6 +70,7 @@ def test_no_command_makes_a_store_of_new_servers(serve, tmp_path):
     cluster = serve(2, saves=True)
     backwards = ",".join(cluster.addresses[::-1])
     assert reply("status", backwards)["healthy"]
+    assert "the same server" in problems(*cluster.addresses[:1] * 2)[-1]
     for name, *rest in (["checkpoint"], ["checkpoints"], ["rollback", "--to=1"], ["copy", tmp_path / "copy"]):
         done = command(name, backwards, *rest)
         assert done.returncode == 1 and "no store yet" in done.stderr
@@ -142,6 +143,7 @@ def test_a_directory_with_a_colon_in_its_name_is_still_a_directory(tmp_path, mon
     assert reply("export", "12:30", "t", "t.safetensors")["rows"] == len(KEYS)
     done = command("checkpoints", tmp_path)
     assert done.returncode == 2 and "recore inspect" in done.stderr
+    assert "recore checkpoints" in command("inspect", "127.0.0.1:7411").stderr
 
 
 def test_commands_need_the_right_token(serve, tmp_path):
@@ -150,6 +152,7 @@ def test_commands_need_the_right_token(serve, tmp_path):
     (tmp_path / "r").write_text("r\n")
     reader = [*cluster.addresses, "--token-file", tmp_path / "r"]
     assert "token" in problems(*cluster.addresses)[0] and reply("status", *reader)["healthy"]
+    assert " refused " in command("status", *cluster.addresses).stdout
     assert reply("checkpoints", *reader)["head"] == saved.id
     for change in (["checkpoint"], ["rollback", "--to", saved.id]):
         assert "only reading" in command(*change, *reader).stderr

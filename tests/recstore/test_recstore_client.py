@@ -286,6 +286,17 @@ def test_a_spoiled_reply_is_never_read_as_other_keys(double):
             table.read([1, 2])
 
 
+def test_a_token_file_is_read_for_each_call(serve, tmp_path):
+    address = serve(env={"RECORE_TOKEN": "writer", "RECORE_READ_TOKEN": "reader"}).address
+    (file := tmp_path / "token").write_text("writer\n")
+    table = table_on(address, token_file=file)
+    file.write_text("")
+    table.write([1], [[1, 2, 3, 4]])
+    file.write_text("reader")
+    with pytest.raises(recore.ReadOnlyError):
+        table.write([1], [[0, 0, 0, 0]])
+
+
 def test_only_a_token_that_was_meant_for_it_is_sent(serve, monkeypatch):
     monkeypatch.setenv("RECORE_TOKEN", "w" * 20)
     monkeypatch.setenv("RECORE_READ_TOKEN", "r" * 20)

@@ -370,6 +370,17 @@ def failing(rank, path):
         return store.tables()
 
 
+def with_a_token_file(rank, file):
+    os.environ["RECORE_TOKEN_FILE"] = str(file)
+    with rt.distributed.open(host="127.0.0.1") as store, recore.connect(store.servers) as other:
+        return other.tables()
+
+
+def test_ranks_take_the_token_in_the_environments_file(ranks, tmp_path):
+    (tmp_path / "token").write_text("secret\n")
+    assert ranks(with_a_token_file, tmp_path / "token") == [[], []]
+
+
 def outstaying(rank, path):
     with rt.distributed.open(path) as store:
         store.create_table("lost", 2, exist_ok=True)

@@ -184,6 +184,7 @@ def test_so_does_tls(serve, tmp_path):
     assert "recore_healthy" in server.get("/metrics", tls=ssl.create_default_context(cafile=certificate))[1]
     with pytest.raises((http.client.HTTPException, OSError)):
         server.get("/metrics")
+    assert "refused a log-in" in server.process.stderr.readline()
 
 
 def test_bad_requests_get_errors_and_it_lives(serve):

@@ -88,7 +88,7 @@ pub fn path_or_servers(argument: Arg) -> Arg {
 }
 
 /// The same rule as for `RECORE_STORE`.
-fn is_list_of_addresses(text: &str) -> bool {
+pub fn is_list_of_addresses(text: &str) -> bool {
     text.contains(':') && !text.starts_with(['/', '.'])
 }
 

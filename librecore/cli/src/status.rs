@@ -27,7 +27,7 @@ impl Status {
         if self.json { say(serde_json::to_string(&health)?) } else { print(&health) }?;
         let (unwell, all) = (health.shards.iter().filter(|it| !it.healthy).count(), health.shards.len());
         ensure!(unwell == 0, "unwell: {unwell} of {all} shards");
-        ensure!(health.healthy, "the servers are well, but do not make up one store");
+        ensure!(health.healthy, "the servers do not make up one store");
         Ok(())
     }
 }
@@ -60,6 +60,7 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 10] {
         (true, _) if stats["shard"].is_null() => "new",
         (true, _) => "ok",
         (false, Some(_)) => "unwell",
+        (false, None) if it.has_refused => "refused",
         (false, None) => "unreachable",
     };
     let time = stats["checkpoint_time"].as_f64().map(|time| format!(" at {}", date(time)));

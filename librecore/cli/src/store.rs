@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use recore_common::{Result, Workers};
+use recore_common::{Result, Workers, require};
 use recore_engine::{
     Catalog, CheckpointReader, DirectoryOptions, Engine, Exec, LocalDisk, check_not_of_shards,
 };
+
+use crate::servers::is_list_of_addresses;
 
 /// About the most bytes of rows that are held at a time.
 pub const CHUNK_BYTES: usize = 4 << 20;
@@ -24,6 +26,10 @@ pub struct ReadArgs {
 
 impl ReadArgs {
     pub fn catalog(&self) -> Result<Catalog> {
+        require!(
+            self.path.exists() || !self.path.to_str().is_some_and(is_list_of_addresses),
+            "this takes a directory; for servers, use `recore status` or `recore checkpoints`"
+        );
         check_not_of_shards(&self.path)?;
         CheckpointReader::list(LocalDisk::new(&self.path))
     }

@@ -16,6 +16,7 @@ mod rpc;
 
 pub use endpoint::Endpoint;
 pub use memory::{Access, Descriptor, Direction, Extent, MAX_EXTENTS, OwnedRegion, Region, RegionTable};
+pub use net::credentials::TokenFile;
 pub use net::{Auth, Listener, MAX_MESSAGE_BYTES, Transport};
 pub use options::Options;
 pub use rma::Connection;

@@ -6,8 +6,8 @@ mod profile;
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, OnceLock};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::Result;
 use hyper::{Method, header::AUTHORIZATION};
@@ -67,7 +67,11 @@ impl Monitor {
             Arc::new(config).into()
         });
         if let Err(cause) = http::serve(socket, tls, |request| self.respond(request, client)) {
-            tracing::debug!("a monitoring request failed: {cause:#}");
+            // That is how TLS reports a client that it has refused.
+            match cause.downcast_ref::<io::Error>().filter(|it| it.kind() == io::ErrorKind::InvalidData) {
+                Some(cause) => self.endpoint.auth().record_refusal(&client.to_string(), &cause.to_string()),
+                None => tracing::debug!("a monitoring request failed: {cause:#}"),
+            }
         }
     }
 

@@ -63,7 +63,8 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_
 /// After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 ///
 /// With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
-/// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN) and "hash": "city_hash", or "simple_mod".
+/// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
+/// "simple_mod".
 ///
 /// It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
 #[unsafe(no_mangle)]

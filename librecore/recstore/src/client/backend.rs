@@ -1,6 +1,7 @@
 //! The client: a store's calls, as far as RecStore's protocol can make them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
@@ -51,6 +52,7 @@ struct Options {
     hash: Option<Hash>,
     timeout: Option<f64>,
     token: Option<String>,
+    token_file: Option<PathBuf>,
 }
 
 impl Client {
@@ -58,12 +60,13 @@ impl Client {
     pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
         let defaults = json!({"transport": "grpc", "wire": "f32", "recover": false, "gradient_scale": 1.0});
         options.retain(|name, value| !value.is_null() && *value != defaults[name]);
-        let Options { servers, hash, timeout, token } = serde_json::from_value(options.into())
+        let Options { servers, hash, timeout, token, token_file } = serde_json::from_value(options.into())
             .map_err(|cause| error!(InvalidArgument, "bad options for RecStore's protocol: {cause}"))?;
         let count = servers.len();
         require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} servers, not {count}");
+        require!(token.is_none() || token_file.is_none(), "give token or token_file, not both");
         let sharding = Sharding::new(servers, hash.unwrap_or_default());
-        let remote = Remote::new(sharding, ChannelOptions::new(timeout, token)?);
+        let remote = Remote::new(sharding, ChannelOptions::new(timeout, token)?.with_token_file(token_file)?);
         remote.optimizer()?;
         Self::new(Arc::new(remote), workers, false)
     }

@@ -2,6 +2,8 @@
 
 use std::error::Error as _;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{env, io};
@@ -11,6 +13,7 @@ use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use recore_common::{Error, Result, error, require};
+use recore_transfer::TokenFile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -30,6 +33,8 @@ const DEFAULT_TIMEOUT: f64 = 30.0;
 pub struct ChannelOptions {
     timeout: Duration,
     authorization: Option<AsciiMetadataValue>,
+    /// If there is one, it takes the place of `authorization`.
+    token_file: Option<Arc<TokenFile>>,
 }
 
 impl ChannelOptions {
@@ -41,10 +46,26 @@ impl ChannelOptions {
             "timeout must be above 0, and at most 1e9 seconds; got {seconds}"
         );
         let token = token.or(env::var("RECSTORE_TOKEN").ok()).filter(|token| !token.is_empty());
-        let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
-        let authorization = authorization.map_err(|_| error!(InvalidArgument, "a token must be one line"))?;
-        Ok(Self { timeout: Duration::from_secs_f64(seconds), authorization })
+        let authorization = token.as_deref().map(bearer).transpose()?;
+        Ok(Self { timeout: Duration::from_secs_f64(seconds), authorization, token_file: None })
     }
+
+    /// It is read for each call, since each shows its token.
+    pub fn with_token_file(self, path: Option<PathBuf>) -> Result<Self> {
+        Ok(Self { token_file: path.map(TokenFile::open).transpose()?.map(Arc::new), ..self })
+    }
+
+    fn authorization(&self) -> Result<Option<AsciiMetadataValue>> {
+        self.token_file
+            .as_ref()
+            .map_or_else(|| Ok(self.authorization.clone()), |file| bearer(&file.token()).map(Some))
+    }
+}
+
+fn bearer(token: &str) -> Result<AsciiMetadataValue> {
+    format!("Bearer {}", token.trim())
+        .parse()
+        .map_err(|_| error!(InvalidArgument, "a token must be one line"))
 }
 
 pub struct Channel {
@@ -99,8 +120,8 @@ impl Channel {
     pub async fn call<R: Message + Default>(&self, method: Method, message: impl Message) -> Result<R> {
         let (mut grpc, mut request) =
             (self.grpc.clone(), tonic::Request::new(Response::Message(message.encode_to_vec())));
-        if let Some(token) = &self.options.authorization {
-            request.metadata_mut().insert("authorization", token.clone());
+        if let Some(token) = self.options.authorization()? {
+            request.metadata_mut().insert("authorization", token);
         }
         let path = format!("/{NAME}/{}", method.name()).parse().expect("it is a path");
         let exchange = async {

@@ -55,7 +55,8 @@ struct Versions {
 impl Reloader {
     pub fn new(sources: Sources) -> Result<Self> {
         let directory = env::current_dir().unwrap_or_default();
-        let loaded: Contents = sources.files().map(|path| (path.into(), read(path))).collect();
+        let loaded: Contents =
+            sources.groups().concat().into_iter().map(|path| (path.into(), read(path))).collect();
         let current = Mutex::new(Arc::new(sources.load(&loaded, &[])?));
         let versions = Versions { last_read: loaded.clone(), loaded, replaced: Vec::new() };
         Ok(Self { sources, directory, current, failure: Mutex::default(), versions: Mutex::new(versions) })
@@ -69,14 +70,14 @@ impl Reloader {
         self.failure.lock().unwrap().clone()
     }
 
-    /// For a client, which takes the files as they are now, unless they are unusable.
+    /// For a client, which takes the usable files as they are now.
     pub fn refresh(&self) -> Arc<Credentials> {
         let mut versions = self.versions.lock().unwrap();
         let now = read_again(&self.directory, &versions.loaded);
-        if now != versions.loaded
-            && let Ok(credentials) = self.sources.load(&now, &[])
-        {
-            (*self.current.lock().unwrap(), versions.loaded) = (Arc::new(credentials), now);
+        let (usable, _) = self.sources.usable(now, &versions.loaded);
+        if usable != versions.loaded {
+            self.install(&usable, &[]);
+            versions.loaded = usable;
         }
         self.current()
     }
@@ -85,44 +86,74 @@ impl Reloader {
     pub fn poll(&self) {
         let Versions { last_read, loaded, replaced } = &mut *self.versions.lock().unwrap();
         let (now, count) = (read_again(&self.directory, loaded), replaced.len());
-        let is_settled = std::mem::replace(last_read, now) == *last_read;
-        let usable = self.sources.load_if_changed(last_read, loaded);
-        let is_new = is_settled && usable == Ok(true);
-        if is_settled {
-            self.report(usable.err());
-        }
-        if is_new {
-            replaced.insert(0, (std::mem::replace(loaded, last_read.clone()), Instant::now()));
-            tracing::warn!("loaded new tokens or certificates");
+        let mut is_new = false;
+        if std::mem::replace(last_read, now.clone()) == now {
+            let (usable, failure) = self.sources.usable(now, loaded);
+            self.report(failure);
+            is_new = usable != *loaded;
+            if is_new {
+                replaced.insert(0, (std::mem::replace(loaded, usable), Instant::now()));
+                tracing::warn!("loaded new tokens or certificates");
+            }
         }
         replaced.retain(|(_, when)| when.elapsed() < self.sources.overlap);
         if is_new || replaced.len() != count {
-            let earlier: Vec<_> = replaced.iter().map(|(contents, _)| contents).collect();
-            let credentials = self.sources.load(loaded, &earlier).expect("each has been loaded before");
-            *self.current.lock().unwrap() = Arc::new(credentials);
+            self.install(loaded, &Vec::from_iter(replaced.iter().map(|(contents, _)| contents)));
         }
+    }
+
+    fn install(&self, contents: &Contents, earlier: &[&Contents]) {
+        let credentials = self.sources.load(contents, earlier).expect("each has been loaded before");
+        *self.current.lock().unwrap() = Arc::new(credentials);
     }
 
     fn report(&self, failure: Option<Error>) {
         let before = std::mem::replace(&mut *self.failure.lock().unwrap(), failure.clone());
         if let Some(cause) = failure.filter(|it| before.as_ref() != Some(it)) {
-            tracing::error!(cause = cause.message, "kept the tokens and certificates that it had");
+            tracing::error!(
+                cause = cause.message,
+                "a file is unusable, so what it held before stays in force"
+            );
         }
     }
 }
 
-impl Sources {
-    fn files(&self) -> impl Iterator<Item = &Path> {
-        let tokens = [&self.token, &self.read_token].into_iter().filter_map(|token| match token {
-            Some(Token::File(path)) => Some(path.as_path()),
-            _ => None,
-        });
-        tokens.chain(self.tls.iter().flat_map(tls::Settings::files))
+/// For a client of another protocol.
+pub struct TokenFile(Reloader);
+
+impl TokenFile {
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let token = Some(Token::File(path));
+        Reloader::new(Sources { token, read_token: None, tls: None, overlap: Duration::ZERO }).map(Self)
     }
 
-    /// Whether they differ. It fails if the new contents are unusable.
-    fn load_if_changed(&self, new: &Contents, old: &Contents) -> Result<bool> {
-        if new == old { Ok(false) } else { self.load(new, &[]).map(|_| true) }
+    /// What the file holds now, or else the last token that it held.
+    pub fn token(&self) -> String {
+        self.0.refresh().tokens[0].0.clone()
+    }
+}
+
+impl Sources {
+    /// The files, in groups that are usable or not as a whole.
+    fn groups(&self) -> Vec<Vec<&Path>> {
+        let tokens = [&self.token, &self.read_token].into_iter().filter_map(|token| match token {
+            Some(Token::File(path)) => Some(vec![path.as_path()]),
+            _ => None,
+        });
+        tokens.chain(self.tls.iter().flat_map(tls::Settings::groups)).collect()
+    }
+
+    /// `new`, with `old` in place of the groups that are unusable, so that they hold back no other. Also says why.
+    fn usable(&self, new: Contents, old: &Contents) -> (Contents, Option<Error>) {
+        let Some(failure) = (new != *old).then(|| self.load(&new, &[]).err()).flatten() else {
+            return (new, None);
+        };
+        let add = |usable: Contents, group: Vec<&Path>| {
+            let mut more = usable.clone();
+            more.extend(group.into_iter().map(|path| (path.into(), new[path].clone())));
+            if self.load(&more, &[]).is_ok() { more } else { usable }
+        };
+        (self.groups().into_iter().fold(old.clone(), add), Some(failure))
     }
 
     fn load(&self, contents: &Contents, earlier: &[&Contents]) -> Result<Credentials> {
@@ -201,6 +232,24 @@ mod tests {
             (0..polls).for_each(|_| reloader.poll());
             assert_eq!(tokens(&reloader), [in_force, "reader"]);
             assert_eq!(reloader.failure().is_some(), has_failed);
+        }
+    }
+
+    #[test]
+    fn an_unusable_file_holds_back_no_other() {
+        let files = [0; 2].map(|_| tempfile::NamedTempFile::new().unwrap());
+        let write =
+            |texts: [&str; 2]| files.iter().zip(texts).for_each(|(it, text)| fs::write(it, text).unwrap());
+        write(["a", "b"]);
+        let [token, read_token] = files.each_ref().map(|it| Some(Token::File(it.path().into())));
+        let reloader =
+            Reloader::new(Sources { token, read_token, tls: None, overlap: Duration::ZERO }).unwrap();
+        for (texts, in_force) in [(["c", ""], ["c", "b"]), (["", "d"], ["c", "d"]), (["d", "c"], ["d", "c"])]
+        {
+            write(texts);
+            (0..2).for_each(|_| reloader.poll());
+            assert_eq!(tokens(&reloader), in_force);
+            assert_eq!(reloader.failure().is_some(), texts != in_force);
         }
     }
 

@@ -192,6 +192,7 @@ impl Handshake {
 
     fn not_recore(&self) -> Error {
         match self.is_for_channel {
+            true if !self.is_client => error!(Unavailable, "the client uses TLS, or another protocol"),
             true => error!(Unavailable, "{} is not a recore server", self.peer),
             false => io_failure(&self.peer, &io::Error::other("it is not a recore endpoint")),
         }

@@ -27,8 +27,10 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn files(&self) -> impl Iterator<Item = &Path> {
-        [&self.certificate, &self.key, &self.ca].into_iter().filter_map(Option::as_deref)
+    /// The files that go together: the certificate with its key, and the authorities.
+    pub fn groups(&self) -> [Vec<&Path>; 2] {
+        let own = [&self.certificate, &self.key].into_iter().filter_map(Option::as_deref);
+        [own.collect(), Vec::from_iter(self.ca.as_deref())]
     }
 }
 

@@ -164,7 +164,7 @@ def open(
         memory, keep, index, max_call: As for `recore.serve`, for this rank's shard.
         threads: For that shard; the rank's share of its host's cores unless given.
         name, transport, wire, rdma: As for `recore.connect`.
-        token: Rank 0's is used. Unless given it is `RECORE_TOKEN`, or beyond loopback a random one.
+        token: Rank 0's is used. Unless given it is the environment's, or beyond loopback a random one.
         tls: For mutual TLS: this rank's "certificate" and "key", the "ca", and perhaps the "name" in them.
     """
     with ExitStack() as cleanup:
@@ -172,7 +172,7 @@ def open(
         hosts = ranks.all_gather(f"open({'a path' if path else None}, mode={mode!r})", Host.local())
         addresses = ranks.run_on_all("open", lambda: host or hosts[ranks.rank].reachable_at(hosts))
         generated = secrets.token_hex(32) if any(addresses) else None
-        token = ranks.all_gather("open", token or os.environ.get("RECORE_TOKEN") or generated)[0]
+        token = ranks.run_on_all("open", lambda: token or _inherited_token() or generated)[0]
 
         shards = directory = None
         if path is not None:
@@ -204,3 +204,9 @@ def open(
         if shards:
             shards.commit()
         return _SharedStore(client, ranks, cleanup.pop_all(), saves=shards is not None)
+
+
+def _inherited_token() -> str | None:
+    """A job's ranks agree on a token once, so its file is not read again."""
+    file = os.environ.get("RECORE_TOKEN_FILE")
+    return os.environ.get("RECORE_TOKEN") or (Path(file).read_text("utf-8-sig") if file else None)

@@ -125,7 +125,7 @@ impl Cluster {
             if !joins || membership.check_writable().is_err() {
                 bail!(
                     Unavailable,
-                    "these servers are no store yet; a client that may write must connect first"
+                    "these servers are no store yet; they become one when a program that may write connects to them"
                 );
             }
             // Clients that race with two orders begin at the same server, so only one gets further.

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use recore_common::{Result, error};
+use recore_common::{Error, Result, Status, error};
 use recore_engine::JsonObject;
 use serde::Serialize;
 
@@ -22,6 +22,8 @@ pub struct ShardHealth {
     pub address: String,
     pub healthy: bool,
     pub problem: Option<String>,
+    #[serde(skip)]
+    pub has_refused: bool,
     /// `None` if it did not answer, or refused the client.
     pub stats: Option<JsonObject>,
 }
@@ -36,18 +38,19 @@ pub fn check(cluster: &Cluster) -> Health {
     });
     let are_new = answers.iter().flatten().all(|(hello, _)| hello.members.is_empty());
     let shard = |(shard, answer): (usize, Result<(HelloReply, JsonObject)>)| {
+        let has_refused = matches!(answer, Err(Error { status: Status::Denied, .. }));
         let (problem, stats) = match answer {
             Ok((hello, stats)) => (problem(&hello, &stats), Some(stats)),
             Err(cause) => (Some(cause.message), None),
         };
         let address = cluster.membership().address(shard).into();
-        ShardHealth { address, healthy: problem.is_none(), problem, stats }
+        ShardHealth { address, healthy: problem.is_none(), problem, has_refused, stats }
     };
     let shards: Vec<_> = answers.into_iter().enumerate().map(shard).collect();
     let are_well = shards.iter().all(|it| it.healthy);
-    let together =
-        (are_well && !are_new).then(|| cluster.establish(false).and_then(|()| cluster.check_no_loss()));
-    let problem = together.and_then(Result::err).map(|cause| cause.message);
+    let together = are_well.then(|| cluster.establish(false).and_then(|()| cluster.check_no_loss()));
+    let is_only_new = |cause: &Error| are_new && cause.status == Status::Unavailable;
+    let problem = together.and_then(Result::err).filter(|it| !is_only_new(it)).map(|cause| cause.message);
     Health { healthy: are_well && problem.is_none(), problem, shards }
 }
 
@@ -56,5 +59,5 @@ fn problem(hello: &HelloReply, stats: &JsonObject) -> Option<String> {
     (hello.damage.clone())
         .or_else(|| hello.has_lost_updates.then(|| lost_updates().message))
         .or_else(|| failing("background_error", "compaction is failing"))
-        .or_else(|| failing("credentials_error", "it still has its old tokens and certificates"))
+        .or_else(|| failing("credentials_error", "it cannot reload its tokens or certificates"))
 }
