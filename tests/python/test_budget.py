@@ -58,6 +58,7 @@ print(mebibytes("VmHWM") - start, mebibytes("VmRSS") - start)
 
 def test_a_thousand_tables_keep_to_the_budget_and_to_few_files(tmp_path, python):
     code = """
+code = mebibytes("RssFile")  # The library's own pages come in as it runs, and are no buffers.
 store = recore.open(path, memory="64MiB")
 tables = [store.create_table(str(number), 128) for number in range(1000)]
 for turn in range(6):
@@ -66,7 +67,7 @@ for turn in range(6):
     if turn % 2:
         store.checkpoint()
 store.flush()
-print(mebibytes("VmHWM") - start, len(os.listdir(path)))
+print(mebibytes("VmHWM") - start - (mebibytes("RssFile") - code), len(os.listdir(path)))
 """
     done = python(PRELUDE + code, STORE=str(tmp_path))
     peak, files = map(int, (done.stdout or done.stderr).split())
