@@ -174,6 +174,9 @@ void recore_text_free(char *text);
 //   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 //   "index"      "memory", or "ssd" if the keys alone would pass the budget
 //   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
+//   "log"        false; if true, every change that has returned outlasts a crash of the process
+//   "sync"       "second": a power loss takes at most a second of the log; or "always", for none of it
+//   "max_log"    the size of the log at which the store saves by itself, in place of one that suits it
 recore_status recore_store_open(const char *options, struct recore_store **store);
 
 // Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
@@ -201,6 +204,19 @@ recore_status recore_store_open(const char *options, struct recore_store **store
 recore_status recore_store_connect(const char *options,
                                    struct recore_store **store);
 
+// Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
+// up to date. It returns once the copy is whole. `options` is a JSON object:
+//   "source"   a directory, or servers' addresses as a list or with commas between them
+//   "tables"   the names of those to follow; all
+//   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
+//   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
+//   "name", "threads"   as for recore_store_open
+//   "transport", "rdma", "timeout", "token", "token_file", "tls"   for servers, as for recore_store_connect
+// Its stats have "follower": {"lag", "snapshots", "changes", "error"}. It has every change that is older than
+// "lag" seconds. recore_store_refresh waits until it has all that the source has.
+recore_status recore_store_follow(const char *options,
+                                  struct recore_store **store);
+
 // Gives a new handle to the store that is open in this process under `name`, whoever opened it.
 // If none has yet been named "default", that one is opened now: in memory, unless RECORE_STORE holds
 // a directory, servers' addresses or a JSON object of options. It stays open until the process exits.
@@ -215,7 +231,7 @@ recore_status recore_store_flush(const struct recore_store *store);
 // the store stays open; a failed flush does not stop it. The handles must still be freed.
 recore_status recore_store_close(const struct recore_store *store);
 
-// As recore_store_close, but the changes since the last checkpoint are lost.
+// As recore_store_close, but the changes since the last checkpoint are lost, unless the store has a log.
 recore_status recore_store_abandon(const struct recore_store *store);
 
 // Does what a normal exit does, for a process that will end by _exit or a signal: it finishes the asynchronous
@@ -228,7 +244,8 @@ void recore_store_free(struct recore_store *store);
 
 // Gives a JSON object, to be freed with recore_text_free: "name", "threads", "kernels", "memory",
 // "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
-// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks".
+// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks",
+// and "log", which is null without one.
 // If it has caches, "caches" lists their stats.
 // On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 recore_status recore_store_stats(const struct recore_store *store, char **json);
@@ -558,6 +575,7 @@ recore_status recore_store_compact(const struct recore_store *store);
 // Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 //   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
 //   "path", "memory", "threads", "keep", "index"   as for recore_store_open
+//   "log", "sync", "max_log"   likewise, but with a path the log is on unless "log" is false
 //   "token"            lets a client read and write; RECORE_TOKEN
 //   "read_token"       lets it only read; RECORE_READ_TOKEN
 //   "token_file", "read_token_file"   files that hold them; RECORE_TOKEN_FILE, RECORE_READ_TOKEN_FILE
@@ -578,7 +596,7 @@ recore_status recore_server_address(const struct recore_server *server, char **a
 // will start again just as it was. If that fails, it can be closed again.
 recore_status recore_server_close(const struct recore_server *server);
 
-// As recore_server_close, but it saves nothing.
+// As recore_server_close, but it saves nothing. Only what its log has is kept.
 recore_status recore_server_abandon(const struct recore_server *server);
 
 // Frees the handle. A server that is still running is closed, and any failure goes to stderr.

@@ -1,15 +1,18 @@
 # The long checks.
 
-.PHONY: soak histories fuzz test-races test-valgrind
+.PHONY: soak kills histories fuzz test-races test-valgrind
 
 MINUTES ?=
 # Each is part of the names of some tests.
-FUZZERS := fuzzed_catalogs mutated_ random_frames a_spoiled_payload bad_requests bad_replies bad_checkpoints
+FUZZERS := fuzzed_catalogs fuzzed_logs mutated_ random_frames a_spoiled_payload bad_requests bad_replies bad_checkpoints
 VALGRIND := valgrind --quiet --error-exitcode=9 --fair-sched=yes '--suppressions=$(CURDIR)/tests/cpp/valgrind.supp'
 VALGRIND_LINK = $(PACKAGE)/librecore.so.0 -pthread '-Wl,-rpath,$(CURDIR)/$(PACKAGE)'
 
 soak: build server-test-tools
 	unshare --map-root-user --mount $(BIN)/python tests/cluster/soak.py $$((60 * $(or $(MINUTES),20)))
+
+kills: build
+	$(BIN)/python tests/cluster/kills.py $(or $(KILLS),500)
 
 histories: export RECORE_HISTORIES = $(or $(SEEDS),0..2000)
 histories: build .venv/.test

@@ -30,7 +30,16 @@ groups:
         expr: recore_background_failing == 1
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.instance }} cannot compact its files. `recore status` says why."}
+        annotations: {summary: "{{ $labels.instance }} cannot save or compact its files. `recore status` says why."}
+      - alert: RecoreLogSyncSlow
+        expr: quantile_over_time(0.5, recore_log_unsynced_seconds[5m]) > 1
+        labels: {severity: warning}
+        annotations: {summary: "The disk of {{ $labels.instance }} cannot keep up with its log, so changes wait."}
+      - alert: RecoreFollowerBehind
+        expr: recore_follower_lag_seconds > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A follower of {{ $labels.instance }} serves old rows. `recore status --json` names it."}
       - alert: RecoreCheckpointOld
         expr: >
           rate(recore_keys_total{operation=~"write|update"}[1h]) > 0

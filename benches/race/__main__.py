@@ -25,6 +25,8 @@ SECTIONS = [
     "ssd",
     "placements",
     "checkpoints",
+    "log",
+    "followers",
     "dtypes",
     "copies",
     "transports",
@@ -50,6 +52,8 @@ def main() -> None:
         copies,
         disk,
         dtypes,
+        followers,
+        log,
         lookups,
         machine,
         placements,
@@ -97,11 +101,12 @@ def main() -> None:
         servers.run(options.rows, options.rounds)
     if "tracing" in options.only:
         tracing.run(options.rows, options.rounds)
-    for section in (disk, ssd, placements, checkpoints):
+    for section in (disk, ssd, placements, checkpoints, log, followers):
         if section.__name__.removeprefix("race.") in options.only:
             options.disk.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=options.disk) as folder:
                 section.run(Path(folder), options.rows, options.rounds)
 
 
-main()
+if __name__ == "__main__":
+    main()

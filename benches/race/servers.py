@@ -40,7 +40,7 @@ def serving() -> Iterator[tuple[str, str, Callable[[], float]]]:
             server.kill()
 
 
-def _driver(rows: int) -> Callable[..., Result]:
+def driver(rows: int) -> Callable[..., Result]:
     package = Path(recore.__file__).parent
     flags = ["-O2", "-pthread", f"-I{ROOT}/include", package / "librecore.so.0", f"-Wl,-rpath,{package}"]
     drive = compiled("cc", "clients.c", *flags).drive
@@ -77,7 +77,7 @@ def _race(entrants: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str
 
 def run(rows: int, rounds: int) -> None:
     rows, seconds, rounds = rows // 10, min(0.5, rows / 2e7), (rounds + 1) // 2
-    drive, calls = _driver(rows), max(20, int(1000 * seconds))
+    drive, calls = driver(rows), max(20, int(1000 * seconds))
     with serving() as (address, recstores, peak), valkey.serving(rows, 4 * WIDTH) as peer:
         stores = {
             "tcp": recore.connect(address, "tcp"),

@@ -49,10 +49,10 @@ class Peer:
 
 
 @contextmanager
-def serving(rows: int, row_bytes: int) -> Iterator[Peer]:
+def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [f"{NAME}-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [f"{NAME}-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             peer = Peer(port, rows, row_bytes)

@@ -10,8 +10,8 @@
 #include <vector>
 
 inline constexpr const char* usage =
-    R"(Scores requests from the tables that the DLRM example trains: from the latest checkpoint in a
-directory, or from the live rows on servers.
+    R"(Scores requests from the tables that the DLRM example trains: from a copy in this process, which
+follows the checkpoints in a directory, or the live rows on servers.
 
 usage: serving --store DIR | --servers LIST [FLAG VALUE]...
   --store DIR     the trainer's --store
@@ -20,6 +20,7 @@ usage: serving --store DIR | --servers LIST [FLAG VALUE]...
   --batch N       samples in a request (64)
   --bag N         ids in each of a sample's 26 features (4)
   --memory SIZE   a budget like 8GiB; other rows are read from disk (none)
+  --dtype TYPE    what the copy holds rows as: f32, f16, bf16 or int8 (as the trainer does)
   --wait N        seconds to wait for the trainer's first checkpoint, or for its tables on servers (600)
   --seconds N     seconds to serve for (until Ctrl-C)
 )";
@@ -35,6 +36,7 @@ struct Flags {
   std::size_t batch = 64;
   std::size_t bag = 4;
   std::string memory;
+  std::string dtype;
   std::size_t wait = 600;
   std::size_t seconds = longest;
   bool help = false;
@@ -75,6 +77,8 @@ inline Flags parse_flags(const std::vector<std::string>& words) {
       flags.bag = number(1, 100);
     } else if (name == "--memory") {
       flags.memory = text();
+    } else if (name == "--dtype") {
+      flags.dtype = text();
     } else if (name == "--wait") {
       flags.wait = number(0, Flags::longest);
     } else if (name == "--seconds") {
@@ -87,7 +91,6 @@ inline Flags parse_flags(const std::vector<std::string>& words) {
   }
   if (flags.store.empty() && flags.servers.empty() && !flags.help)
     throw UsageError("--store needs the trainer's directory, or --servers its servers");
-  if (!flags.servers.empty() && !(flags.store.empty() && flags.memory.empty()))
-    throw UsageError("--store and --memory are for a directory, not for --servers");
+  if (!flags.servers.empty() && !flags.store.empty()) throw UsageError("give --store or --servers, not both");
   return flags;
 }

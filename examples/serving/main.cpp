@@ -1,4 +1,4 @@
-// Scores requests from the store that the DLRM example trains: a directory's checkpoints, or servers' rows.
+// Scores requests from a follower of the store that the DLRM example trains, in a directory or on servers.
 //
 //   c++ -std=c++17 -O3 main.cpp $(pkg-config --cflags --libs recore) -o serving
 #include <signal.h>
@@ -54,31 +54,30 @@ std::string json_string(const std::string& text) {
   return json + '"';
 }
 
-// Gives nothing until the trainer has taken a checkpoint.
-std::optional<recore::Store> open_trained(const Flags& flags) try {
-  // The workers are the parallelism, so a call takes one thread. The store could follow by itself, but
-  // asking it to tells us when it has moved.
-  const std::string memory = flags.memory.empty() ? "null" : json_string(flags.memory);
-  const auto store = recore::Store::open(R"({"read_only": true, "threads": 1, "follow": 0, "memory": )" +
-                                         memory + R"(, "path": )" + json_string(flags.store) + "}");
-  if (store.current_checkpoint() == "null") return std::nullopt;
-  return store;
-} catch (const recore::Error& error) {
-  if (error.status() != RECORE_NOT_FOUND) throw;
-  return std::nullopt;
+std::string json_list(const std::string& with_commas) {
+  std::string list;
+  std::istringstream items(with_commas);
+  for (std::string item; std::getline(items, item, ',');)
+    list += (list.empty() ? "" : ", ") + json_string(item);
+  return '[' + list + ']';
 }
 
-// Gives nothing until the servers are up, and the trainer has made its tables.
-std::optional<recore::Store> connect_trained(const Flags& flags) try {
-  std::string list;
-  std::istringstream addresses(flags.servers);
-  for (std::string address; std::getline(addresses, address, ',');)
-    list += (list.empty() ? "" : ", ") + json_string(address);
-  const auto store = recore::Store::connect(R"({"timeout": 10, "servers": [)" + list + "]}");
-  const Scorer finds_every_table(store);
+// Gives nothing until the trainer has taken a checkpoint, or has made its tables on servers.
+std::optional<recore::Store> follow_trained(const Flags& flags) try {
+  const auto or_null = [](const std::string& text) { return text.empty() ? "null" : json_string(text); };
+  // A directory that has a colon in its name must not pass for an address.
+  const std::string directory = (flags.store.rfind('/', 0) == 0 ? "" : "./") + flags.store;
+  const std::string source =
+      flags.servers.empty() ? json_string(directory) : json_list(flags.servers) + R"(, "timeout": 10)";
+  // The workers are the parallelism, so a call takes one thread.
+  const auto store =
+      recore::Store::follow(R"({"threads": 1, "memory": )" + or_null(flags.memory) + R"(, "dtype": )" +
+                            or_null(flags.dtype) + R"(, "source": )" + source + "}");
+  if (flags.servers.empty() && store.current_checkpoint() == "null") return std::nullopt;
+  if (!flags.servers.empty()) const Scorer finds_every_table(store);
   return store;
 } catch (const recore::Error& error) {
-  // Blank servers are unavailable to a read-only token.
+  // Servers are unavailable until the trainer has made them a store.
   const recore_status status = error.status();
   if (status != RECORE_DISCONNECTED && status != RECORE_UNAVAILABLE && status != RECORE_NOT_FOUND) throw;
   return std::nullopt;
@@ -91,20 +90,27 @@ std::optional<recore::Store> wait_for_trainer(const Flags& flags, const Interrup
   const std::string awaited =
       is_live ? "trainer's store at " + flags.servers : "checkpoint in " + flags.store;
   for (bool is_first = true;; is_first = false) {
-    if (auto store = is_live ? connect_trained(flags) : open_trained(flags)) return store;
+    if (auto store = follow_trained(flags)) return store;
     if (Clock::now() >= deadline) throw std::runtime_error("there is no " + awaited);
     if (is_first) std::printf("Waiting up to %zu s for a %s\n", flags.wait, awaited.c_str());
     if (interrupts.arrived()) return std::nullopt;
   }
 }
 
-std::string checkpoint_name(const recore::Store& store) {
-  const std::string json = store.current_checkpoint(), key = "\"id\":";
-  return "checkpoint " + std::to_string(std::stoul(json.substr(json.find(key) + key.size())));
+// The first number of that name in some JSON.
+double number_in(const std::string& json, const std::string& name) {
+  const std::string key = '"' + name + "\":";
+  return std::stod(json.substr(json.find(key) + key.size()));
 }
 
-void print_probe(const recore::Store& store, Scorer& scorer, const Flags& flags) {
-  const std::string rows = flags.servers.empty() ? checkpoint_name(store) : "live rows";
+// What it serves: the follower moves on by itself.
+std::string version(const recore::Store& store) {
+  const std::string json = store.current_checkpoint();
+  return json == "null" ? "live rows"
+                        : "checkpoint " + std::to_string(static_cast<long>(number_in(json, "id")));
+}
+
+void print_probe(const std::string& rows, Scorer& scorer, const Flags& flags) {
   std::printf("Serving %s: the probe scores %.7g\n", rows.c_str(), scorer.score(probe_request(flags.bag))[0]);
 }
 
@@ -117,35 +123,40 @@ void print_rates(const char* title, const Latencies& latencies, std::chrono::dur
               latencies.percentile(50).count(), latencies.percentile(99).count());
 }
 
-// A checkpoint that cannot be read is reported once, and the last good one stays in service.
-bool refresh(const recore::Store& store, std::string& last_error) try {
-  const bool moved = store.refresh();
-  last_error.clear();
-  return moved;
-} catch (const recore::Error& error) {
-  if (last_error != error.what())
-    std::fprintf(stderr, "serving: staying at this checkpoint: %s\n", error.what());
-  last_error = error.what();
-  return false;
+std::string failure(const recore::Store& store) {
+  const std::string json = store.stats(), key = R"("error":")";
+  const std::size_t start = json.find(key);
+  if (start == std::string::npos) return "it is catching up";
+  return json.substr(start + key.size(), json.find(R"(","lag")", start) - start - key.size());
+}
+
+// A source that cannot be read is reported once, and the rows that the follower has stay in service.
+void report_lag(const recore::Store& store, bool& is_behind) {
+  const double lag = number_in(store.stats(), "lag");
+  if (lag > 2 && !is_behind)
+    std::fprintf(stderr, "serving: %.0f s behind: %s\n", lag, failure(store).c_str());
+  is_behind = lag > 2;
 }
 
 void serve(const recore::Store& store, const Flags& flags, const Interrupts& interrupts) {
   const bool is_live = !flags.servers.empty();
   Scorer scorer(store);
-  print_probe(store, scorer, flags);
+  std::string served = version(store);
+  print_probe(served, scorer, flags);
 
   const auto start = Clock::now();
   Workers workers;
   for (std::size_t thread = 0; thread < flags.threads; ++thread) workers.add_thread(scorer, flags);
 
   Latencies all;
-  std::string last_error;
+  bool is_behind = false;
   for (auto reported = start; !interrupts.arrived() && Clock::now() - start < seconds(flags.seconds);) {
-    if (!is_live && refresh(store, last_error)) print_probe(store, scorer, flags);
+    if (const std::string rows = version(store); rows != served) print_probe(served = rows, scorer, flags);
     if (const auto now = Clock::now(); now - reported >= seconds(1)) {
       const Latencies recent = workers.take_latencies();
       print_rates("  ", recent, now - reported, flags);
-      if (is_live) print_probe(store, scorer, flags);
+      if (is_live) print_probe(served, scorer, flags);
+      report_lag(store, is_behind);
       all.add(recent);
       reported = now;
     }

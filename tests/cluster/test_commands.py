@@ -35,11 +35,11 @@ def test_status_shows_each_shard(serve):
     assert stats[0]["disk_free_bytes"] == pytest.approx(shutil.disk_usage(cluster.paths[0]).free, rel=0.2)
     row = command("status", *cluster.addresses).stdout.splitlines()[2]
     assert row.split()[:4] == ["1", cluster.addresses[1], "ok", str(stats[1]["rows"])]
-    assert "64.00 MiB" in row and row.endswith("with unsaved changes")
+    assert "64.00 MiB" in row and row.endswith("with logged changes")
 
 
 def test_status_names_every_shard_that_is_unwell(serve):
-    cluster = serve(4, saves=True)
+    cluster = serve(4, "--no-log", saves=True)
     count(counter(cluster.connect()))
     cluster[0].crash()
     cluster[1].kill()
@@ -101,7 +101,7 @@ def test_checkpoints_are_taken_during_training_and_rolled_back_to(serve):
 
 
 def test_a_rollback_brings_back_a_store_that_lost_updates(serve):
-    cluster = serve(2, saves=True)
+    cluster = serve(2, "--no-log", saves=True)
     count(table := counter(cluster.connect()))
     reply("checkpoint", *cluster.addresses)
     count(table)

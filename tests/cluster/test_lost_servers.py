@@ -233,7 +233,7 @@ def test_a_rate_that_was_set_outlives_its_client(serve):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_lost_updates_are_reported_to_old_and_new_clients_until_a_rollback(serve, transport, victim):
-    cluster = serve(3, saves=True)
+    cluster = serve(3, "--no-log", saves=True)
     store, other = (cluster.connect(transport=transport) for _ in range(2))
     count(table := counter(store))
     saved, others = store.checkpoint(), other.table("t")
@@ -270,7 +270,7 @@ def test_a_crash_with_nothing_unsaved_loses_nothing(serve):
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
 def test_recover_goes_back_to_the_last_save_once(serve, has_checkpoint):
-    cluster = serve(3, saves=True)
+    cluster = serve(3, "--no-log", saves=True)
     count(table := counter(cluster.connect()))
     if has_checkpoint:
         table.store.checkpoint()
@@ -304,7 +304,7 @@ def test_a_rollback_undoes_an_unfinished_call(serve):
 
 @pytest.mark.parametrize("unsaved_calls, cause", [(0, "no longer knows"), (1, "has restarted")])
 def test_a_crash_turns_an_unfinished_call_into_lost_updates(serve, unsaved_calls, cause):
-    cluster = serve(2, saves=True)
+    cluster = serve(2, "--no-log", saves=True)
     table, patient = hasty_counter(cluster), cluster.connect()
     saved = patient.checkpoint()
     for _ in range(unsaved_calls):

@@ -54,7 +54,9 @@ def test_a_client_whose_changes_were_undone_is_told_once(serve, call):
 
 @pytest.mark.parametrize("has_seen_the_loss", [True, False])
 def test_clients_go_on_after_anothers_recovery(serve, transport, has_seen_the_loss):
-    cluster = serve(2, saves=True, environment={"RECORE_TOKEN": "write", "RECORE_READ_TOKEN": "read"})
+    cluster = serve(
+        2, "--no-log", saves=True, environment={"RECORE_TOKEN": "write", "RECORE_READ_TOKEN": "read"}
+    )
     connect = partial(cluster.connect, transport=transport, token="write")
     table = ahead_of_a_checkpoint(cluster, transport=transport, token="write")
     reader, idle = connect(token="read").table("t"), connect().table("t")

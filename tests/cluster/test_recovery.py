@@ -44,7 +44,7 @@ def edit_catalog(server, edit):
 
 def with_checkpoints(serve, number, shards=2, *options):
     """Checkpoint N has the count N."""
-    cluster = serve(shards, *options, saves=True)
+    cluster = serve(shards, "--no-log", *options, saves=True)
     table = counter(cluster.connect())
     for _ in range(number):
         count(table)

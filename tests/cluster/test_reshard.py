@@ -94,7 +94,7 @@ def test_max_rows_holds_after_a_move(serve, tmp_path):
 
 @pytest.mark.parametrize(("end", "wanted"), [("stop", 2), ("kill", 1)])
 def test_the_default_is_what_the_servers_saved_or_else_the_head(serve, tmp_path, end, wanted):
-    cluster = serve(2, saves=True)
+    cluster = serve(2, "--no-log", saves=True)
     count(table := counter(cluster.connect()))
     table.store.checkpoint()
     count(table)
@@ -199,7 +199,7 @@ def test_an_embedded_store_is_served_as_it_is_and_opens_again(serve, tmp_path):
 
 
 def test_a_lone_servers_crash_is_mended_by_opening_its_directory(serve):
-    cluster = serve(1, saves=True)
+    cluster = serve(1, "--no-log", saves=True)
     count(table := counter(cluster.connect()))
     table.store.checkpoint()
     count(table)

@@ -37,10 +37,10 @@ def step_and_save(store, before_saving):
     return store.checkpoint(metadata=steps).metadata
 
 
-@pytest.mark.parametrize("how", ["crash", "restart"])
+@pytest.mark.parametrize(("how", "options"), [("crash", ["--no-log"]), ("crash", []), ("restart", [])])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_server_ends_at_each_message_of_a_checkpoint(serve, proxied, victim, how):
-    cluster, trap, outcomes = serve(2, saves=True), Trap(), set()
+def test_a_server_ends_at_each_message_of_a_checkpoint(serve, proxied, victim, how, options):
+    cluster, trap, outcomes = serve(2, *options, saves=True), Trap(), set()
     addresses, head = proxied(cluster, trap), step_and_save(cluster.connect(), int)
     for number in itertools.count():
         with cluster.connect(addresses, transport="tcp") as store:
@@ -48,14 +48,14 @@ def test_a_server_ends_at_each_message_of_a_checkpoint(serve, proxied, victim, h
             try:
                 step_and_save(store, partial(trap.set, at_message(number), getattr(cluster[victim], how)))
             except (recore.LostUpdatesError, recore.UnavailableError):
-                assert how == "crash"
+                assert options
                 allowed.add(head)
             if not trap.disarm():
                 break
         old, head = head, recovered(cluster)
         assert head in allowed
         outcomes.add(head - old)
-    assert outcomes == ({0, 1} if how == "crash" else {1})
+    assert outcomes == ({0, 1} if options else {1})
 
 
 def test_the_client_is_killed_at_each_request_of_a_checkpoint(serve, proxied, spawn):

@@ -102,7 +102,7 @@ def test_it_outlasts_a_damaged_checkpoint_but_not_a_dropped_table(serve, tmp_pat
         catalog = tmp_path / "catalog"
         catalog.rename(tmp_path / "saved")
         catalog.write_text("damaged")
-        next_line(server, "serving: staying at this checkpoint: .*catalog")
+        next_line(server, r"serving: \d+ s behind: .*catalog")
         (tmp_path / "saved").rename(catalog)
         fill(store, 2)
         check_it_serves(server, store)
@@ -132,7 +132,8 @@ def test_it_stops_by_itself_and_takes_a_budget(program, tmp_path):
     with recore.open(tmp_path) as store:
         fill(store, 1)
     assert re.search(
-        "Overall: " + RATES, output(program, "--store", tmp_path, "--memory=64MiB", "--seconds=1")
+        "Overall: " + RATES,
+        output(program, "--store", tmp_path, "--memory=64MiB", "--dtype=f16", "--seconds=1"),
     )
 
 
@@ -158,9 +159,10 @@ def test_it_lists_its_flags(program):
         ("--store other --batch 8193", 2, 'not "8193"'),
         ("--store other --bag=2x", 2, 'not "2x"'),
         ("--store other --wait -1", 2, 'not "-1"'),
-        ("--store other --servers :1", 2, "not for --servers"),
+        ("--store other --servers :1", 2, "not both"),
         ("--servers nowhere", 1, "HOST:PORT"),
         ("--store other --memory lots", 1, "lots"),
+        ("--store other --dtype f8", 1, "f8"),
         ("--store other", 1, 'no table named "C1"'),
         ("--store other/catalog", 1, "Not a directory"),
         ("--store nowhere --wait 0", 1, "there is no checkpoint in nowhere"),

@@ -63,9 +63,12 @@ def test_it_takes_the_flags_of_recstores_server(start, config, tmp_path):
 
 
 @pytest.mark.parametrize("is_asked_first", [True, False])
-def test_a_server_that_was_killed_starts_with_what_it_had_saved(start, config, is_asked_first):
+@pytest.mark.parametrize("options", [[], ["--no-log"]])
+def test_a_server_that_was_killed_starts_with_what_it_had_saved_or_logged(
+    start, config, is_asked_first, options
+):
     def run():
-        server = start("--config_path", config(2), count=2)
+        server = start("--config_path", config(2), *options, count=2)
         return server, [Grpc(address) for address in server.addresses]
 
     server, shards = run()
@@ -83,7 +86,8 @@ def test_a_server_that_was_killed_starts_with_what_it_had_saved(start, config, i
         server.process.wait()
     server, shards = run()
     assert [shard.get([1]) for shard in shards] == [[[1]]] * 2
-    assert "shard 1 was killed" in server.stop() or is_asked_first
+    assert options or [shard.get([1999]) for shard in shards] == [[[1] * 64]] * 2
+    assert ("shard 1 was killed" in server.stop()) == bool(options) or is_asked_first
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,7 @@ def test_a_key_that_changes_its_width_is_never_missing(serve, connect):
 
 
 def test_recores_own_clients_see_the_rows_and_checkpoint_them(serve, connect, refusal, tmp_path):
-    server = serve("--path", tmp_path)
+    server = serve("--path", tmp_path, "--no-log")
     client = connect(server.address)
     client.put([(1, [1, 2])])
     with recore.connect(server.own) as store:
@@ -200,6 +200,20 @@ def test_recores_own_clients_see_the_rows_and_checkpoint_them(serve, connect, re
     assert "--recover" in refusal(*options)
     assert "optimizer" in refusal(*options, "--recover", "--optimizer", '{"kind": "adam"}')
     assert connect(serve("--path", tmp_path, "--recover").address).get([1]) == [[1, 2]]
+
+
+def test_a_kill_loses_nothing_that_was_acknowledged(serve, connect, tmp_path):
+    client = connect((server := serve("--path", tmp_path)).address)
+    client.put([(1, [1, 2]), (2, [3, 4])])
+    client.put([(2, [5, 6, 7])])
+    client.init("t")
+    client.update("t", [(1, [100, 200])])
+    wanted = client.get([1, 2])
+    server.process.kill()
+    server.process.wait()
+    client = connect(serve("--path", tmp_path).address)
+    assert client.get([1, 2]) == wanted != [[1, 2], [5, 6, 7]]
+    client.update("t", [(1, [100, 200])])
 
 
 def test_the_scheme_of_a_token_may_have_any_case(serve):

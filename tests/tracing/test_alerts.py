@@ -19,6 +19,8 @@ HEALTHY = {
     "recore_background_failing": "0x120",
     'recore_keys_total{operation="update"}': "0+100x120",
     "recore_checkpoint_age_seconds": "600x120",
+    "recore_log_unsynced_seconds": "0.2x118 3 0.2",
+    "recore_follower_lag_seconds": "0.1x117 40 100 0.1",
     "recore_credentials_failing": "0x120",
     "recore_refused_logins_total": "0x115 2x4",
 }
@@ -33,6 +35,8 @@ CASES = [
     ("RecoreRequestsFailing", {'recore_errors_total{status="damaged"}': "_x119 1 1"}),
     ("RecoreDiskFilling", {"recore_disk_free_bytes": "1000000-5000x120"}),
     ("RecoreCompactionFailing", {"recore_background_failing": "0x100 1x19"}),
+    ("RecoreLogSyncSlow", {"recore_log_unsynced_seconds": "0.2x100 2x19"}),
+    ("RecoreFollowerBehind", {"recore_follower_lag_seconds": "0.1x100 60+60x19"}),
     ("RecoreCheckpointOld", {"recore_checkpoint_age_seconds": "3000+60x120"}),
     ("RecoreCheckpointOld", {"recore_checkpoint_age_seconds": None}),
     ("RecoreCredentialsUnusable", {"recore_credentials_failing": "0x100 1x19"}),

@@ -131,10 +131,11 @@ def test_a_profile_is_a_flame_graph_and_fails_no_call(used, transport):
     assert status == 200 and any("recore_engine::ops::read" in title for title in titles)
 
 
-def test_a_server_that_lost_updates_is_unhealthy(used, serve, tmp_path):
-    used.table.write([1], np.ones((1, 64)))
-    used.process.kill()
-    used.process.wait()
+def test_a_server_that_lost_updates_is_unhealthy(serve, tmp_path):
+    with recore.serve(path=tmp_path, log=False) as unlogged, recore.connect(unlogged.address) as store:
+        store.create_table("t", 1)
+        unlogged.close(save=False)
+        store.close(save=False)
     status, why = (server := serve("--path", tmp_path)).get("/health")
     assert status == 503 and "lost" in why and server.get("/live") == (200, "ok\n")
 

@@ -246,6 +246,10 @@ class Store {
         detail::get<recore_store*>(recore_store_connect, detail::c_text(options, "options").c_str()));
   }
 
+  static Store follow(std::string_view options) {
+    return Store(detail::get<recore_store*>(recore_store_follow, detail::c_text(options, "options").c_str()));
+  }
+
   static Store find(std::string_view name = "default") {
     return Store(detail::get<recore_store*>(recore_store_find, detail::c_text(name, "name").c_str()));
   }

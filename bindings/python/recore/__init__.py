@@ -10,7 +10,7 @@
 from . import _native
 from ._call import Call
 from ._checkpoint import Checkpoint
-from ._cluster import Ranks, Server, connect, reshard, serve
+from ._cluster import Ranks, Server, connect, follow, reshard, serve
 from ._errors import (
     AlreadyExistsError,
     ClosedError,
@@ -105,6 +105,7 @@ __all__ = [
     "Zeros",
     "connect",
     "find",
+    "follow",
     "open",
     "reshard",
     "serve",

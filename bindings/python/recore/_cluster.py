@@ -1,4 +1,4 @@
-"""Stores on servers."""
+"""Stores on servers, and followers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import _exit, _native
 from ._checkpoint import Checkpoint, Which, which
 from ._errors import InvalidArgumentError
 from ._settings import to_json, with_tokens
-from ._store import Store
+from ._store import Store, log_options
 
 Path = str | os.PathLike[str]
 Transport = Literal["auto", "shm", "rdma", "tcp"]
@@ -91,6 +91,57 @@ def connect(
     return Store(_native.Store.connect(with_tokens(options, token=token)))
 
 
+def follow(
+    source: Path | Iterable[str],
+    tables: Iterable[str] | None = None,
+    memory: int | str | None = None,
+    *,
+    dtype: Literal["f32", "f16", "bf16", "int8"] | None = None,
+    spill: Path | None = None,
+    threads: int | None = None,
+    name: str | None = None,
+    transport: Transport = "auto",
+    timeout: float = 30.0,
+    token: str | None = None,
+    token_file: Path | None = None,
+    tls: Mapping[str, Path] | None = None,
+    rdma: Mapping[str, Any] | None = None,
+) -> Store:
+    """A read-only copy of a store, in this process, which a thread keeps up to date. It has no optimizer state.
+
+    It returns once the copy is whole. `Store.lag` says how far behind it is.
+
+    Args:
+        source: A directory, or each shard's "HOST:PORT", as a list or with commas.
+        tables: The names of those to follow; all unless given.
+        memory: A budget. Rows beyond it go to a temporary directory, within `spill` if that is given.
+        dtype: What rows are held as; as at the source unless given.
+        threads, name: As for `open`.
+        transport, timeout, token, token_file, tls, rdma: For servers, as for `connect`.
+    """
+    if isinstance(source, str | bytes):
+        place: str | list[str] = arguments.path(source)
+    elif isinstance(source, os.PathLike):
+        place = os.path.abspath(arguments.path(source))
+    else:
+        place = [arguments.address(server) for server in _list("source", source)]
+    if isinstance(tables, str) or not isinstance(tables, Iterable | None):
+        raise InvalidArgumentError(f"tables must be a list of names; got {tables!r}")
+    given, defaults = _endpoint(transport, timeout, tls, rdma), _endpoint("auto", 30.0, None, None)
+    options = {
+        "source": place,
+        "tables": None if tables is None else [arguments.name(table) for table in tables],
+        "memory": memory,
+        "dtype": None if dtype is None else arguments.choice("dtype", dtype, "f32", "f16", "bf16", "int8"),
+        "spill": _file(spill),
+        "threads": threads,
+        "name": None if name is None else arguments.name(name),
+        "token_file": _file(token_file),
+        **{option: value for option, value in given.items() if value != defaults[option]},
+    }
+    return Store(_native.Store.follow(with_tokens(options, token=token)))
+
+
 class Server:
     """One shard, served by threads of this process. Get one from `recore.serve`.
 
@@ -118,7 +169,7 @@ class Server:
         self.close()
 
     def close(self, *, save: bool = True) -> None:
-        """Finishes the changes under way and stops. With a path and `save`, it will start again as it was."""
+        """Finishes the changes under way and stops. With `save` or a log, it will start again as it was."""
         self._native.close(bool(save))
 
 
@@ -130,6 +181,9 @@ def serve(
     threads: int | None = None,
     keep: int | None = None,
     index: Literal["memory", "ssd"] = "memory",
+    log: bool | None = None,
+    sync: Literal["second", "always"] | None = None,
+    max_log: int | str | None = None,
     transport: Transport = "auto",
     timeout: float = 30.0,
     token: str | None = None,
@@ -148,6 +202,7 @@ def serve(
     Args:
         listen: "HOST:PORT", or ":PORT" for loopback. Port 0 takes any that is free.
         path, memory, threads, keep, index: As for `open`, for this shard.
+        log, sync, max_log: Likewise, but with a path the log is on unless `log` is false.
         timeout: The seconds that a client may stall within a call.
         token: Lets a client read and write; `RECORE_TOKEN` unless given.
         read_token: Lets it only read; `RECORE_READ_TOKEN` unless given.
@@ -164,6 +219,7 @@ def serve(
         "threads": threads,
         "keep": keep,
         "index": index,
+        **log_options(log, sync, max_log),
         "token_file": _file(token_file),
         "read_token_file": _file(read_token_file),
         "overlap": arguments.number("overlap", overlap),

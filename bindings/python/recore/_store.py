@@ -37,7 +37,7 @@ _SCAN_ROWS = 32 << 10
 
 
 class Store:
-    """Named tables. Get one from `recore.open` or `recore.connect`.
+    """Named tables. Get one from `recore.open`, `recore.connect` or `recore.follow`.
 
     Leaving a `with` block closes it: with a checkpoint, unless an exception other than `sys.exit(0)` is
     leaving too. One that is never closed is saved once nothing refers to it, or else at exit, unless an
@@ -136,12 +136,18 @@ class Store:
         """
         self._native.flush()
 
+    @property
+    def lag(self) -> float | None:
+        """A follower has every change that is older than this many seconds. It is None for any other store."""
+        lag: float | None = self.stats().get("follower", {}).get("lag")
+        return lag
+
     def stats(self) -> dict[str, Any]:
         """`name`, `threads`, `kernels`, `memory` (the budget), `rows`, `bytes`, `background_error`, `tables`.
 
         With a path, also `path`, `read_only`, `checkpoint` (the id that it was last equal to), `changed`,
-        `disk_bytes`, `written_bytes`, `hits`, `misses` and `fallbacks`. On servers, the
-        counts are totals, and `shards` has each one's own, with its `address` and `transport`.
+        `disk_bytes`, `written_bytes`, `hits`, `misses`, `fallbacks` and `log`. A follower has `follower`.
+        On servers, the counts are totals, and `shards` has each one's own, with its `address` and `transport`.
         If it has caches on a GPU, `caches` lists their stats.
         """
         return dict(json.loads(self._native.stats()))
@@ -187,7 +193,10 @@ class Store:
         self._native.rollback(which(checkpoint))
 
     def refresh(self) -> bool:
-        """Moves a read-only store to the writer's last checkpoint, and says whether that was a new one."""
+        """Moves a read-only store to the writer's last checkpoint, and says whether that was a new one.
+
+        A follower waits until it has all that its source has, and says whether it has changed since the last call.
+        """
         return self._native.refresh()
 
     def drop_checkpoint(self, checkpoint: Which) -> None:
@@ -511,10 +520,15 @@ class Table(TableSettings):
 
 def _abandon(store: Store) -> None:
     with suppress(Error):  # It may be closed already.
-        if store.path and not store.servers and store.stats()["changed"]:
+        if store.path and not store.servers and (stats := store.stats())["changed"] and not stats["log"]:
             lost = f"the changes to {store.path} since its last checkpoint"
             print(f"recore: after an exception, {lost} were not saved", file=sys.stderr)
     store.close(save=False)
+
+
+def log_options(log: bool | None, sync: str | None, max_log: int | str | None) -> dict[str, Any]:
+    sync = None if sync is None else arguments.choice("sync", sync, "second", "always")
+    return {"log": None if log is None else bool(log), "sync": sync, "max_log": max_log}
 
 
 def open(
@@ -529,6 +543,9 @@ def open(
     keep: int | None = None,
     index: Literal["memory", "ssd"] = "memory",
     follow: float | None = None,
+    log: bool | None = None,
+    sync: Literal["second", "always"] | None = None,
+    max_log: int | str | None = None,
 ) -> Store:
     """Opens a store. It lives until it is closed, or nothing refers to it or its tables.
 
@@ -544,6 +561,9 @@ def open(
         keep: How many of the newest checkpoints stay, besides named ones: 2 at first, and remembered.
         index: Where the index of cold rows is kept: "ssd" if the keys alone would pass the budget.
         follow: Seconds between a reader's checks for a new checkpoint: 1 unless given, and 0 for none.
+        log: Makes every change that has returned outlast a crash of the process. The next two turn it on.
+        sync: With "second", the default, a power loss takes at most a second of changes; with "always", none.
+        max_log: The size of the log at which the store saves by itself, in place of one that suits it.
     """
     options = {
         "path": None if path is None else arguments.path(path),
@@ -556,6 +576,7 @@ def open(
         "keep": None if keep is None else arguments.integer("keep", keep, 1, 2**32 - 1),
         "index": arguments.choice("index", index, "memory", "ssd"),
         "follow": None if follow is None else arguments.number("follow", follow),
+        **log_options(log, sync, max_log),
     }
     try:
         store = Store(_native.Store.open(to_json("options", options)))

@@ -42,6 +42,11 @@ impl Store {
     }
 
     #[staticmethod]
+    fn follow(py: Python, options: CString) -> PyResult<Self> {
+        call!(py, fetch recore_store_follow(options.as_ptr())).map(Self)
+    }
+
+    #[staticmethod]
     fn find(py: Python, name: CString) -> PyResult<Self> {
         call!(py, fetch recore_store_find(name.as_ptr())).map(Self)
     }

@@ -59,9 +59,12 @@ impl Cache {
             is_alone || !options.exclusive,
             "one of several ranks cannot be exclusive, nor a client that scales gradients; leave that option out"
         );
+        let stats = backend.stats()?.into();
+        // A log promises that a step which has returned outlasts a crash.
         let may_write_back = backend.check_writable().is_ok()
             && (options.exclusive || backend.shards().is_none())
-            && !may_refuse_rows(&backend.stats()?.into());
+            && !may_refuse_rows(&stats)
+            && stats["log"].is_null();
         let (context, policy) =
             (Context::new(backend, tables, options)?, Policy { may_write_back, has_trained: false });
         let layout = Arc::new(Layout::new(&context, policy));

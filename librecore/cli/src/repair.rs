@@ -67,6 +67,10 @@ impl Repair {
             );
         }
         lines.extend(found.tables.iter().flat_map(describe_table));
+        lines.extend(found.log.iter().filter(|log| log.is_cut).map(|log| {
+            let (kept, lost) = (count(log.kept_calls, "call"), count(log.lost_calls, "later call"));
+            format!("The log is damaged. It keeps {kept}, and loses the damaged part and {lost}.")
+        }));
         if lines.is_empty() {
             lines.push("No row was damaged.".into());
         }
@@ -76,7 +80,10 @@ impl Repair {
             _ if found.catalog_is_lost => "; if the store had been rolled back, do that again",
             _ => "",
         };
-        let opens = found.head.map(|id| format!(" It opens at checkpoint {id}{caveat}."));
+        let opens = match found.log.as_ref().filter(|log| !log.is_cut || log.kept_calls > 0) {
+            Some(_) => Some(" It opens at its last save, and replays its log.".into()),
+            None => found.head.map(|id| format!(" It opens at checkpoint {id}{caveat}.")),
+        };
         lines.push(format!("Made {}.{}", self.to.display(), opens.unwrap_or_default()));
         lines.push(format!("{} lists every key.", self.to.join(REPORT).display()));
         lines

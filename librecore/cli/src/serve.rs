@@ -24,7 +24,7 @@ pub struct Serve {
     /// HOST:PORT, or :PORT for loopback. Port 0 takes any that is free [default: :7411]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
-    /// The directory of its checkpoints and cold rows. Without one, its rows are in memory only
+    /// The directory of its checkpoints, log and cold rows. Without one, its rows are in memory only
     #[arg(long, value_name = "DIR")]
     path: Option<String>,
     /// The memory budget for rows and index, such as 8GiB
@@ -39,6 +39,15 @@ pub struct Serve {
     /// Where the index of rows beyond the budget is kept
     #[arg(long, value_parser = ["memory", "ssd"], requires = "path")]
     index: Option<String>,
+    /// When the log reaches the disk: within a second, or before each change is acknowledged [default: second]
+    #[arg(long, value_parser = ["second", "always"])]
+    sync: Option<String>,
+    /// The size of the log at which the shard saves by itself [default: one that keeps a replay short]
+    #[arg(long, value_name = "SIZE")]
+    max_log: Option<String>,
+    /// Keep no log, so that a kill loses the changes since the last save
+    #[arg(long, conflicts_with_all = ["sync", "max_log"])]
+    no_log: bool,
     /// The only transport to accept
     #[arg(long, value_parser = ["auto", "shm", "rdma", "tcp"])]
     transport: Option<String>,
@@ -99,7 +108,7 @@ pub struct Serve {
     #[arg(long, value_name = "JSON")]
     #[arg(value_parser = |json: &str| serde_json::from_str::<Optimizer>(json))]
     optimizer: Option<Optimizer>,
-    /// With --recstore: if the server was killed, go on from what it last saved
+    /// With --recstore: if the server was killed without a log, go on from what it last saved
     #[arg(long)]
     recover: bool,
 }
@@ -244,6 +253,9 @@ impl Serve {
             "threads": self.threads,
             "keep": self.keep,
             "index": self.index,
+            "log": self.no_log.then_some(false),
+            "sync": self.sync,
+            "max_log": self.max_log,
             "transport": self.transport,
             "rdma": self.rdma,
             "token_file": serde_json::to_value(&self.token_file)?,

@@ -42,7 +42,9 @@ fn print(health: &Health) -> Result<()> {
         "BUDGET",
         "DISK",
         "FREE",
+        "LOG",
         "CONNECTIONS",
+        "FOLLOWERS",
         "CHECKPOINT",
     ];
     columns(titles, health.shards.iter().enumerate().map(row))?;
@@ -52,7 +54,7 @@ fn print(health: &Health) -> Result<()> {
     health.problem.iter().try_for_each(say)
 }
 
-fn row((shard, it): (usize, &ShardHealth)) -> [String; 10] {
+fn row((shard, it): (usize, &ShardHealth)) -> [String; 12] {
     let stats = Value::from(it.stats.clone());
     let cell = |field: &str, show: fn(u64) -> String| stats[field].as_u64().map_or("-".into(), show);
     let (number, size) = (|it: u64| it.to_string(), |it| HumanBytes(it).to_string());
@@ -64,7 +66,11 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 10] {
         (false, None) => "unreachable",
     };
     let time = stats["checkpoint_time"].as_f64().map(|time| format!(" at {}", date(time)));
-    let changed = if stats["changed"] == true { ", with unsaved changes" } else { "" };
+    let changed = match (stats["changed"] == true, stats["log"].is_null()) {
+        (false, _) => "",
+        (true, true) => ", with unsaved changes",
+        (true, false) => ", with logged changes",
+    };
     [
         shard.to_string(),
         it.address.clone(),
@@ -74,7 +80,18 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 10] {
         cell("memory", size),
         cell("disk_bytes", size),
         cell("disk_free_bytes", size),
+        stats["log"]["bytes"].as_u64().map_or("-".into(), size),
         cell("connections", number),
+        stats["followers"].as_array().map_or("-".into(), |it| describe_followers(it)),
         format!("{}{}{changed}", cell("checkpoint", number), time.unwrap_or_default()),
     ]
+}
+
+fn describe_followers(followers: &[Value]) -> String {
+    let lags: Option<Vec<f64>> = followers.iter().map(|it| it["lag"].as_f64()).collect();
+    match lags.map(|lags| lags.into_iter().reduce(f64::max)) {
+        Some(None) => "0".into(),
+        Some(Some(lag)) => format!("{} (lag {lag:.1} s)", followers.len()),
+        None => format!("{} (loading)", followers.len()),
+    }
 }

@@ -34,9 +34,14 @@ impl ReadArgs {
         CheckpointReader::list(LocalDisk::new(&self.path))
     }
 
-    /// As `reader`, for work that would silently miss other shards' rows.
+    /// As `reader`, for work that would silently miss other shards' rows, or those in a stopped writer's log.
     pub fn unsharded_reader(&self) -> Result<CheckpointReader> {
         self.catalog()?.check_unsharded(self.path.display())?;
+        require!(
+            self.checkpoint.is_some() || !CheckpointReader::has_logged_changes(LocalDisk::new(&self.path)),
+            "{} has changes that are only in its log; `recore compact` saves them, or --checkpoint leaves them out",
+            self.path.display()
+        );
         self.reader()
     }
 

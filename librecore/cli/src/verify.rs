@@ -27,12 +27,22 @@ struct Checked {
 impl Verify {
     pub fn run(self) -> Result<()> {
         let mut checked = Checked::default();
+        if self.store.checkpoint.is_none() && self.store.catalog()?.log.is_some() {
+            match CheckpointReader::verify_log(LocalDisk::new(&self.store.path)) {
+                Ok(true) => say("No damage in the log.")?,
+                Ok(false) => say("The log was not checked, since its writer is running.")?,
+                Err(fault) => checked.report(fault)?,
+            }
+        }
         // Again only if a writer has replaced all that were listed: checking none proves nothing.
         while checked.checkpoints == 0 {
             let catalog = self.store.catalog()?;
             let listed = match &self.store.checkpoint {
                 Some(which) => vec![catalog.find(which)?],
-                None if catalog.all().next().is_none() => return say("The store has no checkpoint yet."),
+                None if catalog.all().next().is_none() && checked.faults.is_empty() => {
+                    return say("The store has no checkpoint yet.");
+                }
+                None if catalog.all().next().is_none() => break,
                 None => catalog.all().collect(),
             };
             listed.into_iter().try_for_each(|checkpoint| self.check(checkpoint, &mut checked))?;

@@ -14,7 +14,7 @@ mod reshard;
 mod server;
 mod wire;
 
-pub use client::{Client, Health, ShardHealth};
+pub use client::{Client, Health, ServerSource, ShardHealth};
 pub use repair::{Findings, RepairOptions, repair};
 pub use reshard::{has_unsaved_changes, reshard};
 pub use server::{Charge, ConnectionPermit, Frontend, Served, Server};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use recore_common::{Result, error, random};
-use recore_engine::{Catalog, CheckpointReader, Description, RecordKind, ShardEntry, ShardId};
+use recore_engine::{Catalog, CheckpointReader, Description, RecordKind, ShardEntry, ShardId, is_default};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::{Outcome, Rollback};
@@ -19,8 +19,11 @@ pub struct ShardMeta {
     pub members: Vec<u64>,
     /// Changes when the server loses updates.
     pub incarnation: u64,
-    /// Whether it has applied a mutation that is in none of its files.
+    /// Whether it has applied a mutation that is in neither its head nor its shutdown save.
     pub has_unsaved_changes: bool,
+    /// Whether its log has all those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_logged: bool,
     /// Of the mutations that it has applied. While any is unsaved, it describes only `shutdown_save`.
     #[serde(rename = "tally")]
     pub digest: u64,
@@ -51,6 +54,15 @@ impl ShardMeta {
             meta.ok_or_else(|| error!(Damaged, "the catalog's shard metadata is malformed"))
         };
         catalog.shard.as_ref().map(parse).transpose()
+    }
+
+    /// Whether a server that stopped now would have lost updates.
+    pub fn has_volatile_changes(&self) -> bool {
+        self.has_unsaved_changes && !self.is_logged
+    }
+
+    pub fn has_logged_changes(&self) -> bool {
+        self.has_unsaved_changes && self.is_logged
     }
 
     pub fn shard_id(&self) -> ShardId {

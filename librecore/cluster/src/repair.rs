@@ -4,7 +4,7 @@ use std::path::Path;
 
 use recore_common::{Result, bail, error, random, require};
 use recore_engine::{
-    CheckpointReader, LocalDisk, PARTITIONS, Repair, Repaired, check_not_of_shards, shard_of,
+    CheckpointReader, LocalDisk, PARTITIONS, Repair, Repaired, RepairedLog, check_not_of_shards, shard_of,
 };
 use serde::Serialize;
 
@@ -40,6 +40,9 @@ pub struct Findings {
     pub head_is_partial: bool,
     /// Those that had damage.
     pub tables: Vec<Repaired>,
+    /// If it had one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<RepairedLog>,
 }
 
 /// Makes a new directory with all that is intact in `path`, which it leaves as it is.
@@ -57,7 +60,13 @@ pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findin
             path.display()
         );
     }
-    Ok(Findings {
+    let (has_log, lacks_base) = (repair.catalog.log.is_some(), repair.lost_log.is_some());
+    if let Some(mut meta) = ShardMeta::of(&repair.catalog)?.filter(|_| has_log || lacks_base) {
+        // The log may end early, so no client may go on as if it had only restarted.
+        (meta.incarnation, meta.is_logged) = (random(), meta.is_logged && has_log);
+        repair.catalog.shard = Some(meta.to_entry());
+    }
+    let found = Findings {
         head: repair.catalog.head,
         old_head,
         catalog_is_lost: repair.is_catalog_lost,
@@ -65,8 +74,11 @@ pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findin
         lost_checkpoints: repair.lost_checkpoints.clone(),
         lost_manifests: repair.lost_manifests.clone(),
         head_is_partial: repair.catalog.head().is_some_and(|it| it.is_partial),
-        tables: repair.copy_to(LocalDisk::new(dest), options.restores_missing)?,
-    })
+        tables: Vec::new(),
+        log: None,
+    };
+    let (tables, log) = repair.copy_to(LocalDisk::new(dest), options.restores_missing)?;
+    Ok(Findings { tables, log, ..found })
 }
 
 /// The lowest and the highest partition among the first keys, and how many those are.
@@ -101,13 +113,14 @@ fn join(repair: &mut Repair, sibling: &Path) -> Result<Option<u64>> {
     require!(is_same_store, "{name} has none of the directory's checkpoints, so it is of another store");
     let (checkpoints, prepared): (Vec<_>, Vec<_>) =
         own.checkpoints.iter().cloned().partition(|it| is_listed(&it.uid));
-    let save = prepared.last().filter(|it| Some(it.id) > theirs.head);
+    let save = prepared.last().filter(|it| Some(it.id) > theirs.head && own.log.is_none());
     let digest = save.and_then(|it| it.label.metadata.as_ref()?.get().parse().ok());
-    // Nothing says whether it was killed, so it must be recovered before it serves.
+    // Without a log, nothing says whether it was killed, so it must be recovered before it serves.
     let meta = ShardMeta {
         id: other.members[index],
         members: other.members.clone(),
         has_unsaved_changes: true,
+        is_logged: own.log.is_some(),
         digest: digest.unwrap_or_else(random),
         shutdown_save: save.map(|it| it.uid.clone()),
         head: theirs.head().map(|it| it.uid.clone()),

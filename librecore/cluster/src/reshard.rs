@@ -17,6 +17,12 @@ struct Source<'a> {
     meta: ShardMeta,
 }
 
+impl Source<'_> {
+    fn has_killed_log(&self) -> bool {
+        !self.meta.has_volatile_changes() && CheckpointReader::has_logged_changes(LocalDisk::new(self.path))
+    }
+}
+
 /// Makes a new store in `targets`, from all the shards of one in `sources`, which it leaves as they are.
 ///
 /// It has every checkpoint that they all have, and returns its head: `which`, or else the servers' shutdown
@@ -60,7 +66,7 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
     }
 
     (catalog.head, catalog.next_id) = (Some(head.id), catalog.next_id + u64::from(has_stopped));
-    (catalog.checkpoints, catalog.prepared) = (checkpoints, Vec::new());
+    (catalog.checkpoints, catalog.prepared, catalog.log) = (checkpoints, Vec::new(), None);
     let mut all: Vec<ShardMeta> = targets.iter().map(|_| ShardMeta::new()).collect();
     let members: Vec<u64> = all.iter().map(|meta| meta.id).collect();
     // Shard 0 comes last: until it is there, the others are no store.
@@ -113,6 +119,14 @@ fn in_order(paths: &[PathBuf]) -> Result<Vec<Source<'_>>> {
 fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Option<Checkpoint>)> {
     let leader = &sources[0].catalog;
     let listed = which.map_or(Ok(leader.head()), |which| leader.find(which).map(Some))?.cloned();
+    if let Some(killed) = sources.iter().find(|it| which.is_none() && it.has_killed_log()) {
+        bail!(
+            Incomplete,
+            "{} has changes that are only in its log; start and stop its server, or open and close it, or name a \
+             checkpoint to leave them out",
+            killed.path.display()
+        );
+    }
     let none = || error!(NotFound, "{} has no checkpoint yet", sources[0].path.display());
     if sources.iter().all(|it| it.meta.shutdown_save.is_none()) {
         return Ok((listed.ok_or_else(none)?, None));

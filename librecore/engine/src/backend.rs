@@ -155,6 +155,15 @@ impl Changes {
     }
 }
 
+/// Part of what has changed in one shard of a table, for a follower.
+pub struct ChangedKeys {
+    /// `None` if any row may have changed.
+    pub keys: Option<Vec<u64>>,
+    /// After those keys.
+    pub end: ChangePosition,
+    pub has_more: bool,
+}
+
 /// Where a scan goes on from. The default is the beginning.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Cursor {

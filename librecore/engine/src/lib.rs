@@ -29,18 +29,25 @@ mod ops;
 
 mod db;
 
+mod follower;
+
 #[cfg(test)]
 #[path = "../tests/interleavings/mod.rs"]
 mod interleavings;
 
-pub use backend::{Backend, ChangePosition, Changes, Checkpoints, Cursor, JsonObject, Shards, TableWriter};
+pub use backend::{
+    Backend, ChangePosition, ChangedKeys, Changes, Checkpoints, Cursor, JsonObject, Shards, TableWriter,
+};
 pub use batch::{
     Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
     Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_mask,
     check_norm_order, checked_stride, count_keys, discard_pending, pending_norm, read_pending, scale_pending,
     terms_of, use_pending,
 };
-pub use db::{Directory, DirectoryOptions, DirectoryStats, Engine, Options, parse_bytes};
+pub use db::{
+    Directory, DirectoryOptions, DirectoryStats, Engine, LogOptions, LogOwner, Options, SyncMode, parse_bytes,
+};
+pub use follower::{DirectorySource, Follower, FollowerOptions, LocalCopy, Source};
 pub use ops::flat_rule;
 pub use optim::FlatRule;
 pub use scan::Scan;
@@ -51,8 +58,8 @@ pub use schema::{
 };
 pub use storage::{
     Catalog, Checkpoint, CheckpointInfo, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk,
-    Lock, OpenMode, ReadRequest, Reads, RecordKind, Repair, Repaired, Ring, SavedRows, SavedTableReader,
-    ShardEntry, StoreBuilder, check_not_of_shards,
+    Lock, OpenMode, ReadRequest, Reads, RecordKind, Repair, Repaired, RepairedLog, Ring, SavedRows,
+    SavedTableReader, ShardEntry, StoreBuilder, check_not_of_shards,
 };
 pub use util::{
     AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, prefetch_near, try_filled,

@@ -5,7 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status, Workers, bail, error, random, require};
-use recore_engine::{Backend, Engine, JsonObject, Options};
+use recore_engine::{
+    Backend, DirectorySource, Engine, Follower, FollowerOptions, JsonObject, LocalDisk, Options,
+    check_not_of_shards,
+};
 use serde_json::Value;
 
 use crate::process::exit;
@@ -56,6 +59,63 @@ pub fn connect(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> 
         #[cfg(not(feature = "servers"))]
         Err(missing_feature("servers"))
     })
+}
+
+pub fn follow(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
+    open_named(options, front_end, |name, mut options| {
+        options.retain(|_, value| !value.is_null());
+        let own = FollowerOptions::NAMES.iter().filter_map(|name| options.remove_entry(*name));
+        let own: FollowerOptions = serde_json::from_value(JsonObject::from_iter(own).into())
+            .map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))?;
+        let (source, workers) = (options.remove("source").unwrap_or_default(), workers(own.threads())?);
+        let follower = match source.as_str().map_or(Location::Servers(source.clone()), Location::parse) {
+            Location::Directory(path) => {
+                let other = options.keys().next().map_or("", String::as_str);
+                require!(options.is_empty(), "a follower of a directory has no option {other:?}");
+                require!(
+                    !path.is_empty() && !path.contains('\0'),
+                    "a store's path must not be empty or hold NUL"
+                );
+                check_not_of_shards(path.as_ref())?;
+                Follower::start(own, workers, DirectorySource::open(LocalDisk::new(path))?)?
+            }
+            Location::Servers(Value::Array(servers)) => {
+                options.insert("servers".into(), servers.into());
+                follow_servers(options, own, workers)?
+            }
+            Location::Servers(other) => {
+                bail!(InvalidArgument, "source must be a directory, or servers' addresses; got {other}")
+            }
+        };
+        Store::new(name, Arc::new(follower), None)
+    })
+}
+
+#[cfg(feature = "servers")]
+fn follow_servers(options: JsonObject, own: FollowerOptions, workers: Arc<Workers>) -> Result<Follower> {
+    // Its calls take no thread from the follower's readers.
+    let client = recore_cluster::Client::attach(options, Arc::new(Workers::new(1)?))?;
+    Follower::start(own, workers, recore_cluster::ServerSource::new(client))
+}
+
+#[cfg(not(feature = "servers"))]
+fn follow_servers(_: JsonObject, _: FollowerOptions, _: Arc<Workers>) -> Result<Follower> {
+    Err(missing_feature("servers"))
+}
+
+enum Location {
+    Directory(String),
+    Servers(Value),
+}
+
+impl Location {
+    /// Addresses have commas between them. A directory that has a colon must start with a slash or a dot.
+    fn parse(text: &str) -> Self {
+        match text.contains(':') && !text.starts_with(['/', '.']) {
+            true => Self::Servers(text.split(',').map(str::trim).collect()),
+            false => Self::Directory(text.into()),
+        }
+    }
 }
 
 #[allow(dead_code, reason = "a full build misses none")]
@@ -120,10 +180,10 @@ fn default_options() -> Result<JsonObject> {
     let mut options: JsonObject = match text.unwrap_or_default() {
         text if text.trim().is_empty() => JsonObject::new(),
         text if text.trim_start().starts_with('{') => serde_json::from_str(&text).map_err(invalid)?,
-        list if list.contains(':') && !list.starts_with(['/', '.']) => {
-            JsonObject::from_iter([("servers".into(), list.split(',').map(str::trim).collect())])
-        }
-        path => JsonObject::from_iter([("path".into(), path.into())]),
+        text => JsonObject::from_iter([match Location::parse(&text) {
+            Location::Servers(list) => ("servers".into(), list),
+            Location::Directory(path) => ("path".into(), path.into()),
+        }]),
     };
     require!(options.insert("name".into(), DEFAULT.into()).is_none(), "it cannot give a name");
     Ok(options)

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::http::{Response, response};
 
 /// Those that stats give: each one's name, help, and labels besides the server.
-const READINGS: [(&str, &str, &[&str]); 14] = [
+const READINGS: [(&str, &str, &[&str]); 19] = [
     ("healthy", "Whether it would serve rows now.", &[]),
     ("connections", "Clients' connections.", &[]),
     ("rows", "Rows, by where they are.", &["table", "tier"]),
@@ -23,7 +23,12 @@ const READINGS: [(&str, &str, &[&str]); 14] = [
     ("disk_bytes", "The size of the files, with checkpoints and dead records.", &[]),
     ("disk_free_bytes", "The room that is left on its disk.", &[]),
     ("checkpoint_age_seconds", "The time since the checkpoint that it would open at.", &[]),
-    ("background_failing", "Whether the last attempt to compact failed.", &[]),
+    ("background_failing", "Whether the last attempt to save or compact failed.", &[]),
+    ("log_bytes", "The size of the log since the last save, which a restart would replay.", &[]),
+    ("log_unsynced_seconds", "How long the oldest change has waited to reach the disk.", &[]),
+    ("log_saves_total", "Saves that the shard has made by itself.", &[]),
+    ("followers", "Followers that are connected.", &[]),
+    ("follower_lag_seconds", "How far behind the slowest of those is that have loaded.", &[]),
     ("credentials_failing", "Whether its files of tokens or certificates have become unusable.", &[]),
     ("refused_logins_total", "Log-ins that failed.", &[]),
     ("found_keys_total", "With a budget: keys that calls found, by where their rows were.", &["tier"]),
@@ -108,6 +113,16 @@ fn read(server: &Server, mut put: impl FnMut(&'static str, &[&str], Option<f64>)
     put("disk_free_bytes", &[], stats["disk_free_bytes"].as_f64());
     put("credentials_failing", &[], flag(!stats["credentials_error"].is_null()));
     put("refused_logins_total", &[], stats["refused_logins"].as_f64());
+    put("log_bytes", &[], stats["log"]["bytes"].as_f64());
+    put("log_unsynced_seconds", &[], stats["log"]["unsynced_seconds"].as_f64());
+    put("log_saves_total", &[], stats["log"]["saves"].as_f64());
+    let followers = stats["followers"].as_array().map_or(&[][..], Vec::as_slice);
+    put("followers", &[], Some(followers.len() as f64));
+    put(
+        "follower_lag_seconds",
+        &[],
+        Some(followers.iter().filter_map(|it| it["lag"].as_f64()).fold(0.0, f64::max)),
+    );
     for (tier, field) in [("memory", "hits"), ("ssd", "misses")] {
         put("found_keys_total", &[tier], stats["memory"].as_f64().and(stats[field].as_f64()));
     }

@@ -9,6 +9,7 @@ mod backend;
 mod connection;
 mod control;
 mod data;
+mod follow;
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ use control::SchemaCache;
 use data::DataPlane;
 
 pub use control::health::{Health, ShardHealth};
+pub use follow::ServerSource;
 
 /// Any number of threads may use it at once. Each call has a connection to every shard to itself.
 pub struct Client {

@@ -12,6 +12,8 @@ use recore_engine::{Backend, Cursor, Mutation, RecordKind};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
+use super::followers;
+use super::notes::Note;
 use super::participant::Participant;
 use super::request::{Body, MutationRequest};
 use super::rows;
@@ -86,6 +88,10 @@ impl<'a> Connection<'a> {
             damage: shard.damage(),
             start: shard.start.filter(|_| !shard.sequencer.sessions(|it| it.has_advanced())),
         };
+        if !reply.knows_session && !channel.is_read_only() {
+            // Without it, a retry after a crash is refused.
+            _ = shard.note(Note::Connected { session: hello.session, finished: hello.finished });
+        }
         shard.writers.connect(hello.client());
         let (lock, watch, traced) = (None, None, Traced::default());
         let mut connection = Self { server, channel, hello, epoch, lock, watch, has_ended: false, traced };
@@ -220,19 +226,23 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
+    fn check_unlocked(&self) -> Result<()> {
+        self.lock.as_ref().map_or(Ok(()), |_| Err(malformed("order: it would wait for its own lock")))
+    }
+
     fn mutate(&mut self, request: MutationRequest) -> Result<Vec<u8>> {
         let shard = &self.server.shard;
         self.check_writable().and(shard.check_joined()).and(self.check_epoch())?;
-        if self.lock.is_some() {
-            return Err(malformed("order: it would wait for its own lock"));
-        }
+        self.check_unlocked()?;
         // Checked here, so that one rank's malformed frame closes no other's connection.
         let kind = request.kind;
         request.body.batches(kind).try_for_each(|batch| batch.map(drop))?;
         let rank = self.hello.rank.as_ref().filter(|_| kind.has_gradients());
         // A little less than the client's, so that it learns which ranks were late.
         let timeout = self.client_timeout().mul_f64(0.9).min(MAX_BARRIER_WAIT);
-        let result = shard.sequencer.submit(request, rank, timeout, |requests| rows::mutate(shard, requests));
+        let result = shard.sequencer.submit(request, rank, timeout, |requests| {
+            shard.transact(requests, || rows::mutate(shard, requests))
+        });
         if matches!(kind, Kind::Norm | Kind::Ddl) || result.is_err() {
             shard.sync_digest_if_saved();
         }
@@ -277,7 +287,15 @@ impl<'a> Connection<'a> {
             Writers { table } => json(shard.writers.of(&table, shard.index())),
             List { table, from } => json(list_keys(shard, &table, from)?),
             Changes { tables, lists_keys } => json(shard.changes(&tables, lists_keys)?),
-            SetRates { rates } => json(self.check_writable().and_then(|()| set_rates(shard, &rates))?),
+            Poll(poll) => {
+                let (client, address) = (self.hello.client(), self.channel.peer());
+                self.server.followers.record(client, self.hello.session, &address, poll.lag);
+                followers::poll(shard, client, &poll).map(|reply| reply.to_bytes())
+            }
+            SetRates { rates } => {
+                self.check_writable().and(self.check_unlocked())?;
+                json(shard.run_unsequenced(|| set_rates(shard, &rates))?)
+            }
             DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid))?.descriptions()),
             Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
             Lock => self.take_lock().and_then(|()| self.check_epoch()).and_then(|()| json(shard.status())),
@@ -288,7 +306,8 @@ impl<'a> Connection<'a> {
             Follow { leader } => self.locked(|it| it.follow(&leader)),
             Pause => self.locked(|it| it.pause()),
             Snapshot { checkpoint, targets } => self.locked(|it| it.snapshot(checkpoint, &targets)),
-            Await { uid } => self.locked(|it| it.await_prepared(&uid)),
+            Await { uid, time } => self.locked(|it| it.await_prepared(&uid, time)),
+            Save => self.locked(|it| it.save()),
             Commit { uid } => self.locked(|it| it.commit(&uid)),
             PrepareCopy { from, checkpoint, tables } => {
                 self.locked(|it| it.prepare_copy(from.as_deref(), checkpoint, tables))
@@ -360,7 +379,11 @@ impl<'a> Connection<'a> {
 
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        self.server.shard.sequencer.disconnect(self.hello.session, self.has_ended);
+        let (shard, session) = (&self.server.shard, self.hello.session);
+        if shard.sequencer.disconnect(session, self.has_ended) && !self.channel.is_read_only() {
+            _ = shard.note(Note::Ended { session });
+        }
+        self.server.followers.disconnect(session);
         self.server.shard.writers.disconnect(self.hello.client());
         self.watch.inspect(|&id| self.server.shard.watchers.remove(id));
     }

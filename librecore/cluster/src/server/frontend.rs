@@ -86,9 +86,9 @@ impl Frontend {
         shard.sequencer.check_running().and(result)
     }
 
-    /// A checkpoint holds all of the mutation, or none of it.
+    /// A checkpoint, and the log after a crash, hold all that `change` does, or none of it.
     pub fn change(&self, change: impl FnOnce(&dyn Backend) -> Result<()>) -> Result<()> {
         let shard = &self.0.shard;
-        shard.sequencer.run_unsequenced(|| shard.begin_mutation().and_then(|()| change(&shard.store)))
+        shard.run_unsequenced(|| shard.begin_mutation().and_then(|()| change(&shard.store)))
     }
 }

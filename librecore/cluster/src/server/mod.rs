@@ -1,7 +1,10 @@
 //! A server: one shard, and a thread for each connection to it.
 
 mod connection;
+mod followers;
 mod frontend;
+mod lifecycle;
+mod notes;
 mod participant;
 mod request;
 mod rows;
@@ -67,7 +70,7 @@ impl Server {
         let budget = RequestBudget::new(max_call.transpose()?.unwrap_or(DEFAULT_MAX_CALL_BYTES));
         let tokens = [("token", "RECORE_TOKEN"), ("read_token", "RECORE_READ_TOKEN")];
         let (endpoint, timeout) = options::endpoint(&mut options, &tokens)?;
-        let known = ["path", "memory", "threads", "keep", "index"];
+        let known = ["path", "memory", "threads", "keep", "index", "log", "sync", "max_log"];
         let unknown = options.keys().find(|name| !known.contains(&name.as_str()));
         require!(unknown.is_none(), "a server has no option {:?}", unknown.map_or("", String::as_str));
 
@@ -77,6 +80,7 @@ impl Server {
             directory: options.get("path").and_then(Value::as_str).map(Into::into),
             shard: Arc::new(Shard::open(options::rest(options)?)?),
             endpoint,
+            followers: Default::default(),
             frontend_connections: 0.into(),
             observer: OnceLock::new(),
             listener,
@@ -104,7 +108,7 @@ impl Server {
         self.shared.listener.address()
     }
 
-    /// Fails if it stopped with changes unsaved, or its last save is damaged, and has not been rolled back since.
+    /// Fails if it stopped with changes neither saved nor logged, or its last save is damaged, and has not been rolled back since.
     pub fn check_consistent(&self) -> Result<()> {
         self.shared.shard.check_consistent()
     }

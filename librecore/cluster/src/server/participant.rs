@@ -47,8 +47,7 @@ impl<'a> Participant<'a> {
 
     pub fn pause(&mut self) -> Result<ShardProgress> {
         self.finish_saving()?;
-        // The background thread reports its failures.
-        _ = self.shard.store.directory().and_then(|it| it.compact_after_checkpoint());
+        _ = self.shard.store.directory().and_then(|it| it.prepare_snapshot());
         self.is_paused = true;
         Ok(self.shard.sequencer.pause())
     }
@@ -89,12 +88,16 @@ impl<'a> Participant<'a> {
         future.wait(Duration::ZERO)
     }
 
-    pub fn await_prepared(&mut self, uid: &str) -> Result<()> {
+    pub fn await_prepared(&mut self, uid: &str, time: Option<f64>) -> Result<()> {
         self.finish_saving()?;
-        if self.shard.catalog()?.all().all(|it| it.uid != uid) {
+        if self.shard.catalog()?.all().all(|it| it.uid != uid || time.is_some_and(|time| time != it.time)) {
             bail!(Unavailable, "the checkpoint failed here, or a later one took its place; take another");
         }
         Ok(())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.check_paused().and(self.shard.check_consistent()).and_then(|()| self.shard.save())
     }
 
     /// On shard 0, this is the commit point of the whole store's checkpoint.
@@ -144,12 +147,14 @@ impl<'a> Participant<'a> {
         self.check_paused().and_then(|()| self.shard.begin_mutation())?;
         self.shard.sequencer.sessions(|sessions| gone.iter().for_each(|&id| _ = sessions.forget(id)));
         self.shard.sequencer.sessions(|sessions| sessions.set_digest(digest));
-        Ok(())
+        self.shard.note_snapshot()
     }
 
     pub fn drop_leftover(&self, table: &str) -> Result<()> {
         self.check_paused().and_then(|()| self.shard.begin_mutation())?;
-        self.shard.store.apply(Mutation::DropTable(table)).map(drop)
+        self.shard
+            .transact(&[], || self.shard.store.apply(Mutation::DropTable(table)).map(|it| it.count))
+            .map(drop)
     }
 
     /// So that no shard begins a rollback that another cannot make.
@@ -162,7 +167,7 @@ impl<'a> Participant<'a> {
 
     pub fn prepare_rollback(&mut self) -> Result<()> {
         self.check_paused()?;
-        self.shard.mark_unsaved().map(|()| self.is_rollback_prepared = true)
+        self.shard.mark_unsaved(false).map(|()| self.is_rollback_prepared = true)
     }
 
     pub fn roll_back(

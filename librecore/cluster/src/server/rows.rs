@@ -207,11 +207,13 @@ fn update(shard: &Shard, parts: &[Bound]) -> Result<()> {
     let taken = parts.iter().filter(|part| !is_skipped(part.batch.table));
     let taken = taken.map(|part| part.gradients()?.at_rate(steps[part.batch.table].1.rate));
     shard.store.apply(Mutation::Update(taken.collect::<Result<_>>()?))?;
-    steps.iter().try_for_each(|(name, &(table, header, _))| match is_skipped(name) {
+    let finished = steps.iter().try_for_each(|(name, &(table, header, _))| match is_skipped(name) {
         true => shard.store.apply(Mutation::SkipStep(table)).map(drop),
         false if header.has(Flags::SCHEDULED) || header.rate == table.lr() => Ok(()),
         false => shard.store.apply(Mutation::SetRate(table, header.rate)).map(drop),
-    })
+    });
+    // A retry would take the step again.
+    finished.map_err(Error::part_way)
 }
 
 fn norm(shard: &Shard, parts: &[Bound]) -> Result<f64> {

@@ -3,101 +3,54 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Error, Result, Status, Workers, error, random, require};
+use recore_common::{Error, Result, Status, error, require};
 use recore_engine::{
-    Backend, Catalog, ChangePosition, Changes, Checkpoint, CheckpointReader, Engine, JsonObject, Label,
-    LocalDisk, Mutation, Options, PARTITIONS, TableHandle,
+    Backend, Catalog, ChangePosition, Changes, Checkpoint, Engine, JsonObject, Mutation, PARTITIONS,
+    TableHandle,
 };
 
-use super::sequencer::{Sequencer, SessionTable};
+use super::notes::Note;
+use super::request::MutationRequest;
+use super::sequencer::Sequencer;
 use super::watchers::Watchers;
 use super::writers::Writers;
 use crate::metadata::ShardMeta;
-use crate::wire::{MAX_ROLLBACKS, Rollback, ShardStatus, ShutdownSave, epoch_after, lost_updates};
+use crate::wire::{
+    MAX_ROLLBACKS, MutationResult, Rollback, ShardStatus, ShutdownSave, epoch_after, lost_updates, to_json,
+};
 
 pub struct Shard {
     pub(super) store: Engine,
-    pub(super) sequencer: Sequencer,
-    pub(super) writers: Writers,
+    pub(super) sequencer: Arc<Sequencer>,
+    pub(super) writers: Arc<Writers>,
     pub(super) watchers: Watchers,
     pub(super) has_directory: bool,
-    /// Held by the one connection that may change the catalog.
-    pub(super) catalog_lock: Mutex<()>,
+    pub(super) has_log: bool,
+    /// Held by the one connection that may change the catalog, or for a save of the log.
+    pub(super) catalog_lock: Arc<Mutex<()>>,
     /// As `HelloReply::start`.
     pub(super) start: Option<u64>,
-    has_lost_updates: AtomicBool,
-    /// If those are the rows of a save that cannot be read, why.
-    damage: Mutex<Option<String>>,
-    epoch: AtomicU64,
+    pub(super) has_lost_updates: AtomicBool,
+    /// If those are the rows of a save or a log that cannot be read, why.
+    pub(super) damage: Mutex<Option<String>>,
+    pub(super) epoch: AtomicU64,
     /// Held while the catalog is changed, so that the two agree.
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct State {
-    meta: ShardMeta,
+pub(super) struct State {
+    pub meta: ShardMeta,
     /// How many mutations have begun, less those that proved to change nothing.
-    mutations: u64,
-    /// How many of them its files hold.
-    saved_mutations: u64,
+    pub mutations: u64,
+    /// How many of them its head or its shutdown save holds.
+    pub saved_mutations: u64,
     /// The uid of the checkpoint with the last snapshot, and `mutations` at that snapshot.
-    snapshot: Option<(String, u64)>,
-    is_closed: bool,
+    pub snapshot: Option<(String, u64)>,
+    pub is_closed: bool,
 }
 
 impl Shard {
-    pub fn open(mut options: Options) -> Result<Self> {
-        let catalog = match options.path.as_ref().map(|path| CheckpointReader::list(LocalDisk::new(path))) {
-            None | Some(Err(Error { status: Status::NotFound, .. })) => None,
-            Some(catalog) => Some(catalog?),
-        };
-        let mut meta = catalog.as_ref().map_or(Ok(None), ShardMeta::of)?.unwrap_or_else(ShardMeta::new);
-        let is_listed = |uid: &String| catalog.iter().flat_map(Catalog::all).any(|it| it.uid == *uid);
-        // A repair may have taken it out.
-        meta.has_unsaved_changes |= meta.shutdown_save.take_if(|uid| !is_listed(uid)).is_some();
-        if meta.has_unsaved_changes {
-            meta.incarnation = random();
-            meta.sessions.clear();
-        }
-        if meta.members.is_empty() && catalog.as_ref().is_some_and(|it| it.head.is_some()) {
-            meta.members = vec![meta.id];
-        }
-        (options.checkpoint, options.as_shard) = (meta.shutdown_save.clone().map(Into::into), true);
-        // The others keep whatever shard 0 lists.
-        options.keep.take_if(|_| meta.shard_id().index > 0);
-        let workers = Arc::new(Workers::new(options.threads())?);
-        let opened = match &meta.head {
-            // A lone shard's directory may have gone on as an embedded store.
-            Some(uid) if meta.members.len() > 1 && meta.shutdown_save.is_none() && !is_listed(uid) => {
-                Err(error!(Damaged, "its directory lacks the store's head"))
-            }
-            _ => Engine::open(&options, workers.clone()),
-        };
-        let (store, damage) = match opened {
-            Err(Error { status: Status::Damaged, message: cause }) => {
-                // A smaller `keep` must not end the checkpoints that it may have to go back to.
-                (options.checkpoint, options.keep, options.loads_nothing) = (None, None, true);
-                (Engine::open(&options, workers)?, Some(describe_damage(&cause)))
-            }
-            store => (store?, None),
-        };
-        let shard = Self {
-            store,
-            sequencer: Sequencer::new(SessionTable::new(meta.sessions.clone(), meta.digest)),
-            writers: Writers::new(meta.writers.clone()),
-            watchers: Watchers::default(),
-            has_directory: options.path.is_some(),
-            catalog_lock: Mutex::default(),
-            has_lost_updates: (meta.has_unsaved_changes || damage.is_some()).into(),
-            damage: damage.into(),
-            start: (meta.members.len() > 1).then(random),
-            epoch: epoch_after(&meta.rollbacks).into(),
-            state: Mutex::new(State { meta, ..State::default() }),
-        };
-        shard.edit(&mut shard.state.lock().unwrap(), |_, _| Ok(()))?;
-        Ok(shard)
-    }
-
     pub fn catalog(&self) -> Result<Catalog> {
         self.store.checkpoints()?.catalog()
     }
@@ -183,6 +136,7 @@ impl Shard {
             incarnation: meta.incarnation,
             has_lost_updates: self.has_lost_updates.load(Relaxed),
             is_changed: meta.has_unsaved_changes || meta.shutdown_save.is_some(),
+            has_logged_changes: meta.has_logged_changes() && self.check_consistent().is_ok(),
             damage: self.damage(),
             shutdown_save: meta.shutdown_save.map(|uid| ShutdownSave { uid, digest: meta.digest }),
         }
@@ -198,7 +152,7 @@ impl Shard {
     }
 
     /// Changes the metadata and any catalog together, or neither.
-    fn edit(
+    pub(super) fn edit(
         &self,
         state: &mut State,
         edit: impl FnOnce(&mut ShardMeta, Option<&mut Catalog>) -> Result<()>,
@@ -220,7 +174,7 @@ impl Shard {
         Ok(())
     }
 
-    fn edit_meta(&self, state: &mut State, edit: impl FnOnce(&mut ShardMeta)) -> Result<()> {
+    pub(super) fn edit_meta(&self, state: &mut State, edit: impl FnOnce(&mut ShardMeta)) -> Result<()> {
         self.edit(state, |meta, _| {
             edit(meta);
             Ok(())
@@ -236,7 +190,7 @@ impl Shard {
         self.edit_meta(&mut state, |meta| meta.members = members)
     }
 
-    fn digest(&self) -> u64 {
+    pub(super) fn digest(&self) -> u64 {
         self.sequencer.sessions(|it| it.digest())
     }
 
@@ -248,7 +202,36 @@ impl Shard {
     /// Comes before every mutation. The first after a checkpoint waits for the disk.
     pub fn begin_mutation(&self) -> Result<()> {
         self.check_consistent()?;
-        self.mark_unsaved()
+        self.mark_unsaved(self.has_log)
+    }
+
+    /// Logs what `run` changes as one transaction, with its result for each of the requests.
+    pub fn transact(&self, requests: &[MutationRequest], run: impl FnOnce() -> Result<u64>) -> Result<u64> {
+        self.store.transact(run, |result| {
+            let writers = self.writers.take_unlogged();
+            if requests.is_empty() || !result.is_final() {
+                return Vec::new();
+            }
+            let requests = requests.iter().map(|it| (it.session, it.sequence, it.attempt)).collect();
+            to_json(&Note::Finished { requests, result: result.clone(), writers })
+        })
+    }
+
+    /// For a mutation that has no session, and goes to no other shard.
+    pub fn run_unsequenced(&self, run: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.sequencer.run_unsequenced(|| self.transact(&[], || run().map(|()| 0)).map(drop))
+    }
+
+    /// A shard that has lost updates leaves its log as it is.
+    pub fn note(&self, note: Note) -> Result<()> {
+        let logs = self.has_log && self.check_consistent().is_ok();
+        if logs { self.store.directory()?.log().note(|| to_json(&note)) } else { Ok(()) }
+    }
+
+    /// For when the sessions have been changed otherwise than by a mutation. Mutations are paused.
+    pub fn note_snapshot(&self) -> Result<()> {
+        let Ok(log) = self.store.directory().map(|it| it.log()) else { return Ok(()) };
+        log.note(|| to_json(&Note::snapshot(&self.sequencer, &self.writers))).and_then(|()| log.sync())
     }
 
     /// Takes back a `begin_mutation` that proved to change nothing. No snapshot may have come in between.
@@ -271,13 +254,24 @@ impl Shard {
         }
     }
 
-    pub fn mark_unsaved(&self) -> Result<()> {
+    /// Unless what comes `is_logged`, a crash from now on loses updates.
+    pub fn mark_unsaved(&self, is_logged: bool) -> Result<()> {
         let mut state = self.state.lock().unwrap();
         state.mutations += 1;
-        if state.meta.has_unsaved_changes {
+        if state.meta.has_unsaved_changes && state.meta.is_logged == is_logged {
             return Ok(());
         }
-        self.edit_meta(&mut state, |meta| (meta.has_unsaved_changes, meta.sessions) = (true, [].into()))
+        // The log then starts from the shutdown save, and keeps it for only as long as it needs it.
+        let hands_over = is_logged && state.meta.shutdown_save.is_some();
+        if is_logged {
+            self.store.directory()?.log().start()?;
+        }
+        state.mutations += u64::from(hands_over);
+        self.edit(&mut state, |meta, catalog| {
+            (meta.has_unsaved_changes, meta.is_logged, meta.sessions) = (true, is_logged, [].into());
+            catalog.into_iter().filter(|_| hands_over).for_each(|catalog| drop_shutdown_save(meta, catalog));
+            Ok(())
+        })
     }
 
     /// Writes a checkpoint, and records it as prepared. The caller keeps mutations paused until `begun`.
@@ -327,7 +321,7 @@ impl Shard {
     /// The catalog lacks the store's head. Unless the rows come from a later save, they are not the store's.
     pub fn record_missing_head(&self, head: &Checkpoint, next_id: u64) -> Result<()> {
         let mut state = self.state.lock().unwrap();
-        if state.meta.shutdown_save.is_none() {
+        if state.meta.shutdown_save.is_none() && !state.meta.has_logged_changes() {
             let cause = format!("its directory lacks checkpoint {}, the store's head", head.id);
             self.damage.lock().unwrap().get_or_insert(describe_damage(&cause));
             self.set_lost_updates();
@@ -349,10 +343,14 @@ impl Shard {
                     head.or(shutdown_save).is_none(),
                     "the server has saved rows, which that would delete; recover with a client of its own release"
                 );
-                let tables = self.store.tables().all();
-                tables.iter().try_for_each(|it| self.store.apply(Mutation::DropTable(it.name())).map(drop))?
+                let drop_table = |it: &Arc<TableHandle>| self.store.apply(Mutation::DropTable(it.name()));
+                let drop_all = || self.store.tables().all().iter().map(|it| Ok(drop_table(it)?.count)).sum();
+                self.transact(&[], drop_all)?;
+                self.store.directory().map_or(Ok(()), |directory| directory.discard_log(None))?
             }
         }
+        self.sequencer.sessions(|it| it.set_digest(0));
+        self.note_snapshot()?;
         let mut state = self.state.lock().unwrap();
         state.snapshot = None;
         self.edit(&mut state, |meta, catalog| {
@@ -366,60 +364,19 @@ impl Shard {
         })?;
         tracing::warn!(checkpoint = self.head_id(), "rolled back");
         state.saved_mutations = state.mutations;
-        self.sequencer.sessions(|it| it.set_digest(0));
         self.epoch.store(epoch_after(&state.meta.rollbacks), Relaxed);
         *self.damage.lock().unwrap() = None;
         self.has_lost_updates.store(false, Relaxed);
         self.watchers.close_all();
         Ok(())
     }
-
-    /// No connection is left.
-    pub fn close(&self, saves: bool) -> Result<()> {
-        let mut state = self.state.lock().unwrap();
-        if state.is_closed {
-            return Ok(());
-        }
-        if saves && self.has_directory && self.check_consistent().is_ok() {
-            let (sessions, writers) = (self.sequencer.sessions(|it| it.saved()), self.writers.saved());
-            let meta = ShardMeta { sessions, writers, digest: self.digest(), ..state.meta.clone() };
-            if meta.has_unsaved_changes {
-                self.save_for_restart(meta)?;
-            } else {
-                self.store.directory()?.save_changes()?;
-                self.edit_meta(&mut state, |old| *old = meta)?;
-            }
-        }
-        tracing::info!(saves, "stopping");
-        self.store.close(false).map(|()| state.is_closed = true)
-    }
-
-    /// A store with one shard needs no other's agreement, so this is a checkpoint like any other.
-    fn save_for_restart(&self, mut meta: ShardMeta) -> Result<()> {
-        // The manifest then has the digest too, for a repair that finds no catalog.
-        let digest = (meta.members.len() > 1).then(|| meta.digest.to_string());
-        let new = Checkpoint::new(self.catalog()?.next_id, Label::new(None, digest.as_deref())?);
-        let record = |catalog: &mut Catalog, new: Checkpoint| {
-            drop_shutdown_save(&mut meta, catalog);
-            if meta.members.len() > 1 {
-                meta.shutdown_save = Some(new.uid.clone());
-                catalog.prepared.push(new);
-            } else {
-                catalog.prepared.clear();
-                catalog.put(new);
-            }
-            meta.has_unsaved_changes = false;
-            catalog.shard = Some(meta.to_entry());
-        };
-        self.store.directory()?.take_as(new, || {}, record)
-    }
 }
 
-fn describe_damage(cause: &str) -> String {
+pub(super) fn describe_damage(cause: &str) -> String {
     format!("the server serves no row until the store is rolled back to an intact checkpoint: {cause}")
 }
 
-fn drop_shutdown_save(meta: &mut ShardMeta, catalog: &mut Catalog) {
+pub(super) fn drop_shutdown_save(meta: &mut ShardMeta, catalog: &mut Catalog) {
     let shutdown_save = meta.shutdown_save.take();
     catalog.prepared.retain(|it| Some(&it.uid) != shutdown_save.as_ref());
 }

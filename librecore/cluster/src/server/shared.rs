@@ -11,6 +11,7 @@ use recore_engine::JsonObject;
 use recore_transfer::{Channel, Closer, Endpoint, Listener};
 use serde_json::json;
 
+use super::followers::Followers;
 use super::request::RequestBudget;
 use super::shard::Shard;
 
@@ -36,6 +37,7 @@ pub(super) struct Shared {
     pub max_connections: usize,
     pub connections: Mutex<HashMap<u64, Closer>>,
     pub connection_ended: Condvar,
+    pub followers: Followers,
     pub frontend_connections: AtomicUsize,
     pub observer: OnceLock<Observer>,
 }
@@ -49,6 +51,7 @@ impl Shared {
             ("version", json!(env!("CARGO_PKG_VERSION"))),
             ("max_call", json!(self.budget.max_call_bytes)),
             ("connections", json!(connections)),
+            ("followers", json!(self.followers.stats())),
             ("checkpoint_time", json!(shard.catalog().ok().and_then(|it| Some(it.head()?.time)))),
             ("disk_free_bytes", json!(shard.store.directory().ok().map(|it| it.free_bytes()))),
             ("refused_logins", json!(auth.refusals())),

@@ -11,14 +11,31 @@ use crate::metadata::LastWrites;
 /// For each table, only this many of the latest are remembered.
 const MAX_WRITERS: usize = 16;
 
+/// A table, with its latest client and that one's time, or with none if it was dropped.
+pub type WriterChange = (String, Option<(u64, u64)>);
+
 pub struct Writers {
     writes: Mutex<LastWrites>,
+    /// Those that the log has yet to be told of, if there is one.
+    unlogged: Mutex<Option<Vec<WriterChange>>>,
     connections: Mutex<HashMap<u64, usize>>,
 }
 
 impl Writers {
-    pub fn new(saved: LastWrites) -> Self {
-        Self { writes: saved.into(), connections: Mutex::default() }
+    pub fn new(saved: LastWrites, is_logged: bool) -> Self {
+        Self {
+            writes: saved.into(),
+            unlogged: is_logged.then(Vec::new).into(),
+            connections: Mutex::default(),
+        }
+    }
+
+    pub fn restore(&self, saved: LastWrites) {
+        *self.writes.lock().unwrap() = saved;
+    }
+
+    pub fn take_unlogged(&self) -> Vec<WriterChange> {
+        self.unlogged.lock().unwrap().as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn saved(&self) -> LastWrites {
@@ -41,16 +58,23 @@ impl Writers {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as u64);
         let mut writes = self.writes.lock().unwrap();
         for table in tables {
-            let writers = writes.entry(table.into()).or_default();
-            let time = writers.last().map_or(now, |last| now.max(last.1.saturating_add(1)));
-            writers.retain(|writer| writer.0 != client);
-            writers.drain(..writers.len().saturating_sub(MAX_WRITERS - 1));
-            writers.push((client, time));
+            let last = writes.get(table).and_then(|writers| writers.last());
+            let time = last.map_or(now, |last| now.max(last.1.saturating_add(1)));
+            self.change(&mut writes, (table.into(), Some((client, time))));
         }
     }
 
     pub fn forget(&self, table: &str) {
-        self.writes.lock().unwrap().remove(table);
+        self.change(&mut self.writes.lock().unwrap(), (table.into(), None));
+    }
+
+    fn change(&self, writes: &mut LastWrites, change: WriterChange) {
+        self.unlogged.lock().unwrap().iter_mut().for_each(|unlogged| unlogged.push(change.clone()));
+        apply(writes, change);
+    }
+
+    pub fn replay(&self, change: WriterChange) {
+        apply(&mut self.writes.lock().unwrap(), change);
     }
 
     pub fn of(&self, table: &str, shard: usize) -> Vec<TableWriter> {
@@ -60,4 +84,12 @@ impl Writers {
         let writer = |(client, time)| TableWriter { client, shard, time, is_connected: is_connected(client) };
         writers.into_iter().map(writer).collect()
     }
+}
+
+fn apply(writes: &mut LastWrites, (table, latest): WriterChange) {
+    let Some((client, time)) = latest else { return drop(writes.remove(&table)) };
+    let writers = writes.entry(table).or_default();
+    writers.retain(|writer| writer.0 != client);
+    writers.drain(..writers.len().saturating_sub(MAX_WRITERS - 1));
+    writers.push((client, time));
 }

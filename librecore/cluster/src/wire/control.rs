@@ -8,6 +8,7 @@ use recore_engine::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::poll::Poll;
 use super::session::Sequences;
 
 /// A shard remembers this many of the latest.
@@ -52,6 +53,8 @@ pub enum ControlRequest {
         tables: Vec<(String, Vec<ChangePosition>)>,
         lists_keys: bool,
     },
+    /// Returns a `PollReply`.
+    Poll(Poll),
     /// Sets these tables' base learning rates.
     SetRates {
         rates: BTreeMap<String, f64>,
@@ -102,10 +105,14 @@ pub enum ControlRequest {
         checkpoint: Checkpoint,
         targets: Sequences,
     },
-    /// Waits until that checkpoint is prepared: on disk, but not yet listed.
+    /// Waits until that checkpoint is prepared: on disk, but not yet listed. `time` tells its attempts apart.
     Await {
         uid: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        time: Option<f64>,
     },
+    /// Makes a shutdown save of what only the log has. Mutations are paused.
+    Save,
     /// Lists a prepared checkpoint. Returns the `Catalog`.
     Commit {
         uid: String,
@@ -257,6 +264,9 @@ pub struct ShardStatus {
     pub has_lost_updates: bool,
     /// Whether it may differ from its head.
     pub is_changed: bool,
+    /// Whether it has changes that are only in its log.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_logged_changes: bool,
     /// As in a `HelloReply`.
     pub damage: Option<String>,
     /// Only if it is newer than the head.

@@ -119,7 +119,7 @@ pub fn malformed(what: &str) -> Error {
 pub fn lost_updates() -> Error {
     error!(
         LostUpdates,
-        "the server has restarted without saving, or was left in a rollback, and lost updates; connect with \
+        "the server was killed without a log, or was left in a rollback, and lost updates; connect with \
          `recover` to go back to what was last saved, or roll the store back to a checkpoint"
     )
 }

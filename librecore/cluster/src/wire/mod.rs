@@ -3,10 +3,12 @@
 mod batch;
 mod control;
 mod frame;
+mod poll;
 mod session;
 
 pub use batch::*;
 pub use control::*;
 pub use frame::*;
+pub use poll::*;
 pub use recore_transfer::MAX_FRAME_BYTES;
 pub use session::*;

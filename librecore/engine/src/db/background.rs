@@ -1,4 +1,5 @@
-//! The threads of a store with a directory: one compacts or follows, and others prefetch.
+//! The threads of a store with a directory: one saves and compacts, or follows; one syncs the log; and others
+//! prefetch.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,9 @@ const IDLE: Duration = Duration::from_millis(200);
 const BUSY: Duration = Duration::from_millis(1);
 /// So that a full disk is not written to all the time.
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+/// Between two syncs of the log. With the time that one takes, it is well within a second.
+const SYNC_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Prefetches beyond this many are dropped: the disk is behind, and they would come too late.
 const WAITING_PREFETCHES: usize = 256;
@@ -44,6 +48,7 @@ impl<T: Send + 'static> BackgroundThread<T> {
 
 pub struct Background {
     maintenance: BackgroundThread<()>,
+    syncer: BackgroundThread<()>,
     prefetcher: BackgroundThread<Arc<Hint>>,
     hints: Hints,
     error: Arc<Mutex<Option<String>>>,
@@ -51,17 +56,33 @@ pub struct Background {
 
 impl Background {
     pub fn stopped() -> Self {
-        let (maintenance, prefetcher) = (BackgroundThread(None.into()), BackgroundThread(None.into()));
-        Self { maintenance, prefetcher, hints: Hints::default(), error: Arc::default() }
+        let [maintenance, syncer] = [(); 2].map(|()| BackgroundThread(None.into()));
+        Self {
+            maintenance,
+            syncer,
+            prefetcher: BackgroundThread(None.into()),
+            hints: Hints::default(),
+            error: Arc::default(),
+        }
     }
 
     pub fn start(&self, db: Arc<Db>, directory: Arc<Directory>, follow: Option<Duration>) -> Result<()> {
-        let error = self.error.clone();
+        let (error, log) = (self.error.clone(), directory.log().clone());
+        if log.is_on() {
+            // A failure refuses the next mutation, and makes a save due.
+            self.syncer.start("recore-log", 0, move |stop| {
+                while stop.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    _ = log.sync();
+                }
+            })?;
+        }
         let maintain = move |stop: Receiver<()>| {
             let mut pause = follow.unwrap_or(IDLE);
             while stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                let result = contain_panic(|| {
-                    if follow.is_some() { directory.follow() } else { directory.compact_round() }
+                let result = contain_panic(|| match follow {
+                    Some(_) => directory.follow(),
+                    // Compaction may be what makes room for the save.
+                    None => directory.save_if_due().and(directory.compact_round()),
                 });
                 pause = follow
                     .unwrap_or(result.as_ref().map_or(AFTER_FAILURE, |&more| if more { BUSY } else { IDLE }));
@@ -89,13 +110,14 @@ impl Background {
         &self.hints
     }
 
-    /// Why the last attempt to compact or to follow failed, if it did.
+    /// Why the last attempt to save, compact or follow failed, if it did.
     pub fn error(&self) -> Option<String> {
         self.error.lock().unwrap().clone()
     }
 
     pub fn stop(&self) {
         self.maintenance.stop();
+        self.syncer.stop();
         self.prefetcher.stop();
     }
 }

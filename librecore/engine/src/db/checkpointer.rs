@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use recore_common::trace::{Layer, Span};
 use recore_common::{Error, Result, Status, error, require};
 
-use super::{Compactor, Db, ReclaimGoal, bytes_to_save, candidates, reclaim};
+use super::{Compactor, Cut, Db, Log, ReclaimGoal, bytes_to_save, candidates, reclaim};
 use crate::batch::TableHandle;
 use crate::schema::Description;
 use crate::storage::{
@@ -34,17 +34,17 @@ pub struct Checkpointer {
     db: Arc<Db>,
     versions: Arc<VersionSet>,
     compactor: Arc<Compactor>,
-    /// Whether a server has the store, so that it takes no checkpoint by itself.
-    is_shard: bool,
+    log: Arc<Log>,
 }
 
 impl Checkpointer {
-    pub fn new(db: Arc<Db>, versions: Arc<VersionSet>, compactor: Arc<Compactor>, is_shard: bool) -> Self {
-        Self { db, versions, compactor, is_shard }
+    pub fn new(db: Arc<Db>, versions: Arc<VersionSet>, compactor: Arc<Compactor>, log: Arc<Log>) -> Self {
+        Self { db, versions, compactor, log }
     }
 
+    /// Whether a server has the store, so that it takes no checkpoint by itself.
     pub fn is_shard(&self) -> bool {
-        self.is_shard
+        self.log.owner().is_some()
     }
 
     pub fn next(&self, label: Label) -> Checkpoint {
@@ -54,7 +54,7 @@ impl Checkpointer {
     /// Makes sure that the store would open as it is now. A shard only heals its files.
     pub fn save_changes(&self) -> Result<()> {
         self.heal()?;
-        if self.db.is_changed() && !self.is_shard && !self.is_unchanged_behind_head() {
+        if self.db.is_changed() && !self.is_shard() && !self.is_unchanged_behind_head() {
             self.save(self.next(Label::default()), || {})?;
         }
         Ok(())
@@ -94,7 +94,10 @@ impl Checkpointer {
         }
         let snapshots = self.snapshot();
         drop(paused);
-        self.write_snapshots(snapshots?, checkpoint, |catalog, new| catalog.repoint(&new)).map(drop)
+        let healed =
+            self.write_snapshots(snapshots?, checkpoint, None, |catalog, new| catalog.repoint(&new))?;
+        versions.set_current(Some(healed), None);
+        Ok(())
     }
 
     fn rewrite_damaged(&self) -> Result<()> {
@@ -116,15 +119,40 @@ impl Checkpointer {
         place: impl FnOnce(&mut Catalog, Checkpoint),
     ) -> Result<Checkpoint> {
         let _span = Span::always(Layer::Ssd, "checkpoint");
+        let saved = self.write(checkpoint, true, begun, place)?;
+        self.versions.set_current(Some(saved.clone()), None);
+        Ok(saved)
+    }
+
+    /// Gives the log a new base, which is no checkpoint: no list has it, and the store still counts as changed.
+    pub fn save_log(&self, begun: impl FnOnce()) -> Result<()> {
+        let _span = Span::always(Layer::Ssd, "save");
+        let new = Checkpoint::new(self.versions.catalog().next_id, Label::default());
+        self.write(new, false, begun, |_, _| {}).map(|_| self.log.count_save())
+    }
+
+    fn write(
+        &self,
+        checkpoint: Checkpoint,
+        is_checkpoint: bool,
+        begun: impl FnOnce(),
+        place: impl FnOnce(&mut Catalog, Checkpoint),
+    ) -> Result<Checkpoint> {
+        self.log.prepare_cut();
         let _loan = self.make_space_to_save();
         let result = self.rewrite_damaged().and_then(|()| {
-            let snapshots = {
-                let _paused = self.db.pause_calls();
-                self.snapshot()?
-            };
+            let paused = self.db.pause_calls();
+            let was_changed = self.db.is_changed();
+            let (snapshots, cut) = (self.snapshot()?, self.log.cut(&checkpoint.uid));
+            if was_changed && !is_checkpoint {
+                self.db.set_changed(true);
+            }
+            drop(paused);
             begun();
-            self.write_snapshots(snapshots, checkpoint, place)
+            self.write_snapshots(snapshots, checkpoint, Some(cut), place)
         });
+        // If the save has ended the log. The next mutation meets any failure too.
+        _ = self.log.start();
         result.map_err(|cause| self.explain_shortage(cause))
     }
 
@@ -145,6 +173,7 @@ impl Checkpointer {
         &self,
         snapshots: Vec<TableSnapshot>,
         checkpoint: Checkpoint,
+        cut: Option<Cut>,
         place: impl FnOnce(&mut Catalog, Checkpoint),
     ) -> Result<Checkpoint> {
         let versions = &self.versions;
@@ -153,9 +182,13 @@ impl Checkpointer {
             let tables =
                 snapshots.iter().map(|snapshot| snapshot.write(versions.files())).collect::<Result<_>>()?;
             let manifest = Manifest { tables };
-            let checkpoint = versions.commit(&manifest, checkpoint, place)?;
+            cut.iter().try_for_each(Cut::sync)?;
+            let checkpoint = versions.commit(&manifest, checkpoint, |catalog, new| {
+                cut.iter().for_each(|cut| cut.make_base(catalog, new.clone()));
+                place(catalog, new);
+            })?;
+            cut.into_iter().for_each(|cut| cut.finish(&checkpoint.uid));
             snapshots.iter().zip(manifest.tables).for_each(|(snapshot, saved)| snapshot.mark_saved(saved));
-            versions.set_current(Some(checkpoint.clone()), None);
             Ok(checkpoint)
         };
         let result = commit().inspect_err(|_| {
@@ -206,14 +239,14 @@ impl Checkpointer {
     /// Says what holds the space, if a checkpoint has failed for lack of it.
     fn explain_shortage(&self, cause: Error) -> Error {
         let catalog = self.versions.catalog();
-        let advice = match (catalog.checkpoints.len(), self.is_shard) {
+        let advice = match (catalog.checkpoints.len(), self.is_shard() || self.log.is_on()) {
             _ if catalog.head().is_some_and(|head| head.is_partial) => {
                 return cause.within(
                     "the head is dropped, so the changed rows are only in memory until a checkpoint succeeds",
                 );
             }
             (0, _) => return cause,
-            (1, true) => "a server needs room for the changed rows beside its head",
+            (1, true) => "a server, or a store with a log, needs room for the changed rows beside its head",
             (1, false) => "drop the head, and a new one takes its place, though not atomically",
             (_, true) => "drop the old ones",
             (_, false) => "drop the old ones, and if that is not enough, the head, which is not atomic",
@@ -232,7 +265,7 @@ impl Checkpointer {
     pub fn replace_head(&self, head: &Checkpoint) -> Result<()> {
         let versions = &self.versions;
         require!(
-            !self.is_shard && self.db.is_changed() && self.shortage(0).is_some(),
+            !self.is_shard() && !self.log.is_on() && self.db.is_changed() && self.shortage(0).is_some(),
             "checkpoint {} is the one that the store opens at; take another first",
             head.id
         );
@@ -257,6 +290,7 @@ impl Checkpointer {
         let partial =
             versions.commit(&Manifest { tables }, Checkpoint { is_partial: true, ..new() }, |all, it| {
                 all.checkpoints.retain(|old| old.uid != head.uid);
+                all.log = None;
                 all.insert(it);
             })?;
         versions.set_current(Some(partial), None);

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use recore_common::{Error, Result, Status, require};
 use serde::Serialize;
 
-use super::{Checkpointer, Compactor, Db, DirectoryOptions, ReclaimGoal, Restorer, reclaim};
+use super::{Checkpointer, Compactor, Db, DirectoryOptions, Log, LogStats, ReclaimGoal, Restorer, reclaim};
 use crate::backend::Checkpoints;
 use crate::batch::Exec;
 use crate::resources::Resources;
 use crate::schema::{Description, DropCounts};
 use crate::storage::{
-    Catalog, Checkpoint, CheckpointReader, Disk, IoStats, Label, Manifest, SavedTable, SegmentSet,
-    StoreBuilder, VersionSet,
+    Catalog, Checkpoint, CheckpointReader, Disk, FOLLOWERS_FILE, IoStats, Label, Lock, LogMeta, Manifest,
+    OpenMode, SavedTable, SegmentSet, StoreBuilder, VersionSet,
 };
 
 /// The most compaction that closing waits for.
@@ -33,6 +33,8 @@ pub struct DirectoryStats {
     pub hits: u64,
     /// And those whose rows were cold.
     pub misses: u64,
+    /// `None` unless mutations are logged.
+    pub log: Option<LogStats>,
     #[serde(flatten)]
     pub io: IoStats,
 }
@@ -44,17 +46,19 @@ pub struct Directory {
     compactor: Arc<Compactor>,
     checkpointer: Checkpointer,
     restorer: Restorer,
+    log: Arc<Log>,
     /// A reader that was moved to one checkpoint stays there.
     is_pinned: Mutex<bool>,
 }
 
 impl Directory {
+    /// Also gives the log that is yet to be replayed.
     pub(super) fn open(
         exec: Exec,
         memory: Option<u64>,
         options: DirectoryOptions,
-    ) -> Result<(Arc<Db>, Self)> {
-        let DirectoryOptions { read_only, checkpoint, keep, index_on_ssd, as_shard, .. } = options;
+    ) -> Result<(Arc<Db>, Self, Option<LogMeta>)> {
+        let DirectoryOptions { read_only, checkpoint, keep, index_on_ssd, log, server, .. } = options;
         require!(keep != Some(0), "keep must be at least 1");
         require!(keep.is_none() || !read_only, "keep changes the store, so it needs a writer");
         require!(
@@ -65,15 +69,31 @@ impl Directory {
             true => (VersionSet::open_to_read(options.disk)?, true),
             false => VersionSet::open_to_write(options.disk, options.create && checkpoint.is_none())?,
         };
-        if !as_shard {
+        if server.is_none() {
             versions.catalog().check_unsharded(versions.files().disk().path().display())?;
         }
-        let loaded = if options.loads_nothing { None } else { versions.load(checkpoint.as_deref())? };
+        let skips_log = read_only || checkpoint.is_some() || options.skips_log || options.loads_nothing;
+        let catalog = versions.catalog();
+        let logged = catalog.log.clone().filter(|_| !skips_log);
+        let loaded = match logged.as_ref().map(|log| &log.base) {
+            Some(Some(base)) => versions.load(Some(&base.uid))?,
+            None if !options.loads_nothing => versions.load(checkpoint.as_deref())?,
+            _ => None,
+        };
+        let base = loaded.as_ref().map(|it| it.checkpoint.uid.clone());
         let db =
             Db::new(exec, Resources::new(memory, Some(versions.files().clone()), index_on_ssd, read_only));
+        catalog.shard.iter().for_each(|shard| *db.resources().shard() = shard.id);
         let versions = Arc::new(versions);
         let restorer = Restorer::new(db.clone(), versions.clone());
         loaded.map_or(Ok(()), |loaded| restorer.switch_to(loaded, || Ok(())))?;
+        let prepared = catalog.prepared.iter().filter(|_| server.is_some());
+        let is_checkpoint =
+            catalog.head().into_iter().chain(prepared).any(|it| Some(&it.uid) == base.as_ref());
+        if logged.is_some() && base.is_some() && !is_checkpoint {
+            versions.set_current(catalog.head().cloned(), None);
+            db.set_changed(true);
+        }
 
         // First, since it may give the room to change the catalog.
         versions.remove_obsolete_files();
@@ -92,9 +112,23 @@ impl Directory {
             versions.probe();
         }
         let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
-        let checkpointer = Checkpointer::new(db.clone(), versions.clone(), compactor.clone(), as_shard);
+        let disk = versions.files().disk();
+        if log.is_some() && disk.open(FOLLOWERS_FILE, OpenMode::Read { direct: false }).is_err() {
+            _ = disk.open(FOLLOWERS_FILE, OpenMode::Create);
+        }
+        let log = Arc::new(Log::new(versions.clone(), log, server, base, logged.is_some()));
+        let checkpointer = Checkpointer::new(db.clone(), versions.clone(), compactor.clone(), log.clone());
         let is_pinned = checkpoint.is_some().into();
-        Ok((db.clone(), Self { db, versions, compactor, checkpointer, restorer, is_pinned }))
+        Ok((db.clone(), Self { db, versions, compactor, checkpointer, restorer, log, is_pinned }, logged))
+    }
+
+    pub fn log(&self) -> &Arc<Log> {
+        &self.log
+    }
+
+    /// Whether a call may have changed the store since its last checkpoint.
+    pub fn is_changed(&self) -> bool {
+        self.db.is_changed()
     }
 
     /// `None` for a reader.
@@ -131,6 +165,7 @@ impl Directory {
             disk_bytes: files.disk_bytes(),
             hits,
             misses,
+            log: self.log.stats(),
             io: files.stats(),
         }
     }
@@ -185,6 +220,40 @@ impl Directory {
         self.versions.edit(edit)
     }
 
+    /// Saves the store, apart from its checkpoints, if its log has grown long.
+    pub fn save_if_due(&self) -> Result<()> {
+        let is_due = || {
+            let table_bytes = self.db.all_data().iter().map(|it| it.read().unwrap().table_bytes()).sum();
+            let lock = || self.versions.files().disk().lock(FOLLOWERS_FILE, Lock::Exclusive);
+            self.log.is_save_due(table_bytes, || matches!(lock(), Ok(None)))
+        };
+        if !self.log.is_on() || !is_due() {
+            return Ok(());
+        }
+        self.prepare_snapshot()?;
+        let mut save = |begun: &dyn Fn()| {
+            let _maintenance = self.maintain()?;
+            if is_due() { self.checkpointer.save_log(begun) } else { Ok(()) }
+        };
+        match self.log.owner() {
+            Some(owner) => owner.between_transactions(&mut save),
+            None => save(&|| {}),
+        }
+    }
+
+    /// Does now what a snapshot would wait for: the compaction that the last saves have earned, and a new log file.
+    pub fn prepare_snapshot(&self) -> Result<()> {
+        // The background thread meets any failure too.
+        _ = self.compact_after_checkpoint();
+        self.maintain().map(|_maintenance| self.log.prepare_cut())
+    }
+
+    /// For a store that is equal to that checkpoint, or is empty, and that will open there without a log.
+    pub fn discard_log(&self, base: Option<&str>) -> Result<()> {
+        let _maintenance = self.maintain_as_writer()?;
+        self.log.discard(base, |_| {}).map(|()| _ = self.versions.remove_obsolete_files())
+    }
+
     /// One round of compaction, on a writer. Says whether there was anything to do.
     pub fn compact_round(&self) -> Result<bool> {
         self.compactor().map_or(Ok(false), |compactor| compactor.run())
@@ -222,11 +291,17 @@ impl Directory {
         // A process that is always brief would otherwise never compact.
         let rounds = if self.db.is_changed() { CLOSING_ROUNDS } else { 0 };
         (0..rounds).take_while(|_| self.compactor.round() == Ok(true)).for_each(drop);
-        self.checkpointer.save_changes()
+        self.checkpointer.save_changes()?;
+        if self.log.is_adopted() && !self.db.is_changed() && !self.checkpointer.is_shard() {
+            // A log that is left holds no change.
+            _ = self.log.discard(None, |_| {});
+        }
+        Ok(())
     }
 
     /// Lets the next writer in.
     pub(super) fn close(&self) {
+        self.log.close();
         self.versions.close();
     }
 }
@@ -254,14 +329,9 @@ impl Checkpoints for Directory {
         let Some(loaded) = self.catalog().and_then(|_| self.versions.load(Some(which)))? else {
             return Ok(());
         };
-        let head = Some(loaded.checkpoint.id);
-        let set_head = |catalog: &mut Catalog| {
-            catalog.head = head;
-            Ok(())
-        };
-        self.restorer.switch_to(loaded, || {
-            self.db.check_writable().map_or(Ok(()), |()| self.versions.change(set_head))
-        })?;
+        let Checkpoint { id, uid, .. } = loaded.checkpoint.clone();
+        let set_head = |()| self.log.discard(Some(&uid), |catalog| catalog.head = Some(id));
+        self.restorer.switch_to(loaded, || self.db.check_writable().map_or(Ok(()), set_head))?;
         self.versions.remove_obsolete_files();
         *is_pinned = true;
         Ok(())

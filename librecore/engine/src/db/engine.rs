@@ -6,8 +6,8 @@ use std::sync::Arc;
 use recore_common::{Result, Workers, bail, error};
 use serde_json::{Value, json};
 
-use super::{Background, Committer, Db, Directory, DirectoryOptions, Options};
-use crate::backend::{Backend, ChangePosition, Changes, Checkpoints, Cursor, JsonObject};
+use super::{Background, Committer, Db, Directory, DirectoryOptions, Options, replay};
+use crate::backend::{Backend, ChangePosition, ChangedKeys, Changes, Checkpoints, Cursor, JsonObject};
 use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
 use crate::ops::{mark_found, read_rows};
 use crate::resources::Resources;
@@ -36,13 +36,16 @@ impl Engine {
     /// With no background threads. `memory` bounds the bytes of all tables' rows, state and index; with a
     /// directory, rows beyond that stay on disk.
     pub fn new(exec: Exec, memory: Option<u64>, directory: Option<DirectoryOptions>) -> Result<Self> {
-        let (db, directory) = match directory {
+        let (db, directory, logged) = match directory {
             Some(options) => {
-                Directory::open(exec, memory, options).map(|(db, it)| (db, Some(Arc::new(it))))?
+                Directory::open(exec, memory, options).map(|(db, it, log)| (db, Some(Arc::new(it)), log))?
             }
-            None => (Db::new(exec, Resources::new(memory, None, false, false)), None),
+            None => (Db::new(exec, Resources::new(memory, None, false, false)), None, None),
         };
-        let committer = Committer::new(db.clone(), directory.as_ref().and_then(|it| it.compactor()));
+        let log = directory.as_ref().map(|it| it.log().clone());
+        let committer =
+            Committer::new(db.clone(), directory.as_ref().and_then(|it| it.compactor()), log.clone());
+        log.zip(logged).map_or(Ok(()), |(log, meta)| replay(&db, &log, &meta, &committer))?;
         Ok(Self { db, committer, directory, background: Background::stopped() })
     }
 
@@ -54,9 +57,41 @@ impl Engine {
         self.directory.as_deref().ok_or_else(none)
     }
 
+    /// For a server: after a crash, the store has all the mutations that `run` makes, with the note, or none.
+    /// Transactions run one at a time. Without a log, this only calls `run`.
+    pub fn transact<T>(
+        &self,
+        run: impl FnOnce() -> Result<T>,
+        note: impl FnOnce(&Result<T>) -> Vec<u8>,
+    ) -> Result<T> {
+        match self.directory.as_ref().map(|it| it.log()).filter(|log| log.is_on()) {
+            Some(log) => log.transact(run, note),
+            None => run(),
+        }
+    }
+
     /// Whether rows beyond its budget go to disk.
     pub fn is_tiered(&self) -> bool {
         self.db.resources().is_tiered()
+    }
+
+    /// Frees the rows of a table whose handle has been invalidated, which `Mutation::Clear` would refuse.
+    pub(crate) fn empty(&self, table: &TableHandle) -> Result<()> {
+        self.db.evictor().new_data(table.layout(), table.salt()).map(|empty| Table::of(table).set_data(empty))
+    }
+
+    /// For the follower with that id: at most `most` of the keys that have changed since one of its positions.
+    /// The table keeps later keys for it, unless it falls far behind.
+    pub fn changed_keys(
+        &self,
+        table: &TableHandle,
+        follower: u64,
+        from: &[ChangePosition],
+        most: usize,
+    ) -> Result<ChangedKeys> {
+        let (_call, data) = (self.db.begin_call(), Table::of(table).data()?);
+        let data = data.read().unwrap();
+        Ok(data.recent_changes().follow(follower, from, most, data.mem().len()))
     }
 
     /// From now on, its tables hold only this shard's part of their `max_rows`.

@@ -1,4 +1,4 @@
-//! The engine: the table map, the commit point, checkpoints, and background work.
+//! The engine: the table map, the commit point, the log, checkpoints, and background work.
 
 mod background;
 mod checkpointer;
@@ -6,9 +6,11 @@ mod commit;
 mod compactor;
 mod directory;
 mod engine;
+mod log;
 mod options;
 mod prefetcher;
 mod reclaim;
+mod replay;
 mod restore;
 mod state;
 
@@ -18,8 +20,13 @@ pub use commit::Committer;
 pub use compactor::Compactor;
 pub use directory::{Directory, DirectoryStats};
 pub use engine::Engine;
+pub use log::{
+    Arrays, Cut, Entry, Log, LogLength, LogOptions, LogOwner, LogStats, Operation, Recorder, SyncMode,
+    TableStep,
+};
 pub use options::{DirectoryOptions, Options, parse_bytes};
 pub use prefetcher::{Hint, Hints, prefetch_now, run_hints};
 pub use reclaim::{ReclaimGoal, bytes_to_save, candidates, reclaim};
+pub use replay::replay;
 pub use restore::Restorer;
 pub use state::Db;

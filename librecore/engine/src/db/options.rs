@@ -7,6 +7,7 @@ use recore_common::{Result, error, require};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::{LogOptions, LogOwner, SyncMode};
 use crate::storage::{Disk, LocalDisk, check_not_of_shards};
 
 /// As `recore_store_open` describes them.
@@ -15,7 +16,7 @@ use crate::storage::{Disk, LocalDisk, check_not_of_shards};
 pub struct Options {
     threads: Option<usize>,
     /// Bytes, or text such as "8GiB".
-    memory: Option<Value>,
+    pub(crate) memory: Option<Value>,
     /// The store's directory.
     pub path: Option<String>,
     read_only: bool,
@@ -27,9 +28,17 @@ pub struct Options {
     index: IndexPlace,
     /// Seconds between a reader's looks for a new checkpoint; zero for none.
     follow: Option<f64>,
-    /// Whether the directory may be one shard of several.
+    /// Whether mutations are logged. By default only a server's are.
+    log: Option<bool>,
+    sync: Option<SyncMode>,
+    /// As `memory`.
+    max_log: Option<Value>,
+    /// As `DirectoryOptions::server`.
     #[serde(skip)]
-    pub as_shard: bool,
+    pub server: Option<Arc<dyn LogOwner>>,
+    /// As `DirectoryOptions::skips_log`.
+    #[serde(skip)]
+    pub skips_log: bool,
     /// As `DirectoryOptions::loads_nothing`.
     #[serde(skip)]
     pub loads_nothing: bool,
@@ -53,8 +62,23 @@ impl Options {
         self.memory.as_ref().map(|size| parse_bytes("memory", size)).transpose()
     }
 
+    /// `None` if the store keeps no log.
+    pub fn log(&self, is_server: bool) -> Result<Option<LogOptions>> {
+        let (can_log, is_tuned) =
+            (self.path.is_some() && !self.read_only, self.sync.is_some() || self.max_log.is_some());
+        let is_on = self.log.unwrap_or(is_tuned || can_log && is_server);
+        require!(
+            can_log || !is_on,
+            "log, sync and max_log are for a store with a path that is not read-only"
+        );
+        require!(is_on || !is_tuned, "sync and max_log are settings of the log, so they need it on");
+        let max_bytes = self.max_log.as_ref().map(|size| parse_bytes("max_log", size)).transpose()?;
+        Ok(is_on.then_some(LogOptions { sync: self.sync.unwrap_or_default(), max_bytes }))
+    }
+
     pub(super) fn directory(&self) -> Result<Option<DirectoryOptions>> {
-        let Self { read_only, keep, as_shard, loads_nothing, .. } = *self;
+        let Self { read_only, keep, skips_log, loads_nothing, .. } = *self;
+        let (log, server) = (self.log(self.server.is_some())?, self.server.clone());
         let (create, index_on_ssd) = (self.create.unwrap_or(true), self.index == IndexPlace::Ssd);
         let checkpoint =
             self.checkpoint.as_ref().map(|it| it.as_str().map_or_else(|| it.to_string(), Into::into));
@@ -72,8 +96,13 @@ impl Options {
             "{path:?} looks like an address: connect to a server, or start a directory like it with ./"
         );
         check_not_of_shards(path.as_ref())?;
-        let base =
-            DirectoryOptions { as_shard, loads_nothing, ..DirectoryOptions::new(LocalDisk::new(path)) };
+        let base = DirectoryOptions {
+            log,
+            server,
+            skips_log,
+            loads_nothing,
+            ..DirectoryOptions::new(LocalDisk::new(path))
+        };
         Ok(Some(DirectoryOptions { read_only, create, checkpoint, keep, index_on_ssd, ..base }))
     }
 
@@ -100,8 +129,12 @@ pub struct DirectoryOptions {
     pub keep: Option<u32>,
     /// Whether the index of cold rows is kept on disk.
     pub index_on_ssd: bool,
-    /// Whether it may be one shard of several.
-    pub as_shard: bool,
+    /// Set if mutations are to be logged. A log that is there already is replayed either way.
+    pub log: Option<LogOptions>,
+    /// The server that has it, if any. It may then be one shard of several.
+    pub server: Option<Arc<dyn LogOwner>>,
+    /// Opens it as if it had no log, as naming a `checkpoint` does. The log stays until the store is changed.
+    pub skips_log: bool,
     /// Opens it with no tables, so that a store whose head is damaged can be rolled back.
     pub loads_nothing: bool,
 }
@@ -116,7 +149,9 @@ impl DirectoryOptions {
             checkpoint: None,
             keep: None,
             index_on_ssd: false,
-            as_shard: false,
+            log: None,
+            server: None,
+            skips_log: false,
             loads_nothing: false,
         }
     }

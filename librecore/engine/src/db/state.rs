@@ -10,7 +10,7 @@ use crate::batch::{Exec, TableMap};
 use crate::resources::Resources;
 use crate::table::{Evictor, SharedData, Table};
 
-/// Locks are taken in the order: maintenance, barrier, the table map, a table's own, eviction, a table's data.
+/// Locks are taken in the order: maintenance, barrier, the log's, the table map, a table's own, eviction, a table's data.
 pub struct Db {
     exec: Exec,
     evictor: Evictor,

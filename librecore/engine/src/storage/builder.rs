@@ -6,8 +6,8 @@ use std::sync::Arc;
 use recore_common::{Error, Result, Status, error};
 
 use super::{
-    Catalog, Checkpoint, CheckpointReader, Disk, Manifest, RecordKind, SavedTable, SegmentSet, ShardEntry,
-    SharedAppender, SpaceUse, VersionSet, key_of,
+    Catalog, Checkpoint, CheckpointReader, Disk, Files, Manifest, RecordKind, SavedTable, SegmentSet,
+    ShardEntry, SharedAppender, SpaceUse, VersionSet, key_of,
 };
 use crate::schema::{Address, CHECKSUM_BYTES, Description, shard_of};
 
@@ -104,18 +104,22 @@ impl StoreBuilder {
         Ok(())
     }
 
+    pub(super) fn files(&self) -> &Files {
+        &self.versions.files
+    }
+
     /// Makes it a store with only that checkpoint, and with the identity and settings of `original`.
     pub fn commit(self, original: &Catalog, checkpoint: Checkpoint, shard: Option<ShardEntry>) -> Result<()> {
         let (head, next_id) = (Some(checkpoint.id), checkpoint.id.saturating_add(1));
         let (checkpoints, prepared) = (vec![Checkpoint { is_undone: false, ..checkpoint }], Vec::new());
-        self.commit_as(Catalog { head, next_id, checkpoints, prepared, shard, ..original.clone() })
+        self.commit_as(Catalog { head, next_id, checkpoints, prepared, shard, log: None, ..original.clone() })
     }
 
     /// Makes it a store with this catalog, whose checkpoints are its own, in order.
     pub fn commit_as(self, mut new: Catalog) -> Result<()> {
         self.streams.values().try_for_each(SharedAppender::seal)?;
         self.versions.change(|catalog| {
-            for (n, checkpoint) in new.checkpoints.iter_mut().chain(&mut new.prepared).enumerate() {
+            for (n, mut checkpoint) in Vec::from_iter(new.all().cloned()).into_iter().enumerate() {
                 let saved = |table: &Description| {
                     let metas = |kind| {
                         self.streams.get(&stream(table, kind)).into_iter().flat_map(|it| it.segments(n))
@@ -124,7 +128,8 @@ impl StoreBuilder {
                     SavedTable { description: table.clone(), rows, counters }
                 };
                 let manifest = Manifest { tables: self.tables[n].values().map(saved).collect() };
-                manifest.write(&self.versions.files, &new.store, checkpoint)?;
+                manifest.write(&self.versions.files, &new.store, &mut checkpoint)?;
+                new.repoint(&checkpoint);
             }
             *catalog = new;
             Ok(())

@@ -2,11 +2,13 @@
 //!
 //! Records lie in segments, which never change once a checkpoint names them. A manifest says which records
 //! of which segments make up one checkpoint, and the catalog lists the manifests. Replacing the catalog
-//! is the only step that changes what the directory holds. `docs/internals/format.md` gives the bytes.
+//! is the only step that changes which checkpoints the directory holds. A log may hold the changes since the last
+//! save. `docs/internals/format.md` gives the bytes.
 
 mod builder;
 mod checksum;
 mod fs;
+mod log;
 mod reader;
 mod repair;
 mod segment;
@@ -16,6 +18,7 @@ mod version;
 pub use builder::{StoreBuilder, streams_of};
 pub use checksum::{Flip, find_flip, leading_change};
 pub use fs::*;
+pub use log::*;
 pub use reader::{CheckpointReader, SavedRows, SavedTableReader};
 pub use repair::{Repair, Repaired};
 pub use segment::*;

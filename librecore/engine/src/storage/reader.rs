@@ -5,7 +5,8 @@ use std::sync::Arc;
 use recore_common::{Error, Result, error};
 
 use super::{
-    Catalog, Checkpoint, Disk, Files, Manifest, OpenCheckpoint, RecordKind, SavedTable, Selection, VersionSet,
+    Catalog, Checkpoint, Disk, Files, FrameBody, FrameKind, LOCK_FILE, Lock, LogReader, Manifest,
+    OpenCheckpoint, RecordKind, SavedTable, Selection, VersionSet,
 };
 use crate::schema::{Address, Description};
 
@@ -36,6 +37,20 @@ impl CheckpointReader {
     /// The checkpoints of the store in a directory.
     pub fn list(disk: Arc<dyn Disk>) -> Result<Catalog> {
         VersionSet::open_to_read(disk).map(|versions| versions.catalog())
+    }
+
+    /// Checks every frame of the directory's log, and says whether it did: a running writer's is left out.
+    pub fn verify_log(disk: Arc<dyn Disk>) -> Result<bool> {
+        read_stopped_log(disk, |_| false).map(|read| read.is_some())
+    }
+
+    /// Whether its writer has stopped, and left changes that only opening it would bring back.
+    pub fn has_logged_changes(disk: Arc<dyn Disk>) -> bool {
+        let is_own_save = |(catalog, _): &(Catalog, bool)| {
+            catalog.all().count() > catalog.checkpoints.len() + catalog.prepared.len()
+        };
+        let read = read_stopped_log(disk, |kind| kind == FrameKind::Mutation);
+        read.map_or(true, |read| read.is_some_and(|it| it.1 || is_own_save(&it)))
     }
 
     /// Opens the checkpoint with that id or name, or else the head.
@@ -127,6 +142,23 @@ impl CheckpointReader {
         }
         errors
     }
+}
+
+/// Reads until a frame `is_sought`, and says whether one was. `None` if there is no log, or it has a writer.
+fn read_stopped_log(
+    disk: Arc<dyn Disk>,
+    is_sought: impl Fn(FrameKind) -> bool,
+) -> Result<Option<(Catalog, bool)>> {
+    let has_writer = matches!(disk.lock(LOCK_FILE, Lock::Shared), Ok(None));
+    let versions = VersionSet::open_to_read(disk)?;
+    let Some(log) = versions.catalog().log.filter(|_| !has_writer) else { return Ok(None) };
+    let (mut reader, mut body) = (LogReader::new(versions.files(), &log)?, FrameBody::default());
+    while let Some(frame) = reader.next(&mut body)? {
+        if is_sought(frame.kind) {
+            return Ok(Some((versions.catalog(), true)));
+        }
+    }
+    Ok(Some((versions.catalog(), false)))
 }
 
 impl<'a> SavedTableReader<'a> {

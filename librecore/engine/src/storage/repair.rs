@@ -11,8 +11,8 @@ use recore_common::{Error, Result, Status, bail};
 use serde::Serialize;
 
 use super::{
-    Catalog, Checkpoint, CheckpointReader, Disk, RecordKind, Salvaged, SavedTable, SegmentSet, StoreBuilder,
-    VersionSet, key_of, streams_of,
+    Catalog, Checkpoint, CheckpointReader, Disk, LogMeta, RecordKind, RepairedLog, Salvaged, SavedTable,
+    SegmentSet, StoreBuilder, VersionSet, copy_log, find_log, key_of, streams_of,
 };
 use crate::schema::{Address, Description};
 
@@ -42,7 +42,9 @@ pub struct Repair {
     readers: Vec<CheckpointReader>,
     /// What the new store will have.
     pub catalog: Catalog,
-    /// Whether that had to be made from the manifests.
+    /// The old one's log, if its base is lost.
+    pub lost_log: Option<LogMeta>,
+    /// Whether the catalog had to be made from the manifests.
     pub is_catalog_lost: bool,
     /// The ids of the checkpoints whose manifests are lost.
     pub lost_checkpoints: Vec<u64>,
@@ -71,7 +73,18 @@ impl Repair {
         for list in [&mut catalog.checkpoints, &mut catalog.prepared] {
             list.retain(|it| readers.iter().any(|reader| reader.checkpoint().uid == it.uid));
         }
-        if readers.is_empty() && (is_catalog_lost || !lost_checkpoints.is_empty()) {
+        if is_catalog_lost {
+            catalog.log = find_log(&versions.files, &catalog)?;
+        }
+        let is_read = |base: &Checkpoint| readers.iter().any(|it| it.checkpoint().uid == base.uid);
+        let lost_log = catalog.log.take_if(|log| !log.base.iter().all(is_read));
+        // A save that the store made by itself has no id of its own.
+        lost_checkpoints.retain(|&id| {
+            let old = versions.catalog();
+            old.checkpoints.iter().chain(&old.prepared).any(|it| it.id == id)
+        });
+        let has_loss = is_catalog_lost || !lost_checkpoints.is_empty() || lost_log.is_some();
+        if readers.is_empty() && catalog.log.is_none() && has_loss {
             bail!(
                 Damaged,
                 "no manifest of {} can be read, and without one nothing tells rows from deleted or outdated \
@@ -81,7 +94,7 @@ impl Repair {
         }
         let ids = || catalog.checkpoints.iter().map(|it| it.id);
         catalog.head = ids().rfind(|&id| Some(id) <= catalog.head).or(ids().next_back());
-        Ok(Self { versions, readers, catalog, is_catalog_lost, lost_checkpoints, lost_manifests })
+        Ok(Self { versions, readers, catalog, lost_log, is_catalog_lost, lost_checkpoints, lost_manifests })
     }
 
     /// The head as the store had it, which may be among the lost.
@@ -112,7 +125,11 @@ impl Repair {
 
     /// Makes the new store, with those of the checkpoints that `catalog` still has. If it `restores_missing`,
     /// the `missing` rows are taken as `older` ones, though some may have been deleted.
-    pub fn copy_to(mut self, disk: Arc<dyn Disk>, restores_missing: bool) -> Result<Vec<Repaired>> {
+    pub fn copy_to(
+        mut self,
+        disk: Arc<dyn Disk>,
+        restores_missing: bool,
+    ) -> Result<(Vec<Repaired>, Option<RepairedLog>)> {
         let place =
             |it: &CheckpointReader| self.catalog.all().position(|kept| kept.uid == it.checkpoint().uid);
         self.readers.retain(|it| place(it).is_some());
@@ -143,11 +160,16 @@ impl Repair {
         StoreBuilder::distribute(&mut copy, &Vec::from_iter(&self.readers))?;
         let [copy] = copy;
         self.catalog.checkpoints.iter_mut().for_each(|it| it.is_partial = false);
+        let (has_base, mut log) = (self.lost_log.is_none(), None);
+        if let Some(old) = self.catalog.log.take().or(self.lost_log) {
+            let (new, found) = copy_log(&self.versions.files, &old, has_base, copy.files())?;
+            (self.catalog.log, log) = (has_base.then_some(new), Some(found));
+        }
         copy.commit_as(self.catalog)?;
         let is_news = |it: &Repaired| {
             *it != Repaired { checkpoint: it.checkpoint, table: it.table.clone(), ..Repaired::default() }
         };
-        Ok(found.into_values().filter(is_news).collect())
+        Ok((found.into_values().filter(is_news).collect(), log))
     }
 }
 

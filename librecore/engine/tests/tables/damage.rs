@@ -152,7 +152,7 @@ fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
     all.push(at);
 }
 
-fn mutate(body: &mut Value, draw: &mut impl FnMut(usize) -> usize) {
+pub fn mutate(body: &mut Value, draw: &mut impl FnMut(usize) -> usize) {
     let mut all = Vec::new();
     pointers(body, String::new(), &mut all);
     let other = body.pointer(&all[draw(all.len())]).unwrap().clone();

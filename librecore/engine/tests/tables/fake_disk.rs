@@ -1,6 +1,6 @@
 //! A disk in memory that knows what has been synced, so that it can lose power. It can fill up, and be made to fail.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::Path;
@@ -20,7 +20,8 @@ type Hook = Arc<dyn Fn(&FakeDisk) -> io::Result<()> + Send + Sync>;
 struct Inode {
     bytes: Vec<u8>,
     synced: Vec<u8>,
-    is_lost: bool,
+    /// The sectors that a failed sync has given up on.
+    lost: BTreeSet<usize>,
     /// The holders of shared locks, and of the exclusive one.
     locks: [Weak<()>; 2],
 }
@@ -35,6 +36,7 @@ struct State {
     /// Each change of names since the last sync: it is atomic, but may be lost whatever becomes of the others.
     changes: Vec<Vec<Edit>>,
     hook: Option<Hook>,
+    sync_hook: Option<Arc<dyn Fn() + Send + Sync>>,
     before_next_read: Option<Box<dyn FnOnce() + Send>>,
     capacity: Option<u64>,
     scratch: Vec<Weak<Mutex<Inode>>>,
@@ -97,6 +99,11 @@ impl FakeDisk {
 
     pub fn set_hook(&self, hook: impl Fn(&FakeDisk) -> io::Result<()> + Send + Sync + 'static) {
         self.0.lock().unwrap().hook = Some(Arc::new(hook));
+    }
+
+    /// Runs before each sync of a file.
+    pub fn set_sync_hook(&self, hook: impl Fn() + Send + Sync + 'static) {
+        self.0.lock().unwrap().sync_hook = Some(Arc::new(hook));
     }
 
     pub fn before_next_read(&self, action: impl FnOnce() + Send + 'static) {
@@ -162,7 +169,7 @@ impl Disk for FakeDisk {
             match self.find(name) {
                 Ok(inode) => {
                     let inode = &mut *inode.lock().unwrap();
-                    (inode.bytes, inode.is_lost) = (Vec::new(), false);
+                    (inode.bytes, inode.lost) = Default::default();
                 }
                 Err(_) => self.edit(vec![(name.into(), Some(Arc::default()))])?,
             }
@@ -240,7 +247,9 @@ impl File for FakeFile {
         let result =
             result.and(if new.len() as u64 > room { Err(ErrorKind::StorageFull.into()) } else { Ok(()) });
         let new = &new[..room.min(if result.is_ok() { new.len() } else { new.len() / 2 } as u64) as usize];
-        let (bytes, end) = (&mut self.inode.lock().unwrap().bytes, offset as usize + new.len());
+        let (Inode { bytes, lost, .. }, end) =
+            (&mut *self.inode.lock().unwrap(), offset as usize + new.len());
+        lost.retain(|sector| !(offset as usize / SECTOR..end.div_ceil(SECTOR)).contains(sector));
         bytes.resize(bytes.len().max(end), 0);
         bytes[offset as usize..end].copy_from_slice(new);
         result
@@ -263,13 +272,23 @@ impl File for FakeFile {
         Ok(())
     }
 
-    /// As on Linux, a sync that fails gives up on the bytes: reads still see them, but no later sync saves them.
+    /// As on Linux, a sync that fails gives up on the bytes: reads still see them, but no later sync saves them,
+    /// unless they are written again.
     fn sync(&self) -> io::Result<()> {
+        let hook = self.disk.0.lock().unwrap().sync_hook.clone();
+        hook.iter().for_each(|hook| hook());
         let result = self.disk.ask();
-        let inode = &mut *self.inode.lock().unwrap();
-        inode.is_lost |= result.is_err();
-        if !inode.is_lost {
-            inode.synced = inode.bytes.clone();
+        let Inode { bytes, synced, lost, .. } = &mut *self.inode.lock().unwrap();
+        let mut new = synced.clone();
+        new.resize(bytes.len(), 0);
+        for (sector, (old, now)) in new.chunks_mut(SECTOR).zip(bytes.chunks(SECTOR)).enumerate() {
+            lost.extend((result.is_err() && old != now).then_some(sector));
+            if !lost.contains(&sector) {
+                old.copy_from_slice(now);
+            }
+        }
+        if result.is_ok() {
+            *synced = new;
         }
         result
     }

@@ -425,7 +425,7 @@ impl History<'_> {
     fn repair(&mut self) {
         (self.engine, self.reader) = (None, None);
         let (before, dest) = (self.disk.files(), FakeDisk::default().with_capacity(4 * self.capacity));
-        let found = Repair::open(self.disk.shared()).unwrap().copy_to(dest.shared(), false).unwrap();
+        let (found, _) = Repair::open(self.disk.shared()).unwrap().copy_to(dest.shared(), false).unwrap();
         assert!(self.disk.files() == before);
         let (expected, none) = (self.model.kept.clone(), Repaired::default());
         for (id, kept) in &mut self.model.kept {

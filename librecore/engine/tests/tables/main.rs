@@ -9,6 +9,8 @@ mod fake_disk;
 mod faults;
 mod histories;
 mod kernels;
+mod log;
+mod log_damage;
 mod map;
 mod model;
 mod mutations;

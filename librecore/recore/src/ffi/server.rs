@@ -19,6 +19,7 @@ handle!(recore_server, "server", Arc<HostedServer>);
 /// Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 ///   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
 ///   "path", "memory", "threads", "keep", "index"   as for recore_store_open
+///   "log", "sync", "max_log"   likewise, but with a path the log is on unless "log" is false
 ///   "token"            lets a client read and write; RECORE_TOKEN
 ///   "read_token"       lets it only read; RECORE_READ_TOKEN
 ///   "token_file", "read_token_file"   files that hold them; RECORE_TOKEN_FILE, RECORE_READ_TOKEN_FILE
@@ -47,7 +48,7 @@ pub extern "C" fn recore_server_close(server: In<recore_server>) -> Status {
     guard(|| server.get()?.server().close(true))
 }
 
-/// As recore_server_close, but it saves nothing.
+/// As recore_server_close, but it saves nothing. Only what its log has is kept.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_abandon(server: In<recore_server>) -> Status {
     guard(|| server.get()?.server().close(false))

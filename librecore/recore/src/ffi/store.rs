@@ -40,6 +40,9 @@ handle!(recore_store, "store", Arc<Store>);
 ///   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 ///   "index"      "memory", or "ssd" if the keys alone would pass the budget
 ///   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
+///   "log"        false; if true, every change that has returned outlasts a crash of the process
+///   "sync"       "second": a power loss takes at most a second of the log; or "always", for none of it
+///   "max_log"    the size of the log at which the store saves by itself, in place of one that suits it
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_store>) -> Status {
     guard(|| store.set_handle(|| open::open(options.json("options")?, &FRONT_END)))
@@ -72,6 +75,21 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut reco
     guard(|| store.set_handle(|| open::connect(options.json("options")?, &FRONT_END)))
 }
 
+/// Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
+/// up to date. It returns once the copy is whole. `options` is a JSON object:
+///   "source"   a directory, or servers' addresses as a list or with commas between them
+///   "tables"   the names of those to follow; all
+///   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
+///   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
+///   "name", "threads"   as for recore_store_open
+///   "transport", "rdma", "timeout", "token", "token_file", "tls"   for servers, as for recore_store_connect
+/// Its stats have "follower": {"lag", "snapshots", "changes", "error"}. It has every change that is older than
+/// "lag" seconds. recore_store_refresh waits until it has all that the source has.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_store_follow(options: In<c_char>, store: Out<*mut recore_store>) -> Status {
+    guard(|| store.set_handle(|| open::follow(options.json("options")?, &FRONT_END)))
+}
+
 /// Gives a new handle to the store that is open in this process under `name`, whoever opened it.
 /// If none has yet been named "default", that one is opened now: in memory, unless RECORE_STORE holds
 /// a directory, servers' addresses or a JSON object of options. It stays open until the process exits.
@@ -95,7 +113,7 @@ pub extern "C" fn recore_store_close(store: In<recore_store>) -> Status {
     guard(|| store.get()?.close(true))
 }
 
-/// As recore_store_close, but the changes since the last checkpoint are lost.
+/// As recore_store_close, but the changes since the last checkpoint are lost, unless the store has a log.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_abandon(store: In<recore_store>) -> Status {
     guard(|| store.get()?.close(false))
@@ -117,7 +135,8 @@ pub extern "C" fn recore_store_free(store: Owned<recore_store>) {
 
 /// Gives a JSON object, to be freed with recore_text_free: "name", "threads", "kernels", "memory",
 /// "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
-/// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks".
+/// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks",
+/// and "log", which is null without one.
 /// If it has caches, "caches" lists their stats.
 /// On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 #[unsafe(no_mangle)]

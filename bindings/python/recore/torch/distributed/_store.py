@@ -190,6 +190,8 @@ def open(
                 threads=hosts[ranks.rank].threads(hosts) if threads is None else threads,
                 keep=keep,
                 index=index,
+                # The rows must go back with the dense weights, so only a checkpoint may last.
+                log=False,
                 tls=tls and {what: file for what, file in tls.items() if what != "name"},
                 max_call=max_call,
                 **shared,

@@ -28,9 +28,9 @@ struct Broadcast<'a> {
 
 impl Broadcast<'_> {
     fn new(request: &ControlRequest, is_asked: impl Iterator<Item = bool>, reconnects: bool) -> Self {
-        use ControlRequest::{Changes, List, SetRates, TableStats};
+        use ControlRequest::{Changes, List, Poll, SetRates, TableStats};
         let needs_rows =
-            matches!(request, SetRates { .. } | TableStats { .. } | List { .. } | Changes { .. });
+            matches!(request, SetRates { .. } | TableStats { .. } | List { .. } | Changes { .. } | Poll(_));
         let (body, replies) = (wire::to_json(request), is_asked.map(|it| it.then(Vec::new)).collect());
         let policy = Policy { uses_heartbeats: true, never_reconnects: !reconnects, ..Policy::default() };
         Self { body, replies, sink: None, needs_rows, policy }
@@ -83,6 +83,13 @@ impl Cluster {
 
     pub fn request_all<T: DeserializeOwned>(&self, request: &ControlRequest) -> Result<Vec<T>> {
         self.request_on(&mut self.session(), self.shards(), request, true)
+    }
+
+    /// Every shard's reply, as it came.
+    pub fn request_bytes(&self, request: &ControlRequest) -> Result<Vec<Vec<u8>>> {
+        let mut call = Broadcast::new(request, self.shards().map(|_| true), true);
+        self.exchange(&mut self.session(), &mut call, self.deadline())?;
+        Ok(call.replies.into_iter().flatten().collect())
     }
 
     pub fn request<T: DeserializeOwned>(&self, shard: usize, request: &ControlRequest) -> Result<T> {
@@ -174,9 +181,9 @@ impl Cluster {
         }
         let cause = error!(
             LostUpdates,
-            "it has not had the same changes as shard {other}: one of the two was started from an old copy of its \
-             directory, or lost a call; start it with its own, or connect with `recover` to go back to what \
-             was last saved"
+            "it has not had the same changes as shard {other}: one of the two has lost power or been repaired, or \
+             was started from an old copy of its directory. Start it with its own, or connect with `recover`, which \
+             goes back to the last checkpoint, and keeps the rows as they are now in another"
         );
         Err(self.consistency().record_loss(self.membership().blame(shard, cause)))
     }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use recore_common::{Result, bail, error};
+use recore_common::{Error, Result, Status, bail, error};
 use recore_engine::{Catalog, Checkpoint, Disk, Label, RecordKind, StoreBuilder};
 
 use super::lock::ClusterLock;
@@ -19,22 +19,36 @@ pub fn catalog(cluster: &Cluster) -> Result<Catalog> {
 }
 
 pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
-    let (mut snapshot, mutations) = (None, cluster.consistency().mutations());
+    let history = || (cluster.consistency().mutations(), cluster.consistency().epoch());
+    let (mut announced, mut is_cut, (mutations, mut epoch)) = (None::<Checkpoint>, false, history());
     ClusterLock::run(cluster, |lock| {
-        // A retry goes on with the snapshot that was taken.
-        let new: &Checkpoint = match &snapshot {
-            Some(new) => new,
-            None => {
-                cluster.check_consistent()?;
-                let mut new = Checkpoint::new(lock.catalog()?.next_id, label.clone());
-                let targets = pause_for_snapshot(lock)?;
-                new.same_as = unchanged_head(lock)?;
-                lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets })?;
-                begun(new.clone());
-                snapshot.insert(new)
+        let next_id = lock.catalog()?.next_id;
+        // If a server is killed before it has written its part, a later snapshot can stand in, unless the caller
+        // has gone on, or the store has been rolled back.
+        epoch = if announced.is_none() { history().1 } else { epoch };
+        let may_cut = |it: &Checkpoint| it.id == next_id && history() == (mutations, epoch);
+        if !is_cut {
+            cluster.check_consistent()?;
+            let mut new = Checkpoint::new(next_id, label.clone());
+            let targets = pause_for_snapshot(lock)?;
+            if !announced.as_ref().is_none_or(may_cut) {
+                bail!(Unavailable, "a server was killed during the checkpoint; take another");
             }
-        };
-        lock.all(&ControlRequest::Await { uid: new.uid.clone() })?;
+            new.uid = announced.as_ref().map_or(new.uid, |it| it.uid.clone());
+            new.same_as = unchanged_head(lock)?;
+            lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets })?;
+            if announced.replace(new.clone()).is_none() {
+                begun(new);
+            }
+        }
+        let (new, is_retry) = (announced.as_ref().expect("it was cut"), std::mem::replace(&mut is_cut, true));
+        match lock.all(&ControlRequest::Await { uid: new.uid.clone(), time: Some(new.time) }) {
+            Err(cause @ Error { status: Status::Unavailable, .. }) if is_retry && may_cut(new) => {
+                is_cut = false;
+                return Err(Error { status: Status::Disconnected, ..cause });
+            }
+            awaited => awaited?,
+        }
         lock.commit(&ControlRequest::Commit { uid: new.uid.clone() })?;
         cluster.consistency().record_checkpoint(new.first_id(), mutations);
         Ok(())

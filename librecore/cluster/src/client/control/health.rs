@@ -58,6 +58,6 @@ fn problem(hello: &HelloReply, stats: &JsonObject) -> Option<String> {
     let failing = |field, what| Some(format!("{what}: {}", stats.get::<str>(field)?.as_str()?));
     (hello.damage.clone())
         .or_else(|| hello.has_lost_updates.then(|| lost_updates().message))
-        .or_else(|| failing("background_error", "compaction is failing"))
+        .or_else(|| failing("background_error", "saving or compaction is failing"))
         .or_else(|| failing("credentials_error", "it cannot reload its tokens or certificates"))
 }

@@ -1,6 +1,6 @@
 //! Returning a store that has lost updates to the newest state that all its shards have saved.
 //!
-//! The shutdown saves are first listed as a checkpoint, so recovery deletes nothing that was saved.
+//! The shutdown saves, and what the logs have, are first listed as a checkpoint, so recovery deletes nothing that was saved.
 
 use std::collections::BTreeMap;
 
@@ -36,13 +36,14 @@ pub fn recover(cluster: &Cluster, retry_log: &RetryLog) -> Result<()> {
 
 fn recover_undamaged(lock: &mut ClusterLock, retry_log: &RetryLog, is_suspect: bool) -> Result<()> {
     let head = lock.statuses[0].catalog.as_ref().and_then(Catalog::head).cloned();
-    let has_shutdown_save = lock.statuses.iter().any(|it| it.shutdown_save.is_some());
-    let may_roll_back = is_suspect || has_shutdown_save || head.is_some();
+    let has_shutdown_save = |lock: &ClusterLock| lock.statuses.iter().any(|it| it.shutdown_save.is_some());
+    let may_roll_back = is_suspect || has_shutdown_save(lock) || head.is_some();
     if !(lock.statuses.iter().any(|it| it.has_lost_updates) || may_roll_back && is_torn(lock)?) {
         lock.clear_loss();
         return Ok(());
     }
-    if !has_shutdown_save {
+    save_logs(lock)?;
+    if !has_shutdown_save(lock) {
         head.iter().try_for_each(|head| lock.all(&ControlRequest::Verify { uid: head.uid.clone() }))?;
         return lock.roll_back(head.as_ref(), retry_log);
     }
@@ -73,6 +74,17 @@ fn recover_undamaged(lock: &mut ClusterLock, retry_log: &RetryLog, is_suspect: b
          last saved, if anything, as checkpoint \"stopped-{id}\"; connect again to go on from those rows, or to \
          drop the tables"
     )
+}
+
+/// Turns what only a shard's log has into a shutdown save.
+fn save_logs(lock: &mut ClusterLock) -> Result<()> {
+    let logged = Vec::from_iter((0..lock.statuses.len()).filter(|&it| lock.statuses[it].has_logged_changes));
+    if logged.is_empty() {
+        return Ok(());
+    }
+    lock.pause()?;
+    logged.into_iter().try_for_each(|shard| lock.one::<()>(shard, &ControlRequest::Save))?;
+    lock.refresh()
 }
 
 fn is_torn(lock: &mut ClusterLock) -> Result<bool> {

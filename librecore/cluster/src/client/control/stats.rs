@@ -10,7 +10,9 @@ use crate::client::connection::Cluster;
 use crate::wire::{self, ControlRequest};
 
 /// Stats that mean nothing for the whole store.
-const OF_ONE_SERVER: [&str; 8] = [
+const OF_ONE_SERVER: [&str; 10] = [
+    "log",
+    "followers",
     "store",
     "shard",
     "version",

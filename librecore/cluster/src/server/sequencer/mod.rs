@@ -55,12 +55,15 @@ impl Sequencer {
         access(&mut self.lock().sessions)
     }
 
-    pub fn disconnect(&self, session: u64, has_ended: bool) {
+    /// Says whether the session is forgotten.
+    pub fn disconnect(&self, session: u64, has_ended: bool) -> bool {
         let sessions = &mut self.lock().sessions;
         sessions.disconnect(session);
-        if has_ended && sessions.forget(session) {
+        let is_forgotten = has_ended && sessions.forget(session);
+        if is_forgotten {
             self.changed.notify_all();
         }
+        is_forgotten
     }
 
     /// Calls `apply`, unless this is a retry that has a result. A `rank` waits up to `timeout` for the rest of

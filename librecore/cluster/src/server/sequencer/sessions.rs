@@ -104,6 +104,19 @@ impl SessionTable {
         is_known
     }
 
+    pub fn replay_hello(&mut self, id: u64, finished: u64) {
+        self.connect(id, finished);
+        self.disconnect(id);
+    }
+
+    pub fn replay_outcome(&mut self, id: u64, outcome: Outcome) {
+        self.replay_hello(id, 0);
+        if outcome.result.counts_in_digest() {
+            self.digest = self.digest.wrapping_add(digest_term(id, outcome.sequence));
+        }
+        self.sessions.entry(id).and_modify(|session| session.last = Some(outcome));
+    }
+
     pub(super) fn disconnect(&mut self, id: u64) {
         let session = self.sessions.get_mut(&id).expect("a session with a connection is kept");
         (session.connections, session.last_seen) = (session.connections - 1, Instant::now());

@@ -1,6 +1,6 @@
 //! All that a store asks of a file system. Tests put one here that fills up and loses power.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -60,6 +60,14 @@ pub trait File: Send + Sync {
     /// Takes space for these bytes, whose values do not matter.
     fn allocate(&self, bytes: Range<u64>) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+
+    /// Writes all the pieces, one after another.
+    fn write_vectored_at(&self, pieces: &mut [IoSlice], offset: u64) -> io::Result<()> {
+        self.write_at(&Vec::from_iter(pieces.iter().map(|piece| &piece[..])).concat(), offset)
+    }
+
+    /// Hints that the bytes before `end` need not stay in the kernel's cache.
+    fn uncache(&self, _end: u64) {}
 
     /// What offsets, lengths and buffers' addresses must be multiples of: 1, unless the file is direct.
     fn alignment(&self) -> usize {

@@ -17,6 +17,8 @@ pub const BUFFER_BYTES: usize = 2 << 20;
 const KEPT_BUFFERS: usize = 4;
 
 pub const LOCK_FILE: &str = "lock";
+/// A store with a log has it. Followers hold a shared lock on it.
+pub const FOLLOWERS_FILE: &str = "followers";
 const REPORT: &str = ".damaged";
 
 /// Callers list a batch's records, which for narrow ones would take more than the buffer.
@@ -35,23 +37,27 @@ pub type SegmentId = (u32, u32);
 pub enum Numbered {
     Segment(u32),
     Manifest(u32),
+    Log(u32),
 }
 
 impl Numbered {
     pub fn parse(name: &str) -> Option<Self> {
         let number = name.split_once('.')?.0.parse().ok()?;
-        [Self::Segment(number), Self::Manifest(number)].into_iter().find(|file| file.name() == name)
+        [Self::Segment(number), Self::Manifest(number), Self::Log(number)]
+            .into_iter()
+            .find(|file| file.name() == name)
     }
 
     pub fn name(self) -> String {
         match self {
             Self::Segment(number) => format!("{number:08}.segment"),
             Self::Manifest(number) => format!("{number:08}.manifest"),
+            Self::Log(number) => format!("{number:08}.log"),
         }
     }
 
     pub fn number(self) -> u32 {
-        let (Self::Segment(number) | Self::Manifest(number)) = self;
+        let (Self::Segment(number) | Self::Manifest(number) | Self::Log(number)) = self;
         number
     }
 }
@@ -245,7 +251,7 @@ impl Files {
         IoStats { fallbacks: self.reads.fallbacks(), written_bytes: self.written_bytes.load(Relaxed) }
     }
 
-    /// The bytes of all segments and manifests.
+    /// The bytes of all segments, manifests and logs.
     pub fn disk_bytes(&self) -> u64 {
         let size = |name: &String| self.disk.open(name, OpenMode::Read { direct: false })?.size();
         self.numbered().unwrap_or_default().iter().filter_map(|file| size(&file.name()).ok()).sum()

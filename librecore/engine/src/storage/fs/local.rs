@@ -1,7 +1,8 @@
 //! The real file system.
 
 use std::fs::{self, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
+use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -10,14 +11,14 @@ use std::sync::{Arc, OnceLock};
 
 use recore_common::random;
 use rustix::fs::{
-    AtFlags, CWD, Dir, FallocateFlags, FileType, Mode, OFlags, StatVfs, StatxFlags, fallocate, fstatvfs,
-    fsync, openat, renameat, statat, statx, unlinkat,
+    Advice, AtFlags, CWD, Dir, FallocateFlags, FileType, Mode, OFlags, StatVfs, StatxFlags, fadvise,
+    fallocate, fstatvfs, fsync, openat, renameat, statat, statx, unlinkat,
 };
-use rustix::io::Errno;
+use rustix::io::{Errno, pwritev, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Disk, File, Lease, Lock, OpenMode};
-use crate::util::{Mapping, PAGE};
+use crate::util::{HUGE_PAGE, Mapping, PAGE};
 
 /// A directory of the operating system's.
 pub struct LocalDisk {
@@ -41,9 +42,7 @@ impl LocalDisk {
 
     fn open_any(&self, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
         let (directory, path) = self.locate(name);
-        Ok(rustix::io::retry_on_intr(|| {
-            openat(directory, &path, flags | OFlags::CLOEXEC, Mode::from(0o666))
-        })?)
+        Ok(retry_on_intr(|| openat(directory, &path, flags | OFlags::CLOEXEC, Mode::from(0o666)))?)
     }
 
     fn open_directory(&self) -> io::Result<OwnedFd> {
@@ -192,6 +191,23 @@ impl File for LocalFile {
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         check_size_limit(offset + bytes.len() as u64)?;
         self.file.write_all_at(bytes, offset)
+    }
+
+    fn write_vectored_at(&self, mut pieces: &mut [IoSlice], mut offset: u64) -> io::Result<()> {
+        let end = offset + pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
+        check_size_limit(end)?;
+        while offset < end {
+            let written = retry_on_intr(|| pwritev(&self.file, pieces, offset))?;
+            offset += NonZero::new(written).ok_or(ErrorKind::WriteZero)?.get() as u64;
+            IoSlice::advance_slices(&mut pieces, written);
+        }
+        Ok(())
+    }
+
+    fn uncache(&self, end: u64) {
+        // The last pages stay, since an append to one that had gone would have to read it.
+        let whole = NonZero::new(end - end % HUGE_PAGE as u64);
+        whole.inspect(|&len| _ = fadvise(&self.file, 0, Some(len), Advice::DontNeed));
     }
 
     fn size(&self) -> io::Result<u64> {

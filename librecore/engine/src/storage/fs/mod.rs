@@ -9,7 +9,7 @@ mod reserve;
 mod ring;
 
 pub use disk::{Disk, File, Lease, Lock, OpenMode};
-pub use files::{Files, IoStats, LOCK_FILE, Numbered, SegmentId, batch_records, is_full};
+pub use files::{FOLLOWERS_FILE, Files, IoStats, LOCK_FILE, Numbered, SegmentId, batch_records, is_full};
 pub use local::LocalDisk;
 pub use reads::Reads;
 pub use request::ReadRequest;

@@ -29,7 +29,8 @@ pub enum SpaceUse {
     Compaction,
     #[default]
     Rows,
-    /// It has no share.
+    /// These have no share.
+    Log,
     Index,
 }
 

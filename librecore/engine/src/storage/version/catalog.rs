@@ -119,6 +119,42 @@ pub struct ShardEntry {
     pub metadata: serde_json::Value,
 }
 
+/// Where a frame is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogPosition {
+    pub file: u32,
+    pub offset: u64,
+    pub lsn: u64,
+}
+
+/// A log, which a writer replays as it opens the store.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LogMeta {
+    /// What it starts from, if not from an empty store. It stays even if no list has it.
+    pub base: Option<Checkpoint>,
+    pub(crate) salt: u32,
+    /// In order. There may be none yet.
+    pub(crate) files: Vec<u32>,
+    /// Of its first frame, which is in the first file.
+    pub(crate) offset: u64,
+    pub(crate) lsn: u64,
+}
+
+impl LogMeta {
+    pub(crate) fn start(&self) -> LogPosition {
+        LogPosition { file: self.files.first().copied().unwrap_or(0), offset: self.offset, lsn: self.lsn }
+    }
+
+    pub(crate) fn starting_at(mut self, start: LogPosition, base: Option<Checkpoint>) -> Self {
+        self.files.retain(|&file| file >= start.file);
+        Self { base, offset: start.offset, lsn: start.lsn, ..self }
+    }
+
+    fn is_consistent(&self) -> bool {
+        self.files.is_sorted_by(|one, next| one < next) && self.offset.max(self.lsn) < 1 << 62
+    }
+}
+
 /// A store's checkpoints, oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Catalog {
@@ -136,6 +172,9 @@ pub struct Catalog {
     /// Set once a server has had the directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<ShardEntry>,
+    /// Set if the store has one, or had when its writer was killed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<LogMeta>,
     /// No checkpoint has had this id, or a higher one.
     pub next_id: u64,
     pub(crate) next_file: u64,
@@ -154,6 +193,7 @@ impl Catalog {
             checkpoints: vec![],
             prepared: vec![],
             shard: None,
+            log: None,
             next_id: 1,
             next_file: 1,
         }
@@ -164,13 +204,19 @@ impl Catalog {
         ids.chain([self.next_id, 1 << 63]).is_sorted_by(|one, next| one < next)
             && (self.head().is_some() || (self.head.is_none() && self.checkpoints.is_empty()))
             && self.shard.iter().all(|it| it.id.index < it.id.count && it.id.count <= PARTITIONS)
+            && self.log.iter().all(LogMeta::is_consistent)
             && self.keep > 0
             && self.next_file <= 1 << 40
     }
 
-    /// Those that are listed, and then those prepared.
+    /// Those that are listed, then those prepared, and then the log's base if it is neither.
     pub fn all(&self) -> impl Iterator<Item = &Checkpoint> {
-        self.checkpoints.iter().chain(&self.prepared)
+        let known = || self.checkpoints.iter().chain(&self.prepared);
+        known().chain(self.log_base().filter(|base| known().all(|it| it.uid != base.uid)))
+    }
+
+    pub fn log_base(&self) -> Option<&Checkpoint> {
+        self.log.as_ref()?.base.as_ref()
     }
 
     /// The head, unless there is no checkpoint yet.
@@ -220,7 +266,9 @@ impl Catalog {
 
     /// Puts it in place of the one with its uid, if there still is one.
     pub(crate) fn repoint(&mut self, new: &Checkpoint) {
-        for old in self.checkpoints.iter_mut().chain(&mut self.prepared).filter(|old| old.uid == new.uid) {
+        let base = self.log.iter_mut().flat_map(|log| &mut log.base);
+        let all = self.checkpoints.iter_mut().chain(&mut self.prepared).chain(base);
+        for old in all.filter(|old| old.uid == new.uid) {
             (old.manifest, old.checksum) = (new.manifest, new.checksum);
         }
     }

@@ -75,7 +75,12 @@ impl Collector {
             }
         }
         for file in present {
-            if matches!(file, Numbered::Segment(it) if !pinned.contains(it) && !needed.contains(&it)) {
+            let is_obsolete = match file {
+                Numbered::Segment(it) => !pinned.contains(it) && !needed.contains(&it),
+                Numbered::Log(it) => catalog.log.as_ref().is_none_or(|log| !log.files.contains(&it)),
+                Numbered::Manifest(_) => false,
+            };
+            if is_obsolete {
                 _ = files.disk.remove(&file.name());
             }
         }

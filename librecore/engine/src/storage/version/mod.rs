@@ -6,7 +6,7 @@ mod garbage;
 mod manifest;
 mod set;
 
-pub use catalog::{Catalog, Checkpoint, CheckpointInfo, Label, ShardEntry};
+pub use catalog::{Catalog, Checkpoint, CheckpointInfo, Label, LogMeta, LogPosition, ShardEntry};
 pub use garbage::{Collector, PinnedSegments};
 pub use manifest::{COUNTER_BYTES, Manifest, RecordKind, SavedTable, Summary};
 pub use set::{OpenCheckpoint, VersionSet};

@@ -92,8 +92,9 @@ impl VersionSet {
         let catalog_locks = Vec::from_iter(find_catalog(&files)?.map(|_| lock(&files, CATALOG)).transpose()?);
         let existed = !catalog_locks.is_empty();
         let catalog = if existed { read_catalog(&files)? } else { Catalog::new() };
-        let manifests = catalog.all().map(|checkpoint| checkpoint.manifest);
-        let highest = files.numbered()?.into_iter().map(Numbered::number).chain(manifests).max();
+        let logs = catalog.log.iter().flat_map(|log| log.files.iter().copied());
+        let listed = catalog.all().map(|checkpoint| checkpoint.manifest).chain(logs);
+        let highest = files.numbered()?.into_iter().map(Numbered::number).chain(listed).max();
         files.skip_to(catalog.next_file.max(highest.map_or(0, |number| u64::from(number) + 1)));
         files.is_writer.store(true, Relaxed);
         let writer = WriterState { _lock, catalog_locks, is_unsure: false, collector: Collector::default() };
@@ -140,9 +141,8 @@ impl VersionSet {
     pub fn load(&self, which: Option<&str>) -> Result<Option<OpenCheckpoint>> {
         let mut catalog = self.catalog();
         for attempt in 1.. {
-            let find = |which| {
-                catalog.prepared.iter().find(|it| it.uid == which).map_or_else(|| catalog.find(which), Ok)
-            };
+            let find =
+                |which| catalog.all().find(|it| it.uid == which).map_or_else(|| catalog.find(which), Ok);
             let checkpoint = which.map_or(Ok(catalog.head()), |which| find(which).map(Some))?;
             let Some(checkpoint) = checkpoint.cloned() else { break };
             if checkpoint.is_partial && which.is_none() {

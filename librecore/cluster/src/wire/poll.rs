@@ -1,0 +1,58 @@
+//! A follower's request for the keys that have changed, and its reply: JSON, and then the keys as they lie in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use recore_common::Result;
+use recore_engine::{ChangePosition, Description};
+use serde::{Deserialize, Serialize};
+
+use super::frame::{from_json, malformed, to_json};
+
+/// In one reply.
+pub const MAX_POLLED_KEYS: usize = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Poll {
+    /// The tables that it follows, if not all.
+    pub only: Option<BTreeSet<String>>,
+    /// For each table that it has heard of, where each shard's last reply ended.
+    pub positions: BTreeMap<String, Vec<ChangePosition>>,
+    /// In seconds. It has none until its first snapshot is whole.
+    pub lag: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PolledTable {
+    pub description: Description,
+    pub end: ChangePosition,
+    /// How many of the reply's keys are this table's. `None` if any row may have changed.
+    pub count: Option<usize>,
+    /// Whether the reply had no room for them all.
+    pub has_more: bool,
+}
+
+#[derive(Default)]
+pub struct PollReply {
+    pub tables: Vec<PolledTable>,
+    pub keys: Vec<u64>,
+}
+
+impl PollReply {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let json = to_json(&self.tables);
+        [&(json.len() as u64).to_le_bytes()[..], &json, bytemuck::cast_slice(&self.keys)].concat()
+    }
+
+    pub fn parse(body: &[u8]) -> Result<Self> {
+        let split = |(length, rest): (&[u8; 8], _)| {
+            <[u8]>::split_at_checked(rest, u64::from_le_bytes(*length) as usize)
+        };
+        let (json, keys) = body.split_first_chunk().and_then(split).ok_or_else(|| malformed("length"))?;
+        let (tables, (keys, rest)): (Vec<PolledTable>, _) = (from_json(json)?, keys.as_chunks());
+        let count = tables.iter().filter_map(|it| it.count).try_fold(0, usize::checked_add);
+        if count != Some(keys.len()) || !rest.is_empty() {
+            return Err(malformed("length"));
+        }
+        Ok(Self { tables, keys: keys.iter().copied().map(u64::from_le_bytes).collect() })
+    }
+}
