@@ -15,7 +15,7 @@ C_SOURCES := $(shell find benches bindings examples librecore tests -type f '(' 
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo demo-keras demo-retrieval test build lint format test-rust test-c test-python bench chart peers browser header clean
+.PHONY: demo demo-keras demo-retrieval test build compile-tests clippy lint format test-rust test-c test-python bench chart peers browser header clean
 
 # ARGS=--help leaves no trace.
 demo: build
@@ -30,14 +30,22 @@ demo-retrieval: build
 demo-keras: $(PACKAGE)/librecore.so.0 .venv/.tensorflow
 	PYTHONPATH=examples $(BIN)/python -m keras_clicks $(ARGS)
 
-test: lint test-rust test-c test-python test-rdma
+# The release build leaves a core idle for minutes, so the others run beside it.
+test:
+	$(MAKE) --jobs 2 --output-sync build compile-tests
+	$(MAKE) lint test-rust test-c test-python test-rdma
 
 build: $(PACKAGE)/librecore.so.0 .venv/.demo
 
-lint: build .venv/.test .venv/.tensorflow
-	cargo fmt --check
+compile-tests: clippy
+	cargo $(RUST_TESTS) --no-run
+
+clippy: | $(BIN)/uv
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy $(EMBEDDED_ONLY) -- -D warnings
+
+lint: build clippy .venv/.test .venv/.tensorflow
+	cargo fmt --check
 	tree=$$(cargo tree $(EMBEDDED_ONLY) --edges normal --prefix none) && \
 	    ! echo "$$tree" | grep -E '^(tokio|hyper|tonic|rustls|ring) '
 	$(BIN)/ruff format --check

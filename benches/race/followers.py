@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import time
+from contextlib import suppress
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import numpy as np
 import recore
 
-from .common import heading, line, resident_bytes, sampler, scatter, versus
+from .common import Ids, heading, line, resident_bytes, sampler, scatter, versus
 from .training import WIDTH, Server, batches, train, trained
 
 KEYS = 500
@@ -36,52 +37,63 @@ def _trainer(source: str, kind: str, rows: int, is_ready: Event, is_on: Event) -
         train(table, keys, is_over)
 
 
+def _pin(pids: list[int], cores: list[int]) -> None:
+    for thread in (int(it) for pid in pids for it in os.listdir(f"/proc/{pid}/task")):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+
+
+def _lags(table: recore.Table, seconds: float) -> list[float]:
+    """The age of the newest step that it shows, or its own figure if that is larger, every 10 ms."""
+    lags, start = [], time.monotonic()
+    while (now := time.monotonic()) < start + seconds:
+        stamped = float(table.read(CLOCK).view(np.float64)[0, 0])
+        lags.append(max(now - max(stamped, start), table.store.lag or 0))
+        time.sleep(0.01)
+    return lags
+
+
+def _p99(table: recore.Table, requests: list[Ids], seconds: float) -> float:
+    times, start, out = [0.0], time.monotonic(), np.zeros((KEYS, WIDTH), np.float32)
+    while (now := time.monotonic()) < start + seconds:
+        table.read(requests[len(times) % len(requests)], out)
+        times.append(time.monotonic() - now)
+    return float(np.quantile(times, 0.99)) * 1e6
+
+
 def _measure(source: str, kind: str, rows: int, rounds: int, others: list[int]) -> list[str]:
-    """The reader has one core. The follower's thread, the trainer and the server share the rest."""
     cores, context = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-    is_ready, is_on, rest = context.Event(), context.Event(), cores[1:] or cores
-    os.sched_setaffinity(0, rest)
-    for thread in (int(it) for pid in others for it in os.listdir(f"/proc/{pid}/task")):
-        os.sched_setaffinity(thread, rest)
+    is_ready, is_on, draw = context.Event(), context.Event(), sampler(kind, rows, KEYS)
     trainer = context.Process(target=_trainer, args=(source, kind, rows, is_ready, is_on), daemon=True)
     trainer.start()
-    draw = sampler(kind, rows, KEYS)
-    requests, out = [scatter(draw()) for _ in range(4000)], np.zeros((KEYS, WIDTH), np.float32)
+    requests, pids = [scatter(draw()) for _ in range(4000)], [os.getpid(), trainer.pid or 0, *others]
     assert is_ready.wait(600)
     before = resident_bytes()
     with recore.follow(source, threads=1) as follower:
+        table = follower.table("t")
+        is_on.set()
+        lags, held = _lags(table, rounds * rows / 2e6), resident_bytes() - before
+
+        # The reader has one core. The follower's thread, the trainer and the server share the rest.
+        _pin(pids, cores[1:] or cores)
         os.sched_setaffinity(0, cores[:1])
-        table, lags, held = follower.table("t"), [], []
-
-        def p99(is_training: bool) -> float:
-            """Of a read. A lag is the age of the newest step that the follower has."""
-            times, start = [], time.monotonic()
-            while (now := time.monotonic()) < start + rows / (2e6 if is_training else 1e7):
-                table.read(requests[len(times) % len(requests)], out)
-                times.append(time.monotonic() - now)
-                if is_training and len(times) % 100 == 0:
-                    stamped = float(table.read(CLOCK).view(np.float64)[0, 0])
-                    lags.append(max(now - max(stamped, start), follower.lag or 0))
-            held.append(resident_bytes() - before - 32 * len(times))
-            return float(np.quantile(times, 0.99)) * 1e6
-
         turns = []
         for _ in range(rounds):
             is_on.set()
-            busy = p99(True)
+            busy = _p99(table, requests, rows / 5e6)
             is_on.clear()
             while follower.refresh():
-                time.sleep(rows / 1e7)
-            turns.append((busy, p99(False)))
-        memory = versus(max(held) / 2**20, table.stats()["bytes"] / 2**20)
+                time.sleep(rows / 2e7)
+            turns.append((busy, _p99(table, requests, rows / 1e7)))
+        memory = f"**{held / table.stats()['bytes']:.2f}x**"
+    _pin(pids, cores)
     trainer.kill()
     trainer.join()
-    os.sched_setaffinity(0, cores)
     return [f"{np.quantile(lags, 0.99):.2f} s", versus(*np.median(turns, 0)), memory]
 
 
 def run(folder: Path, rows: int, rounds: int) -> None:
-    columns = "Source", "Keys", "p99 lag", "p99 read in µs, busy / idle", "MiB resident / rows and index"
+    columns = "Source", "Keys", "p99 lag", "p99 read in µs, busy / idle", "Resident / rows and index"
     heading(f"A follower under full training, {KEYS} keys a read", *columns)
     rounds = (rounds + 7) // 8
     with Server(folder / "shard") as server:

@@ -1,8 +1,10 @@
 """What a server's log costs, and how soon a killed server is back."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +21,28 @@ def _log(store: recore.Store) -> dict[str, Any]:
     return dict(store.stats()["shards"][0]["log"])
 
 
-def _alone(process: Any, work: Callable[[], float]) -> float:
+def _signal(pid: int, number: int) -> None:
+    """Valkey rewrites its log in a child."""
+    os.kill(pid, number)
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with suppress(ProcessLookupError):
+            os.kill(int(child), number)
+
+
+def _alone(pid: int, work: Callable[[], float]) -> float:
     """A server is frozen between its turns, so that its saves and syncs fall in no other's."""
-    process.send_signal(signal.SIGCONT)
-    rate = work()
-    process.send_signal(signal.SIGSTOP)
-    return rate
+    _signal(pid, signal.SIGCONT)
+    try:
+        return work()
+    finally:
+        _signal(pid, signal.SIGSTOP)
 
 
 def _restart(server: Server, table: recore.Table, keys: list[Ids]) -> tuple[float, float]:
-    """Kills it as it is about to end a save, when its log is longest. Gives the seconds until it serves, and the
-    ratio of the steps' time to their replay's."""
+    """Kills it as it is about to end a save, when its log is longest.
+
+    Gives the seconds until it serves, and the ratio of the steps' time to their replay's.
+    """
 
     def until_saved() -> float:
         saves, start, limit = _log(table.store)["saves"], time.perf_counter(), after(len(keys))
@@ -68,7 +81,7 @@ def _training(folder: Path, rows: int, rounds: int) -> None:
                 return train(table, keys, after(rows / 5e6)) * BATCH / 1e6
 
             # The mean, since a median would leave out the saves.
-            turns = [[_alone(it.process, partial(turn, own)) for it, own in pair] for _ in range(rounds)]
+            turns = [[_alone(it.process.pid, partial(turn, own)) for it, own in pair] for _ in range(rounds)]
             logged.process.send_signal(signal.SIGCONT)
             saves = _log(table.store)["saves"] - saves
             as_rows = len(np.unique(keys[0])) * (8 + 4 * (WIDTH + table.state_width))
@@ -94,12 +107,14 @@ def _writes(folder: Path, rows: int, rounds: int) -> None:
             calls = max(20, int(600 * seconds))
             turns = [
                 (
-                    _alone(server.process, lambda: drive(store, True, 1, seconds)[0]),
-                    peer.write(servers.KEYS, calls)[0],
+                    _alone(server.process.pid, lambda: drive(store, True, 1, seconds)[0]),
+                    _alone(peer.pid, lambda: peer.write(servers.KEYS, calls)[0]),  # noqa: B023
                 )
                 for _ in range(rounds)
             ]
-            server.process.send_signal(signal.SIGCONT)
+            for pid in (server.process.pid, peer.pid):
+                _signal(pid, signal.SIGCONT)
+            peer.ask("config", "set", "appendonly", "no")  # Which ends any child.
             rates = np.mean(turns, 0) * servers.KEYS / 1e6
             line(sync, f"{valkey.version()}, `appendfsync {theirs}`", versus(*rates))
 

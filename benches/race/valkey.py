@@ -12,7 +12,8 @@ NAME = "valkey" if shutil.which("valkey-server") else "redis"
 
 
 class Peer:
-    def __init__(self, port: int, rows: int, row_bytes: int) -> None:
+    def __init__(self, pid: int, port: int, rows: int, row_bytes: int) -> None:
+        self.pid = pid
         self._where, self._rows, self._row_bytes = ["-h", "127.0.0.1", "-p", str(port)], rows, row_bytes
 
     def ask(self, *words: str) -> str:
@@ -55,7 +56,7 @@ def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
     command = [f"{NAME}-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
-            peer = Peer(port, rows, row_bytes)
+            peer = Peer(server.pid, port, rows, row_bytes)
             while peer.ask("ping") != "PONG":
                 assert server.poll() is None, f"{NAME}-server did not start"
                 time.sleep(0.05)

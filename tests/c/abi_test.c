@@ -300,6 +300,7 @@ static void test_nulls(recore_store* store) {
   EACH(2, recore_scale_gradients(P(0, (const recore_table*[]){P(1, table)}), 1, 1));
   EACH(3, recore_gradient_norm(P(0, (const recore_table*[]){P(1, table)}), 1, 2, P(2, &number)));
   EACH(2, recore_store_connect(P(0, "{}"), P(1, &no_store)));
+  EACH(2, recore_store_follow(P(0, "{}"), P(1, &no_store)));
   EACH(2, recore_server_start(P(0, "{}"), P(1, &no_server)));
   EACH(2, recore_server_address(P(0, server), P(1, &text)));
   EACH(2, recore_reshard(P(0, "{}"), P(1, &text)));

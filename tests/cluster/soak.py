@@ -1,4 +1,4 @@
-"""Trains, serves, evicts, compacts and checkpoints on two shards through faults, beside a model.
+"""Trains, serves, follows, evicts, compacts and checkpoints on two shards through faults, beside a model.
 
 Usage: soak.py SECONDS [SEED]. It mounts small disks, so it needs a mount namespace of its own: `make soak`.
 """
@@ -22,7 +22,7 @@ from shards import Server, command
 
 KEYS, WIDTH, BATCH, TIMEOUT = 300_000, 32, 2000, 1
 #: It goes on until each of these has happened.
-NEEDED = ("changes", "reads served", "kills", "restarts", "freezes", "full disks")
+NEEDED = ("changes", "reads served", "reads followed", "kills", "restarts", "freezes", "full disks")
 TABLES = {"item": None, "recent": 40}
 FAULTS = (
     recore.DisconnectedError,
@@ -78,6 +78,7 @@ class Trainer:
             self.store.create_table(name, WIDTH, recore.SGD(1), ttl_steps=ttl)
         self.saved, self.acknowledged = {}, 0
         self.checkpoint()
+        self.followers = [recore.follow(addresses, memory=it, timeout=TIMEOUT) for it in (None, "8MiB")]
 
     def connect(self, **options):
         return recore.connect(self.addresses, self.random.choice(["tcp", "shm"]).item(), TIMEOUT, **options)
@@ -97,6 +98,10 @@ class Trainer:
                 (model.changed >= 0).sum(),
                 model.steps,
             )
+        for follower in self.followers:
+            persist(follower.refresh)
+            for name, model in self.models.items():
+                model.check(follower.table(name), np.arange(KEYS))
         self.tally["whole checks"] += 1
 
     def change(self, table, model, ids):
@@ -125,6 +130,8 @@ class Trainer:
             for chance, chore in [(0.01, self.checkpoint), (0.002, self.check_all), (0.002, self.compact)]:
                 if self.random.random() < chance:
                     chore()
+            if self.random.random() < 0.001:
+                persist(self.recover)
         except FAULTS as cause:
             self.tally[type(cause).__name__] += 1
             if isinstance(cause, recore.LostUpdatesError | recore.IncompleteError):
@@ -170,13 +177,21 @@ def persist(call, unless=lambda cause: False):
             time.sleep(0.05)
 
 
-def serve_rows(addresses, is_over, tally):
+def check_rows(store, draws):
+    rows = store.table("item").read(keys_of(ids := draws.integers(KEYS, size=200)))
+    np.testing.assert_array_equal(rows, rows_of(ids, rows[:, 0] / rows_of(ids, 1)[:, 0]))
+
+
+def serve_rows(addresses, followers, is_over, tally):
+    """A follower serves through every fault."""
     draws = np.random.default_rng(0)
     while not is_over.wait(0.05):
+        for follower in followers * 10:
+            check_rows(follower, draws)
+            tally["reads followed"] += 1
         with suppress(*FAULTS), recore.connect(addresses, timeout=TIMEOUT) as store:
             for _ in range(50):
-                rows = store.table("item").read(keys_of(ids := draws.integers(KEYS, size=200)))
-                np.testing.assert_array_equal(rows, rows_of(ids, rows[:, 0] / rows_of(ids, 1)[:, 0]))
+                check_rows(store, draws)
                 tally["reads served"] += 1
 
 
@@ -243,7 +258,7 @@ def soak(folder, seconds, seed, stack):
     trainer, samples = Trainer(addresses, seed, tally), {"the client": [], "shard 0": []}
     threading.excepthook = lambda failure: (failures.append(failure.exc_value), is_over.set())
     threads = [
-        threading.Thread(target=serve_rows, args=(addresses, is_over, tally)),
+        threading.Thread(target=serve_rows, args=(addresses, trainer.followers, is_over, tally)),
         threading.Thread(target=make_trouble, args=(servers, seconds, is_over, tally)),
     ]
     try:

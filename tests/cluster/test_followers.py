@@ -14,7 +14,7 @@ from shards import KEYS, LONG, ONES, SHORT, command, count, counted, counter, fr
 
 
 def rows(store):
-    """What a model would see: unseen keys too. Rows in int8 are rounded anew, and so may differ in their last bits."""
+    """What a model would see: unseen keys too. Rows in int8 are rounded anew, so their last bits differ."""
 
     def of(table):
         keys = np.sort(np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in table.scan())]))
@@ -57,8 +57,6 @@ class Source:
 
     def sync(self, follower):
         self.publish()
-        if self.kind == "log":
-            wait_until(lambda: self.store.stats()["log"]["mutations"] == 0)
         follower.refresh()
         return follower
 
@@ -181,6 +179,27 @@ def test_it_serves_on_while_a_server_is_away_and_then_catches_up(serve):
     wait_until(lambda: store.stats()["shards"][0]["followers"] == [])
 
 
+def test_it_follows_a_server_that_was_started_afresh(serve):
+    [server] = cluster = serve(1)
+    count(counter(cluster.connect()))
+    with recore.follow(server.address) as follower:
+        server.crash()
+        counter(store := cluster.connect()).write([7], ONES[:1])
+        wait_until(lambda: rows(follower) == rows(store))
+
+
+def test_it_is_behind_by_what_only_a_stopped_writers_log_has(tmp_path):
+    with recore.open(tmp_path, log=True) as store:
+        count(table := counter(store))
+        store.checkpoint()
+        count(table)
+        store.close(save=False)
+    with recore.follow(tmp_path) as follower:
+        assert counted(follower.table("t")) == 1 and follower.lag > 3
+        with recore.open(tmp_path, log=True):
+            assert follower.refresh() and counted(follower.table("t")) == 2
+
+
 FOLLOWING = """
 import json, signal, numpy as np, recore
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
@@ -237,6 +256,18 @@ def test_a_frozen_one_keeps_no_file_of_a_directory_and_a_killed_one_leaves_none(
     follower.send_signal(signal.SIGCONT)
     follower.send_signal(signal.SIGUSR1)
     assert json.loads(follower.stdout.readline()) == [99_990, [0, 1], [10, 99_990], 1]
+
+
+def test_a_frozen_one_stops_causing_saves(spawn, tmp_path):
+    count(table := counter(store := recore.open(tmp_path, log=True)))
+    follower = spawn(FOLLOWING.format(where=store.path, options={}))
+    assert follower.stdout.readline() == "following\n"
+    freeze(follower)
+    saves = store.stats()["log"]["saves"]
+    for _ in range(15):
+        count(table)
+        time.sleep(0.1)
+    assert saves > 0 and store.stats()["log"]["saves"] <= saves + 2
 
 
 def test_it_needs_only_the_read_token_and_takes_tls(serve, pem):

@@ -10,7 +10,7 @@ import pytest
 import recore
 from calls import play
 from proxy import Trap, asks
-from shards import KEYS, ONES, Server, command, contents, count, counted, counter, wait_until
+from shards import KEYS, ONES, SHORT, Server, command, contents, count, counted, counter, wait_until
 
 
 def log_of(store, shard=0):
@@ -166,6 +166,22 @@ def test_damage_in_the_middle_serves_no_row_until_it_is_mended(serve, tmp_path, 
     shutil.move(tmp_path / "new", server.path)
     server.start()
     assert counted(cluster.connect().table("t")) == 5
+
+
+def test_a_rollback_that_never_began_leaves_a_damaged_shard_as_it_was(serve, proxied):
+    [server], trap = (cluster := serve(1, saves=True)), Trap()
+    counter(store := cluster.connect()).store.checkpoint()
+    count(store.table("t"))
+    server.kill()
+    last_log(server.path).write_bytes(b"")
+    server.start()
+    trap.set(partial(asks, "prepare_roll_back"), lambda: (server.kill(), 0)[1])
+    with pytest.raises(recore.DisconnectedError):
+        cluster.connect(proxied(cluster, trap), SHORT, transport="tcp").rollback(1)
+    assert trap.disarm()
+    server.start()
+    with pytest.raises(recore.DamagedError, match="log is damaged"):
+        cluster.connect().table("t")
 
 
 def test_a_change_that_the_log_has_no_room_for_is_refused(serve):

@@ -11,7 +11,9 @@ using recore::Store;
 const Keys keys{1, 2, 3, -1};
 const Floats trained{-1, -2, -3, -4};
 
-Server start(const std::string& path) { return Server::start(R"({"token": "t", "path": ")" + path + "\"}"); }
+Server start(const std::string& path, const std::string& more = R"("log": false)") {
+  return Server::start("{" + more + R"(, "token": "t", "path": ")" + path + "\"}");
+}
 
 Store connect(const Server& one, const Server& other, const std::string& more = R"("token": "t")") {
   return Store::connect("{" + more + R"(, "servers": [")" + one.address() + R"(", ")" + other.address() +
@@ -45,6 +47,22 @@ void an_abandoned_shard_has_lost_its_updates() {
   CHECK(rows(connect(one, other, R"("token": "t", "recover": true)").table("t"), keys) == trained);
 }
 
+void a_shard_with_a_log_loses_nothing_and_is_followed() {
+  const std::string logged = R"("sync": "always")";
+  const auto options = [](const char* field, const Server& server) {
+    return R"({"token": "t", ")" + std::string(field) + R"(": [")" + server.address() + "\"]}";
+  };
+  const Server killed = start("logged", logged);
+  Store::connect(options("servers", killed)).create_table("t", 1).write(keys, trained);
+  killed.abandon();
+  const Server server = start("logged", logged);
+  const Store follower = Store::follow(options("source", server));
+  CHECK(rows(follower.table("t"), keys) == trained);
+  Store::connect(options("servers", server)).table("t").erase(Keys{1});
+  CHECK(follower.refresh() && follower.table("t").size() == 3 && has(follower.stats(), R"("lag":)"));
+  CHECK_THROWS(RECORE_READ_ONLY, "follower", follower.table("t").clear());
+}
+
 void shards_become_an_embedded_store() {
   CHECK(has(recore::list_checkpoints("one"), R"("name":"first")"));
   CHECK(
@@ -71,6 +89,7 @@ int main() {
   recore::trace_stop();
   two_shards_train_and_save();
   an_abandoned_shard_has_lost_its_updates();
+  a_shard_with_a_log_loses_nothing_and_is_followed();
   shards_become_an_embedded_store();
   a_wait_can_be_interrupted();
 }

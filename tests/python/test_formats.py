@@ -110,6 +110,40 @@ def test_a_fixture_of_shards_is_served_and_dealt_whole(tmp_path, fixture):
         assert record_shards(store) == wanted
 
 
+def write_logs_fixture(path):
+    """Two shards that did not save as they stopped: a checkpoint, and then logs with each kind of mutation."""
+    servers = [recore.serve(path=path / shard) for shard in "01"]
+    with recore.connect([server.address for server in servers]) as store:
+        tables = trainee.tables_of(store)
+        trainee.step(tables, 0, SIZE)
+        store.checkpoint()
+        make_other_tables(store)
+        for number in range(1, 4):
+            trainee.step(tables, number, SIZE)
+        tables[0].update([1, 2, 3], np.ones((2, 64)), [0, 2, 3], [0.5, 2, 1])
+        tables[1].steps += 2
+        skipping = store.create_table("skipping", 1, nonfinite="skip")
+        skipping.update([1], [[np.nan]])
+        skipping.clear()
+        store.create_table("dropped", 1)
+        store.drop_table("dropped")
+        (path / "digests.json").write_text(json.dumps({"opened": digest(store)}, indent=1) + "\n")
+    for server in servers:
+        server.close(save=False)
+    for reserve in path.glob("*/reserve"):
+        reserve.unlink()
+    for log in path.glob("*/*.log"):
+        log.write_bytes(log.read_bytes().rstrip(b"\0") + bytes(64))
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("logs-*")), ids=lambda path: path.name)
+def test_a_fixture_of_logs_is_replayed_whole(tmp_path, fixture):
+    copy = shutil.copytree(fixture, tmp_path / "store")
+    with served([copy / "0", copy / "1"]) as store:
+        assert all(shard["log"]["mutations"] > 15 for shard in store.stats()["shards"])
+        assert {"opened": digest(store)} == json.loads((fixture / "digests.json").read_text())
+
+
 def crc32c(data):
     crc = 0xFFFFFFFF
     for byte in data:
@@ -144,6 +178,6 @@ def test_the_bytes_are_as_the_manual_says(tmp_path):
 
 
 if __name__ == "__main__":
-    for name, write in {sys.argv[1]: write_fixture, f"shards-{sys.argv[1]}": write_shards_fixture}.items():
-        if not (FIXTURES / name).exists():
+    for prefix, write in {"": write_fixture, "shards-": write_shards_fixture, "logs-": write_logs_fixture}.items():
+        if not (FIXTURES / (name := prefix + sys.argv[1])).exists():
             write(FIXTURES / name)

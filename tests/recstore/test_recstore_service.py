@@ -207,13 +207,13 @@ def test_a_kill_loses_nothing_that_was_acknowledged(serve, connect, tmp_path):
     client.put([(1, [1, 2]), (2, [3, 4])])
     client.put([(2, [5, 6, 7])])
     client.init("t")
-    client.update("t", [(1, [100, 200])])
+    client.update([(1, [100, 200])])
     wanted = client.get([1, 2])
     server.process.kill()
     server.process.wait()
     client = connect(serve("--path", tmp_path).address)
     assert client.get([1, 2]) == wanted != [[1, 2], [5, 6, 7]]
-    client.update("t", [(1, [100, 200])])
+    client.update([(1, [100, 200])])
 
 
 def test_the_scheme_of_a_token_may_have_any_case(serve):

@@ -107,9 +107,9 @@ def follow(
     tls: Mapping[str, Path] | None = None,
     rdma: Mapping[str, Any] | None = None,
 ) -> Store:
-    """A read-only copy of a store, in this process, which a thread keeps up to date. It has no optimizer state.
+    """A read-only copy of a store, in this process, which a thread keeps up to date.
 
-    It returns once the copy is whole. `Store.lag` says how far behind it is.
+    It has no optimizer state, and returns once it is whole. `Store.lag` says how far behind it is.
 
     Args:
         source: A directory, or each shard's "HOST:PORT", as a list or with commas.

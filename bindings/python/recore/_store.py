@@ -138,7 +138,7 @@ class Store:
 
     @property
     def lag(self) -> float | None:
-        """A follower has every change that is older than this many seconds. It is None for any other store."""
+        """A follower has every change that is older than this many seconds. Other stores have None."""
         lag: float | None = self.stats().get("follower", {}).get("lag")
         return lag
 
@@ -147,8 +147,8 @@ class Store:
 
         With a path, also `path`, `read_only`, `checkpoint` (the id that it was last equal to), `changed`,
         `disk_bytes`, `written_bytes`, `hits`, `misses`, `fallbacks` and `log`. A follower has `follower`.
-        On servers, the counts are totals, and `shards` has each one's own, with its `address` and `transport`.
-        If it has caches on a GPU, `caches` lists their stats.
+        On servers, the counts are totals, and `shards` has each one's own, with its `address` and
+        `transport`. If it has caches on a GPU, `caches` lists their stats.
         """
         return dict(json.loads(self._native.stats()))
 
@@ -195,7 +195,7 @@ class Store:
     def refresh(self) -> bool:
         """Moves a read-only store to the writer's last checkpoint, and says whether that was a new one.
 
-        A follower waits until it has all that its source has, and says whether it has changed since the last call.
+        A follower waits until it has all its source's changes, and says whether any came since the last call.
         """
         return self._native.refresh()
 

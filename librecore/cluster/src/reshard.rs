@@ -19,7 +19,9 @@ struct Source<'a> {
 
 impl Source<'_> {
     fn has_killed_log(&self) -> bool {
-        !self.meta.has_volatile_changes() && CheckpointReader::has_logged_changes(LocalDisk::new(self.path))
+        self.meta.shutdown_save.is_none()
+            && !self.meta.has_volatile_changes()
+            && CheckpointReader::has_logged_changes(LocalDisk::new(self.path))
     }
 }
 

@@ -93,9 +93,7 @@ pub fn follow(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
 
 #[cfg(feature = "servers")]
 fn follow_servers(options: JsonObject, own: FollowerOptions, workers: Arc<Workers>) -> Result<Follower> {
-    // Its calls take no thread from the follower's readers.
-    let client = recore_cluster::Client::attach(options, Arc::new(Workers::new(1)?))?;
-    Follower::start(own, workers, recore_cluster::ServerSource::new(client))
+    Follower::start(own, workers, recore_cluster::ServerSource::attach(options)?)
 }
 
 #[cfg(not(feature = "servers"))]

@@ -7,17 +7,19 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use recore_common::Result;
+use recore_common::{Result, Status, Workers};
 use recore_engine::{
-    Backend, ChangePosition, Cursor, Description, Keys, LocalCopy, Lookup, MatrixMut, Missing, Source,
-    TableHandle, TableMap, shard_of,
+    Backend, ChangePosition, Cursor, Description, JsonObject, Keys, LocalCopy, Lookup, MatrixMut, Missing,
+    Source, TableHandle, TableMap, shard_of,
 };
 
 use super::Client;
-use crate::wire::{ControlRequest, Poll, PollReply, PolledTable};
+use crate::wire::{ControlRequest, MutationResult, Poll, PollReply, PolledTable};
 
 /// The most time between two polls while there are rows to read, since a shard keeps only so many keys.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+const ATTACH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The rows that are read at a time.
 const BATCH_BYTES: usize = 1 << 20;
@@ -26,7 +28,9 @@ const BATCH_BYTES: usize = 1 << 20;
 const MAX_WAITING_KEYS: usize = 4 << 20;
 
 pub struct ServerSource {
+    options: JsonObject,
     client: Client,
+    attached: Instant,
     tables: BTreeMap<String, FollowedTable>,
     /// When it sent the last poll whose replies were whole.
     polled: Option<Instant>,
@@ -68,9 +72,16 @@ struct Snapshot {
     since: Option<Instant>,
 }
 
+/// Its calls take no thread from the follower's readers.
+fn attach(options: &JsonObject) -> Result<Client> {
+    Client::attach(options.clone(), Arc::new(Workers::new(1)?))
+}
+
 impl ServerSource {
-    pub fn new(client: Client) -> Self {
-        Self { client, tables: BTreeMap::new(), polled: None }
+    /// The options are a client's.
+    pub fn attach(options: JsonObject) -> Result<Self> {
+        let client = attach(&options)?;
+        Ok(Self { options, client, attached: Instant::now(), tables: BTreeMap::new(), polled: None })
     }
 
     /// Says whether the replies were whole.
@@ -131,7 +142,13 @@ impl ServerSource {
 
 impl Source for ServerSource {
     fn pull(&mut self, copy: &LocalCopy) -> Result<bool> {
-        let (mut is_busy, began) = (!self.poll(copy)?, Instant::now());
+        let polled = self.poll(copy);
+        // A client gives up on servers that were repaired or replaced, but a follower takes them as they are.
+        if polled.status() == Status::LostUpdates && self.attached.elapsed() > ATTACH_INTERVAL {
+            self.attached = Instant::now();
+            self.client = attach(&self.options)?;
+        }
+        let (mut is_busy, began) = (!polled?, Instant::now());
         while self.read_some(copy)? {
             if began.elapsed() > POLL_INTERVAL {
                 is_busy = true;
@@ -177,6 +194,7 @@ impl FollowedTable {
             copy.count_snapshot();
             Snapshot { shards: vec![false; self.positions.len()], scans: VecDeque::new(), sweep: None, since }
         });
+        snapshot.since = snapshot.since.min(since);
         snapshot.scans.retain(|scan| scan.shard != shard);
         snapshot.scans.push_back(Cursor::of_shard(shard));
         // A shard that had never been read has left no row.

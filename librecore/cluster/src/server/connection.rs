@@ -289,7 +289,7 @@ impl<'a> Connection<'a> {
             Changes { tables, lists_keys } => json(shard.changes(&tables, lists_keys)?),
             Poll(poll) => {
                 let (client, address) = (self.hello.client(), self.channel.peer());
-                self.server.followers.record(client, self.hello.session, &address, poll.lag);
+                self.server.followers.record(client, self.hello.session, address, poll.lag);
                 followers::poll(shard, client, &poll).map(|reply| reply.to_bytes())
             }
             SetRates { rates } => {

@@ -101,7 +101,7 @@ impl Shard {
                 self.edit_meta(&mut state, |old| *old = meta)?;
             }
             // A log that is left holds no change.
-            _ = directory.log().is_adopted().then(|| directory.discard_log(None));
+            _ = directory.end_log();
         }
         tracing::info!(saves, "stopping");
         self.store.close(false).map(|()| state.is_closed = true)

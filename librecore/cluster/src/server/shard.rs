@@ -346,7 +346,7 @@ impl Shard {
                 let drop_table = |it: &Arc<TableHandle>| self.store.apply(Mutation::DropTable(it.name()));
                 let drop_all = || self.store.tables().all().iter().map(|it| Ok(drop_table(it)?.count)).sum();
                 self.transact(&[], drop_all)?;
-                self.store.directory().map_or(Ok(()), |directory| directory.discard_log(None))?
+                self.store.directory().map_or(Ok(()), |directory| directory.clear_log())?
             }
         }
         self.sequencer.sessions(|it| it.set_digest(0));

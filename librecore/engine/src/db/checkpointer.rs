@@ -14,7 +14,7 @@ use crate::storage::{
     SpaceUse, VersionSet,
 };
 use crate::table::{CounterSnapshot, SharedData, Table, flush_snapshot, rewrite_where};
-use crate::util::{PAGE, on_nice_threads};
+use crate::util::{PAGE, on_nice_threads, on_threads};
 
 /// One thread fills its buffer while another waits for the disk. Each has a segment to itself.
 const THREADS: usize = 3;
@@ -95,7 +95,7 @@ impl Checkpointer {
         let snapshots = self.snapshot();
         drop(paused);
         let healed =
-            self.write_snapshots(snapshots?, checkpoint, None, |catalog, new| catalog.repoint(&new))?;
+            self.write_snapshots(snapshots?, checkpoint, None, true, |catalog, new| catalog.repoint(&new))?;
         versions.set_current(Some(healed), None);
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Checkpointer {
             }
             drop(paused);
             begun();
-            self.write_snapshots(snapshots, checkpoint, Some(cut), place)
+            self.write_snapshots(snapshots, checkpoint, Some(cut), is_checkpoint, place)
         });
         // If the save has ended the log. The next mutation meets any failure too.
         _ = self.log.start();
@@ -174,13 +174,16 @@ impl Checkpointer {
         snapshots: Vec<TableSnapshot>,
         checkpoint: Checkpoint,
         cut: Option<Cut>,
+        gives_way: bool,
         place: impl FnOnce(&mut Catalog, Checkpoint),
     ) -> Result<Checkpoint> {
         let versions = &self.versions;
         let written_before = versions.files().written_bytes();
         let commit = || {
-            let tables =
-                snapshots.iter().map(|snapshot| snapshot.write(versions.files())).collect::<Result<_>>()?;
+            let tables = snapshots
+                .iter()
+                .map(|snapshot| snapshot.write(versions.files(), gives_way))
+                .collect::<Result<_>>()?;
             let manifest = Manifest { tables };
             cut.iter().try_for_each(Cut::sync)?;
             let checkpoint = versions.commit(&manifest, checkpoint, |catalog, new| {
@@ -323,13 +326,16 @@ impl Checkpointer {
 }
 
 impl TableSnapshot {
-    fn write(&self, files: &Arc<Files>) -> Result<SavedTable> {
+    /// A save for the log does not give way to calls: the longer it took, the longer the log would grow.
+    fn write(&self, files: &Arc<Files>, gives_way: bool) -> Result<SavedTable> {
         let (bytes, next) =
             (u64::from(self.slots) * self.description.layout().record_bytes() as u64, AtomicU64::new(0));
-        on_nice_threads(THREADS.min((bytes / BYTES_A_THREAD) as usize), || {
+        let threads = THREADS.min((bytes / BYTES_A_THREAD) as usize);
+        let flush = || {
             flush_snapshot(&self.data, self.slots, &next)
                 .inspect_err(|_| next.store(self.slots.into(), Relaxed))
-        })?;
+        };
+        if gives_way { on_nice_threads(threads, flush) } else { on_threads(threads, flush) }?;
         let rows = self.data.write().unwrap().end_snapshot()?;
         let counters = self.counters.as_ref().map(|it| it.write(files)).transpose()?.unwrap_or_default();
         Ok(SavedTable { description: self.description.clone(), rows, counters })

@@ -57,7 +57,7 @@ impl Committer {
     pub fn apply(&self, mutation: Mutation) -> Result<Applied> {
         let applied = self.dispatch(mutation)?;
         // A server waits once for its whole transaction.
-        let log = self.log.as_ref().filter(|log| log.owner().is_none());
+        let log = self.log.as_ref().filter(|log| log.owner().is_none() && applied.sequence.is_some());
         log.map_or(Ok(()), |log| log.wait_for_disk()).map(|()| applied)
     }
 

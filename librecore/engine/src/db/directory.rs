@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use recore_common::{Error, Result, Status, require};
 use serde::Serialize;
 
-use super::{Checkpointer, Compactor, Db, DirectoryOptions, Log, LogStats, ReclaimGoal, Restorer, reclaim};
+use super::{
+    Base, Checkpointer, Compactor, Db, DirectoryOptions, Log, LogStats, ReclaimGoal, Restorer, reclaim,
+};
 use crate::backend::Checkpoints;
 use crate::batch::Exec;
 use crate::resources::Resources;
@@ -112,10 +114,10 @@ impl Directory {
             versions.probe();
         }
         let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
-        let disk = versions.files().disk();
-        if log.is_some() && disk.open(FOLLOWERS_FILE, OpenMode::Read { direct: false }).is_err() {
-            _ = disk.open(FOLLOWERS_FILE, OpenMode::Create);
+        if log.is_some() {
+            renew_followers_file(versions.files().disk());
         }
+        let base = base.map_or(if options.loads_nothing { Base::Unknown } else { Base::Empty }, Base::Save);
         let log = Arc::new(Log::new(versions.clone(), log, server, base, logged.is_some()));
         let checkpointer = Checkpointer::new(db.clone(), versions.clone(), compactor.clone(), log.clone());
         let is_pinned = checkpoint.is_some().into();
@@ -233,7 +235,11 @@ impl Directory {
         self.prepare_snapshot()?;
         let mut save = |begun: &dyn Fn()| {
             let _maintenance = self.maintain()?;
-            if is_due() { self.checkpointer.save_log(begun) } else { Ok(()) }
+            if !is_due() {
+                return Ok(());
+            }
+            renew_followers_file(self.versions.files().disk());
+            self.checkpointer.save_log(begun)
         };
         match self.log.owner() {
             Some(owner) => owner.between_transactions(&mut save),
@@ -248,8 +254,17 @@ impl Directory {
         self.maintain().map(|_maintenance| self.log.prepare_cut())
     }
 
-    /// For a store that is equal to that checkpoint, or is empty, and that will open there without a log.
-    pub fn discard_log(&self, base: Option<&str>) -> Result<()> {
+    /// For a store that has no tables and no checkpoint. The next mutation starts a new log.
+    pub fn clear_log(&self) -> Result<()> {
+        self.discard_log(Base::Empty)
+    }
+
+    /// For a shard that is closing, and whose changes are all saved.
+    pub fn end_log(&self) -> Result<()> {
+        if self.log.is_adopted() { self.discard_log(Base::Unknown) } else { Ok(()) }
+    }
+
+    fn discard_log(&self, base: Base) -> Result<()> {
         let _maintenance = self.maintain_as_writer()?;
         self.log.discard(base, |_| {}).map(|()| _ = self.versions.remove_obsolete_files())
     }
@@ -294,7 +309,7 @@ impl Directory {
         self.checkpointer.save_changes()?;
         if self.log.is_adopted() && !self.db.is_changed() && !self.checkpointer.is_shard() {
             // A log that is left holds no change.
-            _ = self.log.discard(None, |_| {});
+            _ = self.log.discard(Base::Unknown, |_| {});
         }
         Ok(())
     }
@@ -303,6 +318,17 @@ impl Directory {
     pub(super) fn close(&self) {
         self.log.close();
         self.versions.close();
+    }
+}
+
+/// A follower locks it anew each time it looks for a save. One that has frozen holds only an old file, and so
+/// causes no more saves.
+fn renew_followers_file(disk: &dyn Disk) {
+    let size = || disk.open(FOLLOWERS_FILE, OpenMode::Read { direct: false })?.size();
+    // A file of that name with anything in it is the user's.
+    if size().unwrap_or(0) == 0 {
+        _ = disk.remove(FOLLOWERS_FILE);
+        _ = disk.open(FOLLOWERS_FILE, OpenMode::Create);
     }
 }
 
@@ -330,7 +356,7 @@ impl Checkpoints for Directory {
             return Ok(());
         };
         let Checkpoint { id, uid, .. } = loaded.checkpoint.clone();
-        let set_head = |()| self.log.discard(Some(&uid), |catalog| catalog.head = Some(id));
+        let set_head = |()| self.log.discard(Base::Save(uid), |catalog| catalog.head = Some(id));
         self.restorer.switch_to(loaded, || self.db.check_writable().map_or(Ok(()), set_head))?;
         self.versions.remove_obsolete_files();
         *is_pinned = true;

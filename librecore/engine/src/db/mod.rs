@@ -21,7 +21,7 @@ pub use compactor::Compactor;
 pub use directory::{Directory, DirectoryStats};
 pub use engine::Engine;
 pub use log::{
-    Arrays, Cut, Entry, Log, LogLength, LogOptions, LogOwner, LogStats, Operation, Recorder, SyncMode,
+    Arrays, Base, Cut, Entry, Log, LogLength, LogOptions, LogOwner, LogStats, Operation, Recorder, SyncMode,
     TableStep,
 };
 pub use options::{DirectoryOptions, Options, parse_bytes};

@@ -1,9 +1,9 @@
 //! A store's calls, as a follower answers them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, error};
+use recore_common::{Error, Result, bail, error};
 use serde_json::json;
 
 use super::Follower;
@@ -15,6 +15,8 @@ use crate::storage::{Catalog, Checkpoint, Disk, Label};
 /// The stats of a directory that say something of a spill directory.
 const OF_ENGINE: [&str; 9] =
     ["threads", "kernels", "memory", "rows", "bytes", "background_error", "disk_bytes", "hits", "misses"];
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 fn read_only() -> Error {
     error!(ReadOnly, "a follower cannot be changed; change the store that it follows")
@@ -138,7 +140,13 @@ impl Checkpoints for Follower {
 
     /// Waits until it has all that the source has now. Says whether it has changed since the last call.
     fn refresh(&self) -> Result<bool> {
-        self.0.wait_until_current(Instant::now()).map(|()| self.0.take_has_changed())
+        if !self.0.wait_until_current(Instant::now(), PATIENCE)? {
+            bail!(
+                Deadline,
+                "the follower got no change for {PATIENCE:?}: a server is silent, or its directory's writer has stopped or cannot save"
+            );
+        }
+        Ok(self.0.take_has_changed())
     }
 
     fn remove(&self, _: &str) -> Result<()> {

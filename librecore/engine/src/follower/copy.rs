@@ -214,23 +214,30 @@ impl LocalCopy {
         !state.is_closed
     }
 
-    /// Until it has every change that the source had made by `time`.
-    pub(super) fn wait_until_current(&self, time: Instant) -> Result<()> {
+    /// Until it has every change that the source had made by `time`. Once the copy is whole, the wait ends if it
+    /// comes no nearer for as long as `patience`, and then this says false.
+    pub(super) fn wait_until_current(&self, time: Instant, patience: Duration) -> Result<bool> {
         let mut state = self.state();
-        let first_pull = state.pulls + 1;
+        let (first_pull, mut progress) = (state.pulls + 1, (state.changes, Instant::now()));
         while state.as_of < Some(time) {
             self.published.check_open()?;
+            if state.as_of.is_none() || state.changes != progress.0 {
+                progress = (state.changes, Instant::now());
+            } else if progress.1.elapsed() > patience {
+                return Ok(false);
+            }
             // The pull that was under way may have failed for a cause that has been mended since.
             if let Some((cause, FAILURES..)) = state.failure.as_ref().filter(|_| state.pulls > first_pull) {
                 return Err(cause.clone());
             }
-            state.is_awaited = true;
+            // Only at first: a source that has not saved yet is not to be asked without a pause.
+            state.is_awaited = state.pulls <= first_pull;
             self.changed.notify_all();
             drop(self.changed.wait_timeout(state, interrupt::INTERVAL).unwrap());
             interrupt::check()?;
             state = self.state();
         }
-        Ok(())
+        Ok(true)
     }
 
     pub(super) fn close(&self) {

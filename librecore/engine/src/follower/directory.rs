@@ -2,9 +2,9 @@
 //!
 //! That is its head or, if it has a log, the log's base. A writer with a log saves often while it has followers.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use foldhash::HashSet;
 use recore_common::{Error, Result, Status};
@@ -13,7 +13,8 @@ use roaring::RoaringBitmap;
 use super::{LocalCopy, Source};
 use crate::batch::TableHandle;
 use crate::storage::{
-    Disk, FOLLOWERS_FILE, Lease, Lock, OpenCheckpoint, SavedTable, SegmentId, SegmentMeta, VersionSet,
+    Disk, FOLLOWERS_FILE, Lease, Lock, LogReader, OpenCheckpoint, SavedTable, SegmentId, SegmentMeta,
+    VersionSet,
 };
 use crate::util::try_filled;
 
@@ -71,7 +72,7 @@ impl Source for DirectorySource {
         let (began, catalog) = (Instant::now(), self.versions.reread()?);
         let disk = self.versions.files().disk();
         catalog.check_unsharded(disk.path().display())?;
-        // Anew, since another store may have taken the directory's place.
+        // Anew, since the writer replaces the file at each save.
         self.presence = disk.lock(FOLLOWERS_FILE, Lock::Shared).ok().flatten().or(self.presence.take());
         let (base, head) = (catalog.log_base(), catalog.head());
         let newest = base.or(head);
@@ -96,9 +97,23 @@ impl Source for DirectorySource {
             self.current = Some(uid);
         }
         copy.set_checkpoint(head.cloned());
-        copy.set_current_as_of(began);
+        let is_behind =
+            |log| LogReader::new(self.versions.files(), log).and_then(LogReader::finds_mutation) != Ok(false);
+        if !catalog.log.as_ref().is_some_and(is_behind) {
+            copy.set_current_as_of(began);
+        } else if let Some(time) =
+            base.and_then(|it| instant_of(it.time)).or(copy.lag().is_none().then_some(began))
+        {
+            copy.set_current_as_of(time);
+        }
         Ok(false)
     }
+}
+
+/// From seconds since 1970.
+fn instant_of(time: f64) -> Option<Instant> {
+    let then = UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(time).ok()?)?;
+    Instant::now().checked_sub(then.elapsed().unwrap_or_default())
 }
 
 impl FollowedTable {
@@ -121,14 +136,17 @@ impl FollowedTable {
     }
 
     fn read_new(&mut self, copy: &LocalCopy, saved: &SavedTable, meta: &SegmentMeta) -> Result<()> {
-        if !self.segments.contains_key(&meta.segment.id()) {
-            meta.segment.check_size(meta.records)?;
-            let new =
-                ReadSegment { keys: try_filled(0, meta.records as usize)?, applied: RoaringBitmap::new() };
-            self.segments.insert(meta.segment.id(), new);
-        }
-        let (segment, layout) =
-            (self.segments.get_mut(&meta.segment.id()).expect("it is there"), saved.description.layout());
+        let segment = match self.segments.entry(meta.segment.id()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                meta.segment.check_size(meta.records)?;
+                new.insert(ReadSegment {
+                    keys: try_filled(0, meta.records as usize)?,
+                    applied: RoaringBitmap::new(),
+                })
+            }
+        };
+        let layout = saved.description.layout();
         if segment.applied.len() == meta.live_count() {
             return Ok(());
         }

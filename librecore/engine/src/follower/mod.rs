@@ -22,6 +22,9 @@ pub use directory::DirectorySource;
 /// Between two pulls, unless the first left work. Rows that change again meanwhile are read only once.
 const INTERVAL: Duration = Duration::from_millis(100);
 
+/// How long a new follower waits for changes that are only in a directory's log, before it serves without them.
+const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+
 /// What a follower follows.
 pub trait Source: Send {
     /// Brings the copy nearer to the source, and says whether there is more to do at once.
@@ -72,7 +75,7 @@ impl Follower {
                 }
             }
         })?;
-        follower.0.wait_until_current(began)?;
+        follower.0.wait_until_current(began, FIRST_PATIENCE)?;
         follower.0.take_has_changed();
         Ok(follower)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use recore_common::{Error, Result, error};
 
 use super::{
-    Catalog, Checkpoint, Disk, Files, FrameBody, FrameKind, LOCK_FILE, Lock, LogReader, Manifest,
+    Catalog, Checkpoint, Disk, Files, FrameBody, LOCK_FILE, Lock, LogMeta, LogReader, Manifest,
     OpenCheckpoint, RecordKind, SavedTable, Selection, VersionSet,
 };
 use crate::schema::{Address, Description};
@@ -41,16 +41,20 @@ impl CheckpointReader {
 
     /// Checks every frame of the directory's log, and says whether it did: a running writer's is left out.
     pub fn verify_log(disk: Arc<dyn Disk>) -> Result<bool> {
-        read_stopped_log(disk, |_| false).map(|read| read.is_some())
+        let Some((versions, log)) = stopped_log(disk)? else { return Ok(false) };
+        let (mut reader, mut body) = (LogReader::new(versions.files(), &log)?, FrameBody::default());
+        while reader.next(&mut body)?.is_some() {}
+        Ok(true)
     }
 
-    /// Whether its writer has stopped, and left changes that only opening it would bring back.
+    /// Whether its writer has stopped, and left changes since the head that only opening it would bring back.
     pub fn has_logged_changes(disk: Arc<dyn Disk>) -> bool {
-        let is_own_save = |(catalog, _): &(Catalog, bool)| {
-            catalog.all().count() > catalog.checkpoints.len() + catalog.prepared.len()
-        };
-        let read = read_stopped_log(disk, |kind| kind == FrameKind::Mutation);
-        read.map_or(true, |read| read.is_some_and(|it| it.1 || is_own_save(&it)))
+        stopped_log(disk).ok().flatten().is_some_and(|(versions, log)| {
+            let is_at_head =
+                log.base.as_ref().map(|it| &it.uid) == versions.catalog().head().map(|it| &it.uid);
+            !is_at_head
+                || LogReader::new(versions.files(), &log).and_then(LogReader::finds_mutation) != Ok(false)
+        })
     }
 
     /// Opens the checkpoint with that id or name, or else the head.
@@ -144,21 +148,11 @@ impl CheckpointReader {
     }
 }
 
-/// Reads until a frame `is_sought`, and says whether one was. `None` if there is no log, or it has a writer.
-fn read_stopped_log(
-    disk: Arc<dyn Disk>,
-    is_sought: impl Fn(FrameKind) -> bool,
-) -> Result<Option<(Catalog, bool)>> {
-    let has_writer = matches!(disk.lock(LOCK_FILE, Lock::Shared), Ok(None));
+/// `None` if there is no log, or it has a writer.
+fn stopped_log(disk: Arc<dyn Disk>) -> Result<Option<(VersionSet, LogMeta)>> {
     let versions = VersionSet::open_to_read(disk)?;
-    let Some(log) = versions.catalog().log.filter(|_| !has_writer) else { return Ok(None) };
-    let (mut reader, mut body) = (LogReader::new(versions.files(), &log)?, FrameBody::default());
-    while let Some(frame) = reader.next(&mut body)? {
-        if is_sought(frame.kind) {
-            return Ok(Some((versions.catalog(), true)));
-        }
-    }
-    Ok(Some((versions.catalog(), false)))
+    let has_writer = || matches!(versions.files().disk().lock(LOCK_FILE, Lock::Shared), Ok(None));
+    Ok(versions.catalog().log.filter(|_| !has_writer()).map(|log| (versions, log)))
 }
 
 impl<'a> SavedTableReader<'a> {

@@ -367,6 +367,18 @@ fn a_transaction_is_replayed_with_its_note_or_not_at_all() {
 }
 
 #[test]
+fn once_a_sync_has_failed_a_transaction_is_refused_and_does_not_pass_for_applied() {
+    let disk = FakeDisk::default();
+    let owner: Arc<dyn LogOwner> = Arc::new(Notes::default());
+    let store = open(DirectoryOptions { server: Some(owner), ..options(&disk, SyncMode::Always) }).unwrap();
+    let status =
+        |number| store.transact(|| mutate(&store, number, 30), |_| Vec::new()).err().map(|it| it.status);
+    assert_eq!(status(0), None);
+    disk.set_hook(|_| Err(ErrorKind::Other.into()));
+    assert_eq!([status(1), status(2)], [Some(Status::Incomplete), Some(Status::Disk)]);
+}
+
+#[test]
 fn a_log_is_replayed_by_any_writer_and_ends_only_when_the_store_goes_on_without_it() {
     let disk = FakeDisk::default();
     let store = open(options(&disk, SyncMode::Second)).unwrap();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::Result;
 
-use super::{Log, LogLength};
+use super::{Base, Log, LogLength};
 use crate::storage::{Catalog, Checkpoint, LogFile, LogMeta, LogPosition, LogWriter};
 
 /// A save is due when a replay would take this long, or about as long as loading the rows at this rate.
@@ -25,6 +25,7 @@ pub struct Cut<'a> {
     /// `None` if no log leads on from the snapshot.
     start: Option<(Arc<LogWriter>, LogPosition)>,
     length: LogLength,
+    had_diverged: bool,
     began: Instant,
 }
 
@@ -61,25 +62,25 @@ impl Log {
     /// At the snapshot of the save with that uid. No mutation is running, and no transaction is open.
     pub fn cut(&self, uid: &str) -> Cut<'_> {
         let mut state = self.state();
-        let (length, began) = (state.length(), Instant::now());
         let start = state.writer.clone().and_then(|writer| {
             writer.rotate();
             let start = writer.end();
             self.write_base(&writer, Some(uid)).ok().map(|()| (writer, start))
         });
-        (state.is_held, state.has_diverged) = (start.is_none() && self.is_on(), false);
-        Cut { log: self, start, length, began }
+        state.is_held = start.is_none() && self.is_on();
+        let had_diverged = std::mem::take(&mut state.has_diverged);
+        Cut { log: self, start, length: state.length(), had_diverged, began: Instant::now() }
     }
 
     /// Ends the log, in one change of the catalog with `edit`. The store is then equal to `base`.
-    pub fn discard(&self, base: Option<&str>, edit: impl FnOnce(&mut Catalog)) -> Result<()> {
+    pub fn discard(&self, base: Base, edit: impl FnOnce(&mut Catalog)) -> Result<()> {
         let mut state = self.state();
         self.versions.change(|catalog| {
             catalog.log = None;
             edit(catalog);
             Ok(())
         })?;
-        state.restart(base.map(Into::into));
+        state.restart(base);
         Ok(())
     }
 
@@ -107,11 +108,12 @@ impl Cut<'_> {
     }
 
     /// The catalog has been changed.
-    pub fn finish(self, uid: &str) {
+    pub fn finish(mut self, uid: &str) {
+        self.had_diverged = false;
         let mut state = self.log.state();
         match self.start {
             Some(_) => state.saved = self.length,
-            None => state.restart(Some(uid.into())),
+            None => state.restart(Base::Save(uid.into())),
         }
         state.last_save = Some((Instant::now(), self.began.elapsed()));
     }
@@ -119,6 +121,7 @@ impl Cut<'_> {
 
 impl Drop for Cut<'_> {
     fn drop(&mut self) {
-        self.log.state().is_held = false;
+        let mut state = self.log.state();
+        (state.is_held, state.has_diverged) = (false, state.has_diverged || self.had_diverged);
     }
 }

@@ -83,12 +83,22 @@ pub struct Log {
     state: Mutex<State>,
 }
 
+/// What a new log would start from.
+#[derive(Clone, Default)]
+pub enum Base {
+    /// None may start: the store was not loaded, or is closing.
+    #[default]
+    Unknown,
+    Empty,
+    /// With its uid.
+    Save(String),
+}
+
 #[derive(Default)]
 struct State {
     /// Without one, the store is equal to `base`, and the next frame starts a log from there.
     writer: Option<Arc<LogWriter>>,
-    /// The uid.
-    base: Option<String>,
+    base: Base,
     /// Whether the catalog's log, if it has one, leads to this store. It does not if that was opened elsewhere.
     is_adopted: bool,
     is_replaying: bool,
@@ -123,7 +133,7 @@ impl State {
         }
     }
 
-    fn restart(&mut self, base: Option<String>) {
+    fn restart(&mut self, base: Base) {
         (self.length, self.saved) = Default::default();
         (self.writer, self.base, self.is_adopted) = (None, base, true);
         (self.uncommitted, self.committed, self.has_diverged) = (0, 0, false);
@@ -136,7 +146,7 @@ impl Log {
         versions: Arc<VersionSet>,
         options: Option<LogOptions>,
         owner: Option<Arc<dyn LogOwner>>,
-        base: Option<String>,
+        base: Base,
         replays: bool,
     ) -> Self {
         let state = State { base, is_replaying: replays, ..State::default() }.into();
@@ -188,15 +198,19 @@ impl Log {
         if let Some(writer) = &state.writer {
             return Ok(writer.clone());
         }
-        let files = self.versions.files();
+        let (files, uid) = match &state.base {
+            Base::Unknown => bail!(Closed, "the store is closing, or was not loaded"),
+            Base::Empty => (self.versions.files(), None),
+            Base::Save(uid) => (self.versions.files(), Some(uid)),
+        };
         let writer = self.versions.change(|catalog| {
             let gone =
                 || error!(NotFound, "the checkpoint that the store was opened at has gone; take another");
             let find = |uid: &String| catalog.all().find(|it| it.uid == *uid).cloned().ok_or_else(gone);
-            let (base, file) = (state.base.as_ref().map(find).transpose()?, LogFile::create(files)?);
+            let (base, file) = (uid.map(find).transpose()?, LogFile::create(files)?);
             let (salt, start) = (random() as u32 | 1, LogPosition { file: file.number, offset: 0, lsn: 1 });
             let writer = LogWriter::new(files.clone(), salt, file, start);
-            self.write_base(&writer, state.base.as_deref()).and_then(|()| writer.sync())?;
+            self.write_base(&writer, uid.map(String::as_str)).and_then(|()| writer.sync())?;
             // To go on from an earlier checkpoint is to roll back to it.
             let listed = base.as_ref().filter(|base| catalog.checkpoints.iter().any(|it| it.uid == base.uid));
             catalog.head = listed.filter(|_| self.owner.is_none()).map_or(catalog.head, |it| Some(it.id));
@@ -238,7 +252,7 @@ impl Log {
 
     pub fn close(&self) {
         _ = self.sync();
-        self.state().restart(None);
+        self.state().restart(Base::Unknown);
     }
 
     pub fn stats(&self) -> Option<LogStats> {

@@ -89,9 +89,12 @@ impl Log {
     ) -> Result<T> {
         let turn = self.transactions.lock().unwrap();
         let result = contain_panic(run);
+        let has_changed = self.state().uncommitted > 0;
         self.commit(&note(&result))?;
         drop(turn);
-        self.wait_for_disk().and(result)
+        // One that was refused must not pass for applied.
+        let waited = self.wait_for_disk();
+        if has_changed { waited.and(result) } else { result }
     }
 
     /// Comes before a call returns, and outside every lock, so that one sync serves many calls.

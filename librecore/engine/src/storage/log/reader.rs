@@ -102,6 +102,22 @@ impl<'a> LogReader<'a> {
         self.check_is_end().map(|()| None)
     }
 
+    /// Whether a mutation follows, by the headers alone. The writer may be running.
+    pub fn finds_mutation(mut self) -> Result<bool> {
+        for &file in &self.log.files {
+            self.next.offset = if file == self.next.file { self.next.offset } else { 0 };
+            self.next.file = file;
+            while let Some(header) = self.read_header(self.next)? {
+                if header.kind() == Some(FrameKind::Mutation) {
+                    return Ok(true);
+                }
+                (self.next.offset, self.next.lsn) =
+                    (self.next.offset + header.frame_bytes(), self.next.lsn + 1);
+            }
+        }
+        Ok(false)
+    }
+
     /// For a frame that `next` has given.
     pub fn read_again(&self, frame: &Frame, body: &mut FrameBody) -> Result<()> {
         let changed = || self.damaged(frame.position, "changed as it was read");
