@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import recore
-from race import disk, transports
+from race import disk, followers, log, transports
 
 TINY = "bench --seconds 0.005 --size 1MiB --rows 1000 --width 8 --batch 50"
 WORKLOADS = ["read", "pool", "train", *(f"ycsb_{letter}" for letter in "abcdf")]
@@ -183,3 +183,9 @@ def test_the_races_on_top_of_it_run(tmp_path, capsys, monkeypatch):
     disk.run(tmp_path, rows=1, rounds=1)
     transports.run(rows=1, rounds=1)
     assert len(re.findall(r"\*\*[\d.]+x\*\*", capsys.readouterr().out)) == 4 + 12
+
+
+def test_the_races_of_the_log_and_of_followers_run(tmp_path, capsys):
+    log.run(tmp_path, rows=50_000, rounds=2)
+    followers.run(tmp_path, rows=50_000, rounds=1)
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", capsys.readouterr().out)) == 2 + 4 + 6

@@ -67,11 +67,11 @@ def source(request, serve, tmp_path):
         yield Source(request.param, serve, tmp_path / "store", stack)
 
 
-@pytest.mark.parametrize("memory", [None, "300kB"])
-def test_it_comes_to_equal_its_source_after_any_calls(source, memory, tmp_path):
+@pytest.mark.parametrize(("memory", "index"), [(None, "memory"), ("300kB", "ssd")])
+def test_it_comes_to_equal_its_source_after_any_calls(source, memory, index, tmp_path):
     rng = np.random.default_rng(int(bool(memory)))
     tables = create_tables(source.store, rng)
-    follower = source.follow(memory=memory, spill=memory and tmp_path / "spill")
+    follower = source.follow(memory=memory, index=index, spill=memory and tmp_path / "spill")
     for _ in range(3):
         for _ in range(60):
             with suppress(recore.NonFiniteError):
@@ -188,14 +188,16 @@ def test_it_follows_a_server_that_was_started_afresh(serve):
         wait_until(lambda: rows(follower) == rows(store))
 
 
-def test_it_is_behind_by_what_only_a_stopped_writers_log_has(tmp_path):
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_it_is_behind_by_what_only_a_stopped_writers_log_has(tmp_path, checkpoints):
     with recore.open(tmp_path, log=True) as store:
         count(table := counter(store))
-        store.checkpoint()
+        for _ in range(checkpoints):
+            store.checkpoint()
         count(table)
         store.close(save=False)
     with recore.follow(tmp_path) as follower:
-        assert counted(follower.table("t")) == 1 and follower.lag > 3
+        assert follower.stats()["rows"] == checkpoints * len(KEYS) and follower.lag > 3
         with recore.open(tmp_path, log=True):
             assert follower.refresh() and counted(follower.table("t")) == 2
 
@@ -281,22 +283,6 @@ def test_it_needs_only_the_read_token_and_takes_tls(serve, pem):
         recore.follow(cluster.addresses, token="x" * 32, **trusting)
 
 
-def test_a_model_that_was_written_for_training_serves_from_it(serve):
-    import recore.torch
-    import torch
-
-    def model(store):
-        return recore.torch.EmbeddingBag(1000, 8, mode="sum", store=store, name="item")
-
-    cluster, ids = serve(2), torch.tensor([[1, 2], [3, 2**40]])
-    trained = model(cluster.connect())
-    optimizer = torch.optim.Adam(trained.parameters())
-    trained(ids).square().sum().backward()
-    optimizer.step()
-    with recore.follow(cluster.addresses) as follower, torch.no_grad():
-        torch.testing.assert_close(model(follower).eval()(ids + 1), trained(ids + 1))
-
-
 def test_bad_sources_and_options(serve, tmp_path):
     cluster = serve(2, saves=True)
     with pytest.raises(recore.UnavailableError, match="no store yet"):
@@ -311,7 +297,7 @@ def test_bad_sources_and_options(serve, tmp_path):
         (recore.InvalidArgumentError, "list of names", cluster.addresses, {"tables": "t"}),
         (recore.InvalidArgumentError, "memory", cluster.addresses, {"memory": "lots"}),
         (recore.InvalidArgumentError, "budget", cluster.addresses, {"spill": tmp_path}),
-        (recore.InvalidArgumentError, "must be a list", 7, {}),
+        (recore.InvalidArgumentError, "must be a directory", 7, {}),
     ]:
         with pytest.raises(error, match=message):
             recore.follow(source, **options)

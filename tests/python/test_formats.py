@@ -111,7 +111,7 @@ def test_a_fixture_of_shards_is_served_and_dealt_whole(tmp_path, fixture):
 
 
 def write_logs_fixture(path):
-    """Two shards that did not save as they stopped: a checkpoint, and then logs with each kind of mutation."""
+    """Two shards that stopped without saving: a checkpoint, and then logs with each kind of mutation."""
     servers = [recore.serve(path=path / shard) for shard in "01"]
     with recore.connect([server.address for server in servers]) as store:
         tables = trainee.tables_of(store)
@@ -178,6 +178,10 @@ def test_the_bytes_are_as_the_manual_says(tmp_path):
 
 
 if __name__ == "__main__":
-    for prefix, write in {"": write_fixture, "shards-": write_shards_fixture, "logs-": write_logs_fixture}.items():
+    for prefix, write in {
+        "": write_fixture,
+        "shards-": write_shards_fixture,
+        "logs-": write_logs_fixture,
+    }.items():
         if not (FIXTURES / (name := prefix + sys.argv[1])).exists():
             write(FIXTURES / name)

@@ -36,6 +36,11 @@ def is_read_only(store: Store) -> bool:
     return bool(store.stats().get("read_only"))
 
 
+def is_follower(store: Store) -> bool:
+    """Its rows are its source's, so loading a model leaves them alone."""
+    return store.path is None and store.servers is None and store.lag is not None
+
+
 def accepts_init(table: Table) -> bool:
     """Whether it was made with no initializer, and so takes that of a layer."""
     return table._info()["inherits"]["init"] and not is_read_only(table.store)

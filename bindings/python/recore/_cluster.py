@@ -98,6 +98,7 @@ def follow(
     *,
     dtype: Literal["f32", "f16", "bf16", "int8"] | None = None,
     spill: Path | None = None,
+    index: Literal["memory", "ssd"] = "memory",
     threads: int | None = None,
     name: str | None = None,
     transport: Transport = "auto",
@@ -116,15 +117,17 @@ def follow(
         tables: The names of those to follow; all unless given.
         memory: A budget. Rows beyond it go to a temporary directory, within `spill` if that is given.
         dtype: What rows are held as; as at the source unless given.
-        threads, name: As for `open`.
+        index, threads, name: As for `open`.
         transport, timeout, token, token_file, tls, rdma: For servers, as for `connect`.
     """
     if isinstance(source, str | bytes):
         place: str | list[str] = arguments.path(source)
     elif isinstance(source, os.PathLike):
         place = os.path.abspath(arguments.path(source))
-    else:
+    elif isinstance(source, Iterable):
         place = [arguments.address(server) for server in _list("source", source)]
+    else:
+        raise InvalidArgumentError(f"source must be a directory, or servers' addresses; got {source!r}")
     if isinstance(tables, str) or not isinstance(tables, Iterable | None):
         raise InvalidArgumentError(f"tables must be a list of names; got {tables!r}")
     given, defaults = _endpoint(transport, timeout, tls, rdma), _endpoint("auto", 30.0, None, None)
@@ -134,6 +137,7 @@ def follow(
         "memory": memory,
         "dtype": None if dtype is None else arguments.choice("dtype", dtype, "f32", "f16", "bf16", "int8"),
         "spill": _file(spill),
+        "index": arguments.choice("index", index, "memory", "ssd"),
         "threads": threads,
         "name": None if name is None else arguments.name(name),
         "token_file": _file(token_file),

@@ -56,6 +56,9 @@ impl Inspect {
                 if catalog.prepared.is_empty() { "" } else { " It also has rows that it saved by itself." };
             say(format!("This is shard {index} of {count}.{prepared}"))?;
         }
+        if catalog.log.is_some() {
+            say("It has a log. What follows leaves out the changes that only that has.")?;
+        }
         // The list comes even if the head is damaged: it shows what there is to roll back to.
         if catalog.head.is_some() {
             print_list(&catalog)?;

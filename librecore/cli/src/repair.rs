@@ -69,7 +69,7 @@ impl Repair {
         lines.extend(found.tables.iter().flat_map(describe_table));
         lines.extend(found.log.iter().filter(|log| log.is_cut).map(|log| {
             let (kept, lost) = (count(log.kept_calls, "call"), count(log.lost_calls, "later call"));
-            format!("The log is damaged. It keeps {kept}, and loses the damaged part and {lost}.")
+            format!("The log is damaged. It keeps {kept}, and loses the damaged part, with {lost} that could be counted.")
         }));
         if lines.is_empty() {
             lines.push("No row was damaged.".into());

@@ -62,6 +62,6 @@ pub use storage::{
     SavedTableReader, ShardEntry, StoreBuilder, check_not_of_shards,
 };
 pub use util::{
-    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, prefetch_near, try_filled,
-    try_with_capacity,
+    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, on_threads, prefetch_near,
+    try_filled, try_with_capacity,
 };

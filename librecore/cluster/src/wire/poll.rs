@@ -56,3 +56,16 @@ impl PollReply {
         Ok(Self { tables, keys: keys.iter().copied().map(u64::from_le_bytes).collect() })
     }
 }
+
+#[test]
+fn a_reply_whose_lengths_disagree_is_malformed() {
+    let end = serde_json::from_str(r#"{"epoch": 1, "keys": 2}"#).unwrap();
+    let description = Description::new("t", 1, recore_engine::Settings::default());
+    let tables = vec![PolledTable { description, end, count: Some(2), has_more: false }];
+    let mut bytes = PollReply { tables, keys: vec![7, 8] }.to_bytes();
+    assert_eq!(PollReply::parse(&bytes).unwrap().keys, [7, 8]);
+    assert!((0..bytes.len()).all(|end| PollReply::parse(&bytes[..end]).is_err()));
+    assert!(PollReply::parse(&[&bytes[..], &[0; 8]].concat()).is_err());
+    bytes[..8].fill(0xff);
+    assert!(PollReply::parse(&bytes).is_err());
+}

@@ -1,14 +1,15 @@
 //! The threads of a store with a directory: one saves and compacts, or follows; one syncs the log; and others
 //! prefetch.
 
+use std::ops::RangeInclusive;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use recore_common::{Result, contain_panic, spawn};
 
-use super::{Db, Directory, Hint, Hints, prefetch_now, run_hints};
+use super::{Db, Directory, Hint, Hints, Log, prefetch_now, run_hints};
 use crate::batch::TableHandle;
 
 /// How often a writer looks for waste: while there is none, and between rounds, which lets a checkpoint in.
@@ -17,8 +18,11 @@ const BUSY: Duration = Duration::from_millis(1);
 /// So that a full disk is not written to all the time.
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-/// Between two syncs of the log. With the time that one takes, it is well within a second.
-const SYNC_INTERVAL: Duration = Duration::from_millis(200);
+/// Between two syncs of the log. With the time that one takes, the longest is well within a second.
+const SYNC_INTERVALS: RangeInclusive<f64> = 0.01..=0.2;
+/// A busy log is synced about every so many bytes. It then keeps reusing a few pages of the kernel's cache, which
+/// are far quicker to write to than fresh ones.
+const SYNC_BYTES: f64 = 8e6;
 
 /// Prefetches beyond this many are dropped: the disk is behind, and they would come too late.
 const WAITING_PREFETCHES: usize = 256;
@@ -69,12 +73,7 @@ impl Background {
     pub fn start(&self, db: Arc<Db>, directory: Arc<Directory>, follow: Option<Duration>) -> Result<()> {
         let (error, log) = (self.error.clone(), directory.log().clone());
         if log.is_on() {
-            // A failure refuses the next mutation, and makes a save due.
-            self.syncer.start("recore-log", 0, move |stop| {
-                while stop.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    _ = log.sync();
-                }
-            })?;
+            self.syncer.start("recore-log", 0, move |stop| sync_log(&log, stop))?;
         }
         let maintain = move |stop: Receiver<()>| {
             let mut pause = follow.unwrap_or(IDLE);
@@ -119,6 +118,17 @@ impl Background {
         self.maintenance.stop();
         self.syncer.stop();
         self.prefetcher.stop();
+    }
+}
+
+/// A failure refuses the next mutation, and makes a save due.
+fn sync_log(log: &Log, stop: Receiver<()>) {
+    let (mut pause, mut last) = (*SYNC_INTERVALS.end(), (Instant::now(), 0));
+    while stop.recv_timeout(Duration::from_secs_f64(pause)) == Err(RecvTimeoutError::Timeout) {
+        let (time, bytes) = std::mem::replace(&mut last, (Instant::now(), log.written_bytes()));
+        let seconds_a_byte = time.elapsed().as_secs_f64() / last.1.saturating_sub(bytes).max(1) as f64;
+        pause = (SYNC_BYTES * seconds_a_byte).clamp(*SYNC_INTERVALS.start(), *SYNC_INTERVALS.end());
+        _ = log.sync();
     }
 }
 

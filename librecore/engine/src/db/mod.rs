@@ -24,7 +24,7 @@ pub use log::{
     Arrays, Base, Cut, Entry, Log, LogLength, LogOptions, LogOwner, LogStats, Operation, Recorder, SyncMode,
     TableStep,
 };
-pub use options::{DirectoryOptions, Options, parse_bytes};
+pub use options::{DirectoryOptions, IndexPlace, Options, parse_bytes};
 pub use prefetcher::{Hint, Hints, prefetch_now, run_hints};
 pub use reclaim::{ReclaimGoal, bytes_to_save, candidates, reclaim};
 pub use replay::replay;

@@ -25,7 +25,7 @@ pub struct Options {
     pub checkpoint: Option<Value>,
     /// How many of the newest checkpoints stay.
     pub keep: Option<u32>,
-    index: IndexPlace,
+    pub(crate) index: IndexPlace,
     /// Seconds between a reader's looks for a new checkpoint; zero for none.
     follow: Option<f64>,
     /// Whether mutations are logged. By default only a server's are.
@@ -46,7 +46,7 @@ pub struct Options {
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
-enum IndexPlace {
+pub enum IndexPlace {
     #[default]
     Memory,
     Ssd,

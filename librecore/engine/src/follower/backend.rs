@@ -16,8 +16,6 @@ use crate::storage::{Catalog, Checkpoint, Disk, Label};
 const OF_ENGINE: [&str; 9] =
     ["threads", "kernels", "memory", "rows", "bytes", "background_error", "disk_bytes", "hits", "misses"];
 
-const PATIENCE: Duration = Duration::from_secs(30);
-
 fn read_only() -> Error {
     error!(ReadOnly, "a follower cannot be changed; change the store that it follows")
 }
@@ -140,10 +138,13 @@ impl Checkpoints for Follower {
 
     /// Waits until it has all that the source has now. Says whether it has changed since the last call.
     fn refresh(&self) -> Result<bool> {
-        if !self.0.wait_until_current(Instant::now(), PATIENCE)? {
+        // Longer than the source's own wait for a server, whose error says more.
+        let patience = self.0.timeout + Duration::from_secs(1);
+        if !self.0.wait_until_current(Instant::now(), patience)? {
             bail!(
                 Deadline,
-                "the follower got no change for {PATIENCE:?}: a server is silent, or its directory's writer has stopped or cannot save"
+                "the follower got no change for {patience:?}: a server is silent, or the directory's writer has \
+                 stopped or cannot save"
             );
         }
         Ok(self.0.take_has_changed())

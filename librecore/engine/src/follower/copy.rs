@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use recore_common::{Error, Result, Workers, interrupt};
+use recore_common::{Error, Result, Status, Workers, interrupt};
 use serde_json::{Value, json};
 
 use super::FollowerOptions;
@@ -22,8 +22,8 @@ use crate::util::DType;
 /// A write of this many keys needs no other thread, and so takes none from the readers.
 const WRITTEN_AT_ONCE: usize = 1024;
 
-/// A wait fails once so many pulls in a row have. One may fail just because a table was dropped meanwhile.
-const FAILURES: u32 = 3;
+/// Pulls must fail for this long to count. One may fail just because a table was dropped meanwhile.
+const FAILING: Duration = Duration::from_millis(150);
 
 pub struct LocalCopy {
     pub(super) engine: Engine,
@@ -31,6 +31,8 @@ pub struct LocalCopy {
     pub(super) published: TableMap,
     only: Option<BTreeSet<String>>,
     dtype: Option<DType>,
+    /// As `Source::timeout`.
+    pub(super) timeout: Duration,
     state: Mutex<State>,
     changed: Condvar,
     spill: Mutex<Option<SpillDirectory>>,
@@ -43,8 +45,8 @@ struct State {
     as_of: Option<Instant>,
     /// For a directory: its head, as of the last save that was read whole.
     checkpoint: Option<Checkpoint>,
-    /// The last pull's failure, and how many pulls have failed in a row.
-    failure: Option<(Error, u32)>,
+    /// The last pull's failure, and when pulls began to fail.
+    failure: Option<(Error, Instant)>,
     pulls: u64,
     snapshots: u64,
     /// Rows written or deleted, and tables changed.
@@ -55,13 +57,14 @@ struct State {
 }
 
 impl LocalCopy {
-    pub(super) fn new(options: FollowerOptions, workers: Arc<Workers>) -> Result<Self> {
-        let FollowerOptions { tables: only, dtype, memory, spill, .. } = options;
+    pub(super) fn new(options: FollowerOptions, timeout: Duration, workers: Arc<Workers>) -> Result<Self> {
+        let FollowerOptions { tables: only, dtype, memory, spill, index, .. } = options;
         let spill = memory.as_ref().map(|_| SpillDirectory::create(spill)).transpose()?;
         let mut options = Options::default();
+        options.index = index;
         (options.memory, options.path) = (memory, spill.as_ref().map(SpillDirectory::path));
         let (engine, (published, state, changed)) = (Engine::open(&options, workers)?, Default::default());
-        Ok(Self { engine, published, only, dtype, state, changed, spill: spill.into() })
+        Ok(Self { engine, published, only, dtype, timeout, state, changed, spill: spill.into() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -197,7 +200,7 @@ impl LocalCopy {
 
     pub(super) fn stats(&self) -> Value {
         let (lag, state) = (self.lag(), self.state());
-        let error = state.failure.as_ref().filter(|it| it.1 > 1).map(|it| &it.0.message);
+        let error = state.failure.as_ref().filter(|it| it.1.elapsed() > FAILING).map(|it| &it.0.message);
         json!({"lag": lag, "snapshots": state.snapshots, "changes": state.changes, "error": error})
     }
 
@@ -205,8 +208,8 @@ impl LocalCopy {
     pub(super) fn end_pull(&self, failure: Option<Error>, pause: Duration) -> bool {
         let mut state = self.state();
         state.pulls += 1;
-        let failures = state.failure.as_ref().map_or(0, |it| it.1);
-        state.failure = failure.map(|cause| (cause, failures.saturating_add(1)));
+        let since = state.failure.as_ref().map_or_else(Instant::now, |it| it.1);
+        state.failure = failure.map(|cause| (cause, since));
         self.changed.notify_all();
         let rests = |it: &mut State| !it.is_closed && (!it.is_awaited || it.failure.is_some());
         let (mut state, _) = self.changed.wait_timeout_while(state, pause, rests).unwrap();
@@ -221,14 +224,16 @@ impl LocalCopy {
         let (first_pull, mut progress) = (state.pulls + 1, (state.changes, Instant::now()));
         while state.as_of < Some(time) {
             self.published.check_open()?;
-            if state.as_of.is_none() || state.changes != progress.0 {
+            // The pull that was under way may have failed for a cause that has been mended since.
+            if let Some((cause, since)) = state.failure.as_ref().filter(|_| state.pulls > first_pull) {
+                let is_away = matches!(cause.status, Status::Disconnected | Status::Deadline);
+                if since.elapsed() > FAILING && (!is_away || time.elapsed() > self.timeout) {
+                    return Err(cause.clone());
+                }
+            } else if state.as_of.is_none() || state.changes != progress.0 {
                 progress = (state.changes, Instant::now());
             } else if progress.1.elapsed() > patience {
                 return Ok(false);
-            }
-            // The pull that was under way may have failed for a cause that has been mended since.
-            if let Some((cause, FAILURES..)) = state.failure.as_ref().filter(|_| state.pulls > first_pull) {
-                return Err(cause.clone());
             }
             // Only at first: a source that has not saved yet is not to be asked without a pause.
             state.is_awaited = state.pulls <= first_pull;

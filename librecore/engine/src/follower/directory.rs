@@ -13,8 +13,8 @@ use roaring::RoaringBitmap;
 use super::{LocalCopy, Source};
 use crate::batch::TableHandle;
 use crate::storage::{
-    Disk, FOLLOWERS_FILE, Lease, Lock, LogReader, OpenCheckpoint, SavedTable, SegmentId, SegmentMeta,
-    VersionSet,
+    Disk, FOLLOWERS_FILE, Lease, Lock, LogMeta, LogReader, OpenCheckpoint, SavedTable, SegmentId,
+    SegmentMeta, VersionSet,
 };
 use crate::util::try_filled;
 
@@ -97,15 +97,11 @@ impl Source for DirectorySource {
             self.current = Some(uid);
         }
         copy.set_checkpoint(head.cloned());
-        let is_behind =
-            |log| LogReader::new(self.versions.files(), log).and_then(LogReader::finds_mutation) != Ok(false);
-        if !catalog.log.as_ref().is_some_and(is_behind) {
-            copy.set_current_as_of(began);
-        } else if let Some(time) =
-            base.and_then(|it| instant_of(it.time)).or(copy.lag().is_none().then_some(began))
-        {
-            copy.set_current_as_of(time);
-        }
+        let is_ahead = |log: &&LogMeta| {
+            LogReader::new(self.versions.files(), log).and_then(LogReader::finds_mutation) != Ok(false)
+        };
+        let unsaved_since = catalog.log.as_ref().filter(is_ahead).map(LogMeta::earliest_time);
+        copy.set_current_as_of(unsaved_since.and_then(instant_of).unwrap_or(began));
         Ok(false)
     }
 }

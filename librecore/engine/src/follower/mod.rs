@@ -14,6 +14,7 @@ use recore_common::{Result, Workers, contain_panic, require, spawn};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::db::IndexPlace;
 use crate::util::DType;
 
 pub use copy::LocalCopy;
@@ -29,6 +30,11 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(3);
 pub trait Source: Send {
     /// Brings the copy nearer to the source, and says whether there is more to do at once.
     fn pull(&mut self, copy: &LocalCopy) -> Result<bool>;
+
+    /// How long a caller waits for it while it is away or silent.
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(30)
+    }
 }
 
 /// As `recore_store_follow` describes them.
@@ -39,11 +45,12 @@ pub struct FollowerOptions {
     dtype: Option<DType>,
     memory: Option<Value>,
     spill: Option<PathBuf>,
+    index: IndexPlace,
     threads: Option<usize>,
 }
 
 impl FollowerOptions {
-    pub const NAMES: [&str; 5] = ["tables", "dtype", "memory", "spill", "threads"];
+    pub const NAMES: [&str; 6] = ["tables", "dtype", "memory", "spill", "index", "threads"];
 
     pub fn threads(&self) -> usize {
         self.threads.unwrap_or_else(recore_common::cores)
@@ -59,11 +66,13 @@ impl Follower {
         workers: Arc<Workers>,
         mut source: impl Source + 'static,
     ) -> Result<Self> {
+        let spills = options.spill.is_some() || options.index == IndexPlace::Ssd;
         require!(
-            options.spill.is_none() || options.memory.is_some(),
-            "spill is for a follower with a memory budget"
+            options.memory.is_some() || !spills,
+            "spill and index are for a follower with a memory budget"
         );
-        let (follower, began) = (Self(Arc::new(LocalCopy::new(options, workers)?)), Instant::now());
+        let (follower, began) =
+            (Self(Arc::new(LocalCopy::new(options, source.timeout(), workers)?)), Instant::now());
         let copy = follower.0.clone();
         // Nobody joins it, since it may be waiting for a server. It ends at the first call after closing.
         spawn("recore-follow", move || {

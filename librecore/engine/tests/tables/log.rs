@@ -178,7 +178,7 @@ impl Life {
             save(&mut self.refusals);
         }
         self.acknowledge(self.sync == SyncMode::Always);
-        if number % 7 == 0 && directory.log().sync().is_ok() {
+        if number.is_multiple_of(7) && directory.log().sync().is_ok() {
             self.acknowledge(true);
         }
         save(&mut self.refusals);

@@ -81,7 +81,7 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut reco
 ///   "tables"   the names of those to follow; all
 ///   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
 ///   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
-///   "name", "threads"   as for recore_store_open
+///   "name", "threads", "index"   as for recore_store_open
 ///   "transport", "rdma", "timeout", "token", "token_file", "tls"   for servers, as for recore_store_connect
 /// Its stats have "follower": {"lag", "snapshots", "changes", "error"}. It has every change that is older than
 /// "lag" seconds. recore_store_refresh waits until it has all that the source has.

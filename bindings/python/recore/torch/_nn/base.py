@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import recore
 from recore import _arguments as arguments
-from recore._adapters import offer_size
+from recore._adapters import is_follower, offer_size
 from recore._call import Missing
 from recore._patching import scoped
 
@@ -172,6 +172,8 @@ class TableModule(nn.Module):
 
     def _load_entries(self, saved: serialization.Saved, prefix: str, errors: list[str]) -> bool:
         """Says whether there were any. The list of errors also identifies the `load_state_dict` call."""
+        if is_follower(self.table.store):
+            return True
         try:
             if not (saved := entries.to_load(saved, self)):
                 return False

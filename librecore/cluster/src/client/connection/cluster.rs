@@ -74,6 +74,10 @@ impl Cluster {
         self.pool.take(self.shards().len())
     }
 
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
     }

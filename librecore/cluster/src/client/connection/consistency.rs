@@ -101,8 +101,8 @@ impl Consistency {
         } else if incarnation == reply.incarnation || epoch > known_in {
             state.incarnations[shard] = (reply.incarnation, epoch);
         } else {
-            // It was recovered without epochs, so what was undone is unknown.
-            let why = "the server has restarted, and another client has rolled the store back; connect again";
+            // It was repaired, or recovered without epochs, so what was undone is unknown.
+            let why = "the server has restarted, and was repaired, or another client has rolled the store back; connect again";
             state.loss = Some((membership.blame(shard, error!(LostUpdates, "{why}")), u64::MAX));
         }
     }

@@ -85,9 +85,9 @@ impl Cluster {
         self.request_on(&mut self.session(), self.shards(), request, true)
     }
 
-    /// Every shard's reply, as it came.
+    /// Every shard's reply, as it came. It fails as soon as a connection does.
     pub fn request_bytes(&self, request: &ControlRequest) -> Result<Vec<Vec<u8>>> {
-        let mut call = Broadcast::new(request, self.shards().map(|_| true), true);
+        let mut call = Broadcast::new(request, self.shards().map(|_| true), false);
         self.exchange(&mut self.session(), &mut call, self.deadline())?;
         Ok(call.replies.into_iter().flatten().collect())
     }

@@ -214,7 +214,7 @@ impl Log {
             // To go on from an earlier checkpoint is to roll back to it.
             let listed = base.as_ref().filter(|base| catalog.checkpoints.iter().any(|it| it.uid == base.uid));
             catalog.head = listed.filter(|_| self.owner.is_none()).map_or(catalog.head, |it| Some(it.id));
-            catalog.log = Some(LogMeta { base, salt, files: vec![start.file], offset: 0, lsn: start.lsn });
+            catalog.log = Some(LogMeta::new(base, salt, start));
             Ok(writer)
         });
         self.versions.remove_obsolete_files();
@@ -248,6 +248,10 @@ impl Log {
     pub fn sync(&self) -> Result<()> {
         let writer = self.state().writer.clone();
         writer.map_or(Ok(()), |writer| writer.sync())
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        self.state().length().bytes
     }
 
     pub fn close(&self) {

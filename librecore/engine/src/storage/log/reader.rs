@@ -15,6 +15,8 @@ use super::frame::{ALIGNMENT, FrameKind, Header};
 use crate::storage::{File, Files, LogMeta, LogPosition, Numbered, OpenMode};
 
 const SECTOR: u64 = 512;
+/// What it has read leaves the kernel's cache this much at a time, so that the next reads reuse those pages.
+const CACHED_BYTES: u64 = 16 << 20;
 const SCAN_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -96,6 +98,9 @@ impl<'a> LogReader<'a> {
                 self.next = LogPosition { offset, lsn, ..position };
                 self.unsynced.drain(..self.unsynced.partition_point(|it| it.lsn < frame.header.synced));
                 self.unsynced.push_back(position);
+                if position.offset / CACHED_BYTES != offset / CACHED_BYTES {
+                    self.file(self.unsynced[0].file)?.file.uncache(self.unsynced[0].offset);
+                }
                 return Ok(Some(frame));
             }
         }

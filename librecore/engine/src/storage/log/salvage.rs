@@ -75,7 +75,7 @@ pub fn find_log(files: &Files, catalog: &Catalog) -> Result<Option<LogMeta>> {
         Header::parse(&bytes)
     };
     let Some(Header { salt, lsn, .. }) = numbers.first().and_then(first_header) else { return Ok(None) };
-    let (whole, mut found) = (LogMeta { base: None, salt, files: numbers, offset: 0, lsn }, None);
+    let (whole, mut found) = (LogMeta { salt, files: numbers, lsn, ..LogMeta::default() }, None);
     read_sound(&mut LogReader::new(files, &whole)?, |frame, body| {
         let base = catalog.all().find(|it| it.uid.as_bytes() == body);
         if frame.kind == FrameKind::Base && (base.is_some() || body.is_empty()) {

@@ -77,11 +77,10 @@ impl Checkpoint {
 
     /// One that is taken now.
     pub fn new(id: u64, label: Label) -> Self {
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         Self {
             id,
             uid: fresh_uid(),
-            time,
+            time: unix_time(),
             label,
             is_partial: false,
             is_undone: false,
@@ -132,6 +131,9 @@ pub struct LogPosition {
 pub struct LogMeta {
     /// What it starts from, if not from an empty store. It stays even if no list has it.
     pub base: Option<Checkpoint>,
+    /// When it was started, in seconds since 1970.
+    #[serde(default)]
+    pub(crate) time: f64,
     pub(crate) salt: u32,
     /// In order. There may be none yet.
     pub(crate) files: Vec<u32>,
@@ -141,6 +143,16 @@ pub struct LogMeta {
 }
 
 impl LogMeta {
+    /// One that starts now, with the first frame of a file.
+    pub(crate) fn new(base: Option<Checkpoint>, salt: u32, start: LogPosition) -> Self {
+        Self { base, time: unix_time(), salt, files: vec![start.file], offset: start.offset, lsn: start.lsn }
+    }
+
+    /// None of its mutations is older.
+    pub(crate) fn earliest_time(&self) -> f64 {
+        self.base.as_ref().map_or(self.time, |base| base.time.max(self.time))
+    }
+
     pub(crate) fn start(&self) -> LogPosition {
         LogPosition { file: self.files.first().copied().unwrap_or(0), offset: self.offset, lsn: self.lsn }
     }
@@ -178,6 +190,10 @@ pub struct Catalog {
     /// No checkpoint has had this id, or a higher one.
     pub next_id: u64,
     pub(crate) next_file: u64,
+}
+
+fn unix_time() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 fn fresh_uid() -> String {

@@ -3,26 +3,28 @@
 //! It polls the shards for the keys that have changed, and reads those rows as they are by then. So a row that has
 //! changed many times is read once. Where a shard cannot say what has changed, a snapshot reads all its rows.
 
+mod backlog;
+mod rows;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use recore_common::{Result, Status, Workers};
 use recore_engine::{
-    Backend, ChangePosition, Cursor, Description, JsonObject, Keys, LocalCopy, Lookup, MatrixMut, Missing,
-    Source, TableHandle, TableMap, shard_of,
+    Backend, ChangePosition, Cursor, Description, JsonObject, LocalCopy, Source, TableHandle, TableMap,
+    shard_of,
 };
 
 use super::Client;
 use crate::wire::{ControlRequest, MutationResult, Poll, PollReply, PolledTable};
+use backlog::Backlog;
+use rows::TablePair;
 
 /// The most time between two polls while there are rows to read, since a shard keeps only so many keys.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const ATTACH_INTERVAL: Duration = Duration::from_secs(1);
-
-/// The rows that are read at a time.
-const BATCH_BYTES: usize = 1 << 20;
 
 /// Past this many keys of one table, and its rows in memory, a snapshot takes their place.
 const MAX_WAITING_KEYS: usize = 4 << 20;
@@ -37,31 +39,11 @@ pub struct ServerSource {
 }
 
 struct FollowedTable {
-    remote: Arc<TableHandle>,
-    local: Arc<TableHandle>,
+    pair: TablePair,
     /// By shard.
     positions: Vec<Option<ChangePosition>>,
-    /// The keys that are being read, and those that have come since.
-    reading: Backlog,
-    waiting: Backlog,
+    backlog: Backlog,
     snapshot: Option<Snapshot>,
-}
-
-#[derive(Default)]
-struct Backlog {
-    keys: Vec<u64>,
-    /// How many were left when repeats were last taken out.
-    distinct: usize,
-    /// They all changed after this.
-    since: Option<Instant>,
-}
-
-impl Backlog {
-    fn dedup(&mut self) {
-        self.keys.sort_unstable();
-        self.keys.dedup();
-        self.distinct = self.keys.len();
-    }
 }
 
 /// It reads the keys that some shards list, and then deletes the local rows that those shards lack.
@@ -97,7 +79,7 @@ impl ServerSource {
         // Shard 0 says which tables there are.
         let described = Vec::from_iter(replies[0].tables.iter().map(|it| it.description.clone()));
         let locals = copy.adopt(&described)?;
-        self.tables.retain(|_, table| locals.iter().any(|local| Arc::ptr_eq(local, &table.local)));
+        self.tables.retain(|_, table| locals.iter().any(|local| Arc::ptr_eq(local, &table.pair.local)));
         for (description, local) in described.iter().zip(locals) {
             self.track(description, local, replies.len())?;
         }
@@ -118,22 +100,29 @@ impl ServerSource {
     fn track(&mut self, description: &Description, local: Arc<TableHandle>, shards: usize) -> Result<()> {
         let remote = || TableMap::default().create(description, false);
         match self.tables.get_mut(&description.name) {
-            Some(table) if table.remote.identity() == description.schema.identity() => {}
-            Some(table) => table.remote = remote()?,
+            Some(table) if table.pair.remote.identity() == description.schema.identity() => {}
+            Some(table) => table.pair.remote = remote()?,
             None => {
-                let (positions, (reading, waiting)) = (vec![None; shards], Default::default());
-                let table =
-                    FollowedTable { remote: remote()?, local, positions, reading, waiting, snapshot: None };
+                let (positions, backlog) = (vec![None; shards], Backlog::default());
+                let table = FollowedTable {
+                    pair: TablePair { remote: remote()?, local },
+                    positions,
+                    backlog,
+                    snapshot: None,
+                };
                 self.tables.insert(description.name.clone(), table);
             }
         }
         Ok(())
     }
 
-    /// One batch of the table whose keys have waited longest, and one of a snapshot. Says whether there were any.
+    /// One round of the table whose keys have waited longest, and one of a snapshot. Says whether there were any.
     fn read_some(&mut self, copy: &LocalCopy) -> Result<bool> {
-        let oldest =
-            self.tables.values_mut().filter(|it| it.backlog().is_some()).min_by_key(|it| it.backlog());
+        let oldest = self
+            .tables
+            .values_mut()
+            .filter(|it| it.backlog.since().is_some())
+            .min_by_key(|it| it.backlog.since());
         let has_read = oldest.map(|table| table.read_changed(&self.client, copy)).transpose()?.is_some();
         let scanned = self.tables.values_mut().find(|it| it.snapshot.is_some());
         Ok(scanned.map(|table| table.read_snapshot(&self.client, copy)).transpose()?.is_some() || has_read)
@@ -157,34 +146,25 @@ impl Source for ServerSource {
         }
         let is_loaded =
             |it: &&FollowedTable| it.snapshot.is_none() && it.positions.iter().all(Option::is_some);
-        self.tables.values().filter(is_loaded).for_each(|table| copy.publish(&table.local));
+        self.tables.values().filter(is_loaded).for_each(|table| copy.publish(&table.pair.local));
         let behind =
-            self.tables.values().flat_map(|it| [it.backlog(), it.snapshot.as_ref().map(|it| it.since)]);
+            self.tables.values().flat_map(|it| [it.backlog.since(), it.snapshot.as_ref().map(|it| it.since)]);
         behind.flatten().fold(self.polled, Ord::min).inspect(|&time| copy.set_current_as_of(time));
         Ok(is_busy)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.client.cluster.timeout()
     }
 }
 
 impl FollowedTable {
-    /// If keys are yet to be read: the time before which none of them changed.
-    fn backlog(&self) -> Option<Option<Instant>> {
-        [&self.reading, &self.waiting].into_iter().find(|it| !it.keys.is_empty()).map(|it| it.since)
-    }
-
     /// `changed` is `None` if any of the shard's rows may have, `since` that time.
     fn add(&mut self, copy: &LocalCopy, shard: usize, changed: Option<&[u64]>, since: Option<Instant>) {
         let Some(keys) = changed else { return self.begin_snapshot(copy, shard, since) };
-        if self.waiting.keys.is_empty() {
-            self.waiting.since = since;
-        }
-        self.waiting.keys.extend(keys);
-        if self.waiting.keys.len() > 2 * self.waiting.distinct + (1 << 20) {
-            self.waiting.dedup();
-        }
-        if self.waiting.distinct > MAX_WAITING_KEYS
-            && self.waiting.distinct as u64 > copy.rows_in_memory(&self.local)
-        {
-            let since = std::mem::take(&mut self.waiting).since;
+        let waiting = self.backlog.add(keys, since);
+        if waiting > MAX_WAITING_KEYS && waiting as u64 > copy.rows_in_memory(&self.pair.local) {
+            let since = std::mem::take(&mut self.backlog).since().flatten();
             (0..self.positions.len()).for_each(|shard| self.begin_snapshot(copy, shard, since));
         }
     }
@@ -203,42 +183,10 @@ impl FollowedTable {
         }
     }
 
-    fn batch_rows(&self) -> usize {
-        BATCH_BYTES.div_ceil(8 + 4 * self.remote.width())
-    }
-
-    /// Makes the local rows of these keys what the servers' are.
-    fn read(&self, client: &Client, copy: &LocalCopy, keys: &[u64]) -> Result<()> {
-        let (shape, mut found) = ((keys.len(), self.remote.width()), vec![0; keys.len()]);
-        let mut rows = vec![0.0; shape.0 * shape.1];
-        let out = MatrixMut::new("rows", &mut rows, shape)?;
-        let mut lookup = Lookup::new(self.remote.clone(), Keys::new(keys, None, None)?, Missing::Zeros, out)?;
-        lookup.is_scan = true;
-        client.lookup(vec![lookup.with_found(&mut found)?])?;
-        let (mut present, mut gone) = (Vec::with_capacity(keys.len()), Vec::new());
-        for (at, &key) in keys.iter().enumerate() {
-            if found[at] == 0 {
-                gone.push(key);
-                continue;
-            }
-            if !gone.is_empty() {
-                rows.copy_within(at * shape.1..(at + 1) * shape.1, present.len() * shape.1);
-            }
-            present.push(key);
-        }
-        copy.write(&self.local, &present, &rows[..present.len() * shape.1])?;
-        copy.delete(&self.local, &gone)
-    }
-
     fn read_changed(&mut self, client: &Client, copy: &LocalCopy) -> Result<()> {
-        if self.reading.keys.is_empty() {
-            self.reading = std::mem::take(&mut self.waiting);
-            self.reading.dedup();
-        }
-        let rest = self.reading.keys.len().saturating_sub(self.batch_rows());
-        self.read(client, copy, &self.reading.keys[rest..])?;
-        self.reading.keys.truncate(rest);
-        self.reading.keys.shrink_to(if rest == 0 { 0 } else { usize::MAX });
+        let keys = self.backlog.next(self.pair.round_keys());
+        let count = self.pair.copy_rows(client, copy, keys).map(|()| keys.len())?;
+        self.backlog.done(count);
         Ok(())
     }
 
@@ -247,16 +195,16 @@ impl FollowedTable {
         let (Some(snapshot), mut keys) = (&self.snapshot, Vec::new()) else { return Ok(()) };
         let (mut scans, mut sweep) = (snapshot.scans.clone(), snapshot.sweep);
         if let Some(from) = scans.pop_front() {
-            let next = client.list_keys(&self.remote, from, &mut keys)?;
-            keys.chunks(self.batch_rows()).try_for_each(|keys| self.read(client, copy, keys))?;
+            let next = client.list_keys(&self.pair.remote, from, &mut keys)?;
+            self.pair.copy_rows(client, copy, &keys)?;
             scans.extend(next.filter(|next| next.shard == from.shard));
         } else if let Some(from) = sweep {
-            sweep = copy.list_keys(&self.local, from, &mut keys)?;
+            sweep = copy.list_keys(&self.pair.local, from, &mut keys)?;
             keys.retain(|&key| snapshot.shards[shard_of(key, snapshot.shards.len())]);
             let mut found = vec![0; keys.len()];
-            client.contains(&self.remote, &keys, &mut found)?;
+            client.contains(&self.pair.remote, &keys, &mut found)?;
             let gone = keys.iter().zip(found).filter(|it| it.1 == 0).map(|(&key, _)| key);
-            copy.delete(&self.local, &Vec::from_iter(gone))?;
+            copy.delete(&self.pair.local, &Vec::from_iter(gone))?;
         }
         let is_done = scans.is_empty() && sweep.is_none();
         self.snapshot = self.snapshot.take().filter(|_| !is_done).map(|it| Snapshot { scans, sweep, ..it });
