@@ -78,7 +78,7 @@ class Trainer:
             self.store.create_table(name, WIDTH, recore.SGD(1), ttl_steps=ttl)
         self.saved, self.acknowledged = {}, 0
         self.checkpoint()
-        self.followers = [recore.follow(addresses, memory=it, timeout=TIMEOUT) for it in (None, "8MiB")]
+        self.followers = [recore.follow(addresses, memory=it, timeout=TIMEOUT) for it in (None, "16MiB")]
 
     def connect(self, **options):
         return recore.connect(self.addresses, self.random.choice(["tcp", "shm"]).item(), TIMEOUT, **options)

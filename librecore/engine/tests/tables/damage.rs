@@ -142,7 +142,8 @@ fn wrap(body: &Value, attached: &[u8]) -> (Vec<u8>, u32) {
 fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
     match value {
         Value::Object(fields) => {
-            fields.iter().for_each(|(name, it)| pointers(it, format!("{at}/{name}"), all))
+            let escaped = |name: &str| name.replace('~', "~0").replace('/', "~1");
+            fields.iter().for_each(|(name, it)| pointers(it, format!("{at}/{}", escaped(name)), all))
         }
         Value::Array(items) => {
             items.iter().enumerate().for_each(|(n, it)| pointers(it, format!("{at}/{n}"), all))

@@ -65,11 +65,12 @@ struct Life {
     refusals: u64,
 }
 
-fn again<T>(refusals: &mut u64, mut call: impl FnMut() -> Result<T>) -> T {
+/// Repeats a call that the disk refuses.
+pub fn again<T>(refusals: &mut u64, mut call: impl FnMut() -> Result<T>) -> T {
     loop {
         match call() {
             Ok(value) => return value,
-            Err(Error { status: Status::Disk, message }) if message.contains("fake") && *refusals < 20 => {
+            Err(Error { status: Status::Disk, message }) if message.contains("fake") && *refusals < 30 => {
                 *refusals += 1
             }
             Err(cause) => panic!("{cause:?}"),

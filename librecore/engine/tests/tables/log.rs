@@ -11,6 +11,7 @@ use recore_engine::*;
 use serde_json::json;
 
 use crate::fake_disk::FakeDisk;
+use crate::faults::again;
 use crate::{checkpoint, exec, keys, noise, scramble};
 
 const WIDTH: usize = 5;
@@ -132,15 +133,6 @@ struct Life {
     twin: Engine,
     allowed: Shared,
     refusals: u64,
-}
-
-fn again<T>(refusals: &mut u64, mut call: impl FnMut() -> Result<T>) -> T {
-    loop {
-        match call() {
-            Err(Error { status: Status::Disk, .. }) if *refusals < 30 => *refusals += 1,
-            result => return result.unwrap(),
-        }
-    }
 }
 
 fn in_memory(calls: std::ops::Range<u64>) -> Engine {
