@@ -15,7 +15,7 @@ C_SOURCES := $(shell find benches bindings examples librecore tests -type f '(' 
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo demo-keras demo-retrieval test build compile-tests clippy lint format test-rust test-c test-python bench chart peers browser header clean
+.PHONY: demo demo-keras demo-retrieval test build compile-tests clippy lint format test-rust test-c test-python test-benches bench chart peers browser header clean
 
 # ARGS=--help leaves no trace.
 demo: build
@@ -71,7 +71,11 @@ test-c: $(PACKAGE)/librecore.so.0
 # Without bytecode, each of the tests' processes would take several times as long to import a framework.
 test-python: export PYTHONDONTWRITEBYTECODE :=
 test-python: build peers browser .venv/.test .venv/.tensorflow $(BIN)/promtool
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not benches' $(ARGS)
+
+# That each benchmark still runs, on a few rows.
+test-benches: build peers .venv/.test .venv/.tensorflow
+	$(BIN)/python -m pytest --numprocesses 2 -m benches tests/bench tests/example
 
 # TFRA needs an older TensorFlow, and so an environment of its own.
 bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra

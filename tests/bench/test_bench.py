@@ -185,6 +185,7 @@ def test_the_races_on_top_of_it_run(tmp_path, capsys, monkeypatch):
     assert len(re.findall(r"\*\*[\d.]+x\*\*", capsys.readouterr().out)) == 4 + 12
 
 
+@pytest.mark.benches
 def test_the_races_of_the_log_and_of_followers_run(tmp_path, capsys):
     log.run(tmp_path, rows=50_000, rounds=2)
     followers.run(tmp_path, rows=50_000, rounds=1)

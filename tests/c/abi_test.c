@@ -507,7 +507,7 @@ static void test_checkpoints(void) {
 static void start_shards(const char* folder, recore_server* servers[2]) {
   for (int n = 0; n < 2; n++) {
     char options[64];
-    snprintf(options, sizeof options, "{\"path\": \"%s/%d\"}", folder, n);
+    snprintf(options, sizeof options, "{\"path\": \"%s/%d\", \"log\": false}", folder, n);
     OK(recore_server_start(options, &servers[n]));
   }
 }

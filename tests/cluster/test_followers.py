@@ -203,8 +203,9 @@ def test_it_is_behind_by_what_only_a_stopped_writers_log_has(tmp_path, checkpoin
 
 
 FOLLOWING = """
-import json, signal, numpy as np, recore
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+import json, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Before NumPy starts its threads.
+import numpy as np, recore
 follower = recore.follow({where!r}, **{options!r})
 print("following", flush=True)
 signal.sigwait([signal.SIGUSR1])

@@ -193,6 +193,13 @@ def test_a_change_that_the_log_has_no_room_for_is_refused(serve):
     cluster[0].crash()
     assert (counted(table), len(table)) == (2, len(KEYS))
 
+    # A log that has grown to the limit is saved, and goes on in a new file.
+    with pytest.raises(recore.DiskError, match=r"\.log"):
+        for _ in range(1000):
+            count(table)
+    wait_until(lambda: log_of(table.store)["saves"] > 0)
+    count(table)
+
 
 def test_the_log_is_synced_in_the_background(serve):
     count(counter(store := serve(1, saves=True).connect()))

@@ -302,7 +302,7 @@ def test_a_rollback_undoes_an_unfinished_call(serve):
     assert counted(table) == 2
 
 
-@pytest.mark.parametrize("unsaved_calls, cause", [(0, "no longer knows"), (1, "has restarted")])
+@pytest.mark.parametrize("unsaved_calls, cause", [(0, "no longer knows"), (1, "was killed")])
 def test_a_crash_turns_an_unfinished_call_into_lost_updates(serve, unsaved_calls, cause):
     cluster = serve(2, "--no-log", saves=True)
     table, patient = hasty_counter(cluster), cluster.connect()

@@ -59,18 +59,21 @@ def test_the_keras_example_learns_and_follows_variables(tmp_path):
     assert (tmp_path / "saved_model.pb").exists()
 
 
+@pytest.mark.benches
 def test_the_keras_benchmark_runs():
     result = run("race.keras_fit", 10_000, 1, 2)
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 8
 
 
+@pytest.mark.benches
 def test_the_servers_benchmark_runs():
     result = run("race.servers", 100_000, 1)
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 8
 
 
+@pytest.mark.benches
 def test_the_disk_benchmark_runs(tmp_path):
     result = run(
         "race", "--rows=50000", "--rounds=1", "--disk", tmp_path, "--only", "ssd", "checkpoints", "dtypes"
@@ -79,18 +82,21 @@ def test_the_disk_benchmark_runs(tmp_path):
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 22
 
 
+@pytest.mark.benches
 def test_the_benchmark_of_servers_and_spilled_training_runs(tmp_path):
     result = run("race", "--rows=100000", "--rounds=1", "--disk", tmp_path, "--only", "placements")
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 10
 
 
+@pytest.mark.benches
 def test_the_benchmark_of_tuned_peers_runs():
     result = run("race", "--rows=2600", "--rounds=1", "--only", "tuned")
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 40
 
 
+@pytest.mark.benches
 def test_the_benchmark_runs():
     result = run(
         "race", "--rows=26000", "--widths=16", "--rounds=1", "--only", "lookups", "collection", "bindings"

@@ -42,7 +42,7 @@ def test_a_file_size_limit_is_an_error_and_no_signal(tmp_path, python):
 import resource, signal, numpy as np, pytest, recore
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))
-server = recore.serve(path={str(tmp_path)!r})
+server = recore.serve(path={str(tmp_path)!r}, log=False)
 store = recore.connect(server.address)
 store.create_table("t", 64).write(range(5000), np.ones((5000, 64)))
 with pytest.raises(recore.DiskError, match="File too large"):

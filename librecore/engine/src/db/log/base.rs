@@ -41,6 +41,7 @@ impl Log {
         let has_rested = state.last_save.is_none_or(|(ended, took)| ended.elapsed() >= took);
         writer.check().is_err()
             || state.has_diverged
+            || state.was_refused && bytes > SMALL_FILE_BYTES
             || bytes > options.max_bytes.unwrap_or(LOG_BYTES.max(table_bytes)).min(share)
             || options.max_bytes.is_none() && work > REPLAY_TIME.max(load_time)
             || mutations > 0 && has_rested && is_followed()
@@ -115,7 +116,7 @@ impl Cut<'_> {
             Some(_) => state.saved = self.length,
             None => state.restart(Base::Save(uid.into())),
         }
-        state.last_save = Some((Instant::now(), self.began.elapsed()));
+        (state.last_save, state.was_refused) = (Some((Instant::now(), self.began.elapsed())), false);
     }
 }
 

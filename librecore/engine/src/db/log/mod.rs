@@ -112,6 +112,8 @@ struct State {
     committed: u64,
     /// Whether a mutation has failed part way, which a replay would not repeat.
     has_diverged: bool,
+    /// Whether one was refused for lack of space, which under a quota or `ulimit -f` nothing else shows.
+    was_refused: bool,
     saves: u64,
     /// When the last save ended, and how long it took.
     last_save: Option<(Instant, Duration)>,

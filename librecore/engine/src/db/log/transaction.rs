@@ -39,7 +39,9 @@ impl Recorder<'_> {
         drop(state);
         let bytes = body.iter().map(|piece| piece.len() as u64).sum::<u64>();
         let borrows = entry.operation.frees_space().then_some(SpaceUse::Rows);
-        writer.reserve(bytes + if is_first { COMMIT_BYTES } else { COMMIT_BYTES / 8 }, borrows)?;
+        writer
+            .reserve(bytes + if is_first { COMMIT_BYTES } else { COMMIT_BYTES / 8 }, borrows)
+            .inspect_err(|_| log.state().was_refused = true)?;
 
         let began = Instant::now();
         let result = run();
