@@ -15,7 +15,7 @@ C_SOURCES := $(shell find benches bindings examples librecore tests -type f '(' 
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo demo-keras demo-retrieval test build compile-tests clippy lint format test-rust test-c test-python test-benches bench chart peers browser header clean
+.PHONY: demo demo-keras demo-retrieval test build lint-and-test-rust clippy lint format test-rust test-c test-python test-benches bench chart peers browser header clean
 
 # ARGS=--help leaves no trace.
 demo: build
@@ -30,17 +30,18 @@ demo-retrieval: build
 demo-keras: $(PACKAGE)/librecore.so.0 .venv/.tensorflow
 	PYTHONPATH=examples $(BIN)/python -m keras_clicks $(ARGS)
 
-# The release build leaves a core idle for minutes, so the others run beside it.
+# The release build leaves a core idle for minutes, so the Rust checks run beside it.
 test:
-	$(MAKE) --jobs 2 --output-sync build compile-tests
-	$(MAKE) lint test-rust test-c test-python test-rdma
+	$(MAKE) $(BIN)/uv server-test-tools
+	$(MAKE) --jobs 2 --output-sync build lint-and-test-rust
+	$(MAKE) lint test-c test-python test-rdma
 
 build: $(PACKAGE)/librecore.so.0 .venv/.demo
 
-compile-tests: clippy
-	cargo $(RUST_TESTS) --no-run
+lint-and-test-rust: clippy
+	cargo $(RUST_TESTS)
 
-clippy: | $(BIN)/uv
+clippy:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy $(EMBEDDED_ONLY) -- -D warnings
 

@@ -279,6 +279,12 @@ def test_a_budget_that_cannot_spill_refuses_the_step_itself():
                 assert len(twins.table) == 0 and twins.cache.stats()["write_through"] == ["t"]
 
 
+def test_a_store_with_a_log_gets_each_step_at_once(tmp_path):
+    with Twins(store=recore.open(tmp_path, log=True)) as twins:
+        twins.update(np.arange(10)), twins.assert_same_read(np.arange(20))
+        assert twins.cache.stats()["write_through"] == ["t"]
+
+
 def test_a_refused_step_does_not_spoil_the_next():
     with Twins() as twins:
         twins.gpu.call("accumulate", [Part("t", np.arange(3))], [np.full((3, 4), np.nan)])
