@@ -11,7 +11,8 @@
 // - In a forked child, calls on the parent's handles fail with RECORE_FORKED. It may open its own stores.
 // - A library built without the Cargo feature "servers" lacks recore_server_*, recore_reshard and
 //   recore_set_interrupt. Without "endpoints", it lacks the functions of endpoints, regions, descriptors, bytes,
-//   listeners and connections. Without "recstore", it lacks recore_recstore_*.
+//   listeners and connections. Without "recstore", it lacks recore_recstore_*. Without "arrow", it lacks
+//   recore_table_arrow_stream and recore_hash_arrow.
 
 #ifndef RECORE_H
 #define RECORE_H
@@ -96,6 +97,9 @@ typedef int32_t recore_status;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+// As Arrow's C stream interface defines it.
+typedef struct ArrowArrayStream ArrowArrayStream;
+
 // A message or a descriptor.
 typedef struct recore_bytes recore_bytes;
 
@@ -166,8 +170,9 @@ void recore_text_free(char *text);
 //   "name"       for recore_store_find
 //   "threads"    the most that one call uses; the cores
 //   "memory"     a budget in bytes, or as text like "8GiB"; with a path, rows beyond it stay on disk
-//   "path"       the directory of its checkpoints and cold rows
-// With a path:
+//   "path"       the directory of its checkpoints and cold rows; or a frozen file, which is mapped, or downloaded
+//                first if that is an "s3://" URL. A frozen file is read-only, and has no budget
+// With a directory:
 //   "read_only"  false; one writer and any number of readers may have a directory open
 //   "create"     true: a writer makes the store if there is none
 //   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
@@ -177,7 +182,8 @@ void recore_text_free(char *text);
 //   "log"        false; if true, every change that has returned outlasts a crash of the process
 //   "sync"       "second": a power loss takes at most a second of the log; or "always", for none of it
 //   "max_log"    the size of the log at which the store saves by itself, in place of one that suits it
-recore_status recore_store_open(const char *options, struct recore_store **store);
+recore_status recore_store_open(const char *options,
+                                struct recore_store **store);
 
 // Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
 // disconnects. `options` is a JSON object:
@@ -206,7 +212,7 @@ recore_status recore_store_connect(const char *options,
 
 // Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
 // up to date. It returns once the copy is whole. `options` is a JSON object:
-//   "source"   a directory, or servers' addresses as a list or with commas between them
+//   "source"   a directory, an "s3://" URL, or servers' addresses as a list or with commas between them
 //   "tables"   the names of those to follow; all
 //   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
 //   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
@@ -246,9 +252,10 @@ void recore_store_free(struct recore_store *store);
 // "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
 // "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks",
 // and "log", which is null without one.
-// If it has caches, "caches" lists their stats.
+// If it has caches, "caches" lists their stats. A frozen file has "frozen": its "file", "bytes" and "checkpoint".
 // On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
-recore_status recore_store_stats(const struct recore_store *store, char **json);
+recore_status recore_store_stats(const struct recore_store *store,
+                                 char **json);
 
 // Makes a table. `settings` is a JSON object, and "{}" gives the defaults. For example:
 // {"optimizer": {"kind": "adam", "lr": 0.01}, "init": {"kind": "uniform", "low": -0.1, "high": 0.1}}
@@ -565,12 +572,55 @@ recore_status recore_store_refresh(const struct recore_store *store, bool *moved
 recore_status recore_store_drop_checkpoint(const struct recore_store *store, const char *checkpoint);
 
 // Makes a new store at `path` that holds only `checkpoint`; with "", the one that this store was last at.
+// With an "s3://" URL, it replaces this store's earlier copy there, and uploads only the files that are new.
 recore_status recore_store_copy_checkpoint(const struct recore_store *store,
                                            const char *path,
                                            const char *checkpoint);
 
 // Frees all the disk space that no checkpoint needs. It first checkpoints any changes.
 recore_status recore_store_compact(const struct recore_store *store);
+
+// Writes a frozen file: the store's rows as they are now, without optimizer state, for recore_store_open to map.
+// `options` is a JSON object:
+//   "path"        the file, or an "s3://" URL. It replaces any other, once it is whole
+//   "tables"      the names of those to take; all
+//   "dtype"       what rows are held as: "f32", "f16", "bf16" or "int8"; as in the store
+//   "checkpoint"  the name, uid or id in decimal of one whose rows to take instead
+// `json`, for recore_text_free, has its "rows", and its "checkpoint" or null.
+recore_status recore_store_freeze(const struct recore_store *store,
+                                  const char *options,
+                                  char **json);
+
+// As recore_store_freeze, of a store that is not open. `options` also has its "source": servers' addresses, a frozen
+// file, or a directory or an "s3://" URL, whose head is read without loading it.
+recore_status recore_freeze(const char *options,
+                            char **json);
+
+// Opens a frozen file that is in memory, without copying it. `options` may give "name" and "threads". The bytes must
+// be there, unchanged, during every read of the store. Closing and freeing it read none of them.
+recore_status recore_store_open_bytes(const uint8_t *bytes,
+                                      size_t bytes_len,
+                                      const char *options,
+                                      struct recore_store **store);
+
+// Gives the key of each string: XXH3-64 of its UTF-8 bytes, with seed 0. That never changes. String `i` is the
+// bytes from `offsets[i]` up to `offsets[i + 1]`, so there is one more offset than there are keys.
+recore_status recore_hash(const uint8_t *bytes,
+                          size_t bytes_len,
+                          const int64_t *offsets,
+                          size_t offset_count,
+                          uint64_t *keys,
+                          size_t key_count);
+
+// Fills `stream` with a scan of the table. Its batches have the columns "key", of int64, and "row", a list of
+// float32 that has the table's width. The stream keeps the store open until the caller releases it.
+recore_status recore_table_arrow_stream(const struct recore_table *table, struct ArrowArrayStream *stream);
+
+// As recore_hash, for a stream of arrays of strings or bytes, which may be views or have a dictionary. It must have
+// exactly `key_count` values, and no null. It is released, even if the call fails.
+recore_status recore_hash_arrow(struct ArrowArrayStream *stream,
+                                uint64_t *keys,
+                                size_t key_count);
 
 // Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 //   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
@@ -603,10 +653,12 @@ recore_status recore_server_abandon(const struct recore_server *server);
 void recore_server_free(struct recore_server *server);
 
 // Makes a new store with another number of shards. `options` is a JSON object: "from" lists all of a store's
-// directories, which stay as they are, and "to" the new ones, in order. One is a store for recore_store_open.
+// directories, which stay as they are, or one "s3://" URL. "to" lists the new ones, in order. One is a store for
+// recore_store_open.
 // It keeps every checkpoint. "checkpoint" is the name, uid or id of its head. Without it, that is what the
 // servers saved as they stopped, or else the old head. `json`, for recore_text_free, is the new head.
-recore_status recore_reshard(const char *options, char **json);
+recore_status recore_reshard(const char *options,
+                             char **json);
 
 // Has every thread that waits for a server call `is_interrupted` about 20 times a second. If that returns true,
 // the call fails with RECORE_INTERRUPTED, or with RECORE_INCOMPLETE if it may have changed a shard. A process

@@ -305,6 +305,12 @@ static void test_nulls(recore_store* store) {
   EACH(2, recore_server_address(P(0, server), P(1, &text)));
   EACH(2, recore_reshard(P(0, "{}"), P(1, &text)));
   EACH(2, recore_list_checkpoints(P(0, "x"), P(1, &text)));
+  EACH(2, recore_freeze(P(0, "{}"), P(1, &text)));
+  EACH(3, recore_store_freeze(P(0, store), P(1, "{}"), P(2, &text)));
+  EACH(3, recore_store_open_bytes(P(0, &found), 1, P(1, "{}"), P(2, &no_store)));
+  EACH(3, recore_hash(P(0, &found), 1, P(1, offsets), 2, P(2, &key), 1));
+  EACH(1, recore_hash_arrow(P(0, (ArrowArrayStream*)&key), &key, 1));
+  EACH(2, recore_table_arrow_stream(P(0, table), P(1, (ArrowArrayStream*)&key)));
   NULLED(recore_server_close(NULL));
   NULLED(recore_server_abandon(NULL));
   NULLED(recore_set_interrupt(NULL));

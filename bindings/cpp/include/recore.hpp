@@ -227,6 +227,11 @@ class Table {
 
   void clear() const { detail::check(recore_table_clear(handle())); }
 
+  // The caller releases the stream.
+  void arrow_stream(ArrowArrayStream* stream) const {
+    detail::check(recore_table_arrow_stream(handle(), stream));
+  }
+
  private:
   std::shared_ptr<recore_table> handle_;
 };
@@ -239,6 +244,12 @@ class Store {
 
   static Store open(std::string_view options = "{}") {
     return Store(detail::get<recore_store*>(recore_store_open, detail::c_text(options, "options").c_str()));
+  }
+
+  // A frozen file that is in memory. It must stay there while the store is read.
+  static Store open_bytes(detail::Kept<const std::uint8_t> file, std::string_view options = "{}") {
+    return Store(detail::get<recore_store*>(recore_store_open_bytes, file.data(), file.size(),
+                                            detail::c_text(options, "options").c_str()));
   }
 
   static Store connect(std::string_view options) {
@@ -308,6 +319,10 @@ class Store {
   }
 
   // Without a checkpoint, it copies the current one.
+  std::string freeze(std::string_view options) const {
+    return detail::get_text(recore_store_freeze, handle(), detail::c_text(options, "options").c_str());
+  }
+
   void copy_checkpoint(std::string_view path, std::string_view checkpoint = "") const {
     detail::check(recore_store_copy_checkpoint(handle(), detail::c_text(path, "path").c_str(),
                                                detail::c_text(checkpoint, "checkpoint").c_str()));
@@ -438,6 +453,25 @@ inline double gradient_norm(const std::vector<Table>& tables, double order = 2) 
 // Those in a store's or a shard's directory, and its head. It does not open the store.
 inline std::string list_checkpoints(std::string_view path) {
   return detail::get_text(recore_list_checkpoints, detail::c_text(path, "path").c_str());
+}
+
+// Of a store that is not open, which `options` names.
+inline std::string freeze(std::string_view options) {
+  return detail::get_text(recore_freeze, detail::c_text(options, "options").c_str());
+}
+
+// The key that a string id stands for.
+inline std::uint64_t hash(std::string_view utf8) {
+  const std::int64_t offsets[] = {0, static_cast<std::int64_t>(utf8.size())};
+  std::uint64_t key = 0;
+  detail::check(
+      recore_hash(reinterpret_cast<const std::uint8_t*>(utf8.data()), utf8.size(), offsets, 2, &key, 1));
+  return key;
+}
+
+// Those of a stream of strings, which it releases.
+inline void hash(ArrowArrayStream* strings, Span<std::uint64_t> keys) {
+  detail::check(recore_hash_arrow(strings, keys.data(), keys.size()));
 }
 
 // Lets the program end its waits for servers. It is called from the library, which no exception may cross.

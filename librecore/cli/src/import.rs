@@ -3,15 +3,17 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use recore_engine::{
     Backend, DType, Engine, Inherits, JsonObject, Keys, Label, Matrix, Mutation, Optimizer, Schema, Settings,
-    TableHandle, Write,
+    TableHandle, Write, is_url,
 };
 
-use crate::source::{KeysFrom, Origin, Source};
+use crate::inputs::{self, Input};
+use crate::origin::Origin;
+use crate::source::{self, Choice, Chunk, KeyType, Shape, Source};
 use crate::store::{CHUNK_BYTES, WriteArgs};
 use crate::terminal::{Usage, count, progress, say, spinner, warn};
 
@@ -24,20 +26,24 @@ pub struct Import {
     store: WriteArgs,
     /// The table's name
     table: String,
-    /// safetensors or .npy files. Without keys there is only one, and row i gets key i
+    /// Files, directories of Parquet or Arrow files, or s3:// URLs. Without keys there is only one, and row i gets
+    /// key i
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// An .npy file with a key for each row. Give it once for each FILE
     #[arg(long, value_name = "FILE")]
     keys: Vec<PathBuf>,
-    /// The tensor that holds the rows, in a safetensors file with several
-    #[arg(long, value_name = "NAME")]
-    tensor: Option<String>,
-    /// The tensor that holds their keys, if it is not called "keys" or "ids"
-    #[arg(long, value_name = "NAME", conflicts_with = "keys")]
-    key_tensor: Option<String>,
+    /// The column or tensor that holds the rows, if several could. 'PREFIX*' takes a column for each value
+    #[arg(long, visible_alias = "tensor", value_name = "NAME")]
+    row_column: Option<String>,
+    /// The column or tensor that holds their keys, if several could. Strings are hashed
+    #[arg(long, visible_alias = "key-tensor", value_name = "NAME", conflicts_with = "keys")]
+    key_column: Option<String>,
+    /// What a text file's words are, if they look like numbers
+    #[arg(long, value_name = "TYPE")]
+    key_type: Option<KeyType>,
     /// Give row i the key i, whatever else the file holds
-    #[arg(long, conflicts_with_all = ["keys", "key_tensor"])]
+    #[arg(long, conflicts_with_all = ["keys", "key_column"])]
     dense: bool,
     /// How the table holds its values
     #[arg(long, value_parser = ["f32", "f16", "bf16", "int8"])]
@@ -53,10 +59,12 @@ pub struct Import {
     replace: bool,
 }
 
-/// What the files hold between them.
-struct Summary {
+/// The files, and what they hold between them.
+struct Files {
+    inputs: Vec<Input>,
+    /// None, or one for each input.
+    keys: Vec<Input>,
     width: usize,
-    rows: u64,
     dense_keys: u64,
     origin: Option<Origin>,
 }
@@ -65,70 +73,80 @@ impl Import {
     pub fn run(self) -> Result<()> {
         let is_paired = self.keys.is_empty() || self.keys.len() == self.files.len();
         ensure!(is_paired, Usage("give --keys once for each FILE, in the same order"));
-        let summary = self.check_headers()?;
+        ensure!(
+            !is_url(&self.store.path),
+            Usage("PATH is a directory; import into one, and `recore copy` that to S3")
+        );
+        let files = self.check_headers()?;
         let engine = {
             let _spinner = spinner("opening");
             self.store.open(true, None)?
         };
-        let result = self.import(&engine, &summary);
+        let result = self.import(&engine, &files);
         engine.close(false)?;
         say(result?)
     }
 
     /// One file is open at a time, since there may be more of them than a process has descriptors.
-    fn source(&self, at: usize) -> Result<Source> {
-        let keys = match (self.keys.get(at), &self.key_tensor) {
-            (Some(path), _) => Some(KeysFrom::Npy(path)),
-            (_, Some(name)) => Some(KeysFrom::Tensor(name)),
-            _ => self.dense.then_some(KeysFrom::Position),
-        };
-        Source::open(&self.files[at], self.tensor.as_deref(), keys)
+    fn source(&self, input: &Input, keys_file: Option<&Input>) -> Result<Box<dyn Source>> {
+        let (rows, keys) = (self.row_column.as_deref(), self.key_column.as_deref());
+        let choice = Choice { rows, keys, keys_file, is_dense: self.dense, key_type: self.key_type };
+        source::open(input, &choice).with_context(|| input.cannot_import())
     }
 
     /// Checks every header before the store is touched.
-    fn check_headers(&self) -> Result<Summary> {
-        let first @ Source { width, origin, row_count, .. } = self.source(0)?;
-        let dense_keys =
-            origin.map_or(0, |it| it.dense_keys).max(if first.has_keys() { 0 } else { row_count });
-        drop(first);
-        let mut rows = 0u64;
-        for (at, path) in self.files.iter().enumerate() {
-            let (source, path) = (self.source(at)?, path.display());
+    fn check_headers(&self) -> Result<Files> {
+        let (inputs, keys) = (inputs::resolve(&self.files)?, inputs::resolve(&self.keys)?);
+        ensure!(
+            keys.is_empty() || keys.len() == inputs.len(),
+            Usage("--keys is for single files, not directories")
+        );
+        let mut first = None::<Shape>;
+        for (at, input) in inputs.iter().enumerate() {
+            let (shape, cannot) = (self.source(input, keys.get(at))?.shape(), input.cannot_import());
             ensure!(
-                source.has_keys() || self.files.len() == 1,
-                "cannot import {path}: it has no keys, which each of several files needs"
+                shape.has_keys || inputs.len() == 1,
+                "{cannot}: it has no keys, which each of several files needs"
             );
-            ensure!(
-                source.width == width,
-                "cannot import {path}: its rows have width {}, and the first file's have {width}",
-                source.width
-            );
-            rows = rows.saturating_add(source.row_count);
+            match (shape.width, first.as_ref().and_then(|it| it.width)) {
+                (Some(own), Some(width)) if own != width => {
+                    bail!("{cannot}: its rows have width {own}, and the first file's have {width}")
+                }
+                (_, None) => first = Some(shape),
+                _ => {}
+            }
         }
-        Ok(Summary { width, rows, dense_keys, origin })
+        let Some(Shape { width: Some(width), rows, has_keys, origin, guess, .. }) = first else {
+            bail!("{}: it has no rows, and so no width", inputs[0].cannot_import())
+        };
+        guess.map(say).transpose()?;
+        let dense_keys = origin.map_or(0, |it| it.dense_keys).max(rows.filter(|_| !has_keys).unwrap_or(0));
+        Ok(Files { inputs, keys, width: width as usize, dense_keys, origin })
     }
 
     /// Returns the line that tells of its success.
-    fn import(&self, engine: &Engine, summary: &Summary) -> Result<String> {
+    fn import(&self, engine: &Engine, files: &Files) -> Result<String> {
         // A trainer keeps its place in the data there.
         let metadata = engine.checkpoints()?.current()?.and_then(|head| head.label.metadata);
-        let table = self.prepare(engine, summary)?;
-        let bar = progress("importing", summary.rows);
-        for (at, path) in self.files.iter().enumerate() {
-            self.write(engine, &table, &self.source(at)?, &bar)
-                .with_context(|| format!("cannot import {}", path.display()))?;
+        let (table, mut imported) = (self.prepare(engine, files)?, 0);
+        let bar = progress("importing", files.inputs.iter().map(Input::size).sum());
+        for (at, input) in files.inputs.iter().enumerate() {
+            let mut source = self.source(input, files.keys.get(at))?;
+            imported += self
+                .write(engine, &table, &mut *source, input.size(), &bar)
+                .with_context(|| input.cannot_import())?;
         }
         drop(bar);
         let (_spinner, rows) = (spinner("saving"), engine.table_stats(&table)?.rows);
         let mut id = 0;
         engine.checkpoints()?.take(Label { name: None, metadata }, &mut |new| id = new.id)?;
-        let (imported, name) = (count(summary.rows, "row"), &self.table);
+        let (imported, name) = (count(imported, "row"), &self.table);
         Ok(format!("Imported {imported}. Table {name:?} has {rows} in checkpoint {id}."))
     }
 
     /// The table to write to.
-    fn prepare(&self, engine: &Engine, summary: &Summary) -> Result<Arc<TableHandle>> {
-        let (name, &Summary { width, origin, dense_keys, .. }) = (&self.table, summary);
+    fn prepare(&self, engine: &Engine, files: &Files) -> Result<Arc<TableHandle>> {
+        let (name, &Files { width, origin, dense_keys, .. }) = (&self.table, files);
         if let Some(table) = engine.tables().get(name).filter(|_| !self.replace) {
             ensure!(self.append, "table {name:?} already exists; pass --append or --replace");
             ensure!(table.width() == width, "table {name:?} has width {}, not {width}", table.width());
@@ -170,34 +188,36 @@ impl Import {
         Ok(settings)
     }
 
+    /// Returns how many rows it had. The bar moves on by the file's `size`.
     fn write(
         &self,
         engine: &Engine,
         table: &Arc<TableHandle>,
-        source: &Source,
+        source: &mut dyn Source,
+        size: u64,
         bar: &ProgressBar,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let (width, state_width) = (table.width(), table.state_width());
-        let takes_state = takes_state(table, source, bar)?;
-        let chunk_bytes = (CHUNK_BYTES as u64).min(self.store.memory / BUDGET_SHARE);
-        let chunk = (chunk_bytes / (8 + 4 * (width + state_width) as u64)).max(1);
-        for start in (0..source.row_count).step_by(chunk as usize) {
-            let range = start..source.row_count.min(start + chunk);
-            let (keys, rows) = (source.keys(range.clone())?, source.rows(range.clone())?);
-            let state = takes_state.then(|| source.state(range)).transpose()?;
+        let takes_state = takes_state(table, &source.shape(), bar)?;
+        let chunk_bytes = (CHUNK_BYTES as u64).min(self.store.memory / BUDGET_SHARE) as usize;
+        let (at_once, start, mut count) =
+            ((chunk_bytes / (8 + 4 * (width + state_width))).max(1), bar.position(), 0);
+        source.read(at_once, takes_state, &mut |Chunk { keys, rows, state, done }| {
             let rows = Matrix::new("rows", &rows, None, (keys.len(), width))?;
-            let state = state.as_ref().map(|it| Matrix::new("state", it, None, (keys.len(), state_width)));
+            let state = takes_state.then(|| Matrix::new("state", &state, None, (keys.len(), state_width)));
             let write = Write::new(table.clone(), Keys::new(&keys, None, None)?, rows, state.transpose()?)?;
             engine.apply(Mutation::Write(vec![write]))?;
-            bar.inc(keys.len() as u64);
-        }
-        Ok(())
+            count += keys.len() as u64;
+            bar.set_position(start + (done * size as f64) as u64);
+            Ok(())
+        })?;
+        Ok(count)
     }
 }
 
 /// State means something only to the kind of optimizer that made it, even where another's has its width.
-fn takes_state(table: &TableHandle, source: &Source, bar: &ProgressBar) -> Result<bool> {
-    let (settings, has, needed) = (table.settings(), source.state_width(), table.state_width() as u64);
+fn takes_state(table: &TableHandle, source: &Shape, bar: &ProgressBar) -> Result<bool> {
+    let (settings, has, needed) = (table.settings(), source.state_width, table.state_width() as u64);
     if has == 0 || settings.dtype == DType::Int8 {
         return Ok(false);
     }

@@ -1,8 +1,13 @@
 //! `recore inspect`.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use clap::Args;
-use recore_engine::{CheckpointReader, SavedTableReader, Settings, ShardId};
+use recore_engine::{
+    Backend, CheckpointReader, Description, SavedTableReader, Settings, ShardId, TableHandle,
+};
+use recore_frozen::FrozenStore;
 use serde::Serialize;
 
 use crate::checkpoints::{Listing, print_json, print_list};
@@ -19,17 +24,17 @@ pub struct Inspect {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct Report {
     #[serde(flatten)]
     listing: Listing,
     /// The one that `tables` are from.
     checkpoint: Option<u64>,
-    tables: Vec<TableReport<'a>>,
+    tables: Vec<TableReport>,
 }
 
 #[derive(Serialize)]
-struct TableReport<'a> {
-    name: &'a str,
+struct TableReport {
+    name: String,
     width: usize,
     rows: u64,
     steps: u64,
@@ -40,6 +45,9 @@ struct TableReport<'a> {
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
+        if let Some(frozen) = self.store.frozen()? {
+            return self.show_frozen(&frozen);
+        }
         let catalog = self.store.catalog()?;
         let has_one = catalog.head.is_some() || self.store.checkpoint.is_some();
         let reader = has_one.then(|| self.store.reader()).transpose();
@@ -48,7 +56,7 @@ impl Inspect {
             return print_json(&Report {
                 listing: Listing::of(&catalog),
                 checkpoint: reader.as_ref().map(|it| it.checkpoint().id),
-                tables: reader.iter().flat_map(CheckpointReader::tables).map(TableReport::new).collect(),
+                tables: reader.iter().flat_map(CheckpointReader::tables).map(TableReport::saved).collect(),
             });
         }
         if let Some(ShardId { index, count: count @ 2.. }) = catalog.shard.as_ref().map(|shard| shard.id) {
@@ -63,16 +71,35 @@ impl Inspect {
         if catalog.head.is_some() {
             print_list(&catalog)?;
         }
-        reader?.map_or_else(|| say("The store has no checkpoint yet."), |it| print_tables(&it))
+        let Some(reader) = reader? else { return say("The store has no checkpoint yet.") };
+        say("")?;
+        say(format!("Tables of checkpoint {}:", reader.checkpoint().id))?;
+        print_tables(reader.tables().map(TableReport::saved).collect())
+    }
+
+    fn show_frozen(&self, frozen: &FrozenStore) -> Result<()> {
+        let report = |table: Arc<TableHandle>| {
+            let stats = frozen.table_stats(&table)?;
+            Ok(TableReport::new(&table.describe_without_rows(), stats.rows, stats.cold_bytes))
+        };
+        let tables = frozen.tables().all().into_iter().map(report).collect::<Result<Vec<_>>>()?;
+        let about = frozen.stats()?.remove("frozen").unwrap_or_default();
+        if self.json {
+            return print_json(&serde_json::json!({"frozen": about, "tables": tables}));
+        }
+        let source =
+            about["checkpoint"]["id"].as_u64().map_or(String::new(), |id| format!(", from checkpoint {id}"));
+        say(format!("This is a frozen file of {} bytes{source}.", about["bytes"]))?;
+        print_tables(tables)
     }
 }
 
-fn print_tables(reader: &CheckpointReader) -> Result<()> {
+fn print_tables(tables: Vec<TableReport>) -> Result<()> {
     let row = |it: TableReport| {
         let settings = serde_json::json!(it.settings);
         let word = |value: &serde_json::Value| value.as_str().unwrap_or("?").to_owned();
         [
-            it.name.into(),
+            it.name,
             it.width.to_string(),
             word(&settings["dtype"]),
             word(&settings["optimizer"]["kind"]),
@@ -81,17 +108,18 @@ fn print_tables(reader: &CheckpointReader) -> Result<()> {
             it.live_bytes.to_string(),
         ]
     };
-    say("")?;
-    say(format!("Tables of checkpoint {}:", reader.checkpoint().id))?;
     let titles = ["TABLE", "WIDTH", "DTYPE", "OPTIMIZER", "ROWS", "STEPS", "LIVE BYTES"];
-    columns(titles, reader.tables().map(TableReport::new).map(row))
+    columns(titles, tables.into_iter().map(row))
 }
 
-impl<'a> TableReport<'a> {
-    fn new(table: SavedTableReader<'a>) -> Self {
-        let (it, rows, live_bytes) = (table.description(), table.row_count(), table.live_bytes());
+impl TableReport {
+    fn saved(table: SavedTableReader) -> Self {
+        Self::new(table.description(), table.row_count(), table.live_bytes())
+    }
+
+    fn new(it: &Description, rows: u64, live_bytes: u64) -> Self {
         Self {
-            name: &it.name,
+            name: it.name.clone(),
             width: it.width,
             rows,
             steps: it.steps,

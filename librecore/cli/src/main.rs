@@ -7,10 +7,13 @@ mod copy;
 mod doctor;
 mod export;
 mod formats;
+mod freeze;
 mod import;
+mod inputs;
 mod inspect;
 mod log;
 mod monitor;
+mod origin;
 mod output;
 mod recstore;
 mod repair;
@@ -44,17 +47,19 @@ enum Command {
     Rollback(checkpoints::Rollback),
     /// List a store's checkpoints, and the tables of one
     Inspect(inspect::Inspect),
-    /// Check every byte of a store's checkpoints
+    /// Check every byte of a store's checkpoints, or of a frozen file
     Verify(verify::Verify),
     /// Copy every intact row of a damaged store to a new one, and list what was lost
     Repair(repair::Repair),
     /// Free the disk space that no checkpoint needs
     Compact(compact::Compact),
-    /// Fill a table from safetensors or .npy files, all or nothing
+    /// Fill a table from Parquet, Arrow, safetensors, NumPy, PyTorch, word2vec or GloVe files, all or nothing
     Import(import::Import),
-    /// Write a table to a safetensors or .npy file
+    /// Write a table to a Parquet, Arrow, safetensors, .npy, word2vec or GloVe file
     Export(export::Export),
-    /// Make a new store that holds only one checkpoint
+    /// Write one read-only file to serve from
+    Freeze(freeze::Freeze),
+    /// Make a new store that holds only one checkpoint, or copy one to S3 or back
     Copy(copy::CopyCheckpoint),
     /// Make a new store from one with another number of shards
     Reshard(reshard::Reshard),
@@ -87,6 +92,7 @@ fn main() -> ExitCode {
         Command::Compact(command) => command.run(),
         Command::Import(command) => command.run(),
         Command::Export(command) => command.run(),
+        Command::Freeze(command) => command.run(),
         Command::Copy(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Doctor(command) => command.run(),

@@ -1,28 +1,38 @@
 //! A file that gets its name only once it is complete.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Seek};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
-use tempfile::{NamedTempFile, TempDir};
+use recore_common::error;
+use recore_engine::is_url;
+use recore_s3::Location;
+use tempfile::NamedTempFile;
+
+use crate::terminal::progress;
 
 /// Dropping it leaves nothing behind.
 pub struct Output {
     file: NamedTempFile,
     /// With its directory resolved, so that two spellings of it are equal.
     pub path: PathBuf,
+    /// If the path is a URL, the file is uploaded there.
+    object: Option<Location>,
     overwrites: bool,
 }
 
 impl Output {
     pub fn create(path: &Path, overwrites: bool) -> Result<Self> {
-        let create = || {
-            if fs::symlink_metadata(path).is_ok() {
-                ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-                ensure!(overwrites, "it exists; pass --force to overwrite it");
+        let object = path.to_str().filter(|_| is_url(path)).map(Location::parse).transpose()?;
+        check_is_free(path, object.as_ref(), overwrites)?;
+        let create = || -> Result<Self> {
+            if let Some(url) = object.as_ref().map(Location::url) {
+                let file = NamedTempFile::with_prefix("recore-")
+                    .context("cannot make a temporary file; set TMPDIR")?;
+                return Ok(Self { file, path: url.into(), object, overwrites });
             }
             let directory = directory(&std::path::absolute(path)?).canonicalize()?;
             let path = directory.join(path.file_name().context("it is not a file's name")?);
@@ -31,16 +41,9 @@ impl Output {
             let mut builder = tempfile::Builder::new();
             let file =
                 builder.prefix("recore-").suffix(".partial").permissions(mode).tempfile_in(directory)?;
-            Ok(Self { file, path, overwrites })
+            Ok(Self { file, path, object, overwrites })
         };
         create().with_context(|| cannot_write(path))
-    }
-
-    /// A temporary directory beside it.
-    pub fn scratch_directory(&self) -> Result<TempDir> {
-        let made =
-            tempfile::Builder::new().prefix("recore-").suffix(".partial").tempdir_in(directory(&self.path));
-        made.with_context(|| cannot_write(&self.path))
     }
 
     /// Refuses at once what would fill the disk and then fail.
@@ -68,12 +71,20 @@ impl Output {
         write(self.file.as_file()).with_context(|| cannot_write(&self.path))
     }
 
+    /// For a writer whose errors are its own.
+    pub fn file(&self) -> &File {
+        self.file.as_file()
+    }
+
     /// Names none of the files until all are on disk.
     pub fn finish(all: Vec<Self>) -> Result<()> {
-        for output in &all {
+        for output in all.iter().filter(|it| it.object.is_none()) {
             output.file.as_file().sync_all().with_context(|| cannot_write(&output.path))?;
         }
-        all.into_iter().try_for_each(|Self { file, path, overwrites }| {
+        all.into_iter().try_for_each(|Self { file, path, object, overwrites }| {
+            if let Some(object) = object {
+                return upload(file.as_file(), &object);
+            }
             let named = if overwrites { file.persist(&path) } else { file.persist_noclobber(&path) };
             let synced = named.map_err(|it| it.error).and_then(|_| File::open(directory(&path))?.sync_all());
             synced.with_context(|| cannot_write(&path))
@@ -81,10 +92,32 @@ impl Output {
     }
 }
 
+/// Fails if a file or an object is there that may not be replaced.
+pub fn check_is_free(path: &Path, object: Option<&Location>, overwrites: bool) -> Result<()> {
+    let exists = match object {
+        Some(object) => !overwrites && object.size()?.is_some(),
+        None => fs::symlink_metadata(path).is_ok(),
+    };
+    let is_regular = object.is_some() || path.is_file() || !path.exists();
+    ensure!(is_regular, "{}: it is not a regular file", cannot_write(path));
+    ensure!(overwrites || !exists, "{}: it exists; pass --force to overwrite it", cannot_write(path));
+    Ok(())
+}
+
+/// From its start.
+fn upload(mut file: &File, object: &Location) -> Result<()> {
+    let bar = progress("uploading", file.metadata()?.len());
+    file.rewind()?;
+    let failed = |cause: io::Error| {
+        cause.downcast().unwrap_or_else(|it| error!(Disk, "cannot read the file to upload: {it}"))
+    };
+    Ok(recore_s3::upload(object, |to| io::copy(&mut bar.wrap_read(file), to).map(drop).map_err(failed))?)
+}
+
 fn directory(absolute: &Path) -> &Path {
     absolute.parent().unwrap_or(absolute)
 }
 
-fn cannot_write(path: &Path) -> String {
+pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }

@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 
+use anyhow::Context;
 use recore_common::{Error, Result, error};
 use recore_recstore::RowFile;
 
-use crate::source::Source;
+use crate::source::{RowReader, open_matrix};
 use crate::terminal::warn;
 
 /// The flags of RecStore's server that are options of ours.
@@ -55,15 +56,16 @@ fn invalid(cause: anyhow::Error) -> Error {
 }
 
 pub fn open_rows(path: &Path) -> Result<Box<dyn RowFile>> {
-    Ok(Box::new(Source::open(path, None, None).map_err(invalid)?))
+    let reader = open_matrix(path).with_context(|| format!("cannot import {}", path.display()));
+    Ok(Box::new(reader.map_err(invalid)?))
 }
 
-impl RowFile for Source {
+impl RowFile for RowReader {
     fn shape(&self) -> (u64, usize) {
-        (self.row_count, self.width)
+        (self.shape.0, self.shape.1 as usize)
     }
 
     fn read(&self, rows: Range<u64>) -> Result<(Vec<u64>, Vec<f32>)> {
-        Ok((self.keys(rows.clone()).map_err(invalid)?, self.rows(rows).map_err(invalid)?))
+        RowReader::read(self, rows).map_err(invalid)
     }
 }

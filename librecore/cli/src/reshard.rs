@@ -9,7 +9,7 @@ use crate::terminal::{Usage, count, say, spinner, warn};
 
 #[derive(Args)]
 pub struct Reshard {
-    /// All of the store's directories, in any order. They stay as they are
+    /// All of the store's directories, in any order, or its copy's s3:// URL. They stay as they are
     #[arg(required = true, value_name = "DIR")]
     from: Vec<PathBuf>,
     /// A new directory for each shard, in order. One is a store that opens without a server
@@ -32,7 +32,8 @@ impl Reshard {
             warn("a server is running, or was killed: the changes that it has not saved are left out");
         }
         let spinner = spinner("resharding");
-        let checkpoint = recore_cluster::reshard(&self.from, &self.to, self.checkpoint.as_deref())?;
+        let from = self.from.iter().map(|path| recore_s3::disk(path)).collect::<Result<Vec<_>, _>>()?;
+        let checkpoint = recore_cluster::reshard(&from, &self.to, self.checkpoint.as_deref())?;
         drop(spinner);
         say(format!("Made {} with checkpoint {}.", count(self.to.len() as u64, "shard"), checkpoint.id))
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Arg, Args};
 use recore_cluster::Client;
 use recore_common::Workers;
-use recore_engine::JsonObject;
+use recore_engine::{JsonObject, is_url};
 use serde_json::json;
 
 use crate::terminal::Usage;
@@ -83,13 +83,13 @@ impl AccessArgs {
 
 /// Says in the help that a command's PATH goes to `AccessArgs::attach`.
 pub fn path_or_servers(argument: Arg) -> Arg {
-    let help = "The store's directory, or its servers' addresses with commas between them";
+    let help = "The store's directory, its servers' addresses with commas between them, a frozen file, or an s3:// URL";
     if argument.get_id() == "path" { argument.help(help) } else { argument }
 }
 
 /// The same rule as for `RECORE_STORE`.
 pub fn is_list_of_addresses(text: &str) -> bool {
-    text.contains(':') && !text.starts_with(['/', '.'])
+    text.contains(':') && !text.starts_with(['/', '.']) && !is_url(text)
 }
 
 fn attach(options: JsonObject) -> Result<Client> {

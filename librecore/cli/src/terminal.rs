@@ -95,6 +95,14 @@ pub fn progress(verb: &'static str, total: u64) -> ProgressBar {
     ProgressBar::new(total).with_style(style).with_message(verb).with_finish(ProgressFinish::AndClear)
 }
 
+/// What moves a bar to so much of so much.
+pub fn report_to(bar: &ProgressBar) -> impl Fn(u64, u64) {
+    |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+}
+
 /// As `progress`, for work whose length is not known.
 pub fn spinner(verb: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_message(verb).with_finish(ProgressFinish::AndClear);

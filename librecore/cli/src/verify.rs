@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use clap::Args;
 use recore_common::Error;
-use recore_engine::{Checkpoint, CheckpointReader, LocalDisk};
+use recore_engine::{Checkpoint, CheckpointReader};
 
 use crate::store::ReadArgs;
-use crate::terminal::{count, progress, say};
+use crate::terminal::{count, progress, report_to, say};
 
 #[derive(Args)]
 pub struct Verify {
@@ -26,9 +26,13 @@ struct Checked {
 
 impl Verify {
     pub fn run(self) -> Result<()> {
+        if let Some(frozen) = self.store.frozen()? {
+            frozen.verify(report_to(&progress("verifying", u64::MAX)))?;
+            return say("No damage in the frozen file.");
+        }
         let mut checked = Checked::default();
         if self.store.checkpoint.is_none() && self.store.catalog()?.log.is_some() {
-            match CheckpointReader::verify_log(LocalDisk::new(&self.store.path)) {
+            match CheckpointReader::verify_log(self.store.disk()?) {
                 Ok(true) => say("No damage in the log.")?,
                 Ok(false) => say("The log was not checked, since its writer is running.")?,
                 Err(fault) => checked.report(fault)?,
@@ -55,7 +59,7 @@ impl Verify {
     }
 
     fn check(&self, Checkpoint { id, uid, .. }: &Checkpoint, checked: &mut Checked) -> Result<()> {
-        match CheckpointReader::open(LocalDisk::new(&self.store.path), Some(uid)) {
+        match CheckpointReader::open(self.store.disk()?, Some(uid)) {
             Ok(reader) => {
                 let bar = progress("verifying", reader.segment_bytes());
                 let faults = reader.verify(|number| checked.segments.insert(number), |bytes| bar.inc(bytes));

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use recore_common::{Error, Result, Status, bail, error, require};
 use recore_engine::{
-    Catalog, Checkpoint, CheckpointReader, DropCounts, Label, LocalDisk, PARTITIONS, ShardId, StoreBuilder,
-    check_not_of_shards,
+    Catalog, Checkpoint, CheckpointReader, Disk, DropCounts, Label, LocalDisk, PARTITIONS, ShardId,
+    StoreBuilder, check_not_of_shards,
 };
 
 use crate::metadata::{ShardMeta, merge_descriptions, verify};
 
 struct Source<'a> {
-    path: &'a Path,
+    disk: &'a Arc<dyn Disk>,
     catalog: Catalog,
     meta: ShardMeta,
 }
@@ -21,7 +22,7 @@ impl Source<'_> {
     fn has_killed_log(&self) -> bool {
         self.meta.shutdown_save.is_none()
             && !self.meta.has_volatile_changes()
-            && CheckpointReader::has_logged_changes(LocalDisk::new(self.path))
+            && CheckpointReader::has_logged_changes(self.disk.clone())
     }
 }
 
@@ -29,7 +30,7 @@ impl Source<'_> {
 ///
 /// It has every checkpoint that they all have, and returns its head: `which`, or else the servers' shutdown
 /// saves, or if any has none, the old head. One target is a store like any other.
-pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) -> Result<Checkpoint> {
+pub fn reshard(sources: &[Arc<dyn Disk>], targets: &[PathBuf], which: Option<&str>) -> Result<Checkpoint> {
     let count = targets.len();
     require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} shards, not {count}");
     let sources = in_order(sources)?;
@@ -39,12 +40,12 @@ pub fn reshard(sources: &[PathBuf], targets: &[PathBuf], which: Option<&str>) ->
     if let Some(stopped) = stopped {
         let open = |source: &Source| {
             let uid = source.meta.shutdown_save.as_ref().or(catalog.head().map(|it| &it.uid));
-            CheckpointReader::open(LocalDisk::new(source.path), uid.map(String::as_str))
+            CheckpointReader::open(source.disk.clone(), uid.map(String::as_str))
         };
         kept.insert(stopped.id, (stopped, sources.iter().map(open).collect::<Result<_>>()?));
     }
     for other in &catalog.checkpoints {
-        let open = |source: &Source| CheckpointReader::open(LocalDisk::new(source.path), Some(&other.uid));
+        let open = |source: &Source| CheckpointReader::open(source.disk.clone(), Some(&other.uid));
         match sources.iter().map(open).collect() {
             // A running server has just dropped it, or a directory is from before it.
             Err(Error { status: Status::NotFound, .. }) if other.id != head.id => {}
@@ -96,18 +97,18 @@ fn name_damaged(cause: Error, readers: &[&CheckpointReader]) -> Error {
 }
 
 /// Refuses anything but all the shards of one store.
-fn in_order(paths: &[PathBuf]) -> Result<Vec<Source<'_>>> {
+fn in_order(disks: &[Arc<dyn Disk>]) -> Result<Vec<Source<'_>>> {
     let mut sources = Vec::new();
-    for path in paths {
-        let catalog = CheckpointReader::list(LocalDisk::new(path))
-            .map_err(|it| check_not_of_shards(path).err().unwrap_or(it))?;
-        sources.push(Source { path, meta: ShardMeta::of(&catalog)?.unwrap_or_else(ShardMeta::new), catalog });
+    for disk in disks {
+        let catalog = CheckpointReader::list(disk.clone())
+            .map_err(|it| check_not_of_shards(disk.path()).err().unwrap_or(it))?;
+        sources.push(Source { disk, meta: ShardMeta::of(&catalog)?.unwrap_or_else(ShardMeta::new), catalog });
     }
     sources.sort_by_key(|source| source.meta.shard_id().index);
     let Some(leader) = sources.first() else { bail!(InvalidArgument, "there is no directory to read") };
-    for (at, Source { path, meta, .. }) in sources.iter().enumerate() {
+    for (at, Source { disk, meta, .. }) in sources.iter().enumerate() {
         let (ShardId { index, count }, path, first) =
-            (meta.shard_id(), path.display(), leader.path.display());
+            (meta.shard_id(), disk.path().display(), leader.disk.path().display());
         require!(meta.members == leader.meta.members, "{first} and {path} belong to two stores");
         require!(
             (index, count) == (at, sources.len()),
@@ -126,10 +127,10 @@ fn choose(sources: &[Source], which: Option<&str>) -> Result<(Checkpoint, Option
             Incomplete,
             "{} has changes that are only in its log; start and stop its server, or open and close it, or name a \
              checkpoint to leave them out",
-            killed.path.display()
+            killed.disk.path().display()
         );
     }
-    let none = || error!(NotFound, "{} has no checkpoint yet", sources[0].path.display());
+    let none = || error!(NotFound, "{} has no checkpoint yet", sources[0].disk.path().display());
     if sources.iter().all(|it| it.meta.shutdown_save.is_none()) {
         return Ok((listed.ok_or_else(none)?, None));
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
 use crate::schema::{Description, Schema, TableStats};
-use crate::storage::{Catalog, Checkpoint, Disk, Label};
+use crate::storage::{Catalog, Checkpoint, CheckpointReader, Disk, Label};
 
 /// Where a store's rows are. The tables that it is given must be its own.
 pub trait Backend: Send + Sync {
@@ -81,6 +81,8 @@ pub trait Checkpoints {
     fn refresh(&self) -> Result<bool>;
     /// The head goes only if a new one has no room beside it, and then that is taken.
     fn remove(&self, which: &str) -> Result<()>;
+    /// Opens that one, or else the current one. Its files stay for as long as the reader does.
+    fn open(&self, which: Option<&str>) -> Result<CheckpointReader>;
     /// Makes a store of its own from that one, or else the current one.
     fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()>;
     /// Checkpoints any changes, then frees all the space that it can without dropping a checkpoint.
@@ -170,7 +172,7 @@ pub struct Cursor {
     /// The shards before this one are done.
     pub shard: usize,
     /// In the index. It keeps its meaning when segments split.
-    pub(crate) at: u32,
+    pub at: u32,
     /// Part of the index's salt, without which `at` means nothing.
     pub(crate) order: Option<u16>,
 }

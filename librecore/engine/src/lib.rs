@@ -22,6 +22,7 @@ mod resources;
 
 mod cold;
 mod scan;
+mod serving;
 
 mod table;
 
@@ -40,7 +41,7 @@ pub use backend::{
 };
 pub use batch::{
     Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
-    Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_mask,
+    Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_fits, check_mask,
     check_norm_order, checked_stride, count_keys, discard_pending, pending_norm, read_pending, scale_pending,
     terms_of, use_pending,
 };
@@ -52,16 +53,18 @@ pub use ops::flat_rule;
 pub use optim::FlatRule;
 pub use scan::Scan;
 pub use schema::{
-    Adagrad, Adam, Description, DropCounts, Evict, Ftrl, Inherits, Init, MAX_WIDTH, NonFinite, Offer,
-    Optimizer, OptimizerStep, PARTITIONS, RmsProp, Schema, SchemaEdit, Settings, Sgd, ShardId, TableStats,
-    shard_of, table_replaced,
+    Adagrad, Adam, Description, DropCounts, Evict, Ftrl, Inherits, Init, Initializer, MAX_WIDTH, NonFinite,
+    Offer, Optimizer, OptimizerStep, PARTITIONS, RmsProp, Schema, SchemaEdit, Settings, Sgd, ShardId,
+    TableStats, shard_of, table_replaced,
 };
+pub use serving::{apply_to_copy, check_copy_writable, schema_of_copy};
 pub use storage::{
     Catalog, Checkpoint, CheckpointInfo, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk,
-    Lock, OpenMode, ReadRequest, Reads, RecordKind, Repair, Repaired, RepairedLog, Ring, SavedRows,
-    SavedTableReader, ShardEntry, StoreBuilder, check_not_of_shards,
+    Lock, OpenMode, ReadRequest, Reads, RecordKind, RemoteDirectory, RemoteDisk, Repair, Repaired,
+    RepairedLog, Ring, SavedFile, SavedFiles, SavedRows, SavedTableReader, ShardEntry, StoreBuilder,
+    check_not_of_shards, is_url,
 };
 pub use util::{
-    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, mix, on_threads, prefetch_near,
-    try_filled, try_with_capacity,
+    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, key_of_text, mix, on_threads,
+    prefetch, prefetch_near, prefetch_values, try_filled, try_with_capacity, unmix,
 };

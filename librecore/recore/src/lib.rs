@@ -2,10 +2,14 @@
 //!
 //! The modules are listed from the lowest layer up, and each imports only those before it.
 
+mod location;
 mod process;
 
 mod store;
 
+#[cfg(feature = "arrow")]
+mod arrow;
+mod freeze;
 mod open;
 #[cfg(feature = "servers")]
 mod server;

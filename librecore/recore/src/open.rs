@@ -6,11 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status, Workers, bail, error, random, require};
 use recore_engine::{
-    Backend, DirectorySource, Engine, Follower, FollowerOptions, JsonObject, LocalDisk, Options,
-    check_not_of_shards,
+    Backend, CheckpointReader, DirectorySource, Engine, Exec, Follower, FollowerOptions, JsonObject, Options,
+    check_not_of_shards, is_url,
 };
+use recore_frozen::{Contents, FrozenStore};
 use serde_json::Value;
 
+use crate::location::{self, Location};
 use crate::process::exit;
 use crate::process::fork::PerProcess;
 use crate::process::registry::workers;
@@ -41,11 +43,42 @@ static DEFAULT_STORE: PerProcess<DefaultStore> = PerProcess::new();
 
 pub fn open(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
     open_named(options, front_end, |name, options| {
-        let options: Options = serde_json::from_value(options.into())
-            .map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))?;
+        let path = options.get("path").and_then(Value::as_str).unwrap_or_default();
+        if let Some(contents) = location::frozen_file(path)? {
+            return open_frozen(name, contents, options);
+        }
+        if is_url(path) {
+            CheckpointReader::list(location::disk(path.as_ref())?)?;
+            bail!(
+                InvalidArgument,
+                "{path} is a copy of a store; follow it, or `recore copy` it to a directory"
+            );
+        }
+        let options = parse(options)?;
         let engine = Arc::new(Engine::open(&options, workers(options.threads())?)?);
         Store::new(name, engine.clone(), Some(engine))
     })
+}
+
+pub fn open_contents(contents: Contents, options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
+    open_named(options, front_end, |name, options| open_frozen(name, contents, options))
+}
+
+fn open_frozen(name: String, contents: Contents, options: JsonObject) -> Result<Arc<Store>> {
+    let is_used = |(option, value): &(&String, &Value)| match option.as_str() {
+        "path" | "threads" | "read_only" | "create" => false,
+        "index" => *value != "memory",
+        _ => !value.is_null(),
+    };
+    if let Some((option, _)) = options.iter().find(is_used) {
+        bail!(InvalidArgument, "a frozen file is mapped as it is, so it has no option {option:?}");
+    }
+    let exec = Exec::new(workers(parse(options)?.threads())?)?;
+    Store::new(name, Arc::new(FrozenStore::open(contents, exec)?), None)
+}
+
+fn parse(options: JsonObject) -> Result<Options> {
+    serde_json::from_value(options.into()).map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))
 }
 
 pub fn connect(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
@@ -57,7 +90,7 @@ pub fn connect(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> 
         #[cfg(feature = "servers")]
         return Store::new(name, Arc::new(recore_cluster::Client::connect(options, workers)?), None);
         #[cfg(not(feature = "servers"))]
-        Err(missing_feature("servers"))
+        Err(location::missing_feature("servers"))
     })
 }
 
@@ -68,23 +101,18 @@ pub fn follow(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
         let own: FollowerOptions = serde_json::from_value(JsonObject::from_iter(own).into())
             .map_err(|cause| error!(InvalidArgument, "bad options: {cause}"))?;
         let (source, workers) = (options.remove("source").unwrap_or_default(), workers(own.threads())?);
-        let follower = match source.as_str().map_or(Location::Servers(source.clone()), Location::parse) {
-            Location::Directory(path) => {
+        let follower = match Location::of(source)? {
+            Location::Path(path) => {
                 let other = options.keys().next().map_or("", String::as_str);
                 require!(options.is_empty(), "a follower of a directory has no option {other:?}");
-                require!(
-                    !path.is_empty() && !path.contains('\0'),
-                    "a store's path must not be empty or hold NUL"
-                );
+                let disk = location::disk(path.as_ref())?;
+                require!(!disk.path().is_file(), "{path} is a file, which never changes; open it instead");
                 check_not_of_shards(path.as_ref())?;
-                Follower::start(own, workers, DirectorySource::open(LocalDisk::new(path))?)?
+                Follower::start(own, workers, DirectorySource::open(disk)?)?
             }
-            Location::Servers(Value::Array(servers)) => {
-                options.insert("servers".into(), servers.into());
+            Location::Servers(servers) => {
+                options.insert("servers".into(), servers);
                 follow_servers(options, own, workers)?
-            }
-            Location::Servers(other) => {
-                bail!(InvalidArgument, "source must be a directory, or servers' addresses; got {other}")
             }
         };
         Store::new(name, Arc::new(follower), None)
@@ -98,27 +126,7 @@ fn follow_servers(options: JsonObject, own: FollowerOptions, workers: Arc<Worker
 
 #[cfg(not(feature = "servers"))]
 fn follow_servers(_: JsonObject, _: FollowerOptions, _: Arc<Workers>) -> Result<Follower> {
-    Err(missing_feature("servers"))
-}
-
-enum Location {
-    Directory(String),
-    Servers(Value),
-}
-
-impl Location {
-    /// Addresses have commas between them. A directory that has a colon must start with a slash or a dot.
-    fn parse(text: &str) -> Self {
-        match text.contains(':') && !text.starts_with(['/', '.']) {
-            true => Self::Servers(text.split(',').map(str::trim).collect()),
-            false => Self::Directory(text.into()),
-        }
-    }
-}
-
-#[allow(dead_code, reason = "a full build misses none")]
-pub fn missing_feature(name: &str) -> Error {
-    error!(Unavailable, "this librecore was built without the Cargo feature {name:?}; rebuild it with that")
+    Err(location::missing_feature("servers"))
 }
 
 /// Checks the name before `open` reads or changes a directory.
@@ -180,7 +188,7 @@ fn default_options() -> Result<JsonObject> {
         text if text.trim_start().starts_with('{') => serde_json::from_str(&text).map_err(invalid)?,
         text => JsonObject::from_iter([match Location::parse(&text) {
             Location::Servers(list) => ("servers".into(), list),
-            Location::Directory(path) => ("path".into(), path.into()),
+            Location::Path(path) => ("path".into(), path.into()),
         }]),
     };
     require!(options.insert("name".into(), DEFAULT.into()).is_none(), "it cannot give a name");

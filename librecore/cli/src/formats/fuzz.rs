@@ -8,16 +8,18 @@ use anyhow::Result;
 use fastrand::Rng;
 
 use super::array::Element;
+use super::vectors::Vectors;
 use super::{Array, Header, npy, parse, safetensors};
 
 const ROUNDS: u64 = 30_000;
 const TOKENS: &str = r#"0 1 -1 6L 1e9 4294967296 9223372036854775808 18446744073709551615 18446744073709551616
-    , : ( ) [ ] { } ' " \ é True null >f8 |u1 |O F4 BF16 'shape':(), "shape":[], "__metadata__":{},"#;
+    , : ( ) [ ] { } ' " \ é True null >f8 |u1 <U3 |S0 |O F4 BF16 'shape':(), "shape":[], "__metadata__":{},"#;
 
 fn arrays(file: &[u8]) -> Result<Vec<Array>> {
     match parse(&mut Cursor::new(file), file.len() as u64)? {
         Header::Npy(array) => Ok(vec![array]),
-        Header::Safetensors(tensors) => tensors.names().iter().map(|name| tensors.array(name)).collect(),
+        Header::Tensors(tensors) => tensors.names().iter().map(|name| tensors.array(name)).collect(),
+        _ => anyhow::bail!("it has no arrays"),
     }
 }
 
@@ -66,6 +68,22 @@ fn mutated_safetensors_files() {
     let tensors = [("keys", Dtype::I64, &[2][..]), ("rows", Dtype::F32, &[2, 3])];
     let (header, _) = safetensors::header(&tensors, HashMap::from([("a".into(), "b".into())])).unwrap();
     fuzz(2, &header[8..], |text| [&(text.len() as u64).to_le_bytes(), text, &[0; 40]].concat());
+}
+
+#[test]
+fn mutated_word_vectors() {
+    let (mut rng, mut accepted) = (Rng::with_seed(3), 0);
+    for _ in super::rounds::rounds(ROUNDS) {
+        let mut text = b"3 2\r\nthe 0.5 -1e-3\n. . . 1 2\n\nnew york\t3\t4\n"[5 * rng.usize(..2)..].to_vec();
+        (0..rng.u8(1..4)).for_each(|_| mutate(&mut text, &mut rng));
+        let Ok(mut vectors) = Vectors::open(&text[..]) else { continue };
+        let (mut values, mut words) = (Vec::new(), 0);
+        while let Ok(Some(_)) = vectors.next(&mut values) {
+            (words, accepted) = (words + 1, accepted + 1);
+            assert_eq!(values.len(), words * vectors.width, "{}", text.escape_ascii());
+        }
+    }
+    assert!(accepted > ROUNDS / 2, "{accepted} words were accepted");
 }
 
 #[test]

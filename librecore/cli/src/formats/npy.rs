@@ -12,6 +12,7 @@ use super::header::{check_size, read_header};
 pub const MARK: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_DIMENSIONS: usize = 64;
+const MAX_STRING_LENGTH: usize = 1 << 16;
 const ALIGNMENT: usize = 64;
 
 /// The header of a version 1 file. `descr` is a type such as `<f4`.
@@ -23,10 +24,11 @@ pub fn header(descr: &str, shape: &[u64]) -> Vec<u8> {
     [MARK, &[1, 0], &(length as u16).to_le_bytes(), format!("{dict:0$}\n", length - 1).as_bytes()].concat()
 }
 
-/// The array of a file of `size` bytes that starts with the mark.
+/// The array of a file of `size` bytes.
 pub fn parse(file: &mut impl Read, size: u64) -> Result<Array> {
     let (mut start, mut length) = ([0; 8], [0; 4]);
     file.read_exact(&mut start).context("it is cut short")?;
+    ensure!(start.starts_with(MARK), "it is no .npy file");
     let length_bytes = match start[6..] {
         [1, 0] => 2,
         [2 | 3, 0] => 4,
@@ -52,9 +54,15 @@ fn element(descr: &str) -> Result<(Element, bool)> {
         &[kind @ (b'i' | b'u'), bytes @ (b'1' | b'2' | b'4' | b'8')] => {
             Element::Integer { bytes: (bytes - b'0').into(), is_signed: kind == b'i' }
         }
-        [b'O', ..] => bail!("it holds pickled Python objects; save an array of numbers"),
+        &[kind @ (b'S' | b'U'), ..] => {
+            let len = code[1..].parse().ok().filter(|len| (1..=MAX_STRING_LENGTH).contains(len));
+            let len =
+                len.with_context(|| format!("its strings must have 1 to {MAX_STRING_LENGTH} characters"))?;
+            Element::Text { len, unit: if kind == b'U' { 4 } else { 1 } }
+        }
+        [b'O', ..] => bail!("it holds pickled Python objects; save an array of numbers, or one of dtype=str"),
         b"V2" => bail!("its type is two raw bytes, as .npy has no bfloat16; use float32 or safetensors"),
-        _ => bail!("its type {descr:.20} is not an integer, float16, float32 or float64"),
+        _ => bail!("its type {descr:.20} is not an integer, a string, float16, float32 or float64"),
     };
     Ok((element, descr.starts_with('>')))
 }
@@ -84,7 +92,7 @@ impl<'a> Text<'a> {
             bail!("its header is malformed: it needs descr, fortran_order and shape")
         };
         let (element, is_big_endian) = element(descr)?;
-        Ok(Array { element, shape, offset, is_big_endian, is_column_major })
+        Ok(Array { element, shape, offset, is_big_endian, is_column_major, member: None })
     }
 
     /// Items with commas between them, and perhaps after them, up to `end`.

@@ -4,21 +4,15 @@
 use std::collections::HashMap;
 use std::io::Read;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::array::{Array, Element};
 use super::header::{check_size, read_header};
+use super::tensors::{Tensor, Tensors};
 
 /// Enough for 100,000 tensors. Parsed, a header can take dozens of times its size.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
-const LISTED_NAMES: usize = 100;
-
-/// The tensors of a file.
-pub struct Tensors {
-    header: Metadata,
-    data_offset: u64,
-}
 
 /// All that comes before the data of these tensors, and where each starts in the file.
 pub fn header(
@@ -50,53 +44,25 @@ pub fn parse(file: &mut impl Read, size: u64) -> Result<Tensors> {
     let header: Metadata = serde_json::from_slice(&json).context("its header is malformed")?;
     let data_offset = 8 + json.len() as u64;
     check_size(size, u128::from(data_offset) + header.data_len() as u128)?;
-    Ok(Tensors { header, data_offset })
+    let mut infos = Vec::from_iter(header.tensors());
+    infos.sort_by_key(|(_, info)| info.data_offsets);
+    let all =
+        infos.into_iter().map(|(name, info)| Tensor { name, array: array(info, data_offset) }).collect();
+    Ok(Tensors { all, metadata: header.metadata().clone().unwrap_or_default() })
 }
 
-impl Tensors {
-    pub fn names(&self) -> Vec<String> {
-        self.header.offset_keys()
-    }
-
-    /// The names and shapes, for an error. Matrices come first, since a long list is cut.
-    pub fn describe(&self) -> String {
-        let mut all: Vec<_> = self.header.tensors().into_iter().collect();
-        all.sort_by_cached_key(|(name, info)| (info.shape.len() != 2, name.clone()));
-        let describe = |(name, info): &(String, &TensorInfo)| format!("{name:?} {:?}", info.shape);
-        let listed = all.iter().take(LISTED_NAMES).map(describe).collect::<Vec<_>>().join(", ");
-        match all.len() {
-            0 => "no tensors".into(),
-            1..=LISTED_NAMES => listed,
-            count => format!("{listed} and {} more", count - LISTED_NAMES),
-        }
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.header.info(name).is_some()
-    }
-
-    pub fn metadata(&self, key: &str) -> Option<&str> {
-        self.header.metadata().as_ref()?.get(key).map(String::as_str)
-    }
-
-    pub fn array(&self, name: &str) -> Result<Array> {
-        let Some(info) = self.header.info(name) else {
-            bail!("it has no tensor {name:?}; it has {}", self.describe())
-        };
-        let integer = |is_signed| Element::Integer { bytes: info.dtype.bitsize() / 8, is_signed };
-        let element = match info.dtype {
-            Dtype::F16 => Element::F16,
-            Dtype::BF16 => Element::Bf16,
-            Dtype::F32 => Element::F32,
-            Dtype::F64 => Element::F64,
-            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => integer(true),
-            Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => integer(false),
-            other => {
-                bail!("tensor {name:?} has type {other}, which is not an integer, F16, BF16, F32 or F64")
-            }
-        };
-        let shape = info.shape.iter().map(|&length| length as u64).collect();
-        let offset = self.data_offset + info.data_offsets.0 as u64;
-        Ok(Array { element, shape, offset, is_big_endian: false, is_column_major: false })
-    }
+fn array(info: &TensorInfo, data_offset: u64) -> Result<Array, String> {
+    let integer = |is_signed| Element::Integer { bytes: info.dtype.bitsize() / 8, is_signed };
+    let element = match info.dtype {
+        Dtype::F16 => Element::F16,
+        Dtype::BF16 => Element::Bf16,
+        Dtype::F32 => Element::F32,
+        Dtype::F64 => Element::F64,
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => integer(true),
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => integer(false),
+        other => return Err(format!("it has type {other}, which is not an integer, F16, BF16, F32 or F64")),
+    };
+    let shape = info.shape.iter().map(|&length| length as u64).collect();
+    let offset = data_offset + info.data_offsets.0 as u64;
+    Ok(Array { element, shape, offset, is_big_endian: false, is_column_major: false, member: None })
 }

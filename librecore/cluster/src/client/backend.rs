@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use recore_common::{Result, bail};
 use recore_engine::{
-    Applied, Backend, Catalog, ChangePosition, Changes, Checkpoint, Checkpoints, Cursor, Description, Disk,
-    Exec, JsonObject, Label, Lookup, Mutation, Shards, TableHandle, TableMap, TableStats, TableWriter,
-    check_mask,
+    Applied, Backend, Catalog, ChangePosition, Changes, Checkpoint, CheckpointReader, Checkpoints, Cursor,
+    Description, Disk, Exec, JsonObject, Label, Lookup, Mutation, Shards, TableHandle, TableMap, TableStats,
+    TableWriter, check_mask,
 };
 
 use super::Client;
@@ -214,8 +214,12 @@ impl Checkpoints for Client {
         ClusterLock::run(&self.cluster, |lock| lock.commit(&request))
     }
 
+    fn open(&self, which: Option<&str>) -> Result<CheckpointReader> {
+        checkpoints::open(&self.cluster, which)
+    }
+
     fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
-        checkpoints::download(&self.cluster, which, None, disk)
+        checkpoints::download(&self.cluster, which, disk)
     }
 
     fn compact(&self) -> Result<()> {

@@ -14,7 +14,7 @@ mod follow;
 use std::sync::Arc;
 
 use recore_common::{Error, Result, Status, Workers, require};
-use recore_engine::{Checkpoint, DType, Disk, Exec, JsonObject, Label, PARTITIONS};
+use recore_engine::{Checkpoint, DType, Exec, JsonObject, Label, PARTITIONS};
 use serde::Deserialize;
 
 use crate::options;
@@ -67,11 +67,6 @@ impl Client {
     /// Asks every server how it is. It fails only for bad options.
     pub fn health(options: JsonObject) -> Result<Health> {
         Ok(control::health::check(&Self::new(options, Arc::new(Workers::new(1)?))?.cluster))
-    }
-
-    /// As `Checkpoints::copy`, of only one table.
-    pub fn copy_table(&self, which: Option<&str>, table: &str, disk: Arc<dyn Disk>) -> Result<()> {
-        control::checkpoints::download(&self.cluster, which, Some(table), disk)
     }
 
     fn new(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
 use recore_common::{Error, Result, Status, bail, contain_panic, error, random, require};
-use recore_engine::{Backend, Cursor, Mutation, RecordKind};
+use recore_engine::{Backend, Cursor, Mutation, RecordKind, SavedFiles};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
@@ -20,8 +20,8 @@ use super::rows;
 use super::shard::Shard;
 use super::shared::Shared;
 use crate::wire::{
-    self, BatchReply, ControlRequest, Header, Hello, HelloReply, KeyPage, Kind, MAX_FRAME_BYTES, RankId,
-    TableBatch, Traced, VERSION, epoch_after, malformed,
+    self, BatchReply, ControlRequest, Header, Hello, HelloReply, KeyPage, Kind, MAX_FRAME_BYTES,
+    MAX_SAVED_BYTES, RankId, TableBatch, Traced, VERSION, epoch_after, malformed,
 };
 
 /// How long a client may be silent while all mutations wait for it.
@@ -48,6 +48,8 @@ pub struct Connection<'a> {
     /// Whether the session has said goodbye.
     has_ended: bool,
     traced: Traced,
+    /// The checkpoint whose files it reads.
+    saved: Option<SavedFiles>,
 }
 
 /// Any failure closes the connection.
@@ -94,7 +96,8 @@ impl<'a> Connection<'a> {
         }
         shard.writers.connect(hello.client());
         let (lock, watch, traced) = (None, None, Traced::default());
-        let mut connection = Self { server, channel, hello, epoch, lock, watch, has_ended: false, traced };
+        let mut connection =
+            Self { server, channel, hello, epoch, lock, watch, has_ended: false, traced, saved: None };
         let checked = connection.check_hello();
         connection.reply(checked.clone().map(|()| wire::to_json(&reply)))?;
         checked.map(|()| connection)
@@ -257,7 +260,7 @@ impl<'a> Connection<'a> {
         use ControlRequest::*;
         let shard = &self.server.shard;
         // The lock's holder is the one that rolls back, and an export reads a checkpoint, which no rollback changes.
-        if self.lock.is_none() && !matches!(request, Goodbye | Export { .. }) {
+        if self.lock.is_none() && !matches!(request, Goodbye | Export { .. } | ReadSaved { .. }) {
             self.check_epoch()?;
         }
         self.watch.take_if(|_| request.ends_watch()).inspect(|&id| shard.watchers.remove(id));
@@ -298,6 +301,9 @@ impl<'a> Connection<'a> {
             }
             DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid))?.descriptions()),
             Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
+            ListSaved { uid } => json(self.saved_files(&uid)?.list()),
+            ReadSaved { len, .. } if len > MAX_SAVED_BYTES => Err(malformed("length")),
+            ReadSaved { uid, name, offset, len } => self.saved_files(&uid)?.read_at(&name, offset, len),
             Lock => self.take_lock().and_then(|()| self.check_epoch()).and_then(|()| json(shard.status())),
             Unlock => {
                 self.lock = None;
@@ -333,6 +339,14 @@ impl<'a> Connection<'a> {
         table.records(kind, |records| {
             records.chunks(at_once).try_for_each(|records| self.send(Kind::Continuation, &records.concat()))
         })
+    }
+
+    fn saved_files(&mut self, uid: &str) -> Result<&SavedFiles> {
+        let files = match self.saved.take().filter(|it| it.reader().checkpoint().uid == uid) {
+            Some(files) => files,
+            None => SavedFiles::new(self.server.shard.store.directory()?.reader(Some(uid))?),
+        };
+        Ok(self.saved.insert(files))
     }
 
     fn heartbeat(&self) -> Duration {

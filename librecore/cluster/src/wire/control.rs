@@ -14,6 +14,9 @@ use super::session::Sequences;
 /// A shard remembers this many of the latest.
 pub const MAX_ROLLBACKS: usize = 32;
 
+/// The most that one `ReadSaved` asks for.
+pub const MAX_SAVED_BYTES: usize = 4 << 20;
+
 /// All are idempotent: each can be repeated, also on a new connection.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,6 +79,17 @@ pub enum ControlRequest {
         uid: String,
         table: String,
         kind: RecordKind,
+    },
+    /// Returns that checkpoint's `SavedFile`s. The shard keeps them until the connection ends or names another.
+    ListSaved {
+        uid: String,
+    },
+    /// Returns bytes of one of those files.
+    ReadSaved {
+        uid: String,
+        name: String,
+        offset: u64,
+        len: usize,
     },
 
     /// Waits for the catalog lock, which the requests below need. Returns a `ShardStatus`.

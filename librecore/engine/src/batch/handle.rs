@@ -135,7 +135,7 @@ impl TableHandle {
         self.config().layout
     }
 
-    pub(crate) fn initializer(&self) -> Initializer {
+    pub fn initializer(&self) -> Initializer {
         self.config().initializer
     }
 

@@ -90,7 +90,7 @@ impl<'a> Keys<'a> {
     }
 
     /// The keys that these rows stand for.
-    pub(crate) fn keys_of(&self, rows: Range<usize>) -> Range<usize> {
+    pub fn keys_of(&self, rows: Range<usize>) -> Range<usize> {
         self.bags.as_ref().map_or(rows.clone(), |bags| bags.keys_of(rows))
     }
 
@@ -179,7 +179,7 @@ impl<'a> Keys<'a> {
     }
 
     /// Cuts `rows` into runs of at most `most_rows` rows and about `keys` keys, never through a bag.
-    pub(crate) fn split(
+    pub fn split(
         &self,
         mut rows: Range<usize>,
         most_rows: usize,

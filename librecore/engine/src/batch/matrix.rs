@@ -139,15 +139,20 @@ impl<'a> MatrixMut<'a> {
 
     /// As `row`, for each of several.
     #[inline(always)]
-    pub(crate) fn rows(&mut self, range: Range<usize>, width: usize) -> impl Iterator<Item = &mut [f32]> {
+    pub fn rows(&mut self, range: Range<usize>, width: usize) -> impl Iterator<Item = &mut [f32]> {
         assert!(range.end <= self.rows && width == self.width);
         let (start, stride) = (self.start, self.stride);
         // SAFETY: as in `row`; rows do not overlap, and each is given once.
         range.map(move |at| unsafe { std::slice::from_raw_parts_mut(start.add(at * stride), width) })
     }
 
+    /// The same rows, for a while.
+    pub fn reborrow(&mut self) -> MatrixMut<'_> {
+        MatrixMut { ..*self }
+    }
+
     /// Splits off the first `rows` rows.
-    pub(crate) fn take_rows(&mut self, rows: usize) -> Self {
+    pub fn take_rows(&mut self, rows: usize) -> Self {
         assert!(rows <= self.rows);
         let front = Self { rows, ..*self };
         self.start = self.start.wrapping_add(rows * self.stride);

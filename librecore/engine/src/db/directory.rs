@@ -376,6 +376,10 @@ impl Checkpoints for Directory {
         }
     }
 
+    fn open(&self, which: Option<&str>) -> Result<CheckpointReader> {
+        self.reader(which)
+    }
+
     fn copy(&self, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
         StoreBuilder::copy(&self.reader(which)?, disk)
     }

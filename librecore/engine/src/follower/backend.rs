@@ -8,17 +8,14 @@ use serde_json::json;
 
 use super::Follower;
 use crate::backend::{Backend, ChangePosition, Changes, Checkpoints, Cursor, JsonObject};
-use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap, check_matches};
-use crate::schema::{Description, SchemaEdit, TableStats};
-use crate::storage::{Catalog, Checkpoint, Disk, Label};
+use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
+use crate::schema::{Description, TableStats};
+use crate::serving::{apply_to_copy, check_copy_writable};
+use crate::storage::{Catalog, Checkpoint, CheckpointReader, Disk, Label};
 
 /// The stats of a directory that say something of a spill directory.
 const OF_ENGINE: [&str; 9] =
     ["threads", "kernels", "memory", "rows", "bytes", "background_error", "disk_bytes", "hits", "misses"];
-
-fn read_only() -> Error {
-    error!(ReadOnly, "a follower cannot be changed; change the store that it follows")
-}
 
 fn no_checkpoints() -> Error {
     error!(InvalidArgument, "a follower has no checkpoints; open its source read-only, or connect to it")
@@ -85,24 +82,11 @@ impl Backend for Follower {
     }
 
     fn check_writable(&self) -> Result<()> {
-        Err(read_only())
+        check_copy_writable("follower")
     }
 
-    /// It takes what a model does as it is built, so that the trainer's own code can serve.
     fn apply(&self, mutation: Mutation) -> Result<Applied> {
-        match mutation {
-            Mutation::CreateTable { name, width, schema, exist_ok } => {
-                let missing =
-                    || error!(NotFound, "the follower has no table {name:?}; its source must make it first");
-                let (table, source) =
-                    self.tables().get(name).zip(self.0.source_of(name)).ok_or_else(missing)?;
-                let new = Description::new(name, width, schema);
-                check_matches(&*TableHandle::new(&source, |_| Ok(()))?, &new, exist_ok).map(|()| table.into())
-            }
-            Mutation::Configure(_, SchemaEdit::Offer(_)) => Ok(Applied::default()),
-            Mutation::SetRate(table, lr) => table.set_lr(lr).map(|_| Applied::default()),
-            _ => Err(read_only()),
-        }
+        apply_to_copy("follower", mutation, |name| self.tables().get(name).zip(self.0.source_of(name)))
     }
 
     fn close(&self, _saves: bool) -> Result<()> {
@@ -151,6 +135,10 @@ impl Checkpoints for Follower {
     }
 
     fn remove(&self, _: &str) -> Result<()> {
+        Err(no_checkpoints())
+    }
+
+    fn open(&self, _: Option<&str>) -> Result<CheckpointReader> {
         Err(no_checkpoints())
     }
 

@@ -1,7 +1,6 @@
 //! A follower's tables, as its source fills them, and how far behind they are.
 //!
-//! A table here has its source's width and initializer, and no optimizer state. It drops no row by itself: what
-//! expires at the source comes as a deletion.
+//! What expires at the source comes as a deletion.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -15,7 +14,8 @@ use super::spill::SpillDirectory;
 use crate::backend::{Backend, Cursor};
 use crate::batch::{Keys, Matrix, Mutation, TableHandle, TableMap, Write};
 use crate::db::{Engine, Options};
-use crate::schema::{Description, Schema, SchemaEdit, Settings};
+use crate::schema::{Description, Schema, SchemaEdit};
+use crate::serving::schema_of_copy;
 use crate::storage::Checkpoint;
 use crate::util::DType;
 
@@ -105,18 +105,13 @@ impl LocalCopy {
     }
 
     fn table_for(&self, source: &Description) -> Result<Arc<TableHandle>> {
-        let (Settings { init, dtype, .. }, dense_keys) = (source.schema.settings, source.schema.dense_keys);
-        let settings = Settings { init, dtype: self.dtype.unwrap_or(dtype), ..Settings::default() };
+        let schema @ Schema { settings, dense_keys, .. } = schema_of_copy(source, self.dtype);
         let table = match self.engine.tables().get(&source.name) {
             Some(table) => table,
-            None => {
-                let mut schema = Schema::from(settings);
-                schema.dense_keys = dense_keys;
-                self.engine.create_table(&source.name, source.width, schema, false)?
-            }
+            None => self.engine.create_table(&source.name, source.width, schema, false)?,
         };
         if (table.settings(), table.dense_keys()) != (settings, dense_keys) {
-            let fields = json!({"init": init, "dtype": settings.dtype, "dense_keys": dense_keys});
+            let fields = json!({"init": settings.init, "dtype": settings.dtype, "dense_keys": dense_keys});
             let edit = SchemaEdit::Set(fields.as_object().expect("it is an object"));
             self.engine.apply(Mutation::Configure(&table, edit))?;
         }

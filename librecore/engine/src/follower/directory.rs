@@ -10,11 +10,11 @@ use foldhash::HashSet;
 use recore_common::{Error, Result, Status};
 use roaring::RoaringBitmap;
 
-use super::{LocalCopy, Source};
+use super::{INTERVAL, LocalCopy, Source};
 use crate::batch::TableHandle;
 use crate::storage::{
     Disk, FOLLOWERS_FILE, Lease, Lock, LogMeta, LogReader, OpenCheckpoint, SavedTable, SegmentId,
-    SegmentMeta, VersionSet,
+    SegmentMeta, VersionSet, is_url,
 };
 use crate::util::try_filled;
 
@@ -68,6 +68,11 @@ impl DirectorySource {
 }
 
 impl Source for DirectorySource {
+    /// Each request to an object store is paid for.
+    fn interval(&self) -> Duration {
+        if is_url(self.versions.files().disk().path()) { Duration::from_secs(1) } else { INTERVAL }
+    }
+
     fn pull(&mut self, copy: &LocalCopy) -> Result<bool> {
         let (began, catalog) = (Instant::now(), self.versions.reread()?);
         let disk = self.versions.files().disk();

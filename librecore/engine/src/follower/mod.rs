@@ -20,7 +20,6 @@ use crate::util::DType;
 pub use copy::LocalCopy;
 pub use directory::DirectorySource;
 
-/// Between two pulls, unless the first left work. Rows that change again meanwhile are read only once.
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long a new follower waits for changes that are only in a directory's log, before it serves without them.
@@ -30,6 +29,11 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(3);
 pub trait Source: Send {
     /// Brings the copy nearer to the source, and says whether there is more to do at once.
     fn pull(&mut self, copy: &LocalCopy) -> Result<bool>;
+
+    /// The pause between two pulls, unless the first left work. Rows that change again meanwhile are read only once.
+    fn interval(&self) -> Duration {
+        INTERVAL
+    }
 
     /// How long a caller waits for it while it is away or silent.
     fn timeout(&self) -> Duration {
@@ -78,7 +82,7 @@ impl Follower {
         spawn("recore-follow", move || {
             loop {
                 let pulled = contain_panic(|| source.pull(&copy));
-                let pause = if pulled == Ok(true) { Duration::ZERO } else { INTERVAL };
+                let pause = if pulled == Ok(true) { Duration::ZERO } else { source.interval() };
                 if !copy.end_pull(pulled.err(), pause) {
                     return;
                 }

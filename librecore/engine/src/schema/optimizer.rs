@@ -221,6 +221,16 @@ impl Optimizer {
         if matches!(self, Self::RowWiseAdagrad(_)) { 1 } else { self.buffers().len() * width }
     }
 
+    /// The part of a row's state that grows as the row is trained. It is empty if none does.
+    pub fn squared_gradients<'a>(&self, state: &'a [f32]) -> &'a [f32] {
+        let len = state.len() / self.buffers().len().max(1);
+        match self {
+            Self::Sgd(_) => &[],
+            Self::Adam(_) => &state[len..2 * len],
+            Self::Adagrad(_) | Self::RowWiseAdagrad(_) | Self::Ftrl(_) | Self::RmsProp(_) => &state[..len],
+        }
+    }
+
     /// Gives a row the state of one that has never been trained.
     #[inline(always)]
     pub fn reset(&self, state: &mut [f32]) {

@@ -110,9 +110,7 @@ impl StoreBuilder {
 
     /// Makes it a store with only that checkpoint, and with the identity and settings of `original`.
     pub fn commit(self, original: &Catalog, checkpoint: Checkpoint, shard: Option<ShardEntry>) -> Result<()> {
-        let (head, next_id) = (Some(checkpoint.id), checkpoint.id.saturating_add(1));
-        let (checkpoints, prepared) = (vec![Checkpoint { is_undone: false, ..checkpoint }], Vec::new());
-        self.commit_as(Catalog { head, next_id, checkpoints, prepared, shard, log: None, ..original.clone() })
+        self.commit_as(Catalog { shard, ..original.with_only(checkpoint) })
     }
 
     /// Makes it a store with this catalog, whose checkpoints are its own, in order.

@@ -6,7 +6,7 @@ use recore_common::{Error, Result, error};
 
 use super::{
     Catalog, Checkpoint, Disk, Files, FrameBody, LOCK_FILE, Lock, LogMeta, LogReader, Manifest,
-    OpenCheckpoint, RecordKind, SavedTable, Selection, VersionSet,
+    OpenCheckpoint, RecordKind, SavedTable, SegmentMeta, Selection, VersionSet,
 };
 use crate::schema::{Address, Description};
 
@@ -68,7 +68,11 @@ impl CheckpointReader {
     }
 
     pub(super) fn new(versions: &VersionSet, loaded: OpenCheckpoint) -> Self {
-        Self { files: versions.files.clone(), catalog: versions.catalog(), loaded, salvages: false }
+        Self::of(versions.files.clone(), versions.catalog(), loaded)
+    }
+
+    pub(super) fn of(files: Arc<Files>, catalog: Catalog, loaded: OpenCheckpoint) -> Self {
+        Self { files, catalog, loaded, salvages: false }
     }
 
     pub(super) fn salvaging(self) -> Self {
@@ -106,6 +110,11 @@ impl CheckpointReader {
         self.tables().map(|table| table.description().clone()).collect()
     }
 
+    /// Tells its store from others.
+    pub fn store_uid(&self) -> &str {
+        &self.catalog.store
+    }
+
     /// Which checkpoint it is.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.loaded.checkpoint
@@ -118,8 +127,7 @@ impl CheckpointReader {
 
     /// The size of the segments that it needs.
     pub fn segment_bytes(&self) -> u64 {
-        let segments = self.loaded.manifest.segments();
-        segments.map(|meta| u64::from(meta.records) * meta.segment.record_bytes as u64).sum()
+        self.loaded.manifest.segments().map(SegmentMeta::file_bytes).sum()
     }
 
     /// Checks every record, live or dead, of each segment that `is_new` by its number, and returns one error

@@ -1,10 +1,11 @@
 //! Telling a store from a directory of shards.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use recore_common::{Result, error};
+use recore_common::{Result, error, require};
 
-use super::{CheckpointReader, LocalDisk};
+use super::{CheckpointReader, Disk, LocalDisk};
 
 /// Refuses the directory of a torchrun job, or of one set of its shards. Any store in it would be a stale one.
 pub fn check_not_of_shards(path: &Path) -> Result<()> {
@@ -20,5 +21,20 @@ pub fn check_not_of_shards(path: &Path) -> Result<()> {
             path.display(),
             set.display()
         )),
+    }
+}
+
+impl CheckpointReader {
+    /// As `open`, for work that would silently miss other shards' rows, or those in a stopped writer's log.
+    pub fn open_whole(disk: Arc<dyn Disk>, which: Option<&str>) -> Result<Self> {
+        let path = disk.path().display();
+        check_not_of_shards(disk.path())?;
+        Self::list(disk.clone())?.check_unsharded(&path)?;
+        require!(
+            which.is_some() || !Self::has_logged_changes(disk.clone()),
+            "{path} has changes that are only in its log; `recore compact` saves them, or naming a checkpoint leaves \
+             them out"
+        );
+        Self::open(disk.clone(), which)
     }
 }

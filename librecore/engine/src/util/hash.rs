@@ -8,6 +8,19 @@ pub fn mix(mut x: u64) -> u64 {
     x ^ (x >> 31)
 }
 
+/// The inverse of `mix`.
+pub fn unmix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 31) ^ (x >> 62)).wrapping_mul(0x3196_42b2_d24d_8ec3);
+    x = (x ^ (x >> 27) ^ (x >> 54)).wrapping_mul(0x96de_1b17_3f11_9089);
+    x ^ (x >> 30) ^ (x >> 60)
+}
+
+/// The key that a string id stands for: XXH3-64, with seed 0.
+#[inline]
+pub fn key_of_text(utf8: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(utf8)
+}
+
 /// MurmurHash3's 32-bit finalizer.
 #[inline(always)]
 fn mix32(mut x: u32) -> u32 {

@@ -9,7 +9,7 @@ mod position;
 pub mod sync;
 mod threads;
 
-pub use hash::{mix, random_bits, random_stream};
+pub use hash::{key_of_text, mix, random_bits, random_stream, unmix};
 pub use json::is_default;
 pub use kernels::*;
 pub use memory::*;

@@ -162,6 +162,7 @@ fn a_key_stays_found_while_its_segment_grows() {
 }
 
 #[test]
+#[cfg_attr(not(miri), ignore = "it takes minutes, so `make test-slow` runs it")]
 fn keys_that_move_stay_found_while_their_segment_splits() {
     let split = |t: &Fixture| t.add_one(SPLITS_AT);
     race(SPLITS_AT, split, |t| assert_eq!(t.read(1), Some(1)), |_| ());

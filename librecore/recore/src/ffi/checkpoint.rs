@@ -87,6 +87,7 @@ pub extern "C" fn recore_store_drop_checkpoint(store: In<recore_store>, checkpoi
 }
 
 /// Makes a new store at `path` that holds only `checkpoint`; with "", the one that this store was last at.
+/// With an "s3://" URL, it replaces this store's earlier copy there, and uploads only the files that are new.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_copy_checkpoint(
     store: In<recore_store>,

@@ -11,6 +11,8 @@ mod cached_call;
 mod guard;
 mod pointers;
 
+#[cfg(feature = "arrow")]
+mod arrow;
 mod cache;
 mod call;
 mod checkpoint;
@@ -20,7 +22,9 @@ mod copy;
 mod device;
 #[cfg(feature = "endpoints")]
 mod endpoint;
+mod frozen;
 mod gradients;
+mod hash;
 #[cfg(feature = "recstore")]
 mod recstore;
 #[cfg(feature = "servers")]

@@ -128,6 +128,13 @@ impl<'call, T> Out<'call, T> {
         self.into_raw(what, len).map(|raw| unsafe { raw.get_mut() })
     }
 
+    /// # Safety
+    /// The header's opaque `T` stands for `U`.
+    #[cfg(feature = "arrow")]
+    pub unsafe fn cast<U>(self) -> Out<'call, U> {
+        Out(self.0.cast(), PhantomData)
+    }
+
     /// Checks the pointer before `make` runs, so that a null one refuses the call.
     pub fn set(self, what: &str, make: impl FnOnce() -> Result<T>) -> Result<()> {
         check(what, self.0, 1)?;

@@ -4,12 +4,13 @@ use std::ffi::c_char;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use recore_common::{Status, error, interrupt, require};
+use recore_common::{Result, Status, error, interrupt, require};
 use recore_engine::CheckpointInfo;
 use serde::Deserialize;
 
 use super::guard::guard;
 use super::pointers::{In, Out, Owned, handle};
+use crate::location;
 use crate::server::HostedServer;
 
 /// A server of one shard, on threads of this process.
@@ -69,7 +70,8 @@ struct Resharding {
 }
 
 /// Makes a new store with another number of shards. `options` is a JSON object: "from" lists all of a store's
-/// directories, which stay as they are, and "to" the new ones, in order. One is a store for recore_store_open.
+/// directories, which stay as they are, or one "s3://" URL. "to" lists the new ones, in order. One is a store for
+/// recore_store_open.
 /// It keeps every checkpoint. "checkpoint" is the name, uid or id of its head. Without it, that is what the
 /// servers saved as they stopped, or else the old head. `json`, for recore_text_free, is the new head.
 #[unsafe(no_mangle)]
@@ -77,6 +79,7 @@ pub extern "C" fn recore_reshard(options: In<c_char>, json: Out<*mut c_char>) ->
     guard(|| {
         json.set_json(|| {
             let Resharding { from, to, checkpoint } = options.json("options")?;
+            let from = from.iter().map(|path| location::disk(path)).collect::<Result<Vec<_>>>()?;
             recore_cluster::reshard(&from, &to, checkpoint.as_deref()).map(CheckpointInfo::from)
         })
     })

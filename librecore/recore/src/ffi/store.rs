@@ -12,16 +12,16 @@ use super::table::recore_table;
 use crate::open;
 use crate::process::exit;
 #[cfg(feature = "recstore")]
-use crate::recstore::FRONT_END;
+pub(super) use crate::recstore::FRONT_END;
 use crate::store::{OpenTable, Store};
 
 #[cfg(not(feature = "recstore"))]
-const FRONT_END: open::FrontEnd = open::FrontEnd {
+pub(super) const FRONT_END: open::FrontEnd = open::FrontEnd {
     name: "RecStore",
     transport: "grpc",
-    connect: |_, _| Err(open::missing_feature("recstore")),
+    connect: |_, _| Err(crate::location::missing_feature("recstore")),
     store_name: "recstore",
-    find_store: || Err(open::missing_feature("recstore")),
+    find_store: || Err(crate::location::missing_feature("recstore")),
 };
 
 /// A store of named tables.
@@ -32,8 +32,9 @@ handle!(recore_store, "store", Arc<Store>);
 ///   "name"       for recore_store_find
 ///   "threads"    the most that one call uses; the cores
 ///   "memory"     a budget in bytes, or as text like "8GiB"; with a path, rows beyond it stay on disk
-///   "path"       the directory of its checkpoints and cold rows
-/// With a path:
+///   "path"       the directory of its checkpoints and cold rows; or a frozen file, which is mapped, or downloaded
+///                first if that is an "s3://" URL. A frozen file is read-only, and has no budget
+/// With a directory:
 ///   "read_only"  false; one writer and any number of readers may have a directory open
 ///   "create"     true: a writer makes the store if there is none
 ///   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
@@ -77,7 +78,7 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut reco
 
 /// Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
 /// up to date. It returns once the copy is whole. `options` is a JSON object:
-///   "source"   a directory, or servers' addresses as a list or with commas between them
+///   "source"   a directory, an "s3://" URL, or servers' addresses as a list or with commas between them
 ///   "tables"   the names of those to follow; all
 ///   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
 ///   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
@@ -137,7 +138,7 @@ pub extern "C" fn recore_store_free(store: Owned<recore_store>) {
 /// "rows", "bytes", "background_error", and under "tables" each table's stats by name. With a path, also
 /// "path", "read_only", "checkpoint", "changed", "disk_bytes", "written_bytes", "hits", "misses", "fallbacks",
 /// and "log", which is null without one.
-/// If it has caches, "caches" lists their stats.
+/// If it has caches, "caches" lists their stats. A frozen file has "frozen": its "file", "bytes" and "checkpoint".
 /// On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_stats(store: In<recore_store>, json: Out<*mut c_char>) -> Status {

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use recore_common::trace::{Context, Layer, Span};
 use recore_common::{Future, Result, error, interrupt, require};
-use recore_engine::{Backend, Catalog, CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk};
+use recore_engine::{
+    Backend, Catalog, CheckpointInfo, CheckpointReader, Checkpoints, Label, LocalDisk, is_url,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Store;
+use crate::location;
 
 /// The checkpoints in a directory.
 #[derive(Serialize)]
@@ -20,7 +23,7 @@ pub struct CheckpointList {
 }
 
 pub fn list_checkpoints(path: &str) -> Result<CheckpointList> {
-    let catalog = CheckpointReader::list(LocalDisk::new(path))?;
+    let catalog = CheckpointReader::list(location::disk(path.as_ref())?)?;
     let checkpoints = catalog.checkpoints.into_iter().map(CheckpointInfo::from).collect();
     Ok(CheckpointList { head: catalog.head, checkpoints })
 }
@@ -86,7 +89,7 @@ impl Store {
     }
 
     /// Once the calls and checkpoints made so far have ended.
-    fn drained(&self) -> Result<&dyn Checkpoints> {
+    pub fn drained(&self) -> Result<&dyn Checkpoints> {
         self.drain(&self.checkpoints)?;
         self.enter()?.checkpoints()
     }
@@ -113,6 +116,9 @@ impl Store {
 
     pub fn copy_checkpoint(&self, which: Option<&str>, path: &str) -> Result<()> {
         require!(!path.is_empty(), "the path to copy to is empty");
-        self.drained()?.copy(which, LocalDisk::new(path))
+        match self.drained()? {
+            checkpoints if is_url(path) => location::upload_checkpoint(checkpoints.open(which)?, path),
+            checkpoints => checkpoints.copy(which, LocalDisk::new(path)),
+        }
     }
 }

@@ -29,7 +29,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub(super) fn new(shards: usize) -> Self {
+    pub fn new(shards: usize) -> Self {
         Self { id: random(), channels: (0..shards).map(|_| None).collect(), ..Self::default() }
     }
 
@@ -39,7 +39,7 @@ impl Session {
     }
 
     /// Tells the shards to forget the session, if that takes no waiting.
-    pub(super) fn end(self) {
+    pub fn end(self) {
         let goodbye = wire::to_json(&ControlRequest::Goodbye);
         for mut channel in self.channels.into_iter().flatten() {
             _ = wire::send(&mut channel, Kind::Control, &goodbye, Instant::now);

@@ -92,6 +92,18 @@ impl Cluster {
         Ok(call.replies.into_iter().flatten().collect())
     }
 
+    /// One shard's reply, as it came.
+    pub fn request_bytes_on(
+        &self,
+        session: &mut Session,
+        shard: usize,
+        request: &ControlRequest,
+    ) -> Result<Vec<u8>> {
+        let mut call = Broadcast::new(request, self.shards().map(|it| it == shard), true);
+        self.exchange(session, &mut call, self.deadline())?;
+        Ok(call.replies.swap_remove(shard).unwrap_or_default())
+    }
+
     pub fn request<T: DeserializeOwned>(&self, shard: usize, request: &ControlRequest) -> Result<T> {
         Ok(self.request_on(&mut self.session(), shard..shard + 1, request, true)?.remove(0))
     }

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 
 use recore_common::{Error, Result, Status, bail, error};
-use recore_engine::{Catalog, Checkpoint, Disk, Label, RecordKind, StoreBuilder};
+use recore_engine::{Catalog, Checkpoint, CheckpointReader, Disk, Label, RecordKind, StoreBuilder};
 
 use super::lock::ClusterLock;
+use super::saved_files;
 use crate::client::connection::{Cluster, RetryLog};
 use crate::metadata::merge_descriptions;
 use crate::wire::{ControlRequest, Sequences, ShardStatus, malformed};
@@ -93,24 +94,24 @@ pub fn roll_back(cluster: &Cluster, retry_log: &RetryLog, which: &str) -> Result
     })
 }
 
-/// The rows come to the client, so no server is ever given a path. It takes every table, or `only` one.
-pub fn download(
-    cluster: &Cluster,
-    which: Option<&str>,
-    only: Option<&str>,
-    disk: Arc<dyn Disk>,
-) -> Result<()> {
-    let catalog = catalog(cluster)?;
+/// That one, or else the head.
+fn find<'a>(catalog: &'a Catalog, which: Option<&str>) -> Result<&'a Checkpoint> {
     let head = || catalog.head().ok_or_else(|| error!(NotFound, "the store has no checkpoint yet"));
-    let checkpoint = which.map_or_else(head, |which| catalog.find(which))?;
+    which.map_or_else(head, |which| catalog.find(which))
+}
+
+pub fn open(cluster: &Arc<Cluster>, which: Option<&str>) -> Result<CheckpointReader> {
+    saved_files::open(cluster, &find(&catalog(cluster)?, which)?.uid)
+}
+
+/// The rows come to the client, so no server is ever given a path.
+pub fn download(cluster: &Cluster, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+    let catalog = catalog(cluster)?;
+    let checkpoint = find(&catalog, which)?;
     let (mut session, mut builder, uid) = (cluster.session(), StoreBuilder::new(disk)?, &checkpoint.uid);
     let describe = ControlRequest::DescribeSaved { uid: uid.clone() };
     let tables = merge_descriptions(cluster.request_on(&mut session, cluster.shards(), &describe, true)?)?;
-    let names: Vec<_> = tables.iter().map(|it| it.name.as_str()).collect();
-    if let Some(name) = only.filter(|name| !names.contains(name)) {
-        bail!(NotFound, "checkpoint {} has no table {name:?}; it has {names:?}", checkpoint.id);
-    }
-    for table in tables.into_iter().filter(|it| only.is_none_or(|name| name == it.name)) {
+    for table in tables {
         builder.add_table(table.clone())?;
         for kind in RecordKind::ALL {
             let export = ControlRequest::Export { uid: uid.clone(), table: table.name.clone(), kind };

@@ -4,6 +4,7 @@ pub mod checkpoints;
 pub mod health;
 mod lock;
 mod recovery;
+mod saved_files;
 mod schema_cache;
 pub mod stats;
 

@@ -264,7 +264,10 @@ impl Files {
 
     /// `verb` is what could not be done to the file, or with an empty name, to the directory.
     pub fn failed(&self, verb: &str, name: &str, cause: io::Error) -> Error {
-        let path = self.disk.path().join(name);
+        let (path, cause) = match cause.downcast() {
+            Ok(remote) => return remote,
+            Err(cause) => (self.disk.path().join(name), cause),
+        };
         match cause.kind() {
             ErrorKind::NotFound if verb == "read" => self.damaged(name, "is missing"),
             ErrorKind::FileTooLarge => {

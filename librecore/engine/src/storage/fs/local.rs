@@ -17,7 +17,7 @@ use rustix::fs::{
 use rustix::io::{Errno, pwritev, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Disk, File, Lease, Lock, OpenMode};
+use super::{Disk, File, Lease, Lock, OpenMode, is_url};
 use crate::util::{HUGE_PAGE, Mapping, PAGE};
 
 /// A directory of the operating system's.
@@ -29,9 +29,10 @@ pub struct LocalDisk {
 }
 
 impl LocalDisk {
-    /// A relative path is taken from the working directory as it is now.
+    /// A relative path is taken from the working directory as it is now. A URL stays one, to be refused.
     pub fn new(path: impl AsRef<Path>) -> Arc<Self> {
-        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
+        let absolute = std::path::absolute(&path).ok().filter(|_| !is_url(&path));
+        let path = absolute.unwrap_or_else(|| path.as_ref().into());
         Arc::new(Self { path, pinned: OnceLock::new() })
     }
 

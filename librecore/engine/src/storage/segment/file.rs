@@ -192,6 +192,18 @@ impl Segment {
         Err(self.damaged(fault))
     }
 
+    /// Gives `body` the bytes of a batch of records, unchecked. They are too few if the file is cut short.
+    pub(super) fn read_span<R>(&self, batch: Range<u32>, body: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        let Range { start, end } = self.pages_of(batch.clone());
+        self.files.with_buffer(|buffer| {
+            let filled = self.open()?.read_at(&mut buffer[..(end - start) as usize], start);
+            let filled = filled.inspect_err(|_| self.poison()).map_err(|cause| self.read_failed(cause))?;
+            let [first, last] =
+                [batch.start, batch.end].map(|it| filled.min((self.offset(it) - start) as usize));
+            body(&buffer[first..last])
+        })
+    }
+
     /// For reading one record among others of any segments.
     pub fn request(&self, record: u32) -> Result<ReadRequest> {
         Ok(ReadRequest { file: self.reader()?, offset: self.offset(record), len: self.record_bytes })
@@ -246,14 +258,11 @@ impl Selection {
         batch: Range<u32>,
         body: impl FnOnce(&[(Address, &[u8])]) -> Result<R>,
     ) -> Result<R> {
-        let (segment, Range { start, end }) = (&*self.segment, self.segment.pages_of(batch.clone()));
-        segment.files.with_buffer(|buffer| {
-            let filled = segment.open()?.read_at(&mut buffer[..(end - start) as usize], start);
-            let filled = filled.inspect_err(|_| segment.poison());
-            let bytes = &buffer[..filled.map_err(|cause| segment.read_failed(cause))?];
+        let segment = &*self.segment;
+        segment.read_span(batch.clone(), |bytes| {
             let mut records = Vec::with_capacity(batch.len());
-            for record in self.records.range(batch) {
-                let bytes = bytes.get((segment.offset(record) - start) as usize..).unwrap_or_default();
+            for record in self.records.range(batch.clone()) {
+                let bytes = bytes.get(segment.offset(record - batch.start) as usize..).unwrap_or_default();
                 records.push((Address::new(segment.number, record), segment.content(record, bytes)?));
             }
             body(&records)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use recore_common::Result;
 use roaring::RoaringBitmap;
 
 use super::{Appended, Segment, Selection};
@@ -25,6 +26,26 @@ impl SegmentMeta {
 
     pub fn live_bytes(&self) -> u64 {
         self.live_count() * self.segment.record_bytes as u64
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.segment.offset(self.records)
+    }
+
+    /// Gives `take` all of its file, a batch at a time, once that batch's live records have been checked.
+    pub fn read_file(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let segment = &*self.segment;
+        self.all().batches().try_for_each(|batch| {
+            segment.read_span(batch.clone(), |bytes| {
+                for (record, offset) in batch.zip((0..).step_by(segment.record_bytes)) {
+                    let rest = bytes.get(offset..).unwrap_or_default();
+                    if rest.len() < segment.record_bytes || !self.dead.contains(record) {
+                        segment.content(record, rest)?;
+                    }
+                }
+                take(bytes)
+            })
+        })
     }
 
     /// Whether merging such segments would give much larger ones.

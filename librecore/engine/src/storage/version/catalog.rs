@@ -225,6 +225,21 @@ impl Catalog {
             && self.next_file <= 1 << 40
     }
 
+    /// That of a store of its own, with this one's identity and settings.
+    pub(crate) fn with_only(&self, checkpoint: Checkpoint) -> Self {
+        Self {
+            store: self.store.clone(),
+            keep: self.keep,
+            head: Some(checkpoint.id),
+            next_id: checkpoint.id.saturating_add(1),
+            next_file: u64::from(checkpoint.manifest) + 1,
+            checkpoints: vec![Checkpoint { is_undone: false, ..checkpoint }],
+            prepared: Vec::new(),
+            shard: None,
+            log: None,
+        }
+    }
+
     /// Those that are listed, then those prepared, and then the log's base if it is neither.
     pub fn all(&self) -> impl Iterator<Item = &Checkpoint> {
         let known = || self.checkpoints.iter().chain(&self.prepared);

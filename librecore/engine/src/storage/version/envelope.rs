@@ -31,22 +31,20 @@ pub struct Digest {
     pub file_bytes: u64,
 }
 
-/// Writes and syncs the file, with the reserve's space for that purpose if it needs it.
-pub fn write(
-    files: &Files,
-    purpose: SpaceUse,
-    name: &str,
-    body: &impl Serialize,
-    attached: &[u8],
-) -> Result<Digest> {
+/// A file's bytes, and their checksum.
+pub fn encode_envelope(body: &impl Serialize, attached: &[u8]) -> (Vec<u8>, u32) {
     let json = serde_json::to_vec(body).expect("it has only text keys");
     let lengths = [json.len(), attached.len()].map(|length| (length as u64).to_le_bytes());
     let mut bytes =
         [&MARK[..], &FORMAT_VERSION.to_le_bytes(), &[0; 4], lengths.as_flattened(), &json, attached].concat();
     let checksum = crc32c::crc32c(&bytes);
     bytes[CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
-    files.reserve.retry(purpose, bytes.len() as u64, || files.write_synced(name, &bytes))?;
-    Ok(Digest { checksum, file_bytes: bytes.len() as u64 })
+    (bytes, checksum)
+}
+
+/// Writes and syncs the file, with the reserve's space for that purpose if it needs it.
+pub fn write(files: &Files, purpose: SpaceUse, name: &str, bytes: &[u8]) -> Result<()> {
+    files.reserve.retry(purpose, bytes.len() as u64, || files.write_synced(name, bytes))
 }
 
 struct Header {

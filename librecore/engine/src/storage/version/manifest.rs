@@ -119,7 +119,14 @@ impl Manifest {
 
     /// Writes a new file, and points the checkpoint at it.
     pub fn write(&self, files: &Files, store: &str, checkpoint: &mut Checkpoint) -> Result<()> {
-        (checkpoint.manifest, checkpoint.checksum) = (files.take_number()?, 0);
+        checkpoint.manifest = files.take_number()?;
+        let (bytes, _) = self.encode(store, checkpoint);
+        envelope::write(files, SpaceUse::Manifests, &Numbered::Manifest(checkpoint.manifest).name(), &bytes)
+    }
+
+    /// Its file, and the checksum of that, which the checkpoint takes.
+    pub fn encode(&self, store: &str, checkpoint: &mut Checkpoint) -> (Vec<u8>, u32) {
+        checkpoint.checksum = 0;
         let mut attached = Vec::new();
         let mut entries = |set: &SegmentSet| {
             let entry = |SegmentMeta { segment, records, dead, .. }: &SegmentMeta| {
@@ -138,9 +145,9 @@ impl Manifest {
         };
         let tables = self.tables.iter().map(entry).collect();
         let body = Body { store: store.into(), checkpoint: checkpoint.clone(), tables };
-        let name = Numbered::Manifest(checkpoint.manifest).name();
-        envelope::write(files, SpaceUse::Manifests, &name, &body, &attached)
-            .map(|it| checkpoint.checksum = it.checksum)
+        let encoded = envelope::encode_envelope(&body, &attached);
+        checkpoint.checksum = encoded.1;
+        encoded
     }
 
     /// The store and the checkpoint that a manifest says it is of.

@@ -7,6 +7,7 @@ mod manifest;
 mod set;
 
 pub use catalog::{Catalog, Checkpoint, CheckpointInfo, Label, LogMeta, LogPosition, ShardEntry};
+pub use envelope::encode_envelope;
 pub use garbage::{Collector, PinnedSegments};
 pub use manifest::{COUNTER_BYTES, Manifest, RecordKind, SavedTable, Summary};
-pub use set::{OpenCheckpoint, VersionSet};
+pub use set::{CATALOG, OpenCheckpoint, VersionSet};

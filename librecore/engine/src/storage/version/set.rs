@@ -9,10 +9,10 @@ use recore_common::{Error, Result, Status, bail, error, require};
 
 use super::{Catalog, Checkpoint, Collector, Manifest, PinnedSegments, envelope};
 use crate::storage::{
-    Disk, Files, LOCK_FILE, Lease, Lock, Numbered, OpenMode, RESERVE_FILE, SegmentMeta, SpaceUse,
+    Disk, Files, LOCK_FILE, Lease, Lock, Numbered, OpenMode, RESERVE_FILE, SegmentMeta, SpaceUse, is_url,
 };
 
-const CATALOG: &str = "catalog";
+pub const CATALOG: &str = "catalog";
 const NEXT_CATALOG: &str = "catalog.new";
 
 /// How often a reader starts again because the writer replaced the checkpoint that it was opening.
@@ -77,6 +77,10 @@ impl VersionSet {
     /// A store that is not there has an empty catalog, which is written only by the first `change`.
     /// Also says whether the store was there.
     pub fn open_to_write(disk: Arc<dyn Disk>, create: bool) -> Result<(Self, bool)> {
+        require!(
+            !is_url(disk.path()),
+            "a store is written in a directory, not at a URL; `recore copy` copies one to S3 and back"
+        );
         let files = Files::new(disk);
         if find_catalog(&files)?.is_none() {
             if create { check_names_are_free(&files) } else { Err(no_store(&files)) }?;
@@ -239,8 +243,9 @@ impl VersionSet {
         if writer.is_unsure && files.names()?.iter().any(|name| name == NEXT_CATALOG) {
             files.disk.remove(NEXT_CATALOG).map_err(|cause| files.failed("remove", NEXT_CATALOG, cause))?;
         }
-        let digest = envelope::write(files, SpaceUse::Catalog, NEXT_CATALOG, &catalog, &[])?;
-        files.reserve.catalog_bytes.store(digest.file_bytes, Relaxed);
+        let (bytes, _) = envelope::encode_envelope(&catalog, &[]);
+        envelope::write(files, SpaceUse::Catalog, NEXT_CATALOG, &bytes)?;
+        files.reserve.catalog_bytes.store(bytes.len() as u64, Relaxed);
         files.sync()?;
         writer.catalog_locks.push(lock(files, NEXT_CATALOG)?);
         writer.is_unsure = true;

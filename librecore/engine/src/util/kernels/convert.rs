@@ -57,7 +57,7 @@ pub struct Format {
     pub dtype: DType,
     pub width: usize,
     /// Those that the running loop was compiled for. The results are the same.
-    pub(crate) kernels: Kernels,
+    pub kernels: Kernels,
 }
 
 impl Format {
@@ -131,6 +131,30 @@ impl Format {
     pub fn decode(self, cell: &[u8], out: &mut [f32]) {
         assert!(cell.len() == self.bytes());
         self.decode_with(cell, out, |_, value| value)
+    }
+
+    /// Adds a cell's values, times `weight`.
+    #[inline(always)]
+    pub fn add_to(self, cell: &[u8], sum: &mut [f32], weight: f32) {
+        assert!(cell.len() == self.bytes());
+        self.decode_with(cell, sum, |sum, value| sum + weight * value)
+    }
+
+    /// As `encode`, for a row that was decoded from a cell of this format: the new cell reads as exactly the same.
+    /// An int8 row's greatest value has been rounded, so the scale that it gives may be off in its last bits.
+    pub fn reencode(self, row: &[f32], cell: &mut [u8], scratch: &mut [f32]) {
+        self.encode(row, cell, Rounding::Nearest);
+        if self.dtype != DType::Int8 {
+            return;
+        }
+        let scale: u32 = bytemuck::pod_read_unaligned(&cell[self.width..][..4]);
+        for error in [0, 1, -1, 2, -2, 3, -3, 4, -4, 0] {
+            cell[self.width..][..4].copy_from_slice(&scale.saturating_add_signed(error).to_le_bytes());
+            self.decode(cell, scratch);
+            if scratch == row {
+                return;
+            }
+        }
     }
 
     /// From float32 to a cell.

@@ -25,7 +25,7 @@ impl Kernels {
     pub(crate) const BASELINE: Self = Self(Isa::Baseline);
 
     #[inline(always)]
-    pub(crate) fn has_avx512(self) -> bool {
+    pub fn has_avx512(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => true,
@@ -36,7 +36,7 @@ impl Kernels {
     /// # Safety
     /// As for `StreamingWriter::new`: nothing touches what it has written until it is dropped.
     #[inline(always)]
-    pub(crate) unsafe fn streaming_writer(self, bypasses_cache: bool) -> StreamingWriter {
+    pub unsafe fn streaming_writer(self, bypasses_cache: bool) -> StreamingWriter {
         // SAFETY: the processor has this set, and the caller promised the rest.
         unsafe {
             StreamingWriter::new(
@@ -106,7 +106,7 @@ impl Kernels {
 
     /// As `run`, passing this set as a constant.
     #[inline(always)]
-    pub(crate) fn run_knowing<R>(self, body: impl FnOnce(Self) -> R) -> R {
+    pub fn run_knowing<R>(self, body: impl FnOnce(Self) -> R) -> R {
         match self.0 {
             Isa::Baseline => baseline(body),
             // SAFETY: only `available` makes this variant, having found its features.
