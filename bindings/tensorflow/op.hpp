@@ -237,6 +237,8 @@ struct Definition {
   std::string name;
   Specs inputs, outputs, attributes;
   ShapeFunction shapes = TF_ShapeInferenceContextSetUnknownShape;
+  // Then `tf.function` keeps each one, in program order, and never merges two or folds one into a constant.
+  bool is_stateful = true;
 };
 
 // A `Kernel` is made from `Attributes`, and called with a `Run`, by many threads at once.
@@ -247,9 +249,7 @@ void define(const Definition& op) {
   for (const char* spec : op.inputs) TF_OpDefinitionBuilderAddInput(builder, spec);
   for (const char* spec : op.outputs) TF_OpDefinitionBuilderAddOutput(builder, spec);
   for (const char* spec : op.attributes) TF_OpDefinitionBuilderAddAttr(builder, spec);
-  // So that `tf.function` keeps each one, in program order, and never merges two or folds one into a
-  // constant.
-  TF_OpDefinitionBuilderSetIsStateful(builder, true);
+  TF_OpDefinitionBuilderSetIsStateful(builder, op.is_stateful);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, op.shapes);
 
   const auto create = [](TF_OpKernelConstruction* node) -> void* {

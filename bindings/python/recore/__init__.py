@@ -37,7 +37,10 @@ from ._errors import (
     TimeoutError,
     UnavailableError,
 )
+from ._freeze import freeze
 from ._future import Future
+from ._hash import hash
+from ._open import find, open
 from ._settings import (
     SGD,
     Adagrad,
@@ -53,7 +56,7 @@ from ._settings import (
     Xavier,
     Zeros,
 )
-from ._store import Store, Table, find, open
+from ._store import Store, Table
 from ._trace import trace
 
 __version__ = _native.VERSION
@@ -106,6 +109,8 @@ __all__ = [
     "connect",
     "find",
     "follow",
+    "freeze",
+    "hash",
     "open",
     "reshard",
     "serve",

@@ -1,5 +1,6 @@
 """What the PyTorch and TensorFlow adapters both do with tables and stores."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -7,8 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import ClosedError, ForkedError, InvalidArgumentError, LostUpdatesError, NotFoundError
-from ._settings import SETTINGS, Init, encode, to_json
+from ._errors import (
+    ClosedError,
+    ForkedError,
+    InvalidArgumentError,
+    LostUpdatesError,
+    NotFoundError,
+    OutOfMemoryError,
+)
+from ._settings import SETTINGS, Constant, Init, Zeros, encode, to_json
 from ._store import Store, Table
 
 _WRITE_BYTES = 64 << 20
@@ -36,9 +44,9 @@ def is_read_only(store: Store) -> bool:
     return bool(store.stats().get("read_only"))
 
 
-def is_follower(store: Store) -> bool:
-    """Its rows are its source's, so loading a model leaves them alone."""
-    return store.path is None and store.servers is None and store.lag is not None
+def is_copy(store: Store) -> bool:
+    """Whether it is a follower or a frozen file. Loading a model leaves its rows as they are."""
+    return store.path is None and store.servers is None and is_read_only(store)
 
 
 def accepts_init(table: Table) -> bool:
@@ -70,6 +78,32 @@ def sorted_keys(table: Table) -> NDArray[np.int64]:
     keys = np.concatenate([np.empty(0, np.int64), *(batch[0].copy() for batch in table.scan())])
     keys.sort()
     return keys
+
+
+def check_memory_for(what: str, table: Table, row_bytes: int) -> None:
+    """Refuses at once a copy of the rows that would end with the process being killed."""
+    needed, memory = len(table) * row_bytes, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise OutOfMemoryError(
+            f"{what} holds table {table.name!r} in memory, which takes {needed} bytes of this machine's "
+            f"{memory}; serve it from a frozen file, which may be larger than memory"
+        )
+
+
+def sorted_rows(table: Table) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """For a portable model: its keys in order, and their rows. Two more rows follow:
+    that of some key that has none, and zeros."""
+    check_memory_for("a portable model", table, 16 + 4 * table.width)
+    keys = sorted_keys(table)
+    rows = np.zeros((len(keys) + 2, table.width), np.float32)
+    table.read(keys, rows[:-2])
+    absent = np.setdiff1d(np.arange(len(keys) + 1), keys, assume_unique=True)[:1]
+    table.read(absent, rows[-2:-1])
+    return keys, rows
+
+
+def has_random_init(table: Table) -> bool:
+    return not isinstance(table.init, Zeros | Constant)
 
 
 def batches(table: Table, rows: int) -> Iterator[slice]:

@@ -3,11 +3,13 @@
 import numbers
 import operator
 import os
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _hash
 from ._errors import InvalidArgumentError
 
 #: A NumPy array, a sequence, or anything with DLPack or the buffer protocol.
@@ -81,13 +83,44 @@ def path(value: Any) -> str:
     raise InvalidArgumentError(f"a path must be UTF-8 text that is not empty and has no NUL; got {value!r}")
 
 
+def listed(what: str, items: Any) -> list[Any]:
+    if isinstance(items, bytes | set | frozenset) or not isinstance(items, Iterable):
+        raise InvalidArgumentError(f"{what} must be a list; got {items!r}")
+    return list(items)
+
+
+def source(value: Any) -> str | list[str]:
+    """Where a store is. A path object is never taken for addresses."""
+    if isinstance(value, str | bytes):
+        return path(value)
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(path(value))
+    if isinstance(value, Iterable):
+        return [address(server) for server in listed("source", value)]
+    raise InvalidArgumentError(f"source must be a directory, or servers' addresses; got {value!r}")
+
+
+def table_names(tables: Any) -> list[str] | None:
+    if isinstance(tables, str) or not isinstance(tables, Iterable | None):
+        raise InvalidArgumentError(f"tables must be a list of names; got {tables!r}")
+    return None if tables is None else [name(table) for table in tables]
+
+
+def row_dtype(value: Any) -> str | None:
+    return None if value is None else choice("dtype", value, "f32", "f16", "bf16", "int8")
+
+
 def key(value: Any, what: str = "a key") -> int:
     return integer(what, value, -(2**63), 2**64 - 1) % 2**64
 
 
+def key_or_string(value: Any, what: str) -> int:
+    return _hash.hash(value) % 2**64 if isinstance(value, str | bytes) else key(value, what)
+
+
 def signed_key(value: Any, what: str) -> int:
     """As the int64 that frameworks take."""
-    return (key(value, what) + 2**63) % 2**64 - 2**63
+    return (key_or_string(value, what) + 2**63) % 2**64 - 2**63
 
 
 def _integers(what: str, array: NDArray[Any]) -> NDArray[Any]:
@@ -99,7 +132,10 @@ def _integers(what: str, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def keys(value: ArrayLike) -> NDArray[Any]:
-    array = _array("keys", value)
+    if type(value) is np.ndarray and value.dtype.kind in "iu":
+        return _integers("keys", value)
+    if _hash.are_strings(value) or _hash.are_strings(array := _array("keys", value)):
+        return _integers("keys", np.asarray(_hash.hash(value)))
     # NumPy makes floats or objects of a list that holds both negative keys and those past 2^63.
     if array.dtype.kind in ("O" if hasattr(value, "dtype") else "Of") and array.ndim == 1:
         array = np.array([key(item) for item in value], np.uint64)

@@ -42,7 +42,7 @@ class _Keys:
         offsets: ArrayLike | None,
         weights: ArrayLike | None,
         mode: Mode,
-        padding: int | None,
+        padding: int | str | None,
     ) -> None:
         if not isinstance(mode, str) or mode not in POOLINGS:
             raise InvalidArgumentError(f'mode must be "sum" or "mean"; got {mode!r}')
@@ -50,7 +50,7 @@ class _Keys:
         self.offsets = None if offsets is None else arguments.offsets(offsets)
         self.weights = None if weights is None else arguments.packed("weights", weights, self.ids.shape)
         self.pooling = POOLINGS[mode]
-        self.padding = None if padding is None else arguments.key(padding, "padding")
+        self.padding = None if padding is None else arguments.key_or_string(padding, "padding")
         self.rows = len(self.ids) if self.offsets is None else len(self.offsets) - 1
 
 
@@ -99,7 +99,7 @@ class Call:
         out: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
-        padding: int | None = None,
+        padding: int | str | None = None,
         state: bool = False,
         found: bool = False,
     ) -> Any:
@@ -125,7 +125,7 @@ class Call:
         *,
         out: ArrayLike | None = None,
         missing: Missing = "initial",
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> Floats:
         """Adds a `Table.pool`."""
         if offsets is None:
@@ -149,7 +149,7 @@ class Call:
         weights: ArrayLike | None = None,
         mode: Mode = "sum",
         *,
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> None:
         """Adds a `Table.update`."""
         part = _Keys(keys, offsets, weights, mode, padding)
@@ -164,7 +164,7 @@ class Call:
         weights: ArrayLike | None = None,
         mode: Mode = "sum",
         *,
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> None:
         """Adds a `Table.accumulate`."""
         part = _Keys(keys, offsets, weights, mode, padding)

@@ -12,8 +12,9 @@ from . import _arguments as arguments
 from . import _exit, _native
 from ._checkpoint import Checkpoint, Which, which
 from ._errors import InvalidArgumentError
+from ._open import log_options
 from ._settings import to_json, with_tokens
-from ._store import Store, log_options
+from ._store import Store
 
 Path = str | os.PathLike[str]
 Transport = Literal["auto", "shm", "rdma", "tcp"]
@@ -73,7 +74,7 @@ def connect(
     listed = (
         [part.strip() for part in servers.split(",")]
         if isinstance(servers, str)
-        else _list("servers", servers)
+        else arguments.listed("servers", servers)
     )
     if not (ranks is None or isinstance(ranks, Ranks)):
         raise InvalidArgumentError(f"ranks must be a recore.Ranks; got {ranks!r}")
@@ -113,29 +114,19 @@ def follow(
     It has no optimizer state, and returns once it is whole. `Store.lag` says how far behind it is.
 
     Args:
-        source: A directory, or each shard's "HOST:PORT", as a list or with commas.
+        source: A directory, an `s3://` URL, or each shard's "HOST:PORT", as a list or with commas.
         tables: The names of those to follow; all unless given.
         memory: A budget. Rows beyond it go to a temporary directory, within `spill` if that is given.
         dtype: What rows are held as; as at the source unless given.
         index, threads, name: As for `open`.
         transport, timeout, token, token_file, tls, rdma: For servers, as for `connect`.
     """
-    if isinstance(source, str | bytes):
-        place: str | list[str] = arguments.path(source)
-    elif isinstance(source, os.PathLike):
-        place = os.path.abspath(arguments.path(source))
-    elif isinstance(source, Iterable):
-        place = [arguments.address(server) for server in _list("source", source)]
-    else:
-        raise InvalidArgumentError(f"source must be a directory, or servers' addresses; got {source!r}")
-    if isinstance(tables, str) or not isinstance(tables, Iterable | None):
-        raise InvalidArgumentError(f"tables must be a list of names; got {tables!r}")
     given, defaults = _endpoint(transport, timeout, tls, rdma), _endpoint("auto", 30.0, None, None)
     options = {
-        "source": place,
-        "tables": None if tables is None else [arguments.name(table) for table in tables],
+        "source": arguments.source(source),
+        "tables": arguments.table_names(tables),
         "memory": memory,
-        "dtype": None if dtype is None else arguments.choice("dtype", dtype, "f32", "f16", "bf16", "int8"),
+        "dtype": arguments.row_dtype(dtype),
         "spill": _file(spill),
         "index": arguments.choice("index", index, "memory", "ssd"),
         "threads": threads,
@@ -240,14 +231,17 @@ def reshard(
 ) -> Checkpoint:
     """Makes a new store in `targets`, a directory for each shard, from all the directories of another.
 
-    One target is a store for `open`. The sources stay as they are. The new store has all their
-    checkpoints. Its head is returned: the one given, or else what the servers saved as they stopped, or if
-    any did not, the old head.
+    One target is a store for `open`. The sources, which may be one `s3://` URL, stay as they are. The new
+    store has all their checkpoints. Its head is returned: the one given, or else what the servers saved as
+    they stopped, or if any did not, the old head.
     """
 
     def paths(what: str, given: Path | Iterable[Path]) -> list[str]:
         return list(
-            map(arguments.path, [given] if isinstance(given, str | os.PathLike) else _list(what, given))
+            map(
+                arguments.path,
+                [given] if isinstance(given, str | os.PathLike) else arguments.listed(what, given),
+            )
         )
 
     options = {
@@ -256,12 +250,6 @@ def reshard(
         "checkpoint": None if checkpoint is None else which(checkpoint),
     }
     return Checkpoint(**json.loads(_native.reshard(to_json("options", options))))
-
-
-def _list(what: str, items: Any) -> list[Any]:
-    if isinstance(items, bytes | set | frozenset) or not isinstance(items, Iterable):
-        raise InvalidArgumentError(f"{what} must be a list; got {items!r}")
-    return list(items)
 
 
 def _file(path: Path | None) -> str | None:

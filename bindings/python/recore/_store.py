@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, overload
@@ -17,8 +16,8 @@ from . import _arguments as arguments
 from . import _exit, _native
 from ._arguments import ArrayLike, Floats
 from ._call import Call, Missing, Mode
-from ._checkpoint import Checkpoint, Which, label, list_checkpoints, which
-from ._errors import Error, InvalidArgumentError, NoStoreError, NotFoundError
+from ._checkpoint import Checkpoint, Which, label, which
+from ._errors import Error, InvalidArgumentError
 from ._future import Future
 from ._settings import (
     SETTINGS,
@@ -28,7 +27,6 @@ from ._settings import (
     check_keywords,
     decode_settings,
     encode_settings,
-    to_json,
 )
 from ._trace import run_profiled
 
@@ -45,7 +43,7 @@ class Store:
 
     Attributes:
         name: What `recore.find`, framework ops and C code in this process know it by.
-        path: Its directory, or None if it is in memory only. On servers, it is shard 0's, on that host.
+        path: Its directory, or None if it has none. On servers, it is shard 0's, on that host.
         servers: Their addresses, or None if it is embedded.
     """
 
@@ -69,7 +67,7 @@ class Store:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close() if _exit.is_success(error) else _abandon(self)
+        self.close() if _exit.is_success(error) else abandon(self)
 
     def create_table(
         self,
@@ -146,7 +144,8 @@ class Store:
         """`name`, `threads`, `kernels`, `memory` (the budget), `rows`, `bytes`, `background_error`, `tables`.
 
         With a path, also `path`, `read_only`, `checkpoint` (the id that it was last equal to), `changed`,
-        `disk_bytes`, `written_bytes`, `hits`, `misses`, `fallbacks` and `log`. A follower has `follower`.
+        `disk_bytes`, `written_bytes`, `hits`, `misses`, `fallbacks` and `log`. A follower has `follower`,
+        and a frozen file `frozen`.
         On servers, the counts are totals, and `shards` has each one's own, with its `address` and
         `transport`. If it has caches on a GPU, `caches` lists their stats.
         """
@@ -208,7 +207,10 @@ class Store:
         self._native.drop_checkpoint(which(checkpoint))
 
     def copy_checkpoint(self, path: str | os.PathLike[str], checkpoint: Which | None = None) -> None:
-        """Makes a new store at `path` that holds only this checkpoint, or else the current one."""
+        """Makes a new store at `path` that holds only this checkpoint, or else the current one.
+
+        At an `s3://` URL, it replaces this store's earlier copy, and uploads only the files that are new.
+        """
         self._native.copy_checkpoint(arguments.path(path), "" if checkpoint is None else which(checkpoint))
 
     def compact(self) -> None:
@@ -227,9 +229,9 @@ class Store:
 class Table(TableSettings):
     """Rows of one width under 64-bit keys. Get one from `Store.create_table` or `Store.table`.
 
-    Keys may be of any integer type; signed -1 and unsigned 2**64 - 1 are one key. Arrays may be NumPy's,
-    lists, or anything with DLPack or the buffer protocol. Any number of threads may use a table at once,
-    and calls release the GIL. A call that is refused changes nothing.
+    Keys may be of any integer type; signed -1 and unsigned 2**64 - 1 are one key. Strings stand for their
+    `recore.hash`. Arrays may be NumPy's, lists, or anything with DLPack or the buffer protocol. Any number
+    of threads may use a table at once, and calls release the GIL. A call that is refused changes nothing.
 
     Attributes:
         store: The store that holds it.
@@ -259,8 +261,12 @@ class Table(TableSettings):
     def __bool__(self) -> bool:
         return True
 
-    def __contains__(self, key: int) -> bool:
+    def __contains__(self, key: int | str) -> bool:
         return bool(self.contains([key])[0])
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """A scan, as Arrow's stream of batches with the columns `key` and `row`."""
+        return self._native.arrow_stream()
 
     def _settings(self) -> dict[str, Any]:
         return decode_settings(self._native.settings())
@@ -323,7 +329,7 @@ class Table(TableSettings):
         out: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
-        padding: int | None = None,
+        padding: int | str | None = None,
         state: Literal[False] = False,
         found: Literal[False] = False,
     ) -> Floats: ...
@@ -335,7 +341,7 @@ class Table(TableSettings):
         out: ArrayLike | None = None,
         *,
         missing: Missing = "initial",
-        padding: int | None = None,
+        padding: int | str | None = None,
         state: bool = False,
         found: bool = False,
     ) -> tuple[NDArray[Any], ...]: ...
@@ -364,7 +370,7 @@ class Table(TableSettings):
         *,
         out: ArrayLike | None = None,
         missing: Missing = "initial",
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> Floats:
         """Returns float32 [bags, width]. Bag `b` is `keys[offsets[b]:offsets[b + 1]]`; an empty one is zeros.
 
@@ -392,7 +398,7 @@ class Table(TableSettings):
         weights: ArrayLike | None = None,
         mode: Mode = "sum",
         *,
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> None:
         """Takes one step: sums the gradients of equal keys, then moves each key once, adding new ones.
 
@@ -410,7 +416,7 @@ class Table(TableSettings):
         weights: ArrayLike | None = None,
         mode: Mode = "sum",
         *,
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> None:
         """As `update`, but only keeps a copy of the gradients, for `step`."""
         call = Call()
@@ -472,7 +478,7 @@ class Table(TableSettings):
         weights: ArrayLike | None = None,
         mode: Mode = "sum",
         *,
-        padding: int | None = None,
+        padding: int | str | None = None,
     ) -> Future[None]:
         """`update` in the background. The arrays are copied, and later calls see the step."""
         call = Call()
@@ -518,84 +524,9 @@ class Table(TableSettings):
             yield (keys[:count], rows[:count], states[:count])[: 3 if state else 2]
 
 
-def _abandon(store: Store) -> None:
+def abandon(store: Store) -> None:
     with suppress(Error):  # It may be closed already.
         if store.path and not store.servers and (stats := store.stats())["changed"] and not stats["log"]:
             lost = f"the changes to {store.path} since its last checkpoint"
             print(f"recore: after an exception, {lost} were not saved", file=sys.stderr)
     store.close(save=False)
-
-
-def log_options(log: bool | None, sync: str | None, max_log: int | str | None) -> dict[str, Any]:
-    sync = None if sync is None else arguments.choice("sync", sync, "second", "always")
-    return {"log": None if log is None else bool(log), "sync": sync, "max_log": max_log}
-
-
-def open(
-    path: str | os.PathLike[str] | None = None,
-    threads: int | None = None,
-    memory: int | str | None = None,
-    read_only: bool = False,
-    create: bool = True,
-    *,
-    name: str | None = None,
-    checkpoint: Which | None = None,
-    keep: int | None = None,
-    index: Literal["memory", "ssd"] = "memory",
-    follow: float | None = None,
-    log: bool | None = None,
-    sync: Literal["second", "always"] | None = None,
-    max_log: int | str | None = None,
-) -> Store:
-    """Opens a store. It lives until it is closed, or nothing refers to it or its tables.
-
-    Args:
-        path: The directory of its checkpoints and cold rows. Without one, it is new, and in memory only.
-        threads: The most that one call uses; the number of cores unless given.
-        memory: A budget for rows, optimizer state and index, in bytes or as text like "8GiB". With a path,
-            rows beyond it stay on disk. Without, a call that would pass it raises `OutOfMemoryError`.
-        read_only: Any number of readers may have a directory open, beside one writer.
-        create: Whether a writer makes the store if there is none.
-        name: For `find`; a fresh one unless given.
-        checkpoint: Where to open, in place of the head. That deletes no later checkpoint.
-        keep: How many of the newest checkpoints stay, besides named ones: 2 at first, and remembered.
-        index: Where the index of cold rows is kept: "ssd" if the keys alone would pass the budget.
-        follow: Seconds between a reader's checks for a new checkpoint: 1 unless given, and 0 for none.
-        log: Makes every change that has returned outlast a crash of the process. The next two turn it on.
-        sync: With "second", the default, a power loss takes at most a second of changes; with "always", none.
-        max_log: The size of the log at which the store saves by itself, in place of one that suits it.
-    """
-    options = {
-        "path": None if path is None else arguments.path(path),
-        "threads": threads,
-        "memory": memory,
-        "read_only": bool(read_only),
-        "create": bool(create),
-        "name": None if name is None else arguments.name(name),
-        "checkpoint": None if checkpoint is None else which(checkpoint),
-        "keep": None if keep is None else arguments.integer("keep", keep, 1, 2**32 - 1),
-        "index": arguments.choice("index", index, "memory", "ssd"),
-        "follow": None if follow is None else arguments.number("follow", follow),
-        **log_options(log, sync, max_log),
-    }
-    try:
-        store = Store(_native.Store.open(to_json("options", options)))
-    except NotFoundError as cause:
-        if path is None or list_checkpoints(arguments.path(path)) is not None:
-            raise  # It is the checkpoint that is missing.
-        raise NoStoreError(str(cause)) from None
-    if path is not None:
-        for fallback in store.stats()["fallbacks"]:
-            warnings.warn(fallback, RuntimeWarning, stacklevel=2)
-        _exit.abandon_on_failure(store, _abandon)
-    return store
-
-
-def find(name: str = "default") -> Store:
-    """The store that is open in this process under `name`, whether Python or C opened it.
-
-    If none has yet been named "default", that one is opened now: in memory, unless `RECORE_STORE` holds a
-    directory, servers' addresses, or a JSON object of `open`'s or `connect`'s options. It stays open until
-    the process exits, when one with a directory takes a checkpoint.
-    """
-    return Store(_native.Store.find(arguments.name(name)))

@@ -63,6 +63,7 @@ mod call;
 mod convert;
 mod copy;
 mod endpoint;
+mod hash;
 mod overlap;
 mod server;
 mod store;
@@ -81,6 +82,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // NumPy's C interface is found at its first use, which could not import it once Python is shutting down.
     numpy::dtype::<f32>(module.py());
     server::let_ctrl_c_end_waits(module.py())?;
+    module.add_function(wrap_pyfunction!(hash::hash, module)?)?;
+    module.add_function(wrap_pyfunction!(hash::hash_arrow, module)?)?;
+    module.add_function(wrap_pyfunction!(store::freeze, module)?)?;
     module.add_function(wrap_pyfunction!(store::list_checkpoints, module)?)?;
     module.add_function(wrap_pyfunction!(store::prepare_exit, module)?)?;
     module.add_function(wrap_pyfunction!(server::reshard, module)?)?;

@@ -21,6 +21,7 @@ methods! {
     drop_checkpoint(checkpoint: CString) = recore_store_drop_checkpoint(checkpoint.as_ptr());
     copy_checkpoint(path: CString, checkpoint: CString)
         = recore_store_copy_checkpoint(path.as_ptr(), checkpoint.as_ptr());
+    freeze(options: CString) -> String = fetch_text recore_store_freeze(options.as_ptr());
     compact() = recore_store_compact();
     stats() -> String = fetch_text recore_store_stats();
     create_table(name: CString, width: usize, settings: CString, exist_ok: bool) -> Table
@@ -61,6 +62,11 @@ impl Store {
 #[pyfunction]
 pub fn prepare_exit(py: Python) -> PyResult<()> {
     call!(py, recore_prepare_exit())
+}
+
+#[pyfunction]
+pub fn freeze(py: Python, options: CString) -> PyResult<String> {
+    call!(py, fetch_text recore_freeze(options.as_ptr()))
 }
 
 #[pyfunction]

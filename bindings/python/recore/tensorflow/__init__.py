@@ -6,13 +6,26 @@ from ._autodiff import backward as _backward  # noqa: F401
 from ._layers.collection import EmbeddingCollection
 from ._layers.embedding import Embedding
 from ._model import fit, inputs  # noqa: F401
-from ._ops.calls import pool, read, update, write
+from ._model.portable import portable
+from ._ops.calls import hash, pool, read, update, write
 from ._ops.library import LIBRARY, ops
 from ._optimizers import patches as _optimizer_patches  # noqa: F401
 from ._saving import patches as _saving_patches  # noqa: F401
 from ._saving.loads import loading
 
-__all__ = ["LIBRARY", "Embedding", "EmbeddingCollection", "loading", "ops", "pool", "read", "update", "write"]
+__all__ = [
+    "LIBRARY",
+    "Embedding",
+    "EmbeddingCollection",
+    "hash",
+    "loading",
+    "ops",
+    "pool",
+    "portable",
+    "read",
+    "update",
+    "write",
+]
 
 
 # Earlier releases named these modules when they pickled a layer.

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from . import _pickle_aliases, distributed  # noqa: F401
 from ._autograd.lookups import read, update
+from ._autograd.operators import LIBRARY
+from ._export import frozen  # noqa: F401
+from ._export.portable import portable
 from ._nn.base import dense_parameters, state_dict
 from ._nn.embedding import Embedding, EmbeddingBag
 from ._nn.prefetch import Prefetcher
@@ -18,12 +21,14 @@ if TYPE_CHECKING:
     from ._torchrec.sharders import EmbeddingCollectionSharder as EmbeddingCollectionSharder
 
 __all__ = [
+    "LIBRARY",
     "Embedding",
     "EmbeddingBag",
     "Optimizer",
     "Prefetcher",
     "dense_parameters",
     "distributed",
+    "portable",
     "read",
     "state_dict",
     "update",

@@ -1,20 +1,25 @@
-// PyTorch operators over recore's C ABI, on PyTorch's stable ABI. They find stores and tables by name.
+// PyTorch operators over recore's C ABI, on PyTorch's stable ABI. They find tables by name, in a store that
+// is open or in a frozen file that is a tensor.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <recore.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <numeric>
 #include <optional>
 #include <recore/outputs.hpp>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace {
@@ -349,11 +354,62 @@ Tensor pool_weight_grads(std::string store, Names tables, Ints features, Ints po
   return out;
 }
 
+// The stores of the frozen files that exported programs carry. A program passes its file at each call, and
+// may free it between two, so a store is used only for the very bytes that it was opened on.
+class FrozenFiles {
+ public:
+  struct Opened {
+    std::string name;
+    Handle<recore_store> store;
+  };
+
+  std::shared_ptr<const Opened> open(const Tensor& file) {
+    REQUIRE(file.is_cpu(), "an exported program's tables must stay on the CPU");
+    const auto* bytes = data<uint8_t>(file, ScalarType::Byte, 1, "a frozen file");
+    const size_t len = file.numel();
+    // A file ends with the checksum of its footer, which has a random salt.
+    const std::string trailer(bytes + len - std::min<size_t>(len, 16), bytes + len);
+    const std::lock_guard lock(mutex_);
+    if (opened_.size() > MOST) opened_.clear();
+    auto& found = opened_[{getpid(), bytes, len, trailer}];
+    if (!found) {
+      const std::string name = "exported-" + std::to_string(count_++),
+                        options = R"({"name":")" + name + R"("})";
+      const auto open = [&](auto out) { return recore_store_open_bytes(bytes, len, options.c_str(), out); };
+      found = std::make_shared<Opened>(Opened{name, own(recore_store_free, open)});
+    }
+    return found;
+  }
+
+ private:
+  static constexpr size_t MOST = 4096;
+
+  std::mutex mutex_;
+  std::map<std::tuple<pid_t, const uint8_t*, size_t, std::string>, std::shared_ptr<const Opened>> opened_;
+  uint64_t count_ = 0;
+};
+
+// It is never destroyed, since other threads may be in calls as the process exits.
+FrozenFiles& frozen_files = *new FrozenFiles;
+
+std::vector<Tensor> read_frozen(Tensor file, Names tables, Ints widths, Padding padding,
+                                std::vector<Tensor> keys, bool missing_zeros) {
+  return read_rows(frozen_files.open(file)->name, tables, widths, padding, keys, missing_zeros, -1);
+}
+
+Tensor pool_frozen(Tensor file, Names tables, Ints features, Ints poolings, int64_t feature_count,
+                   int64_t width, Padding padding, Tensor keys, Tensor offsets, std::optional<Tensor> weights,
+                   bool missing_zeros) {
+  return pool(frozen_files.open(file)->name, tables, features, poolings, feature_count, width, padding, keys,
+              offsets, weights, missing_zeros, -1);
+}
+
 }  // namespace
 
-#define BAGS                                                                                              \
-  "str store, str[] tables, int[] features, int[] poolings, int feature_count, int width, int? padding, " \
+#define LAYOUT                                                                                 \
+  "str[] tables, int[] features, int[] poolings, int feature_count, int width, int? padding, " \
   "Tensor keys, Tensor offsets"
+#define BAGS "str store, " LAYOUT
 
 #define MISSING ", bool missing_zeros=False"
 #define GPU ", int gpu=-1"
@@ -370,6 +426,10 @@ STABLE_TORCH_LIBRARY(recore, m) {
   m.def("pool_prefetch(" BAGS ") -> ()");
   m.def("pool_backward(" BAGS ", Tensor? weights, Tensor grad, int[] parts, bool step) -> bool");
   m.def("pool_weight_grads(" BAGS ", Tensor grad" MISSING ") -> Tensor");
+  m.def(
+      "read_frozen(Tensor file, str[] tables, int[] widths, int? padding, Tensor[] keys, bool missing_zeros) "
+      "-> Tensor[]");
+  m.def("pool_frozen(Tensor file, " LAYOUT ", Tensor? weights, bool missing_zeros) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(recore, CompositeExplicitAutograd, m) {
@@ -381,4 +441,6 @@ STABLE_TORCH_LIBRARY_IMPL(recore, CompositeExplicitAutograd, m) {
   m.impl("pool_prefetch", TORCH_BOX(&pool_prefetch));
   m.impl("pool_backward", TORCH_BOX(&pool_backward));
   m.impl("pool_weight_grads", TORCH_BOX(&pool_weight_grads));
+  m.impl("read_frozen", TORCH_BOX(&read_frozen));
+  m.impl("pool_frozen", TORCH_BOX(&pool_frozen));
 }

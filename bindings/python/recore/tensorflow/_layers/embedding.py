@@ -55,7 +55,7 @@ class LookupLayer(keras.layers.Layer):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable("recore")
 class Embedding(LookupLayer, keras.layers.Embedding):  # type: ignore[misc]
-    """As `keras.layers.Embedding`, for any 64-bit ids: dense, ragged or sparse.
+    """As `keras.layers.Embedding`, for any 64-bit ids, or strings: dense, ragged or sparse.
 
     Write `Embedding(input_dim, output_dim)`, `Embedding(output_dim)` or `Embedding(table)`. The last two may
     have a combiner next. `input_dim` is no limit on the ids: it is the height of the layer's matrix.
@@ -80,7 +80,7 @@ class Embedding(LookupLayer, keras.layers.Embedding):  # type: ignore[misc]
         *,
         input_dim: int | None = None,
         combiner: Combiner | None = None,
-        padding_id: int | None = None,
+        padding_id: int | str | None = None,
         carry_rows: bool = True,
         **options: Any,
     ) -> None:
@@ -164,7 +164,7 @@ class Embedding(LookupLayer, keras.layers.Embedding):  # type: ignore[misc]
         if self.masked_id is None or self.combiner or isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             return None
         if isinstance(ids, keras.KerasTensor):
-            return None if ids.sparse or is_ragged(ids) else keras.ops.not_equal(ids, self.masked_id)
+            return None if ids.sparse or is_ragged(ids) else _mask_of(ids, self.masked_id)
         return inputs.keys(ids) != self.masked_id
 
     def compute_output_shape(self, ids_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -230,14 +230,34 @@ def look_up_all(layers: Sequence[Embedding], ids: Sequence[Any], weights: Sequen
     plans = []
     for layer, its_ids, its_weights in zip(layers, ids, weights, strict=True):
         copies.check_not_stale(layer._anchor)
+        if layer.mask_zero and inputs.are_strings(its_ids):
+            raise recore.InvalidArgumentError(
+                'mask_zero masks the id 0, which no string is; write padding_id=""'
+            )
         padding = layer.masked_id if layer.combiner else layer.padding_id
         plans.append(Lookup(layer.output_dim, layer.combiner, padding).plan(its_ids, its_weights))
-    handles, anchors = [it._resource.anchors.handle for it in layers], [it._anchor.anchor() for it in layers]
-    results = look_up(handles, anchors, [part for part, _ in plans])
+    if stock_lookup := inputs.stock_lookup.get():
+        results = [stock_lookup(layer, part) for layer, (part, _) in zip(layers, plans, strict=True)]
+    else:
+        handles = [it._resource.anchors.handle for it in layers]
+        results = look_up(handles, [it._anchor.anchor() for it in layers], [part for part, _ in plans])
     return [
         tf.cast(finish(rows), layer.compute_dtype)
         for layer, (_, finish), rows in zip(layers, plans, results, strict=True)
     ]
+
+
+def _mask_of(ids: keras.KerasTensor, masked_id: int) -> keras.KerasTensor:
+    return keras.ops.not_equal(_Hash()(ids) if ids.dtype == "string" else ids, masked_id)
+
+
+@keras.saving.register_keras_serializable("recore")
+class _Hash(keras.Operation):  # type: ignore[misc]
+    def call(self, strings: tf.Tensor) -> tf.Tensor:
+        return inputs.keys(strings)
+
+    def compute_output_spec(self, strings: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(strings.shape, "int64")
 
 
 def is_ragged(ids: keras.KerasTensor) -> bool:

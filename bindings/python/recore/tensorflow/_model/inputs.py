@@ -105,12 +105,13 @@ def _graph_of(model: Any) -> Any:
     return graph if isinstance(graph, Functional) and Anchors.any_in(graph) else None
 
 
-def _exact_signature(model: Any) -> Any:
-    """None, unless Keras's would make a table look up padding, or could not hold ids that a table has."""
+def signature_of(model: Any, only_if_special: bool = False) -> Any:
+    """None, unless it has tables and was made from its inputs. It is special if Keras's would make a table
+    look up padding, or could not hold ids that a table has."""
     if (model := _graph_of(model)) is None:
         return None
     exact = {id(it): _exact_spec(it, use) for it, use in zip(model._inputs, _uses(model), strict=True)}
-    if not any(exact.values()):
+    if only_if_special and not any(exact.values()):
         return None
     return tf.nest.map_structure(
         lambda it: exact[id(it)] or tf.TensorSpec((None, *it.shape[1:]), it.dtype, it.name),
@@ -120,7 +121,7 @@ def _exact_signature(model: Any) -> Any:
 
 def _exact_spec(tensor: Any, use: InputUse) -> Any:
     shape, dtype = (None, *tensor.shape[1:]), tf.as_dtype(tensor.dtype)
-    if use.is_only_ids and dtype not in (tf.int64, tf.uint64):
+    if use.is_only_ids and dtype not in (tf.int64, tf.uint64, tf.string):
         low, high = exact_range(dtype)
         batches = (keys for layer in use.layers for keys, _ in layer.table.scan())
         dtype = dtype if all(low <= keys.min() and keys.max() <= high for keys in batches) else tf.int64
@@ -130,7 +131,7 @@ def _exact_spec(tensor: Any, use: InputUse) -> Any:
 
 
 def _serving_function(model: Any) -> Any:
-    signature = _exact_signature(model)
+    signature = signature_of(model, only_if_special=True)
     return signature is not None and tf.function(lambda inputs: model(inputs), input_signature=[signature])
 
 
@@ -140,11 +141,15 @@ def _export(export: Function, model: Any, filepath: Any, *args: Any, **named: An
     is_saved_model = options.get("format", "tf_saved_model") == "tf_saved_model"
     if not (is_saved_model and not options.get("input_signature") and (serve := _serving_function(model))):
         return export(model, filepath, *args, **named)
+    return export_with(model, serve, filepath, options.get("verbose"))
+
+
+def export_with(model: Any, serve: Any, filepath: Any, verbose: Any) -> Any:
     serve.get_concrete_function()
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve)
-    return archive.write_out(filepath, **({"verbose": False} if options.get("verbose") is False else {}))
+    return archive.write_out(filepath, **({"verbose": False} if verbose is False else {}))
 
 
 _dense_signature = keras.Model._default_save_signature

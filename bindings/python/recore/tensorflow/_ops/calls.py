@@ -18,6 +18,17 @@ def _named(table: recore.Table) -> dict[str, Any]:
     return {"store": table.store.name, "table": table.name, "width": table.width}
 
 
+def hash(strings: Any) -> Any:
+    """As `recore.hash`, for a dense, ragged or sparse tensor."""
+    if isinstance(strings, tf.RaggedTensor | tf.SparseTensor):
+        return strings.with_values(hash(strings.values))
+    if not tf.is_tensor(strings):
+        return tf.constant(recore.hash(strings), tf.int64)
+    if strings.dtype != tf.string:
+        raise recore.InvalidArgumentError(f"only strings are hashed, and these are {strings.dtype.name}")
+    return inputs.hashed(strings)
+
+
 def read(table: recore.Table, keys: Any) -> tf.Tensor:
     """As `Table.read`, for keys of any shape."""
     named, keys = _named(table), inputs.keys(keys)

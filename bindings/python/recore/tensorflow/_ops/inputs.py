@@ -1,19 +1,27 @@
 """Arguments as the ops take them."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from recore import InvalidArgumentError
+from recore import InvalidArgumentError, _hash
 from recore import _arguments as arguments
+
+from .library import ops
+
+#: While a portable model runs: what gives a layer's rows for a part, in place of recore's ops.
+stock_lookup: ContextVar[Callable[[Any, Any], tf.Tensor] | None] = ContextVar("stock_lookup", default=None)
 
 #: Each whole number below 2 to this power is a float of its own.
 _EXACT_BITS = {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}
 
 
 def check_outside_xla() -> None:
-    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
+    is_in_xla = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+    if is_in_xla and stock_lookup.get() is None:
         raise InvalidArgumentError(
             "XLA cannot compile recore's tables: look rows up, and apply gradients, in a plain tf.function, "
             "and call the function with jit_compile=True from it"
@@ -26,7 +34,7 @@ def _is_ready(given: Any, dtype: tf.DType) -> bool:
 
 
 def keys(given: Any) -> tf.Tensor:
-    """Any integers, as int64 with the same low 64 bits."""
+    """Any integers, as int64 with the same low 64 bits, or the hashes of strings."""
     check_outside_xla()
     if tf.is_symbolic_tensor(given):
         _check_cast(given.op)
@@ -38,13 +46,28 @@ def keys(given: Any) -> tf.Tensor:
         flat = array.ravel().tolist() if array.dtype == object else array.ravel()
         given = arguments.keys(flat).reshape(array.shape)
     tensor = tf.convert_to_tensor(given)
+    if tensor.dtype == tf.string:
+        return hashed(tensor)
     if tensor.dtype.is_floating:
         check_exact(tensor, tf.int64)
     elif not tensor.dtype.is_integer:
-        raise InvalidArgumentError(
-            f"ids must be integers, and these are {tensor.dtype.name}. Hash text first"
-        )
+        raise InvalidArgumentError(f"ids must be integers or strings, and these are {tensor.dtype.name}")
     return tf.bitcast(tensor, tf.int64) if tensor.dtype == tf.uint64 else tf.cast(tensor, tf.int64)
+
+
+def hashed(strings: tf.Tensor) -> tf.Tensor:
+    if stock_lookup.get() is not None:
+        raise InvalidArgumentError(
+            "no stock op gives recore's hash of a string, so a portable model takes integers; build the "
+            "model on int64 ids, and have its callers use recore.hash, or XXH3-64"
+        )
+    return ops.recore_hash(strings)
+
+
+def are_strings(ids: Any) -> bool:
+    if tf.is_tensor(ids):
+        return bool(ids.dtype == tf.string)
+    return _hash.are_strings(ids if isinstance(ids, np.ndarray) else np.array(ids, object))
 
 
 def _check_cast(op: tf.Operation) -> None:

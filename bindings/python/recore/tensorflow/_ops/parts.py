@@ -78,11 +78,11 @@ def look_up(handles: Sequence[tf.Tensor], anchors: Sequence[tf.Tensor], parts: S
     results = ops.recore_lookup(anchors=anchors, **as_arguments(handles, parts))
     if not tf.executing_eagerly():  # The op cannot tell a graph its shapes.
         for rows, anchor, part in zip(results, anchors, parts, strict=True):
-            rows.set_shape(_outer_shape(part).concatenate(anchor.shape[1:]))
+            rows.set_shape(outer_shape(part).concatenate(anchor.shape[1:]))
     return list(results)
 
 
-def _outer_shape(part: Part) -> tf.TensorShape:
+def outer_shape(part: Part) -> tf.TensorShape:
     if part.mode is None:
         return part.keys.shape
     return part.keys.shape[:-1] if part.offsets is None else tf.TensorShape([None])

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import recore
 from recore import _arguments as arguments
-from recore._adapters import is_follower
+from recore._adapters import is_copy
 from recore._patching import scoped
 
 from .. import _distribute
@@ -84,7 +84,7 @@ def scope(dense: Callable[[], Iterable[Any]] = tuple) -> Iterator[Load]:
             remedy = 'For the dense weights alone, load within recore.tensorflow.loading("keep")'
             raise recore.InvalidArgumentError(f"{load.refusal}, so nothing was loaded. {remedy}")
         if not load.is_aborted and not keeps_rows():
-            _commit([it for it in load.changes if not is_follower(it.owner.table.store)])
+            _commit([it for it in load.changes if not is_copy(it.owner.table.store)])
     except Exception:
         load.is_aborted = True
         raise

@@ -20,7 +20,7 @@ def load(owner: Anchors, weight: Any, reference: Reference) -> None:
             f"what was saved is table {reference.table!r}, and not {table.name!r}"
         )
     weights = [weight] if weight is not None else owner.weights()
-    if loads.keeps_rows() or adapters.is_follower(table.store):
+    if loads.keeps_rows() or adapters.is_copy(table.store):
         copies.mark_current(weights, None)
     with loads.scope() as load:
         load.weights += weights

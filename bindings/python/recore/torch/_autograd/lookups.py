@@ -52,7 +52,7 @@ class Parts(NamedTuple):
     def of(
         states: list[TableState], padding: int | None, reads_padding: bool, missing_zeros: bool = False
     ) -> Parts:
-        # An exported program has the tables' names, so that it runs without Python.
+        # An exported program that carries no rows has the tables' names, so that it runs without Python.
         is_compiled = torch.compiler.is_compiling() and not is_exporting()
         tables: list[Any] = [state.handle for state in states] if is_compiled else states
         return Parts(tables, [state.table.width for state in states], padding, reads_padding, missing_zeros)

@@ -21,7 +21,10 @@ from .backward import push_gradients
 
 if torch.__version__ < "2.10":
     raise ImportError(f"recore.torch needs PyTorch 2.10 or later; this is {torch.__version__}")
-torch.ops.load_library(str(_ops.library("torch", Path(torch.__file__).parent, torch.__version__)))
+
+#: The file that holds the operators. An exported program needs it, and no Python.
+LIBRARY = str(_ops.library("torch", Path(torch.__file__).parent, torch.__version__))
+torch.ops.load_library(LIBRARY)
 ops = torch.ops.recore
 
 
@@ -184,6 +187,8 @@ _BAGS = (
 _register("recore::read", _fake_read, leading=2)
 _register("recore::pool", _fake_pool, leading=2)
 _register("recore::update", lambda *arguments: None, leading=2)
+torch.library.register_fake("recore::read_frozen", lambda *arguments: _fake_read(*arguments[2:]))
+torch.library.register_fake("recore::pool_frozen", lambda *arguments: _fake_pool(*arguments[2:]))
 _define(
     read, "int[] widths, int? padding, Tensor[] keys, bool missing_zeros, int gpu) -> Tensor[]", _fake_read
 )

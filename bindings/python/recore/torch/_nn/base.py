@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import recore
 from recore import _arguments as arguments
-from recore._adapters import is_follower, offer_size
+from recore._adapters import is_copy, offer_size
 from recore._call import Missing
 from recore._patching import scoped
 
@@ -172,7 +172,7 @@ class TableModule(nn.Module):
 
     def _load_entries(self, saved: serialization.Saved, prefix: str, errors: list[str]) -> bool:
         """Says whether there were any. The list of errors also identifies the `load_state_dict` call."""
-        if is_follower(self.table.store):
+        if is_copy(self.table.store):
             return True
         try:
             if not (saved := entries.to_load(saved, self)):
@@ -208,6 +208,8 @@ class LookupModule(nn.Module, ABC):
     padding_idx: int | None
     #: What ids without a row read as, in lookups that do not train them.
     missing: Missing = "initial"
+    #: Whether `torch.export` takes its rows. If not, the program finds the tables by name when it runs.
+    carry_rows = True
 
     #: A lookup that a `Prefetcher` made, with its rows.
     _prefetched: tuple[Read | Pool, list[Tensor]] | None = None

@@ -291,8 +291,11 @@ class EmbeddingBag(_Layer, nn.EmbeddingBag):  # type: ignore[misc]
             return self._run(lookup)[0]
         keys, offsets, weights, gpu = self._bags(input, offsets, per_sample_weights)
         if not torch.compiler.is_compiling():
-            _check_offsets(offsets, len(keys))
-        rows, count = self._rows(Read(self._parts(), [keys], gpu)), keys.shape[0]
+            check_offsets(offsets, len(keys))
+        return self._pool_rows(self._rows(Read(self._parts(), [keys], gpu)), keys, offsets, weights)
+
+    def _pool_rows(self, rows: Tensor, keys: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        count = keys.shape[0]
         places, keys = torch.arange(count, device=rows.device), keys.to(rows.device)
         return nn.functional.embedding_bag(
             places if self.padding_idx is None else places.where(keys != self.padding_idx, count),
@@ -311,7 +314,7 @@ def _flat(weights: Tensor, ids: Tensor) -> Tensor:
     return as_weights(weights)
 
 
-def _check_offsets(offsets: Tensor, count: int) -> None:
+def check_offsets(offsets: Tensor, count: int) -> None:
     if not len(offsets) or offsets[0] != 0 or offsets[-1] != count or (offsets.diff() < 0).any():
         raise recore.InvalidArgumentError(
             f"offsets must start at 0, never fall, and end at the number of keys, {count}"

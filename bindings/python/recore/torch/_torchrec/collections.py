@@ -202,6 +202,14 @@ class _Collection(LookupModule):
     def _part_modules(self) -> list[TableModule]:
         return [self._tables[name] for name in self._part_tables]
 
+    def _offsets(self, features: KeyedJaggedTensor) -> Any:
+        return features.offsets()
+
+    def _by_feature(self, features: KeyedJaggedTensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """The values and lengths of each that it uses."""
+        jagged = features.to_dict()
+        return {name: (jagged[name].values(), jagged[name].lengths()) for name in self._features}
+
     def _positions(self, features: KeyedJaggedTensor) -> list[int]:
         """Where each part's feature is in the input."""
         positions = {name: position for position, name in enumerate(features.keys())}
@@ -262,7 +270,7 @@ class EmbeddingBagCollection(_Collection):
             self._poolings,
             len(features.keys()),
             as_keys(self._for_cache(features.values(), gpu)),
-            _even_offsets(features, self._for_cache(features.offsets(), gpu).contiguous()),
+            _even_offsets(features, self._for_cache(self._offsets(features), gpu).contiguous()),
             None if weights is None else as_weights(weights),
             gpu,
         )
@@ -335,19 +343,19 @@ class EmbeddingCollection(_Collection):
 
     def _lookup(self, features: KeyedJaggedTensor) -> Read:
         self._positions(features)
-        jagged, gpu = features.to_dict(), self._cache_gpu(features.values())
-        keys = [as_keys(self._for_cache(jagged[feature].values(), gpu)) for feature in self._features]
+        jagged, gpu = self._by_feature(features), self._cache_gpu(features.values())
+        keys = [as_keys(self._for_cache(jagged[feature][0], gpu)) for feature in self._features]
         return Read(self._parts(), keys, gpu)
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         if isinstance(features, torch.fx.Proxy):
             return self._as_leaf(features)  # type: ignore[no-any-return]
-        rows, jagged = self._run(self._lookup(features)), features.to_dict()
+        rows, jagged = self._run(self._lookup(features)), self._by_feature(features)
         return {
             name: JaggedTensor(
                 values=values,
-                lengths=jagged[feature].lengths(),
-                weights=jagged[feature].values() if self._need_indices else None,
+                lengths=jagged[feature][1],
+                weights=jagged[feature][0] if self._need_indices else None,
             )
             for name, feature, values in zip(self._names, self._features, rows, strict=True)
         }
