@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 PACKAGE := bindings/python/recore
-RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name '*.cu' -o -name '*.ptx' -o -name Cargo.toml) \
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find librecore bindings -name '*.rs' -o -name '*.cu' -o -name '*.ptx' -o -path 'librecore/*.py' -o -name Cargo.toml) \
     $(shell find librecore/report/page -type f)
 # Fewer crates would get other features of their dependencies, and so be built again.
 RUST_TESTS := test --locked --workspace --exclude recore-python
@@ -15,7 +15,7 @@ C_SOURCES := $(shell find benches bindings examples librecore tests -type f '(' 
 override DATA := $(value DATA)
 export DATA
 
-.PHONY: demo demo-keras demo-retrieval test build lint-and-test-rust clippy lint format test-rust test-c test-python test-benches bench chart peers browser header clean
+.PHONY: demo demo-keras demo-retrieval test build lint-and-test-rust clippy lint format test-rust test-c test-python test-slow test-benches bench chart peers browser header clean
 
 # ARGS=--help leaves no trace.
 demo: build
@@ -70,16 +70,21 @@ test-c: $(PACKAGE)/librecore.so.0
 	LD_LIBRARY_PATH=$(PACKAGE) build/abi_test
 
 # Without bytecode, each of the tests' processes would take several times as long to import a framework.
-test-python: export PYTHONDONTWRITEBYTECODE :=
-test-python: build peers browser .venv/.test .venv/.tensorflow $(BIN)/promtool
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not benches' $(ARGS)
+test-python test-slow: export PYTHONDONTWRITEBYTECODE :=
+test-python test-slow: build peers browser .venv/.test .venv/.tensorflow $(BIN)/promtool $(BIN)/minio
+test-python:
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not benches and not slow' $(ARGS)
+
+test-slow: server-test-tools install-test-tools
+	cargo $(RUST_TESTS) -- --ignored keys_that_move_stay_found
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # That each benchmark still runs, on a few rows.
-test-benches: build peers .venv/.test .venv/.tensorflow
+test-benches: build peers .venv/.test .venv/.tensorflow $(BIN)/minio
 	$(BIN)/python -m pytest --numprocesses 2 -m benches tests/bench tests/example
 
 # TFRA needs an older TensorFlow, and so an environment of its own.
-bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra
+bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra $(BIN)/minio
 	RECORE_UNTRACED=1 cargo build --release --locked -p recore --target-dir target/untraced
 	PYTHONPATH=benches $(BIN)/python -m race $(ARGS)
 
@@ -95,7 +100,7 @@ browser:
 	command -v "$${CHROMIUM:-google-chrome}" >/dev/null || scripts/system-packages $(PYTHON) chromium
 
 header:
-	RECORE_WRITE_HEADER=1 cargo test --locked -p recore --test abi header_is_current
+	RECORE_WRITE_HEADER=1 cargo $(RUST_TESTS) --test abi header_is_current
 	scripts/system-packages $(PYTHON) bindgen /usr/share/doc/libclang-dev:libclang-dev
 	scripts/bindgen
 
@@ -111,6 +116,9 @@ $(BIN)/uv:
 
 $(BIN)/promtool: | $(BIN)/uv
 	scripts/fetch-promtool $@
+
+$(BIN)/minio: | .venv/.test
+	$(BIN)/python scripts/fetch_minio.py $@
 
 .venv/.%: pyproject.toml $(BIN)/uv
 	$(INSTALL) .venv --group $*

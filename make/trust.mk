@@ -4,7 +4,7 @@
 
 MINUTES ?=
 # Each is part of the names of some tests.
-FUZZERS := fuzzed_catalogs fuzzed_logs mutated_ random_frames a_spoiled_payload bad_requests bad_replies bad_checkpoints
+FUZZERS := fuzzed_catalogs fuzzed_frozen fuzzed_logs mutated_ random_frames a_spoiled_payload bad_requests bad_replies bad_checkpoints
 VALGRIND := valgrind --quiet --error-exitcode=9 --fair-sched=yes '--suppressions=$(CURDIR)/tests/cpp/valgrind.supp'
 VALGRIND_LINK = $(PACKAGE)/librecore.so.0 -pthread '-Wl,-rpath,$(CURDIR)/$(PACKAGE)'
 
@@ -23,10 +23,10 @@ histories: build .venv/.test
 fuzz: export RECORE_FUZZ_SECONDS = $(shell echo $$((60 * $(or $(MINUTES),10))))
 fuzz: build .venv/.test
 	cargo $(RUST_TESTS) --no-run
-	$(MAKE) --jobs $(addprefix fuzz-,$(FUZZERS)) fuzz-recstore
+	$(MAKE) --jobs $(addprefix fuzz-,$(FUZZERS)) fuzz-imports
 
-fuzz-recstore:
-	$(BIN)/python -m pytest --quiet --numprocesses 2 --timeout 0 tests/recstore -k spoiled_bytes
+fuzz-imports:
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --timeout 0 tests/recstore tests/shipping -k spoiled_bytes
 
 fuzz-%:
 	cargo $(RUST_TESTS) --quiet -- --test-threads 4 $*

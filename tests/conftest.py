@@ -11,6 +11,7 @@ import recore
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "everywhere: runs with `store` on servers too, over each transport")
+    config.addinivalue_line("markers", "slow: takes too long for `make test`, and runs in `make test-slow`")
     config.addinivalue_line("markers", "benches: runs a benchmark on a few rows, in `make test-benches`")
 
 

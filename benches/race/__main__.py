@@ -27,6 +27,9 @@ SECTIONS = [
     "checkpoints",
     "log",
     "followers",
+    "frozen",
+    "s3",
+    "strings",
     "dtypes",
     "copies",
     "transports",
@@ -53,13 +56,16 @@ def main() -> None:
         disk,
         dtypes,
         followers,
+        frozen,
         log,
         lookups,
         machine,
         placements,
+        s3,
         scaling,
         servers,
         ssd,
+        strings,
         tracing,
         transports,
         tuned,
@@ -93,6 +99,8 @@ def main() -> None:
             line(f"{rows:,}", output_of(sys.executable, "memory", "recore", rows), peer)
     if "dtypes" in options.only:
         dtypes.run(options.rows, options.rounds)
+    if "strings" in options.only:
+        strings.run(options.rows, options.rounds)
     if "copies" in options.only:
         copies.run(options.rounds)
     if "transports" in options.only:
@@ -101,7 +109,7 @@ def main() -> None:
         servers.run(options.rows, options.rounds)
     if "tracing" in options.only:
         tracing.run(options.rows, options.rounds)
-    for section in (disk, ssd, placements, checkpoints, log, followers):
+    for section in (disk, ssd, placements, checkpoints, log, followers, frozen, s3):
         if section.__name__.removeprefix("race.") in options.only:
             options.disk.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=options.disk) as folder:

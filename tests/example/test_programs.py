@@ -90,6 +90,15 @@ def test_the_benchmark_of_servers_and_spilled_training_runs(tmp_path):
 
 
 @pytest.mark.benches
+def test_the_benchmarks_of_frozen_files_s3_and_strings_run(tmp_path):
+    result = run(
+        "race", "--rows=50000", "--rounds=1", "--disk", tmp_path, "--only", "frozen", "s3", "strings"
+    )
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 16 + 1 + 2 + 4
+
+
+@pytest.mark.benches
 def test_the_benchmark_of_tuned_peers_runs():
     result = run("race", "--rows=2600", "--rounds=1", "--only", "tuned")
     assert result.returncode == 0, result.stderr
@@ -111,7 +120,8 @@ def test_the_benchmark_runs():
 def test_the_docs_samples_run_and_their_links_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    if page.name != "shipping.md":  # tests/shipping runs that one, with an object store.
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for link, anchor in LINK.findall(text):
         target = page.parent / link if link else page
         assert target.exists(), link
@@ -132,9 +142,8 @@ def test_the_commands_samples_run(tmp_path):
     save_file({"items.weight": rows}, tmp_path / "model.safetensors")
     np.save(tmp_path / "rows.npy", rows)
     np.save(tmp_path / "keys.npy", np.arange(5))
-    samples = "".join(
-        re.findall(r"```sh\n(.*?)```", (ROOT / "docs/reference/command.md").read_text(), re.DOTALL)
-    )
+    pages = "".join((ROOT / f"docs/reference/{name}.md").read_text() for name in ("command", "files"))
+    samples = "".join(re.findall(r"```sh\n(.*?)```", pages, re.DOTALL))
     script = re.sub("recore serve.*", "", samples) + "recore inspect store"
     path = {"PATH": str(Path(sys.executable).parent)}
     said = subprocess.check_output(["/bin/sh", "-ec", script], cwd=tmp_path, env=path, text=True)

@@ -355,7 +355,7 @@ BAD_FILES = {
     "not a regular file": os.mkfifo,
     "it is empty": Path.touch,
     "neither": lambda path: path.write_text("1,2,3\n"),
-    "zip archive": lambda path: (np.savez("x.npz", ROWS), Path("x.npz").rename(path)),
+    "zip archive": lambda path: path.write_bytes(b"PK\3\4" + bytes(40)),
     "a pickle": lambda path: path.write_bytes(pickle.dumps(ROWS)),
     "Python objects": lambda path: np.save(path, ROWS.astype(object)),
     "records": lambda path: np.save(path, np.zeros(3, [("key", "i8"), ("row", "f4", 4)])),

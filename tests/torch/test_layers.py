@@ -151,6 +151,7 @@ def test_falling_offsets_are_recores_error(mode):
 def test_tracing_and_exporting_keep_the_lookup():
     model = tower(rt)
     traced = torch.fx.symbolic_trace(model)
+    model[0].carry_rows = False
     with torch.no_grad():
         exported = torch.export.export(model, (IDS,)).module()
     train(traced, optim.SGD(model.parameters(), 0.1))
