@@ -307,3 +307,18 @@ def test_a_copy_of_each_format_is_restored(s3):
     for file in filter(Path.is_file, FIXTURE.rglob("*")):
         s3.upload_file(file, "models", f"copy/{file.relative_to(FIXTURE)}")
     assert restored("back").read([-1, 2]).tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_file_and_a_copy_never_hide_each_other(s3, table, command):
+    table.store.copy_checkpoint(COPY)
+    recore.freeze(table, "s3://models/file")
+    before = objects(s3)
+    with pytest.raises(recore.AlreadyExistsError, match="holds a copy of a store"):
+        recore.freeze(table, COPY)
+    assert "holds a copy of a store" in command(f"export s t {COPY} --format parquet --force", status=1)
+    assert "add the file's name" in command("freeze s s3://models/new/", status=1)
+    for url in ("s3://models/file", "s3://models/file/"):
+        with pytest.raises(recore.AlreadyExistsError, match="is a file"):
+            table.store.copy_checkpoint(url)
+    assert objects(s3) == before
+    assert "Copied checkpoint" in command(f"copy {COPY}/ back")

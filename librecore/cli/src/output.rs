@@ -94,6 +94,7 @@ impl Output {
 
 /// Fails if a file or an object is there that may not be replaced.
 pub fn check_is_free(path: &Path, object: Option<&Location>, overwrites: bool) -> Result<()> {
+    object.map(Location::check_fits_a_file).transpose()?;
     let exists = match object {
         Some(object) => !overwrites && object.size()?.is_some(),
         None => fs::symlink_metadata(path).is_ok(),

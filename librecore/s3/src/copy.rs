@@ -52,6 +52,9 @@ pub fn copy_checkpoint(
         );
     }
     let (old, version) = Head::read(place)?.unzip();
+    if old.is_none() {
+        place.check_fits_a_copy()?;
+    }
     if old.as_ref().is_some_and(|old| old.store != reader.store_uid()) {
         bail!(AlreadyExists, "{} holds a copy of another store; copy to a new place", place.url());
     }

@@ -32,6 +32,8 @@ pub struct Location {
     pub(crate) runtime: Arc<Runtime>,
     bucket: String,
     pub(crate) path: Path,
+    /// Whether its URL ended in a slash, and so names no object.
+    is_prefix: bool,
 }
 
 impl Location {
@@ -55,7 +57,8 @@ impl Location {
         let runtime =
             Builder::new_multi_thread().worker_threads(threads).thread_name("recore-s3").enable_all().build();
         let runtime = runtime.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
-        Ok(Self { store: client(bucket)?, runtime: runtime.into(), bucket: bucket.into(), path })
+        let is_prefix = key.is_empty() || key.ends_with('/');
+        Ok(Self { store: client(bucket)?, runtime: runtime.into(), bucket: bucket.into(), path, is_prefix })
     }
 
     pub fn url(&self) -> String {
@@ -65,7 +68,30 @@ impl Location {
     /// `key` is relative, and may have slashes.
     pub(crate) fn join(&self, key: &str) -> Result<Self> {
         let path = Path::parse(format!("{}/{key}", self.path));
-        Ok(Self { path: path.map_err(|cause| error!(Damaged, "{}: {cause}", self.url()))?, ..self.clone() })
+        Ok(self.object(path.map_err(|cause| error!(Damaged, "{}: {cause}", self.url()))?))
+    }
+
+    fn object(&self, path: Path) -> Self {
+        Self { path, is_prefix: false, ..self.clone() }
+    }
+
+    /// A file there would hide a copy of a store. Credentials that may not look can still write.
+    pub fn check_fits_a_file(&self) -> Result<()> {
+        let url = self.url();
+        require!(!self.path.as_ref().is_empty(), "{url} is a bucket; give the object a key");
+        require!(!self.is_prefix, "{url}/ is a prefix; add the file's name to it");
+        if let Ok(Some(_)) = self.join(HEAD_KEY)?.find() {
+            bail!(AlreadyExists, "{url} holds a copy of a store; give the file another key");
+        }
+        Ok(())
+    }
+
+    /// Likewise, a copy there would be hidden by a file.
+    pub(crate) fn check_fits_a_copy(&self) -> Result<()> {
+        if let Ok(Some(_)) = self.object(self.path.clone()).find() {
+            bail!(AlreadyExists, "{} is a file; copy to another prefix", self.url());
+        }
+        Ok(())
     }
 
     /// Runs `work` until it ends, or the program interrupts the wait.
@@ -87,7 +113,7 @@ impl Location {
     }
 
     pub(crate) fn find(&self) -> Result<Option<ObjectMeta>> {
-        if self.path.as_ref().is_empty() {
+        if self.is_prefix || self.path.as_ref().is_empty() {
             return Ok(None);
         }
         match self.wait(self.store.head(&self.path))? {
@@ -130,7 +156,7 @@ impl Location {
         objects.sort_by(|one, other| one.location.cmp(&other.location));
         let entry = |ObjectMeta { location: path, size, .. }| {
             let key = path.as_ref().strip_prefix(self.path.as_ref())?.trim_start_matches('/').to_owned();
-            Some((Self { path, ..self.clone() }, key, size))
+            Some((self.object(path), key, size))
         };
         Ok(objects.into_iter().filter_map(entry).collect())
     }

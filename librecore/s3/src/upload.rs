@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use object_store::{MultipartUpload, ObjectStoreExt};
-use recore_common::{Error, Result, require};
+use recore_common::{Error, Result};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -158,7 +158,7 @@ impl Drop for Upload<'_> {
 
 /// Makes the object from what `write` gives, in place of any other. The writer's errors hold an `Error`.
 pub fn upload<T>(object: &Location, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-    require!(!object.path.as_ref().is_empty(), "{} is a bucket; give the object a key", object.url());
+    object.check_fits_a_file()?;
     let mut uploads = Uploads::new();
     let written = uploads.start(object, u64::MAX, write)?;
     uploads.finish(object).map(|()| written)
