@@ -106,6 +106,43 @@ def test_a_table_format_that_keeps_old_parts_is_refused(command):
     assert "Delta Lake" in command("import s t in", status=1)
 
 
+@pytest.mark.parametrize("ids", [range(6), range(101, 107), range(9, -9, -3)])
+@pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather])
+def test_an_evenly_spaced_pandas_index_gives_the_keys(ids, write, command):
+    frame = pd.DataFrame({"v": list(ROWS)}, pd.RangeIndex(ids, name="item"))
+    write(table := pa.Table.from_pandas(frame), "in")
+    assert table.column_names == ["v"]
+    command("import s t in")
+    assert_array_equal(read(ids), ROWS)
+    write(table[2:], "in")
+    assert "does not fit its 4 rows" in command("import s u in", status=1)
+    write(pa.Table.from_pandas(frame.assign(clicks=7)), "in")
+    assert "--key-column" in command("import s u in", status=1)
+
+
+def test_no_other_column_stands_in_for_ids_that_cannot_be_keys(command):
+    table = pa.table({"id": np.arange(6.0), "shop_id": [5] * 6, "v": ROWS.tolist()})
+    pq.write_table(table, "floats")
+    pq.write_to_dataset(table.rename_columns(["item", "count", "v"]), "partitioned", ["item"])
+    np.savez("arrays.npz", item_id=np.arange(6.0), v=ROWS)
+    for arguments in ("floats", "partitioned", "arrays.npz --tensor v"):
+        assert "--dense" in command(f"import s t {arguments}", status=1)
+    assert "names of its directories" in command("import s t partitioned --key-column item", status=1)
+    pq.write_table(pa.table({"id": [1], "d0": [1.0], "d1": [0]}), "mixed")
+    assert '"d1" is Int64' in command("import s t mixed --row-column d* --key-column id", status=1)
+    pq.write_table(pa.table({"id": [1], "v": [[1]]}), "integers")
+    assert "cast the rows" in command("import s t integers", status=1)
+
+
+@pytest.mark.parametrize(
+    "other", [{"n": [3], "v": [[1.0]]}, {"id": ["7"], "v": [[1.0]]}, {"id": [3], "w": [[1.0]]}]
+)
+def test_parts_must_agree_on_their_columns(other, command):
+    pq.write_table(pa.table({"id": [7], "v": [[1.0]]}), "a")
+    pq.write_table(pa.table(other), "b")
+    assert 'the first file has integers in "id" and rows in ["v"]' in command("import s t a b", status=1)
+
+
 def test_ambiguous_columns_are_chosen_with_flags(command):
     frame = pd.DataFrame(ROWS, columns=[f"d{at}" for at in range(4)]).assign(
         n=np.int8([-1, 0, 1, 2, 3, 4]), id=WORDS

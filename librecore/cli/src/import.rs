@@ -108,6 +108,14 @@ impl Import {
                 shape.has_keys || inputs.len() == 1,
                 "{cannot}: it has no keys, which each of several files needs"
             );
+            if let Some((own, wanted)) =
+                shape.columns.as_ref().zip(first.as_ref().and_then(|it| it.columns.as_ref()))
+            {
+                ensure!(
+                    own == wanted,
+                    "{cannot}: it has {own}, and the first file has {wanted}; import them one by one, with --append"
+                );
+            }
             match (shape.width, first.as_ref().and_then(|it| it.width)) {
                 (Some(own), Some(width)) if own != width => {
                     bail!("{cannot}: its rows have width {own}, and the first file's have {width}")

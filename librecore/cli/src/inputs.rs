@@ -32,6 +32,11 @@ impl Input {
         format!("cannot import {}", self.name)
     }
 
+    /// The columns that a data set keeps in the names of its directories, as in `day=7/`.
+    pub fn partitions(&self) -> impl Iterator<Item = &str> {
+        self.name.rsplit('/').skip(1).map_while(|name| Some(name.split_once('=')?.0))
+    }
+
     fn temporary(name: String, fill: impl FnOnce(&mut File, &Path) -> Result<()>) -> Result<Self> {
         let made = NamedTempFile::with_prefix("recore-").context("cannot make a temporary file; set TMPDIR");
         let (mut file, path) = made?.into_parts();

@@ -104,7 +104,7 @@ impl Export {
             (_, Some("txt")) => Glove,
             _ => {
                 return Err(Usage(
-                    "FILE must end in .parquet, .arrow, .safetensors, .npy, .vec or .txt; or pass --format",
+                    "FILE must end in .parquet, .arrow, .feather, .safetensors, .npy, .vec or .txt; or pass --format",
                 ));
             }
         };

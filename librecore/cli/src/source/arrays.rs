@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::chunks::{Choice, Chunk, Shape, Source};
+use super::chunks::{Choice, Chunk, Shape, Source, is_named_as_ids};
 use crate::formats::{self, Array, ArrayFile, Header, Tensors, open_array};
 use crate::inputs::Input;
 use crate::origin::{KEYS, Origin, ROWS, STATE};
@@ -99,6 +99,7 @@ impl Source for Arrays {
             has_keys: self.keys.is_some(),
             origin: self.origin,
             guess: None,
+            columns: None,
         }
     }
 
@@ -153,7 +154,10 @@ fn find_keys(tensors: &Tensors, name: &str, rows: u64) -> Result<Option<Array>> 
             }
         }
     }
-    match tensors.arrays().find(|(_, array)| array.could_be_keys(rows)) {
+    let may_be_keys = |name: &str, array: &Array| {
+        array.could_be_keys(rows) || array.shape == [rows] && is_named_as_ids(name)
+    };
+    match tensors.arrays().find(|(name, array)| may_be_keys(name, array)) {
         Some((found, _)) => bail!("{found:?} may be the keys of {name:?}; {CHOICE}"),
         None => Ok(None),
     }

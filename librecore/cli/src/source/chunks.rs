@@ -38,6 +38,15 @@ pub struct Shape {
     pub origin: Option<Origin>,
     /// A sentence that says what was chosen, if neither a flag nor the file said.
     pub guess: Option<String>,
+    /// Where its keys and rows are, in words. The parts of a data set must agree on it.
+    pub columns: Option<String>,
+}
+
+/// Whether a column or a tensor is named as ids usually are, as in `id`, `item_key` or `userId`.
+pub fn is_named_as_ids(name: &str) -> bool {
+    let last = name.rsplit(['_', '-', '.', ' ', '/']).next().unwrap_or(name).to_lowercase();
+    matches!(last.trim_end_matches('s'), "id" | "key" | "word" | "token")
+        || ["Id", "ID", "Ids", "IDs"].iter().any(|end| name.ends_with(end))
 }
 
 pub struct Chunk {

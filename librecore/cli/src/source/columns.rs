@@ -9,16 +9,20 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::{DataType, Field};
 use recore_arrow::{KEY, ROW, STATE, is_text, write_keys};
 
-use super::chunks::{Choice, Chunk, Shape, Source};
+use super::chunks::{Choice, Chunk, Shape, Source, is_named_as_ids};
+use super::range_index::RangeIndex;
 use crate::formats::batches::BatchFile;
+use crate::inputs::Input;
 use crate::origin::Origin;
 
 const LISTED_COLUMNS: usize = 20;
 
 pub struct Columns {
     file: BatchFile,
-    /// Positions in the file's schema. Without a column of keys, row i has key i.
+    /// Positions in the file's schema, after which comes `index`. Without a column of keys, row i has key i.
     keys: Option<usize>,
+    /// If it gives the keys.
+    index: Option<RangeIndex>,
     /// One of lists, or else one of floats for each value.
     rows: Vec<usize>,
     state: Option<usize>,
@@ -67,14 +71,26 @@ impl Chooser<'_> {
         }
     }
 
-    fn rows(&self, name: Option<&str>) -> Result<Vec<usize>> {
+    fn rows(&self, name: Option<&str>, keys: Option<&str>) -> Result<Vec<usize>> {
         let found = match name.map(|name| (name, name.strip_suffix('*'))) {
             Some((_, Some(prefix))) => {
-                self.all(|it| it.name().starts_with(prefix) && it.data_type().is_floating())
+                let is_number = |kind: &DataType| kind.is_numeric() || kind.is_null();
+                let found = self.all(|it| {
+                    it.name().starts_with(prefix) && is_number(it.data_type()) && keys != Some(it.name())
+                });
+                for &at in &found {
+                    self.named(self.0[at].name(), DataType::is_floating, "floats; cast it")?;
+                }
+                found
             }
             Some((name, None)) => vec![self.named(name, is_list_of_floats, "lists of floats")?],
             None => self.all(|it| is_list_of_floats(it.data_type())),
         };
+        ensure!(
+            !self.all(|it| it.data_type().is_floating() || is_list_of_floats(it.data_type())).is_empty(),
+            "no column has floats or lists of floats, so cast the rows to those; {}",
+            self.describe()
+        );
         ensure!(
             found.len() == 1 || found.len() > 1 && name.is_some(),
             "choose a column of lists of floats with --row-column, or columns of floats with --row-column 'PREFIX*'; {}",
@@ -83,10 +99,23 @@ impl Chooser<'_> {
         Ok(found)
     }
 
-    fn keys(&self, name: Option<&str>) -> Result<usize> {
+    fn keys(&self, name: Option<&str>, rows: &[usize], input: &Input) -> Result<usize> {
+        // The real ids may be floats or a partition. Then the only column that fits is not meant.
+        let is_meant = |only: usize| {
+            let others = (0..self.0.len()).filter(|&at| at != only && rows.binary_search(&at).is_err());
+            let others =
+                Vec::from_iter(others.map(|at| self.0[at].name().as_str()).chain(input.partitions()));
+            others.is_empty()
+                || is_named_as_ids(self.0[only].name()) && !others.into_iter().any(is_named_as_ids)
+        };
         match (name, &self.all(|it| is_of_ids(it.data_type()))[..]) {
+            (Some(name), _)
+                if self.all(|it| it.name() == name).is_empty() && input.partitions().any(|it| it == name) =>
+            {
+                bail!("{name:?} is only in the names of its directories; write it as a column too")
+            }
             (Some(name), _) => self.named(name, is_of_ids, "integers or strings"),
-            (None, &[only]) => Ok(only),
+            (None, &[only]) if is_meant(only) => Ok(only),
             _ => bail!(
                 "choose a column of integers or strings with --key-column, or pass --dense to give row i the key i; {}",
                 self.describe()
@@ -96,17 +125,20 @@ impl Chooser<'_> {
 }
 
 impl Columns {
-    pub fn open(file: BatchFile, choice: &Choice) -> Result<Self> {
+    pub fn open(file: BatchFile, input: &Input, choice: &Choice) -> Result<Self> {
         ensure!(
             choice.keys_file.is_none(),
             "--keys is for a matrix; choose this file's keys with --key-column"
         );
-        let chooser = Chooser(file.schema.fields().iter().map(AsRef::as_ref).collect());
+        let (fields, index) = (file.schema.fields(), RangeIndex::of(&file.schema));
+        let chooser =
+            Chooser(fields.iter().map(AsRef::as_ref).chain(index.as_ref().map(|it| &it.field)).collect());
         let has = |name: &str| !chooser.all(|it| it.name() == name).is_empty();
         let is_ours = has(KEY) && has(ROW) && choice.rows.is_none_or(|name| name == ROW);
-        let rows = chooser.rows(choice.rows.or(is_ours.then_some(ROW)))?;
-        let keys =
-            (!choice.is_dense).then(|| chooser.keys(choice.keys.or(is_ours.then_some(KEY)))).transpose()?;
+        let rows = chooser.rows(choice.rows.or(is_ours.then_some(ROW)), choice.keys)?;
+        let keys = (!choice.is_dense)
+            .then(|| chooser.keys(choice.keys.or(is_ours.then_some(KEY)), &rows, input))
+            .transpose()?;
         let state = (is_ours && has(STATE))
             .then(|| chooser.named(STATE, is_list_of_floats, "lists of floats"))
             .transpose()?;
@@ -119,11 +151,21 @@ impl Columns {
         };
         let state_width = state.map(|at| width_of(&file, at)).transpose()?.flatten().unwrap_or(0);
         let is_guess = !is_ours && keys.is_some() && choice.keys.is_none();
-        Ok(Self { file, keys, rows, state, width, state_width, origin, is_guess })
+        let index = index.filter(|_| keys == Some(fields.len()));
+        Ok(Self { file, keys, index, rows, state, width, state_width, origin, is_guess })
+    }
+
+    fn field(&self, column: usize) -> &Field {
+        let index = self.index.as_ref().filter(|_| self.keys == Some(column));
+        index.map_or_else(|| self.file.schema.field(column), |it| &it.field)
     }
 
     fn name(&self, column: usize) -> &str {
-        self.file.schema.field(column).name()
+        self.field(column).name()
+    }
+
+    fn stored_keys(&self) -> Option<usize> {
+        self.keys.filter(|_| self.index.is_none())
     }
 
     /// `chosen` are the batch's columns, and `first` is the number of its first row.
@@ -131,7 +173,10 @@ impl Columns {
         let column = |at: usize| chosen.binary_search(&at).ok().map(|place| batch.column(place));
         let within = |at: usize| move || format!("column {:?}", self.name(at));
         let mut keys = Vec::from_iter(first..first + batch.num_rows() as u64);
-        if let Some(at) = self.keys {
+        if let Some(index) = &self.index {
+            keys.iter_mut().for_each(|row| *row = index.key(*row));
+        }
+        if let Some(at) = self.stored_keys() {
             write_keys(column(at).expect("it was chosen"), first, &mut keys).with_context(within(at))?;
         }
         let values = |at: usize, width: usize| {
@@ -154,6 +199,11 @@ impl Source for Columns {
     fn shape(&self) -> Shape {
         let guess =
             self.keys.filter(|_| self.is_guess).map(|at| format!("The keys are column {:?}.", self.name(at)));
+        let columns = self.keys.map(|at| {
+            let kind = if is_text(self.field(at).data_type()) { "strings" } else { "integers" };
+            let rows = Vec::from_iter(self.rows.iter().map(|&at| self.name(at)));
+            format!("{kind} in {:?} and rows in {rows:?}", self.name(at))
+        });
         Shape {
             width: self.width.map(|it| it as u64),
             rows: self.file.rows,
@@ -161,6 +211,7 @@ impl Source for Columns {
             has_keys: self.keys.is_some(),
             origin: self.origin,
             guess,
+            columns,
         }
     }
 
@@ -171,7 +222,7 @@ impl Source for Columns {
         take: &mut dyn FnMut(Chunk) -> Result<()>,
     ) -> Result<()> {
         let mut chosen = Vec::from_iter(
-            self.rows.iter().copied().chain(self.keys).chain(self.state.filter(|_| with_state)),
+            self.rows.iter().copied().chain(self.stored_keys()).chain(self.state.filter(|_| with_state)),
         );
         chosen.sort_unstable();
         let mut first = 0;
@@ -183,6 +234,10 @@ impl Source for Columns {
                 first += part.num_rows() as u64;
             }
         }
+        ensure!(
+            self.index.as_ref().is_none_or(|it| it.len == first),
+            "its pandas index does not fit its {first} rows; write it again with index=True"
+        );
         Ok(())
     }
 }

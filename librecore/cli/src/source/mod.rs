@@ -3,6 +3,7 @@
 mod arrays;
 mod chunks;
 mod columns;
+mod range_index;
 mod words;
 
 use std::path::Path;
@@ -28,7 +29,9 @@ pub fn open(input: &Input, choice: &Choice) -> Result<Box<dyn Source>> {
         }
         Header::Npy(rows) => Box::new(Arrays::of_npy(file, rows, choice)?),
         Header::Tensors(tensors) => Box::new(Arrays::of_tensors(file, &tensors, choice)?),
-        Header::Batches(container) => Box::new(Columns::open(BatchFile::open(file, container)?, choice)?),
+        Header::Batches(container) => {
+            Box::new(Columns::open(BatchFile::open(file, container)?, input, choice)?)
+        }
         Header::PyTorch => bail!("it has changed since the import began"),
     };
     source.shape().width.map_or(Ok(()), check_width).map(|()| source)

@@ -55,7 +55,7 @@ fn parse_key(word: &str) -> Option<u64> {
 impl Source for Words {
     fn shape(&self) -> Shape {
         let width = Some(self.vectors.width as u64);
-        Shape { width, rows: None, state_width: 0, has_keys: true, origin: None, guess: None }
+        Shape { width, rows: None, state_width: 0, has_keys: true, origin: None, guess: None, columns: None }
     }
 
     fn read(&mut self, at_once: usize, _: bool, take: &mut dyn FnMut(Chunk) -> Result<()>) -> Result<()> {
