@@ -81,6 +81,11 @@ def test_what_is_no_string_is_refused(ids, words, store):
             call(ids)
 
 
+def test_a_container_that_is_no_sequence_is_named():
+    with pytest.raises(recore.InvalidArgumentError, match="a set; make a list"):
+        recore.hash({"a"})
+
+
 def test_integers_are_never_hashed(store):
     table = store.create_table("t", 1)
     for ids in (pa.array([5]), pl.Series([5]), pd.Series([5]), np.array([5])):

@@ -108,6 +108,8 @@ def test_portable_models_are_served_without_recore(tmp_path, python):
         model.train_on_batch(inputs, np.ones((4, 1)))
         assert_allclose(portable(inputs), wanted[name], atol=1e-6)
         portable.export(tmp_path / name, verbose=False)
+        with pytest.raises(NotImplementedError, match="only for `export`"):
+            portable.save(tmp_path / "portable.keras")
     served = python(f"""
 import sys, numpy as np, tensorflow as tf
 IDS = np.array({IDS.tolist()})

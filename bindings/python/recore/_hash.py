@@ -1,6 +1,7 @@
 """The keys of string ids."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any, overload
 
 import numpy as np
@@ -37,6 +38,8 @@ def hash(strings: Any) -> Any:
         _native.hash(strings, 0, keys := np.empty(len(strings), np.int64))
         return keys
     array = strings if isinstance(strings, np.ndarray) else np.asarray(strings, object)
+    if array.ndim == 0 and isinstance(array.item(), Iterable) and not isinstance(array.item(), str | bytes):
+        raise InvalidArgumentError(f"the ids are a {type(strings).__name__}; make a list of them")
     if np.ma.is_masked(array):
         raise InvalidArgumentError("some ids are masked, and a null has no key")
     flat, keys = np.asarray(array).reshape(-1), np.empty(array.size, np.int64)

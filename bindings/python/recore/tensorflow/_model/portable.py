@@ -1,6 +1,6 @@
 """A model whose tables are sorted keys and a matrix, read with stock ops."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -66,6 +66,20 @@ class SortedTable(keras.layers.Layer):  # type: ignore[misc]
         return inputs.with_width(tf.reshape(rows, tf.concat([outer, [width]], 0)), outer_shape(part), width)
 
 
+def _of_any_batch(value: Any) -> Any:
+    if isinstance(value, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(
+            (None,) * (value.ragged_rank + 1) + value.flat_values.shape[1:],
+            value.dtype,
+            value.ragged_rank,
+            value.row_splits.dtype,
+        )
+    if isinstance(value, tf.SparseTensor):
+        return tf.SparseTensorSpec([None] * value.shape.rank, value.dtype)
+    value = value if isinstance(value, keras.KerasTensor) else tf.convert_to_tensor(value)
+    return tf.TensorSpec([None, *value.shape[1:]] if len(value.shape) else [], value.dtype)
+
+
 class Portable(keras.Model):  # type: ignore[misc]
     """Runs the original's code on weights of its own. Keras cannot copy a model that is a subclass."""
 
@@ -84,18 +98,25 @@ class Portable(keras.Model):  # type: ignore[misc]
             if is_resource and not isinstance(it, ReferredTable):
                 self._track_trackable(it, f"resource_{at}")
 
-        def run(*args: Any, **named: Any) -> Any:
+        called_with: dict[str, Any] = {}
+
+        def run(given: Any) -> Any:
+            called_with["signature"] = tf.nest.map_structure(_of_any_batch, given)
             look_up = scoped(inputs.stock_lookup, lambda layer, part: by_layer[id(layer)].look_up(part))
             with keras.StatelessScope([(old, new.value) for old, new in copies]), look_up:
-                return model(*args, **named)
+                return model(given)
 
         # Functions, so that no save tracks the original.
-        self._run, self._signature = run, partial(signature_of, model)
+        self._run = run
+        self._signature: Callable[[], Any] = lambda: signature_of(model) or called_with.get("signature")
         self._convert_input_args, self._allow_non_tensor_positional_args = False, True
         self.supports_jit, self.built = False, True
 
     def call(self, inputs: Any) -> Any:
         return self._run(inputs)
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError("a portable model is only for `export`; save the original instead")
 
     @property
     def _default_save_signature(self) -> Any:

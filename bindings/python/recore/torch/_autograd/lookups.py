@@ -18,7 +18,8 @@ from .operators import call, ops
 def as_keys(ids: Tensor, what: str = "ids") -> Tensor:
     if not isinstance(ids, Tensor):
         raise recore.InvalidArgumentError(
-            f"{what} must be a tensor, not a {type(ids).__name__}; convert them with torch.as_tensor"
+            f"{what} must be a tensor, not a {type(ids).__name__}; convert them with torch.as_tensor, "
+            "and strings first with recore.hash"
         )
     # After a large lookup the caches are cold, and even an operator that does nothing is slow.
     if ids.dtype is torch.int64 and ids.dim() == 1 and ids.is_contiguous():
