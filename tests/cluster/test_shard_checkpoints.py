@@ -38,7 +38,7 @@ def step_and_save(store, before_saving):
 
 
 @pytest.mark.parametrize(("how", "options"), [("crash", ["--no-log"]), ("crash", []), ("restart", [])])
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_server_ends_at_each_message_of_a_checkpoint(serve, proxied, victim, how, options):
     cluster, trap, outcomes = serve(2, *options, saves=True), Trap(), set()
     addresses, head = proxied(cluster, trap), step_and_save(cluster.connect(), int)
@@ -107,7 +107,7 @@ def test_recover_leaves_no_half_a_call_on_a_server_that_died_before_it_came(serv
     assert counted(cluster.connect(recover=True).table("t")) in (1, 2)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_server_is_killed_at_each_message_of_a_rollback(serve, proxied, victim):
     cluster, trap = serve(2, saves=True), Trap()
     addresses, store = proxied(cluster, trap), cluster.connect()

@@ -164,7 +164,7 @@ def test_it_lists_its_flags(program):
         ("--store other --memory lots", 1, "lots"),
         ("--store other --dtype f8", 1, "f8"),
         ("--store other", 1, 'no table named "C1"'),
-        ("--store other/catalog", 1, "Not a directory"),
+        ("--store other/catalog", 1, "is a file"),
         ("--store nowhere --wait 0", 1, "there is no checkpoint in nowhere"),
     ],
 )

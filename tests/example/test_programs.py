@@ -95,7 +95,7 @@ def test_the_benchmarks_of_frozen_files_s3_and_strings_run(tmp_path):
         "race", "--rows=50000", "--rounds=1", "--disk", tmp_path, "--only", "frozen", "s3", "strings"
     )
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 16 + 1 + 2 + 4
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 32 + 1 + 2 + 4
 
 
 @pytest.mark.benches
@@ -122,7 +122,7 @@ def test_the_docs_samples_run_and_their_links_hold(page, tmp_path, monkeypatch):
     text = page.read_text()
     if page.name != "shipping.md":  # tests/shipping runs that one, with an object store.
         exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    for link, anchor in LINK.findall(text):
+    for link, anchor in LINK.findall(re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
         target = page.parent / link if link else page
         assert target.exists(), link
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]

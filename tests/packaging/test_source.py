@@ -5,9 +5,12 @@ import sys
 import tarfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_first_import_compiles_the_operators_for_all_later_ones(from_source):
     assert not list(from_source.package.rglob("ops.so"))
     assert "It needs a C++17 compiler" in from_source.attempt("python", "-c", "import recore.torch").stderr

@@ -1,5 +1,6 @@
 """The memory that a process really takes, beside its stores' budgets."""
 
+import pytest
 import recore
 
 PRELUDE = """
@@ -56,6 +57,7 @@ print(mebibytes("VmHWM") - start, mebibytes("VmRSS") - start)
     assert peak < 72 + BUFFERS and left < BUFFERS
 
 
+@pytest.mark.slow
 def test_a_thousand_tables_keep_to_the_budget_and_to_few_files(tmp_path, python):
     code = """
 code = mebibytes("RssFile")  # The library's own pages come in as it runs, and are no buffers.

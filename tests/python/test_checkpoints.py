@@ -345,8 +345,10 @@ def test_a_refused_open_makes_nothing(tmp_path, error, words, options):
 
 def test_bad_paths_and_labels(tmp_path, store):
     (tmp_path / "file").touch()
-    with pytest.raises(recore.DiskError, match="Not a directory"):
+    with pytest.raises(recore.DamagedError, match="is no frozen file"):
         recore.open(tmp_path / "file")
+    with pytest.raises(recore.DiskError, match="Not a directory"):
+        recore.open(tmp_path / "file/store")
     (tmp_path / "pipe").mkdir()
     os.mkfifo(tmp_path / "pipe/catalog")
     with pytest.raises(recore.DiskError, match="not a regular file"):

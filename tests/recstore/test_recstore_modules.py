@@ -28,7 +28,14 @@ def write_config(folder, addresses, **more):
     return str(path)
 
 
-@pytest.mark.parametrize("place", ["embedded", "ours", "theirs"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        pytest.param("embedded", marks=pytest.mark.slow),
+        "ours",
+        pytest.param("theirs", marks=pytest.mark.slow),
+    ],
+)
 def test_the_cases(place, serve, tmp_path):
     with closing(Double(copies=True)) as first, closing(Double()) as second:
         if place != "embedded":

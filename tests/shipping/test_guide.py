@@ -25,4 +25,4 @@ def test_the_guide_goes_from_parquet_to_cpp_and_onnx_runtime(s3, monkeypatch):
         else:
             Path(code.split()[1]).write_text(code)
     assert "libpython" not in subprocess.check_output(["ldd", "serve"], text=True)
-    assert abs(names["scores"][0] - names["scores"][1]) > 1e-3
+    assert names["scores"][0] > 0.5 > names["scores"][1]

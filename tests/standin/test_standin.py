@@ -93,6 +93,7 @@ def test_the_caches_histories_as_hip_under_address_sanitizer(build_standin):
         run(sys.executable, "-c", OVERRUN, PYTHONPATH=str(HERE), **sanitized)
 
 
+@pytest.mark.slow
 def test_pytorchs_cuda_tensors(build_standin):
     """Runs the hardware tests and benchmarks that need no kernel."""
     directory = build_standin("cuda.c", "cudart.c")

@@ -322,7 +322,7 @@ def test_new_tables_differ_unless_keras_is_seeded():
     [
         (lambda: tf.function(rt.Embedding(2))(tf.ones(1) / 2), "Keep the data int64"),
         (lambda: rt.Embedding(recore.open().create_table("t", 1), carry_rows=False), "with a name"),
-        (lambda: rt.Embedding(2)(tf.constant(["a"])), "must be integers"),
+        (lambda: rt.Embedding(2)(tf.constant([True])), "must be integers"),
         (lambda: rt.Embedding(2)([1], [1.0]), "weights need a combiner"),
         (lambda: rt.Embedding(2, "max"), "combiner must be"),
         (lambda: rt.Embedding(2, "sum")(1), "they have none"),

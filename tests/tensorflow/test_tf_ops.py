@@ -128,7 +128,7 @@ def test_bad_input_is_refused_and_changes_nothing(table, call, cause):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda t: rt.read(t, tf.constant(["1"])), "must be integers"),
+        (lambda t: rt.read(t, tf.constant([True])), "must be integers"),
         (lambda t: rt.read(t, [1.5]), "key"),
         (lambda t: rt.pool(t, [1], [0.0, 1.0]), "offsets must be integers"),
         (lambda t: rt.pool(t, [1], [0, 1], mode="max"), "mode must be"),

@@ -104,6 +104,7 @@ def test_a_table_may_be_excluded_from_weight_decay():
 
 @pytest.mark.parametrize("second", [lambda: opt.Adam(0.01), lambda: opt.Adagrad(0.1)], ids=["same", "other"])
 @pytest.mark.everywhere
+@pytest.mark.slow
 def test_a_new_optimizer_starts_afresh(second, store):
     theirs = twins(KINDS["adam"])[1]
     ours = build(rt.Embedding(store.create_table("t", WIDTH), input_dim=SIZE, weights=MATRIX), opt.Adam(0.05))

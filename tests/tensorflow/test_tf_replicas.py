@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import recore
 
 SCRIPT = Path(__file__).with_name("replicas_script.py")
@@ -41,6 +42,7 @@ def test_mirrored_on_two_devices(tmp_path):
     run([tmp_path], [{}])
 
 
+@pytest.mark.slow
 def test_two_workers_on_two_servers(tmp_path):
     cluster = {"worker": [free_address(), free_address()]}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": it}} for it in (0, 1)]

@@ -46,7 +46,15 @@ def on(store, carry_rows=False, name="t"):
     return build(rt.Embedding(table, carry_rows=carry_rows), adam())
 
 
-@pytest.fixture(params=["sized", "raw", "disk", "servers", "servers-carried"])
+@pytest.fixture(
+    params=[
+        pytest.param("sized", marks=pytest.mark.slow),
+        "raw",
+        "disk",
+        pytest.param("servers", marks=pytest.mark.slow),
+        pytest.param("servers-carried", marks=pytest.mark.slow),
+    ]
+)
 def case(request):
     """What makes a model, and its ids."""
     kind, _, carried = request.param.partition("-")

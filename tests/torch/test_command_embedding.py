@@ -58,7 +58,8 @@ def test_a_recore_modules_state_dict_is_imported_whole(tmp_path, store):
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_a_pt_file_is_refused_with_advice(tmp_path, is_zip):
+def test_a_pt_file_of_one_matrix_is_imported(tmp_path, is_zip):
     torch.save(torch.ones(2, 2), tmp_path / "model.pt", _use_new_zipfile_serialization=is_zip)
-    done = run(tmp_path, "import s t model.pt")
-    assert done.returncode == 1 and "model.pt" in done.stderr and "load it in Python" in done.stderr
+    assert run(tmp_path, "import s t model.pt").returncode == 0
+    with recore.open(tmp_path / "s") as store:
+        assert store.table("t").read([0, 1]).tolist() == [[1, 1]] * 2

@@ -228,6 +228,7 @@ def test_all_ranks_save_and_load_together(ranks, tmp_path):
     assert_close(first + second, alone(range(6)))
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts_ends_as_an_unbroken_one(ranks, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "--max-restarts=1", rank_job.__file__, tmp_path]

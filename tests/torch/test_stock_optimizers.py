@@ -380,6 +380,7 @@ def test_no_optimizer_makes_a_matrix_for_a_huge_table():
         layer.weight.sum()
 
 
+@pytest.mark.slow
 def test_a_compiled_step():
     def script(model):
         optimizer = optim.AdamW(model.parameters(), 0.1)
