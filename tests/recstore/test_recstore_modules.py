@@ -42,7 +42,9 @@ def test_the_cases(place, serve, tmp_path):
             write_config(
                 tmp_path, [it.address for it in ([serve(), serve()] if place == "ours" else [first, second])]
             )
-        command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("module_cases.py")]
+        # Shorter than this test's own, so that a case that hangs is named.
+        cases = ["--timeout=100", Path(__file__).with_name("module_cases.py")]
+        command = [sys.executable, "-m", "pytest", "-q", *cases]
         environment = {**os.environ, "RECSTORE_TEST_PLACE": place}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
