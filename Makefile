@@ -71,7 +71,7 @@ test-c: $(PACKAGE)/librecore.so.0
 
 # Without bytecode, each of the tests' processes would take several times as long to import a framework.
 test-python test-slow: export PYTHONDONTWRITEBYTECODE :=
-test-python test-slow: build peers browser .venv/.test .venv/.tensorflow $(BIN)/promtool $(BIN)/minio
+test-python test-slow: build peers browser .venv/.test .venv/.tensorflow $(BIN)/promtool $(BIN)/minio $(BIN)/etcd
 test-python:
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not benches and not slow' $(ARGS)
 
@@ -80,11 +80,11 @@ test-slow: server-test-tools install-test-tools
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # That each benchmark still runs, on a few rows.
-test-benches: build peers .venv/.test .venv/.tensorflow $(BIN)/minio
+test-benches: build peers .venv/.test .venv/.tensorflow $(BIN)/minio $(BIN)/etcd
 	$(BIN)/python -m pytest --numprocesses 2 -m benches tests/bench tests/example
 
 # TFRA needs an older TensorFlow, and so an environment of its own.
-bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra $(BIN)/minio
+bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra $(BIN)/minio $(BIN)/etcd
 	RECORE_UNTRACED=1 cargo build --release --locked -p recore --target-dir target/untraced
 	PYTHONPATH=benches $(BIN)/python -m race $(ARGS)
 
@@ -117,8 +117,11 @@ $(BIN)/uv:
 $(BIN)/promtool: | $(BIN)/uv
 	scripts/fetch-promtool $@
 
-$(BIN)/minio: | .venv/.test
-	$(BIN)/python scripts/fetch_minio.py $@
+$(BIN)/minio: | .venv/.conda
+	$(BIN)/python scripts/fetch_conda.py minio-server $@
+
+$(BIN)/etcd: | .venv/.conda
+	$(BIN)/python scripts/fetch_conda.py etcd $(BIN)/etcdctl $@
 
 .venv/.%: pyproject.toml $(BIN)/uv
 	$(INSTALL) .venv --group $*

@@ -207,6 +207,7 @@ fn tables_of(mutation: &Mutation) -> Vec<*const TableHandle> {
         | Mutation::Delete(table, _)
         | Mutation::Clear(table)
         | Mutation::SetSteps(table, _)
+        | Mutation::Import(table, _)
         | Mutation::Configure(table, _) => vec![table],
         Mutation::SetRate(..) | Mutation::CreateTable { .. } | Mutation::DropTable(_) => Vec::new(),
     }

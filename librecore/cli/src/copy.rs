@@ -5,10 +5,11 @@ use std::io::{self, Seek};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::HumanBytes;
-use recore_engine::{CheckpointReader, Checkpoints, LocalDisk, StoreBuilder, is_url};
+use recore_cluster::Client;
+use recore_engine::{Backend, CheckpointReader, Checkpoints, LocalDisk, StoreBuilder, is_url};
 use recore_s3::{Copied, Location};
 
 use crate::output::Output;
@@ -21,9 +22,9 @@ use crate::terminal::{progress, report_to, say, spinner};
 pub struct CopyCheckpoint {
     #[command(flatten)]
     store: ReadArgs,
-    /// The new store's directory, a frozen file's new path, or an s3:// URL
+    /// The new store's directory, a frozen file's new path, an s3:// URL, or servers to restore it on
     dest: PathBuf,
-    /// Replace a frozen file that exists
+    /// Replace a frozen file that exists, or the servers' tables
     #[arg(long)]
     force: bool,
     #[command(flatten)]
@@ -33,6 +34,9 @@ pub struct CopyCheckpoint {
 impl CopyCheckpoint {
     pub fn run(self) -> Result<()> {
         let (dest, client) = (self.dest.to_string_lossy(), self.access.attach(&self.store.path)?);
+        if let Some(servers) = self.access.connect(&self.dest)? {
+            return self.restore(&self.store.whole_reader(client.as_ref())?, &servers);
+        }
         if let Some(file) = self.store.file()? {
             return self.copy_frozen(file);
         }
@@ -53,6 +57,23 @@ impl CopyCheckpoint {
         drop(spinner);
         let id = CheckpointReader::list(disk())?.head.expect("the copy has a checkpoint");
         say(format!("Copied checkpoint {id} to {dest}."))
+    }
+
+    fn restore(&self, reader: &CheckpointReader, servers: &Client) -> Result<()> {
+        let has_tables =
+            || servers.stats().map(|it| it["tables"].as_object().is_some_and(|it| !it.is_empty()));
+        ensure!(
+            self.force || !has_tables()?,
+            "the servers have tables, which that would replace; give --force"
+        );
+        let bar = progress("restoring", reader.tables().map(|it| it.live_bytes()).sum());
+        let id = servers.restore(reader, &mut |bytes| bar.set_position(bytes))?.id;
+        drop(bar);
+        say(format!(
+            "Restored checkpoint {} on {}, as checkpoint {id}.",
+            reader.checkpoint().id,
+            self.dest.display()
+        ))
     }
 
     /// Only one that is whole and undamaged.

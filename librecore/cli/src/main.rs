@@ -2,6 +2,7 @@
 
 mod bench;
 mod checkpoints;
+mod cluster;
 mod compact;
 mod copy;
 mod doctor;
@@ -37,6 +38,9 @@ use clap::Parser;
 enum Command {
     /// Serve a store, or one shard of one, until SIGTERM or Ctrl-C
     Serve(Box<serve::Serve>),
+    /// Create a cluster, or remove a server from one
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
     /// Show each server's health, rows, memory and disk, and exit with 1 if any is unwell
     Status(status::Status),
     /// Take a checkpoint of a store on servers
@@ -59,7 +63,7 @@ enum Command {
     Export(export::Export),
     /// Write one read-only file to serve from
     Freeze(freeze::Freeze),
-    /// Make a new store that holds only one checkpoint, or copy one to S3 or back
+    /// Make a new store that holds only one checkpoint, or copy one to S3, back, or onto servers
     Copy(copy::CopyCheckpoint),
     /// Make a new store from one with another number of shards
     Reshard(reshard::Reshard),
@@ -80,6 +84,7 @@ fn main() -> ExitCode {
     }
     let result = match Command::parse_from(arguments) {
         Command::Serve(command) => command.run(),
+        Command::Cluster(command) => command.run(),
         Command::Status(command) => command.run(),
         Command::Checkpoint(command) => command.run(),
         Command::Checkpoints(command) => command.run(),

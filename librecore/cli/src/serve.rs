@@ -27,6 +27,21 @@ pub struct Serve {
     /// The directory of its checkpoints, log and cold rows. Without one, its rows are in memory only
     #[arg(long, value_name = "DIR")]
     path: Option<String>,
+    /// Join this cluster: etcd://HOST:PORT/NAME
+    #[arg(long, value_name = "URL", requires = "path", conflicts_with_all = ["no_log", "keep", "recstore"])]
+    cluster: Option<String>,
+    /// The HOST:PORT at which the cluster's servers and clients reach it [default: as it listens, or else by its hostname]
+    #[arg(long, value_name = "ADDRESS", requires = "cluster")]
+    advertise: Option<String>,
+    /// The machine that it is on. Copies go to different ones [default: its hostname]
+    #[arg(long, value_name = "NAME", requires = "cluster")]
+    host: Option<String>,
+    /// Its rack or availability zone. Copies go to different ones
+    #[arg(long, value_name = "NAME", requires = "cluster")]
+    zone: Option<String>,
+    /// With TLS: the authority that signed the other servers' certificates [default: --tls-ca]
+    #[arg(long, value_name = "FILE", requires_all = ["cluster", "tls_certificate"])]
+    peer_ca: Option<String>,
     /// The memory budget for rows and index, such as 8GiB
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
@@ -84,7 +99,7 @@ pub struct Serve {
     /// The most connections at once [default: 4096]
     #[arg(long, value_name = "N")]
     max_connections: Option<usize>,
-    /// Serve /metrics, /live, /health and /profile over HTTP, at this address
+    /// Serve /metrics, /live, /health, /ready and /profile over HTTP, at this address
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<String>,
     /// Also serve RecStore's gRPC and bRPC clients, at this address
@@ -249,6 +264,11 @@ impl Serve {
         Ok(serde_json::from_value(json!({
             "listen": self.listen.as_deref().unwrap_or(":7411"),
             "path": self.path,
+            "cluster": self.cluster,
+            "advertise": self.advertise,
+            "host": self.host,
+            "zone": self.zone,
+            "peer_ca": self.peer_ca,
             "memory": self.memory,
             "threads": self.threads,
             "keep": self.keep,

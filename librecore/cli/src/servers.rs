@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Arg, Args};
 use recore_cluster::Client;
 use recore_common::Workers;
-use recore_engine::{JsonObject, is_url};
+use recore_engine::{JsonObject, names_servers};
 use serde_json::json;
 
 use crate::terminal::Usage;
@@ -15,7 +15,7 @@ use crate::terminal::Usage;
 /// A store on servers.
 #[derive(Args)]
 pub struct Servers {
-    /// Every server's HOST:PORT, in the order of the shards, with commas or spaces between them
+    /// Every server's HOST:PORT, in the order of the shards, with commas or spaces between them; or a cluster's URL
     #[arg(required = true, value_name = "SERVERS")]
     servers: Vec<String>,
     #[command(flatten)]
@@ -48,10 +48,12 @@ pub struct AccessArgs {
 
 impl Servers {
     pub fn options(&self) -> Result<JsonObject> {
-        let is_valid = self.servers.iter().all(|it| is_list_of_addresses(it));
+        let is_valid = self.servers.iter().all(|it| names_servers(it));
         ensure!(
             is_valid,
-            Usage("SERVERS are addresses such as HOST:PORT; for a directory, use `recore inspect`")
+            Usage(
+                "SERVERS are addresses such as HOST:PORT, or an etcd:// URL; for a directory, use `recore inspect`"
+            )
         );
         self.access.options(&self.servers.join(","))
     }
@@ -64,11 +66,16 @@ impl Servers {
 impl AccessArgs {
     /// `None` if the argument is a directory.
     pub fn attach(&self, store: &Path) -> Result<Option<Client>> {
-        let list = store.to_str().filter(|list| is_list_of_addresses(list) && !store.exists());
-        list.map(|list| attach(self.options(list)?)).transpose()
+        as_servers(store).map(|list| attach(self.options(list)?)).transpose()
     }
 
-    fn options(&self, list: &str) -> Result<JsonObject> {
+    /// As `attach`, but new servers become a store.
+    pub fn connect(&self, store: &Path) -> Result<Option<Client>> {
+        let connect = |options| Ok(Client::connect(options, Arc::new(Workers::new(1)?))?);
+        as_servers(store).map(|list| connect(self.options(list)?)).transpose()
+    }
+
+    pub fn options(&self, list: &str) -> Result<JsonObject> {
         ensure!(self.timeout.is_none_or(f64::is_finite), "timeout must be a finite number of seconds");
         let servers: Vec<_> = list.split([',', ' ']).filter(|it| !it.is_empty()).collect();
         let tls = |ca| json!({"ca": ca, "name": self.tls_name, "certificate": self.tls_certificate, "key": self.tls_key});
@@ -83,13 +90,12 @@ impl AccessArgs {
 
 /// Says in the help that a command's PATH goes to `AccessArgs::attach`.
 pub fn path_or_servers(argument: Arg) -> Arg {
-    let help = "The store's directory, its servers' addresses with commas between them, a frozen file, or an s3:// URL";
+    let help = "The store's directory, its servers' addresses with commas between them, its cluster's URL, a frozen file, or an s3:// URL";
     if argument.get_id() == "path" { argument.help(help) } else { argument }
 }
 
-/// The same rule as for `RECORE_STORE`.
-pub fn is_list_of_addresses(text: &str) -> bool {
-    text.contains(':') && !text.starts_with(['/', '.']) && !is_url(text)
+fn as_servers(store: &Path) -> Option<&str> {
+    store.to_str().filter(|list| names_servers(list) && !store.exists())
 }
 
 fn attach(options: JsonObject) -> Result<Client> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::HumanBytes;
-use recore_cluster::{Client, Health, ShardHealth};
+use recore_cluster::{Client, ClusterHealth, Health, ShardHealth};
 use serde_json::Value;
 
 use crate::servers::Servers;
@@ -26,7 +26,8 @@ impl Status {
         let health = Client::health(self.servers.options()?)?;
         if self.json { say(serde_json::to_string(&health)?) } else { print(&health) }?;
         let (unwell, all) = (health.shards.iter().filter(|it| !it.healthy).count(), health.shards.len());
-        ensure!(unwell == 0, "unwell: {unwell} of {all} shards");
+        ensure!(health.cluster.is_none() || health.healthy, "the cluster is unwell");
+        ensure!(health.cluster.is_some() || unwell == 0, "unwell: {unwell} of {all} shards");
         ensure!(health.healthy, "the servers do not make up one store");
         Ok(())
     }
@@ -48,10 +49,42 @@ fn print(health: &Health) -> Result<()> {
         "CHECKPOINT",
     ];
     columns(titles, health.shards.iter().enumerate().map(row))?;
+    health.cluster.iter().try_for_each(|cluster| print_cluster(cluster, &health.shards))?;
     for (shard, ShardHealth { address, problem, .. }) in health.shards.iter().enumerate() {
         problem.iter().try_for_each(|problem| say(format!("Shard {shard} at {address}: {problem}")))?;
     }
     health.problem.iter().try_for_each(say)
+}
+
+fn print_cluster(cluster: &ClusterHealth, shards: &[ShardHealth]) -> Result<()> {
+    let place = |(shard, it): (usize, &ShardHealth)| {
+        let it = it.member.as_ref()?;
+        let zone = if it.zone.is_empty() { "-" } else { &it.zone };
+        Some(
+            [
+                &shard.to_string(),
+                it.state,
+                &it.host,
+                zone,
+                &it.partitions.to_string(),
+                &it.primaries.to_string(),
+            ]
+            .map(String::from),
+        )
+    };
+    say("")?;
+    columns(
+        ["SHARD", "STATE", "HOST", "ZONE", "PARTITIONS", "PRIMARY OF"],
+        shards.iter().enumerate().filter_map(place),
+    )?;
+    let ClusterHealth { epoch, replicas, settled, single_host_partitions, .. } = *cluster;
+    let moving =
+        if settled || epoch == 0 || cluster.lost_partitions > 0 { "" } else { " Partitions are moving." };
+    say(format!("\nEpoch {epoch}, with {replicas} replicas.{moving}"))?;
+    if single_host_partitions > 0 {
+        say(format!("{single_host_partitions} partitions have all their copies on one host."))?;
+    }
+    Ok(())
 }
 
 fn row((shard, it): (usize, &ShardHealth)) -> [String; 12] {
@@ -59,6 +92,11 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 12] {
     let cell = |field: &str, show: fn(u64) -> String| stats[field].as_u64().map_or("-".into(), show);
     let (number, size) = (|it: u64| it.to_string(), |it| HumanBytes(it).to_string());
     let health = match (it.healthy, &it.stats) {
+        (false, Some(_))
+            if it.member.as_ref().is_some_and(|it| matches!(it.state, "joining" | "removed")) =>
+        {
+            "waiting"
+        }
         (true, _) if stats["shard"].is_null() => "new",
         (true, _) => "ok",
         (false, Some(_)) => "unwell",

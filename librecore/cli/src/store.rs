@@ -10,12 +10,11 @@ use recore_cluster::Client;
 use recore_common::{Result, Workers, error, require};
 use recore_engine::{
     Backend, Catalog, CheckpointReader, Checkpoints, DirectoryOptions, Disk, Engine, Exec, LocalDisk,
-    check_not_of_shards, is_url,
+    check_not_of_shards, is_url, names_servers,
 };
 use recore_frozen::{Contents, FrozenStore, RowSource};
 use recore_s3::Location;
 
-use crate::servers::is_list_of_addresses;
 use crate::terminal::progress;
 
 /// About the most bytes of rows that are held at a time.
@@ -65,7 +64,7 @@ impl ReadArgs {
 
     pub fn catalog(&self) -> Result<Catalog> {
         require!(
-            self.path.exists() || !self.path.to_str().is_some_and(is_list_of_addresses),
+            self.path.exists() || !self.path.to_str().is_some_and(names_servers),
             "this takes a directory; for servers, use `recore status` or `recore checkpoints`"
         );
         check_not_of_shards(&self.path)?;

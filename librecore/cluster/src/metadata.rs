@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use recore_common::{Result, error, random};
-use recore_engine::{Catalog, CheckpointReader, Description, RecordKind, ShardEntry, ShardId, is_default};
+use recore_common::{Result, error, random, require};
+use recore_engine::{
+    Catalog, CheckpointReader, Description, PARTITIONS, PartitionSet, RecordKind, Settings, ShardEntry,
+    ShardId, is_default,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{Outcome, Rollback};
-
-/// For each table, its latest clients and the times of their last mutations, in order.
-pub type LastWrites = BTreeMap<String, Vec<(u64, u64)>>;
+use crate::wire::{LastWrites, Outcome, Rollback};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ShardMeta {
@@ -40,6 +40,23 @@ pub struct ShardMeta {
     /// The latest, oldest first.
     #[serde(default)]
     pub rollbacks: Vec<Rollback>,
+    /// Set once a cluster has taken the server. `members` then has only itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cluster: Option<ClusterMeta>,
+    /// In a cluster: that of its last mutation, as of the last shutdown.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lsn: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ClusterMeta {
+    /// As in the map.
+    pub store: u64,
+    /// Of the map that last changed the rest, and the ids of its members.
+    pub epoch: u64,
+    pub members: Vec<u64>,
+    /// The partitions that it has whole: their rows, and their part of each checkpoint.
+    pub held: PartitionSet,
 }
 
 impl ShardMeta {
@@ -65,6 +82,17 @@ impl ShardMeta {
         self.has_unsaved_changes && self.is_logged
     }
 
+    /// Whether it is a whole store, which needs no other server's agreement.
+    pub fn is_alone(&self) -> bool {
+        self.members.len() < 2 && self.cluster.is_none()
+    }
+
+    pub fn held(&self) -> PartitionSet {
+        let ShardId { index, count } = self.shard_id();
+        let own = || (0..PARTITIONS).filter(|partition| partition * count / PARTITIONS == index).collect();
+        self.cluster.as_ref().map_or_else(own, |cluster| cluster.held)
+    }
+
     pub fn shard_id(&self) -> ShardId {
         let index = self.members.iter().position(|&id| id == self.id);
         index.map_or(ShardId::ALONE, |index| ShardId { index, count: self.members.len() })
@@ -72,8 +100,17 @@ impl ShardMeta {
 
     pub fn to_entry(&self) -> ShardEntry {
         let metadata = serde_json::to_value(self).expect("its keys are text or numbers");
-        ShardEntry { id: self.shard_id(), metadata }
+        ShardEntry { id: self.shard_id(), in_cluster: self.cluster.is_some(), metadata }
     }
+}
+
+pub fn check_fits_cluster(table: &str, settings: &Settings) -> Result<()> {
+    require!(
+        settings.max_rows.is_none_or(|rows| rows >= PARTITIONS as u64),
+        "in a cluster, each of the {PARTITIONS} partitions has its own share of max_rows, so that of table {table:?} must be \
+         at least {PARTITIONS}"
+    );
+    Ok(())
 }
 
 /// Reads and checks all of a checkpoint's records.

@@ -60,6 +60,11 @@ pub fn repair(path: &Path, dest: &Path, options: RepairOptions) -> Result<Findin
             path.display()
         );
     }
+    // Whatever rows it has lost, its replicas must not be taken for equal to it.
+    if let Some(mut meta) = ShardMeta::of(&repair.catalog)?.filter(|meta| meta.cluster.is_some()) {
+        (meta.has_unsaved_changes, meta.is_logged) = (true, false);
+        repair.catalog.shard = Some(meta.to_entry());
+    }
     let (has_log, lacks_base) = (repair.catalog.log.is_some(), repair.lost_log.is_some());
     if let Some(mut meta) = ShardMeta::of(&repair.catalog)?.filter(|_| has_log || lacks_base) {
         // The log may end early, so no client may go on as if it had only restarted.

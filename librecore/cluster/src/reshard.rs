@@ -102,6 +102,9 @@ fn in_order(disks: &[Arc<dyn Disk>]) -> Result<Vec<Source<'_>>> {
     for disk in disks {
         let catalog = CheckpointReader::list(disk.clone())
             .map_err(|it| check_not_of_shards(disk.path()).err().unwrap_or(it))?;
+        if catalog.shard.as_ref().is_some_and(|shard| shard.in_cluster) {
+            catalog.check_unsharded(disk.path().display())?;
+        }
         sources.push(Source { disk, meta: ShardMeta::of(&catalog)?.unwrap_or_else(ShardMeta::new), catalog });
     }
     sources.sort_by_key(|source| source.meta.shard_id().index);

@@ -135,6 +135,13 @@ pub struct ChangePosition {
     pub(crate) keys: u64,
 }
 
+impl ChangePosition {
+    /// One that no shard has. It lets a client see whether something else has stayed the same.
+    pub fn marker(epoch: u64) -> Self {
+        Self { epoch, keys: 0 }
+    }
+}
+
 /// What has changed in a table since some positions.
 #[derive(Serialize, Deserialize)]
 pub struct Changes {

@@ -40,7 +40,7 @@ pub use backend::{
     Backend, ChangePosition, ChangedKeys, Changes, Checkpoints, Cursor, JsonObject, Shards, TableWriter,
 };
 pub use batch::{
-    Applied, Bags, Batch, Dedup, Exec, Gradients, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
+    Applied, Bags, Batch, Dedup, Exec, Gradients, Import, Keys, Lookup, MAX_KEYS, Matrix, MatrixMut, Missing,
     Mutation, Outputs, Pooling, Step, TableHandle, TableMap, Term, Write, accumulate, check_fits, check_mask,
     check_norm_order, checked_stride, count_keys, discard_pending, pending_norm, read_pending, scale_pending,
     terms_of, use_pending,
@@ -54,15 +54,15 @@ pub use optim::FlatRule;
 pub use scan::Scan;
 pub use schema::{
     Adagrad, Adam, Description, DropCounts, Evict, Ftrl, Inherits, Init, Initializer, MAX_WIDTH, NonFinite,
-    Offer, Optimizer, OptimizerStep, PARTITIONS, RmsProp, Schema, SchemaEdit, Settings, Sgd, ShardId,
-    TableStats, shard_of, table_replaced,
+    Offer, Optimizer, OptimizerStep, PARTITIONS, PartitionSet, RmsProp, Schema, SchemaEdit, Settings, Sgd,
+    ShardId, TableStats, partition_of, shard_of, table_replaced,
 };
 pub use serving::{apply_to_copy, check_copy_writable, schema_of_copy};
 pub use storage::{
-    Catalog, Checkpoint, CheckpointInfo, CheckpointReader, Disk, File, IoStats, Label, Lease, LocalDisk,
-    Lock, OpenMode, ReadRequest, Reads, RecordKind, RemoteDirectory, RemoteDisk, Repair, Repaired,
-    RepairedLog, Ring, SavedFile, SavedFiles, SavedRows, SavedTableReader, ShardEntry, StoreBuilder,
-    check_not_of_shards, is_url,
+    CLUSTER_SCHEME, Catalog, Checkpoint, CheckpointInfo, CheckpointReader, Disk, File, IoStats, Label, Lease,
+    LocalDisk, Lock, OpenMode, ReadRequest, Reads, RecordKind, RemoteDirectory, RemoteDisk, Repair, Repaired,
+    RepairedLog, Ring, SavedFile, SavedFiles, SavedImport, SavedRows, SavedTableReader, ShardEntry,
+    SharedRecord, StoreBuilder, check_not_of_shards, export_partitions, is_url, key_of, names_servers,
 };
 pub use util::{
     AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, key_of_text, mix, on_threads,

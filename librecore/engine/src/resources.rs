@@ -21,6 +21,7 @@ pub struct Resources {
     cache_stats: CacheStats,
     is_stuck: AtomicBool,
     shard: Mutex<ShardId>,
+    in_cluster: bool,
 }
 
 impl Resources {
@@ -32,7 +33,27 @@ impl Resources {
     ) -> Self {
         let [budget, counters, pre_images] = [memory, None, None].map(|limit| Arc::new(Budget::new(limit)));
         let (cache_stats, is_stuck, shard) = (CacheStats::default(), false.into(), ShardId::ALONE.into());
-        Self { budget, counters, pre_images, files, index_on_ssd, is_read_only, cache_stats, is_stuck, shard }
+        Self {
+            budget,
+            counters,
+            pre_images,
+            files,
+            index_on_ssd,
+            is_read_only,
+            cache_stats,
+            is_stuck,
+            shard,
+            in_cluster: false,
+        }
+    }
+
+    /// As `DirectoryOptions::in_cluster`.
+    pub fn for_cluster(self, in_cluster: bool) -> Self {
+        Self { in_cluster, ..self }
+    }
+
+    pub fn in_cluster(&self) -> bool {
+        self.in_cluster
     }
 
     pub fn budget(&self) -> &Budget {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use recore_common::{Error, Result, error, require};
-use recore_engine::{CheckpointReader, Disk, is_url};
+use recore_engine::{CheckpointReader, Disk, is_url, names_servers};
 use recore_frozen::{Contents, Freezer};
 use serde_json::Value;
 
@@ -15,9 +15,9 @@ pub enum Location {
 }
 
 impl Location {
-    /// Addresses have commas between them. A directory that has a colon must start with a slash or a dot.
+    /// Addresses have commas between them.
     pub fn parse(text: &str) -> Self {
-        match text.contains(':') && !text.starts_with(['/', '.']) && !is_url(text) {
+        match names_servers(text) {
             true => Self::Servers(text.split(',').map(str::trim).collect()),
             false => Self::Path(text.into()),
         }

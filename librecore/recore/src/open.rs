@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status, Workers, bail, error, random, require};
 use recore_engine::{
-    Backend, CheckpointReader, DirectorySource, Engine, Exec, Follower, FollowerOptions, JsonObject, Options,
-    check_not_of_shards, is_url,
+    Backend, CLUSTER_SCHEME, CheckpointReader, DirectorySource, Engine, Exec, Follower, FollowerOptions,
+    JsonObject, Options, check_not_of_shards, is_url,
 };
 use recore_frozen::{Contents, FrozenStore};
 use serde_json::Value;
@@ -44,6 +44,7 @@ static DEFAULT_STORE: PerProcess<DefaultStore> = PerProcess::new();
 pub fn open(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
     open_named(options, front_end, |name, options| {
         let path = options.get("path").and_then(Value::as_str).unwrap_or_default();
+        require!(!path.starts_with(CLUSTER_SCHEME), "{path:?} is a cluster's URL: connect to it");
         if let Some(contents) = location::frozen_file(path)? {
             return open_frozen(name, contents, options);
         }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::http::{Response, response};
 
 /// Those that stats give: each one's name, help, and labels besides the server.
-const READINGS: [(&str, &str, &[&str]); 19] = [
+const READINGS: [(&str, &str, &[&str]); 23] = [
     ("healthy", "Whether it would serve rows now.", &[]),
     ("connections", "Clients' connections.", &[]),
     ("rows", "Rows, by where they are.", &["table", "tier"]),
@@ -29,6 +29,10 @@ const READINGS: [(&str, &str, &[&str]); 19] = [
     ("log_saves_total", "Saves that the shard has made by itself.", &[]),
     ("followers", "Followers that are connected.", &[]),
     ("follower_lag_seconds", "How far behind the slowest of those is that have loaded.", &[]),
+    ("map_epoch", "In a cluster: the epoch of the map that it is serving.", &[]),
+    ("partitions", "In a cluster: the partitions that it has a copy of.", &[]),
+    ("under_replicated_partitions", "The cluster's partitions that have too few copies.", &[]),
+    ("lost_partitions", "The cluster's partitions that have no copy.", &[]),
     ("credentials_failing", "Whether its files of tokens or certificates have become unusable.", &[]),
     ("refused_logins_total", "Log-ins that failed.", &[]),
     ("found_keys_total", "With a budget: keys that calls found, by where their rows were.", &["tier"]),
@@ -116,6 +120,10 @@ fn read(server: &Server, mut put: impl FnMut(&'static str, &[&str], Option<f64>)
     put("log_bytes", &[], stats["log"]["bytes"].as_f64());
     put("log_unsynced_seconds", &[], stats["log"]["unsynced_seconds"].as_f64());
     put("log_saves_total", &[], stats["log"]["saves"].as_f64());
+    put("map_epoch", &[], stats["cluster"]["epoch"].as_f64());
+    for name in ["partitions", "under_replicated_partitions", "lost_partitions"] {
+        put(name, &[], stats["cluster"][name].as_f64());
+    }
     let followers = stats["followers"].as_array().map_or(&[][..], Vec::as_slice);
     put("followers", &[], Some(followers.len() as f64));
     put(

@@ -83,9 +83,10 @@ impl Monitor {
         let result = match (request.uri().path(), access, self.watched.get()) {
             _ if request.method() != Method::GET => Ok(text(405, "only GET is served")),
             ("/live", ..) => Ok(text(200, "ok")),
-            ("/health", _, None) => Ok(text(503, LOADING)),
-            ("/health", access, Some((servers, _))) => {
-                Ok(match servers.iter().try_for_each(Server::check_health) {
+            ("/health" | "/ready", _, None) => Ok(text(503, LOADING)),
+            (path @ ("/health" | "/ready"), access, Some((servers, _))) => {
+                let check = if path == "/ready" { Server::check_ready } else { Server::check_health };
+                Ok(match servers.iter().try_for_each(check) {
                     Ok(()) => text(200, "ok"),
                     Err(cause) if access.is_ok() => text(503, cause),
                     Err(_) => text(503, "not serving"),
@@ -99,7 +100,7 @@ impl Monitor {
             ("/metrics", _, Some((servers, metrics))) => metrics.respond(servers),
             ("/profile", Ok(true), _) => Ok(text(403, "a profile needs the token that allows writing")),
             ("/profile", ..) => profile::respond(request.uri().query().unwrap_or_default()),
-            _ => Ok(text(404, "there are /metrics, /live, /health and /profile?seconds=N")),
+            _ => Ok(text(404, "there are /metrics, /live, /health, /ready and /profile?seconds=N")),
         };
         result.unwrap_or_else(|cause| text(500, format!("{cause:#}")))
     }

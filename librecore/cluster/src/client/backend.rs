@@ -10,8 +10,8 @@ use recore_engine::{
 };
 
 use super::Client;
-use super::control::{ClusterLock, checkpoints, stats};
-use crate::wire::{ControlRequest, Ddl, KeyPage, Kind, ShardStatus, malformed};
+use super::control::{ClusterLock, checkpoints, listing, stats};
+use crate::wire::{ControlRequest, Ddl, Kind, ShardStatus, malformed};
 
 impl Backend for Client {
     fn tables(&self) -> &TableMap {
@@ -55,25 +55,30 @@ impl Backend for Client {
     }
 
     fn list_keys(&self, table: &TableHandle, from: Cursor, keys: &mut Vec<u64>) -> Result<Option<Cursor>> {
-        let request = ControlRequest::List { table: table.name().into(), from };
-        let fetch = || table.check_alive().and_then(|()| self.cluster.request(from.shard, &request));
-        let page: KeyPage = self.call(fetch)?;
-        keys.extend(page.keys);
-        let next_shard = self.cluster.shards().nth(from.shard + 1).map(Cursor::of_shard);
-        Ok(page.next.filter(|next| next.shard == from.shard).or(next_shard))
+        self.call(|| {
+            table.check_alive().and_then(|()| listing::list_keys(&self.cluster, table.name(), from, keys))
+        })
     }
 
     fn changes(&self, asked: &[(&TableHandle, &[ChangePosition])], lists_keys: bool) -> Result<Vec<Changes>> {
         asked.iter().try_for_each(|(table, _)| table.check_alive())?;
         let tables = asked.iter().map(|(table, from)| (table.name().into(), from.to_vec())).collect();
         let request = ControlRequest::Changes { tables, lists_keys };
-        let shards: Vec<Vec<Changes>> = self.call(|| self.cluster.request_all(&request))?;
+        let mut session = self.cluster.session();
+        let shards: Vec<Vec<Changes>> = self.call(|| self.cluster.request_all_on(&mut session, &request))?;
         let merge = |all: Vec<Changes>, more| all.into_iter().zip(more).map(|(a, b)| a.merge(b)).collect();
-        shards
-            .into_iter()
-            .reduce(merge)
-            .filter(|all| all.len() == asked.len())
-            .ok_or_else(|| malformed("length"))
+        let all = shards.into_iter().reduce(merge).filter(|all| all.len() == asked.len());
+        let mut all = all.ok_or_else(|| malformed("length"))?;
+        // Each server counts the partitions that it is the primary of, which a new map changes.
+        if let Some(marker) = session.view.map().map(|map| ChangePosition::marker(map.epoch)) {
+            for (changes, (_, from)) in all.iter_mut().zip(asked) {
+                changes.end.push(marker);
+                if !from.contains(&marker) {
+                    (changes.count, changes.keys) = (None, None);
+                }
+            }
+        }
+        Ok(all)
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -105,8 +110,8 @@ impl Backend for Client {
             }
             Mutation::Configure(table, edit) => self.schemas.configure(table, Some(&edit)).map(Into::into),
             Mutation::DropTable(name) => self.schemas.drop_table(name).map(Into::into),
-            Mutation::SkipStep(_) | Mutation::SetRate(..) => {
-                bail!(InvalidArgument, "only a shard skips a step")
+            Mutation::SkipStep(_) | Mutation::SetRate(..) | Mutation::Import(..) => {
+                bail!(InvalidArgument, "only a shard skips a step, or imports records")
             }
         })
     }
@@ -182,7 +187,7 @@ impl Shards for Client {
 
 impl Checkpoints for Client {
     fn check_can_take(&self) -> Result<()> {
-        self.cluster.membership().check_can_checkpoint()
+        self.cluster.check_can_checkpoint()
     }
 
     fn take(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
@@ -194,7 +199,7 @@ impl Checkpoints for Client {
     }
 
     fn current(&self) -> Result<Option<Checkpoint>> {
-        let has_checkpoints = self.cluster.membership().check_directories();
+        let has_checkpoints = self.cluster.check_directories();
         has_checkpoints.map_or(Ok(None), |()| Ok(self.catalog()?.head().cloned()))
     }
 

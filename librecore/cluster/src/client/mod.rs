@@ -14,16 +14,20 @@ mod follow;
 use std::sync::Arc;
 
 use recore_common::{Error, Result, Status, Workers, require};
-use recore_engine::{Checkpoint, DType, Exec, JsonObject, Label, PARTITIONS};
+use recore_engine::{
+    CLUSTER_SCHEME, Checkpoint, CheckpointReader, DType, Exec, JsonObject, Label, PARTITIONS,
+};
 use serde::Deserialize;
 
+use crate::metadata::check_fits_cluster;
 use crate::options;
+use crate::registry::Registry;
 use crate::wire::RankId;
-use connection::{Cluster, RetryLog};
+use connection::{Cluster, RetryLog, Servers};
 use control::SchemaCache;
 use data::DataPlane;
 
-pub use control::health::{Health, ShardHealth};
+pub use control::health::{ClusterHealth, Health, ShardHealth};
 pub use follow::ServerSource;
 
 /// Any number of threads may use it at once. Each call has a connection to every shard to itself.
@@ -64,9 +68,27 @@ impl Client {
         Self::new(options, workers).and_then(|client| client.cluster.establish(false).map(|()| client))
     }
 
-    /// Asks every server how it is. It fails only for bad options.
+    /// Asks every server how it is. It fails only for bad options, or if etcd does not answer.
     pub fn health(options: JsonObject) -> Result<Health> {
-        Ok(control::health::check(&Self::new(options, Arc::new(Workers::new(1)?))?.cluster))
+        control::health::check(&Self::new(options, Arc::new(Workers::new(1)?))?.cluster)
+    }
+
+    /// Drains one of a cluster's servers. `progress` gets how many partitions it still holds.
+    pub fn remove_server(options: JsonObject, address: &str, progress: &mut dyn FnMut(usize)) -> Result<()> {
+        control::remove_server(&Self::new(options, Arc::new(Workers::new(1)?))?.cluster, address, progress)
+    }
+
+    /// Lists a checkpoint from elsewhere, and rolls back to it. `progress` gets the bytes that have been sent.
+    pub fn restore(&self, reader: &CheckpointReader, progress: &mut dyn FnMut(u64)) -> Result<Checkpoint> {
+        self.cluster.check_can_checkpoint()?;
+        if self.cluster.registry().is_some() {
+            reader
+                .descriptions()
+                .iter()
+                .try_for_each(|it| check_fits_cluster(&it.name, &it.schema.settings))?;
+        }
+        let restored = control::restore(&self.cluster, &self.retry_log, reader, progress)?;
+        self.schemas.reload().map(|()| restored)
     }
 
     fn new(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
@@ -81,7 +103,12 @@ impl Client {
         require!(wire != DType::Int8, "wire must be f32, f16 or bf16");
         require!(scale.is_finite(), "gradient_scale must be finite");
 
-        let cluster = Arc::new(Cluster::new(endpoint, timeout, servers, ranks, is_apart));
+        // A URL has commas between etcd's members, at which it may have been split.
+        let servers = match servers.iter().any(|it| it.starts_with(CLUSTER_SCHEME)) {
+            true => Servers::Cluster(Registry::new(&servers.join(","))?.into()),
+            false => Servers::Fixed(servers),
+        };
+        let cluster = Cluster::new(endpoint, timeout, servers, ranks, is_apart);
         let retry_log = Arc::new(RetryLog::new(cluster.clone()));
         let schemas = Arc::new(SchemaCache::new(cluster.clone(), retry_log.clone()));
         let data = DataPlane::new(&cluster, &retry_log, &schemas, Exec::new(workers)?, wire, scale);
@@ -108,7 +135,7 @@ impl Client {
     }
 
     fn take_checkpoint(&self, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
-        self.cluster.membership().check_can_checkpoint().and(self.cluster.check_consistent())?;
+        self.cluster.check_can_checkpoint().and(self.cluster.check_consistent())?;
         self.retry_log.check_empty().and_then(|()| self.schemas.sync_rates())?;
         control::checkpoints::take(&self.cluster, label, begun)
     }

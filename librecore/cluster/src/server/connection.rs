@@ -1,27 +1,25 @@
 //! One client's requests, in order. A malformed one closes the connection, and affects nothing else.
 
-use std::collections::BTreeMap;
-use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{MutexGuard, TryLockError::Poisoned};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::Context;
-use recore_common::{Error, Result, Status, bail, contain_panic, error, random, require};
-use recore_engine::{Backend, Cursor, Mutation, RecordKind, SavedFiles};
+use recore_common::{Result, bail, contain_panic, error, random, require};
+use recore_engine::{Backend, PartitionSet, RecordKind, SavedFiles};
 use recore_transfer::{Channel, Frame, Transport};
 use serde::Serialize;
 
-use super::followers;
+use super::member::{Member, serve_peer};
 use super::notes::Note;
 use super::participant::Participant;
+use super::replies::{self, json, send, with_heartbeats};
 use super::request::{Body, MutationRequest};
-use super::rows;
-use super::shard::Shard;
 use super::shared::Shared;
+use super::{followers, rows};
 use crate::wire::{
-    self, BatchReply, ControlRequest, Header, Hello, HelloReply, KeyPage, Kind, MAX_FRAME_BYTES,
-    MAX_SAVED_BYTES, RankId, TableBatch, Traced, VERSION, epoch_after, malformed,
+    self, BatchReply, ControlRequest, Header, Hello, HelloReply, Kind, MAX_FRAME_BYTES, MAX_SAVED_BYTES,
+    RankId, TableBatch, Traced, VERSION, epoch_after, malformed,
 };
 
 /// How long a client may be silent while all mutations wait for it.
@@ -30,12 +28,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAX_BARRIER_WAIT: Duration = Duration::from_secs(3600);
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
-/// A scan gets about this many keys at a time.
-const PAGE_KEYS: usize = 16 * 1024;
-
 const MAX_RANKS: u32 = 1 << 16;
 
-pub struct Connection<'a> {
+struct Connection<'a> {
     server: &'a Shared,
     channel: Channel,
     hello: Hello,
@@ -45,17 +40,13 @@ pub struct Connection<'a> {
     lock: Option<(Participant<'a>, MutexGuard<'a, ()>)>,
     /// Its id among the watchers.
     watch: Option<u64>,
+    /// Its id among those that a cluster's member closes when its epoch ends, since they may have paused it.
+    locker: Option<u64>,
     /// Whether the session has said goodbye.
     has_ended: bool,
     traced: Traced,
     /// The checkpoint whose files it reads.
     saved: Option<SavedFiles>,
-}
-
-/// Any failure closes the connection.
-fn send(channel: &mut Channel, kind: Kind, body: &[u8], timeout: Duration) -> Result<()> {
-    let sent = wire::send(channel, kind, body, || Instant::now() + timeout);
-    sent.map_err(|cause| Error { status: Status::Disconnected, ..cause })
 }
 
 /// Tells a client, in answer to its hello, that the server is full. It does not wait.
@@ -64,11 +55,19 @@ pub fn reject(mut channel: Channel, most: usize) {
     _ = send(&mut channel, Kind::ErrorReply, &wire::to_json(&cause), Duration::ZERO);
 }
 
+pub fn serve(server: &Shared, mut channel: Channel) -> Result<()> {
+    let frame = channel.receive_owned(Instant::now() + server.timeout)?;
+    match (Header::parse(&frame)?.0, wire::from_json(&frame[Header::BYTES..])?, &server.member) {
+        (Kind::Control, ControlRequest::Hello(hello), _) => Connection::accept(server, channel, hello)?.run(),
+        (Kind::Control, ControlRequest::Peer { to }, Some(member)) => serve_peer(member, channel, to),
+        _ => Err(malformed("hello")),
+    }
+}
+
 impl<'a> Connection<'a> {
-    pub fn accept(server: &'a Shared, mut channel: Channel) -> Result<Self> {
-        let frame = channel.receive_owned(Instant::now() + server.timeout)?;
-        let request = (Header::parse(&frame)?.0, wire::from_json(&frame[Header::BYTES..])?);
-        let (Kind::Control, ControlRequest::Hello(hello)) = request else { return Err(malformed("hello")) };
+    fn accept(server: &'a Shared, channel: Channel, hello: Hello) -> Result<Self> {
+        let member = server.member.as_deref();
+        let map = member.zip(hello.map_epoch).map_or(Ok(None), |(member, epoch)| member.later_map(epoch))?;
         let (shard, meta) = (&server.shard, server.shard.meta());
         let (head, latest) = shard.head_and_latest();
         let epoch = epoch_after(&meta.rollbacks);
@@ -89,6 +88,8 @@ impl<'a> Connection<'a> {
             applied: shard.sequencer.sessions(|it| it.applied(hello.session)),
             damage: shard.damage(),
             start: shard.start.filter(|_| !shard.sequencer.sessions(|it| it.has_advanced())),
+            cluster: member.map(|it| it.url().into()),
+            map,
         };
         if !reply.knows_session && !channel.is_read_only() {
             // Without it, a retry after a crash is refused.
@@ -96,8 +97,18 @@ impl<'a> Connection<'a> {
         }
         shard.writers.connect(hello.client());
         let (lock, watch, traced) = (None, None, Traced::default());
-        let mut connection =
-            Self { server, channel, hello, epoch, lock, watch, has_ended: false, traced, saved: None };
+        let mut connection = Self {
+            server,
+            channel,
+            hello,
+            epoch,
+            lock,
+            watch,
+            locker: None,
+            has_ended: false,
+            traced,
+            saved: None,
+        };
         let checked = connection.check_hello();
         connection.reply(checked.clone().map(|()| wire::to_json(&reply)))?;
         checked.map(|()| connection)
@@ -115,7 +126,7 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    pub fn run(mut self) -> Result<()> {
+    fn run(mut self) -> Result<()> {
         while !self.has_ended {
             let frame = self.channel.receive_owned(Instant::now() + self.read_timeout())?;
             match Header::parse(&frame)?.0 {
@@ -142,7 +153,13 @@ impl<'a> Connection<'a> {
                 Kind::Continuation if !self.channel.is_read_only() && Instant::now() < deadline => {
                     frame = self.channel.receive_owned(deadline)?
                 }
-                Kind::Control | Kind::Write | Kind::Update | Kind::Delete | Kind::Norm | Kind::Ddl => {
+                Kind::Control
+                | Kind::Restore
+                | Kind::Write
+                | Kind::Update
+                | Kind::Delete
+                | Kind::Norm
+                | Kind::Ddl => {
                     return Ok((kind, header, body));
                 }
                 _ => return Err(malformed("kind")),
@@ -174,17 +191,21 @@ impl<'a> Connection<'a> {
         send(&mut self.channel, kind, body, self.server.timeout)
     }
 
-    /// A `Disconnected` is not sent: it closes the connection, and the client retries.
     fn reply(&mut self, result: Result<Vec<u8>>) -> Result<()> {
-        match result {
-            Ok(body) => self.send(Kind::Reply, &body),
-            Err(cause @ Error { status: Status::Disconnected, .. }) => Err(cause),
-            Err(cause) => self.send(Kind::ErrorReply, &wire::to_json(&cause)),
-        }
+        replies::reply(&mut self.channel, result, self.server.timeout)
     }
 
     fn check_epoch(&self) -> Result<()> {
         self.server.shard.check_epoch(self.epoch)
+    }
+
+    fn member(&self) -> Option<&'a Member> {
+        self.server.member.as_deref()
+    }
+
+    /// Closes a connection from before a change of the cluster's map, and any while the server may have been deposed.
+    fn check_serving(&self) -> Result<()> {
+        self.member().map_or(Ok(()), |member| member.check_serving(self.hello.map_epoch))
     }
 
     fn read(&mut self, kind: Kind, frame: &Frame) -> Result<()> {
@@ -197,12 +218,17 @@ impl<'a> Connection<'a> {
             return Err(malformed("length"));
         }
         let (is_shared, context) = (self.channel.transport() == Transport::Shm, self.take_context());
+        let map_epoch = self.hello.map_epoch;
         let reply = self.channel.reserve_frame(bytes, deadline)?;
         Header::of(Kind::Reply).write_to(reply);
         let (server, mut replies) = (self.server, BatchReply::lay_out(kind, &headers, reply));
         match server.observe(kind.name(), context, |span, keys| {
             *keys = rows::describe(&server.shard, span, batches.iter().copied());
-            contain_panic(|| rows::read(&server.shard, kind, &batches, &mut replies, is_shared))
+            let is_serving = || server.member.iter().try_for_each(|it| it.check_serving(map_epoch));
+            is_serving()?;
+            let read = contain_panic(|| rows::read(&server.shard, kind, &batches, &mut replies, is_shared));
+            // Again, since the rows may have been freed meanwhile.
+            is_serving().and(read)
         }) {
             Ok(()) => self.channel.send(Instant::now() + self.server.timeout),
             Err(cause) => self.reply(Err(cause)),
@@ -212,11 +238,22 @@ impl<'a> Connection<'a> {
     fn answer(&mut self, (kind, Header { sequence, attempt, .. }, body): (Kind, Header, Body)) -> Result<()> {
         let (server, context) = (self.server, self.take_context());
         let result = match kind {
-            Kind::Control => body.json().and_then(|json| self.control(wire::from_json(&json)?)),
+            Kind::Control => body.joined().and_then(|json| self.control(wire::from_json(&json)?)),
+            Kind::Restore => body.joined().and_then(|body| self.locked(|it| it.restore(&body))),
             _ => server.observe(kind.name(), context, |span, keys| {
                 *keys = rows::describe(&server.shard, span, body.batches(kind).flatten());
                 let (epoch, client, session) = (self.epoch, self.hello.client(), self.hello.session);
-                self.mutate(MutationRequest { epoch, client, session, sequence, attempt, kind, body })
+                let map_epoch = self.hello.map_epoch;
+                self.mutate(MutationRequest {
+                    epoch,
+                    map_epoch,
+                    client,
+                    session,
+                    sequence,
+                    attempt,
+                    kind,
+                    body,
+                })
             }),
         };
         if self.has_ended { Ok(()) } else { self.reply(result) }
@@ -235,6 +272,7 @@ impl<'a> Connection<'a> {
 
     fn mutate(&mut self, request: MutationRequest) -> Result<Vec<u8>> {
         let shard = &self.server.shard;
+        self.check_serving()?;
         self.check_writable().and(shard.check_joined()).and(self.check_epoch())?;
         self.check_unlocked()?;
         // Checked here, so that one rank's malformed frame closes no other's connection.
@@ -243,17 +281,25 @@ impl<'a> Connection<'a> {
         let rank = self.hello.rank.as_ref().filter(|_| kind.has_gradients());
         // A little less than the client's, so that it learns which ranks were late.
         let timeout = self.client_timeout().mul_f64(0.9).min(MAX_BARRIER_WAIT);
-        let result = shard.sequencer.submit(request, rank, timeout, |requests| {
-            shard.transact(requests, || rows::mutate(shard, requests))
+        let (member, channel) = (self.server.member.as_ref(), &mut self.channel);
+        let result = shard.sequencer.submit(request, rank, timeout, |requests| match member {
+            Some(member) => member.replicate(requests, || channel.check().is_err()),
+            None => shard
+                .sequencer
+                .apply(&requests, || shard.transact(&requests, || rows::mutate(shard, &requests, None))),
         });
-        if matches!(kind, Kind::Norm | Kind::Ddl) || result.is_err() {
+        if member.is_none() && (matches!(kind, Kind::Norm | Kind::Ddl) || result.is_err()) {
             shard.sync_digest_if_saved();
         }
         // One that a rollback has undone has no value.
         if kind == Kind::Norm {
             self.check_epoch()?;
         }
-        result.map(|value| value.to_le_bytes().into())
+        let has_parts = member.is_some() && matches!(kind, Kind::Norm | Kind::Delete);
+        let parts =
+            has_parts.then(|| shard.sequencer.sessions(|it| it.partition_results(self.hello.session)));
+        let words = [result?].into_iter().chain(parts.into_iter().flatten().flat_map(<[u64; 2]>::from));
+        Ok(words.flat_map(u64::to_le_bytes).collect())
     }
 
     fn control(&mut self, request: ControlRequest) -> Result<Vec<u8>> {
@@ -263,15 +309,35 @@ impl<'a> Connection<'a> {
         if self.lock.is_none() && !matches!(request, Goodbye | Export { .. } | ReadSaved { .. }) {
             self.check_epoch()?;
         }
+        let is_probe = self.hello.map_epoch.is_none() && matches!(request, Stats | Drain);
+        if !is_probe && !matches!(request, Goodbye | ReadSaved { .. }) {
+            self.check_serving()?;
+        }
+        let (member, map_epoch) = (self.member().filter(|_| !is_probe), self.hello.map_epoch);
+        let share = || member.map(|it| it.share(map_epoch)).transpose();
         self.watch.take_if(|_| request.ends_watch()).inspect(|&id| shard.watchers.remove(id));
         match request {
-            Hello(_) => Err(malformed("order")),
+            Hello(_) | Peer { .. } => Err(malformed("order")),
+            Drain => {
+                let member =
+                    self.member().ok_or_else(|| error!(InvalidArgument, "the server is in no cluster"))?;
+                json(self.check_writable().map(|()| member.drain())?)
+            }
+            Join { .. } | SetRates { .. } | Accept { .. } | DropLeftover { .. } | Export { .. }
+                if member.is_some() =>
+            {
+                Err(malformed("kind"))
+            }
             Goodbye => {
                 self.has_ended = true;
                 json(())
             }
             Join { members } => json(self.check_writable().and_then(|()| shard.join(members))?),
-            Stats => json(self.server.stats()?),
+            Stats => {
+                let mut stats = self.server.stats()?;
+                share()?.inspect(|share| share.restrict_stats(&mut stats));
+                json(stats)
+            }
             Status => json(shard.status()),
             Describe { table, watches } => {
                 if watches {
@@ -285,39 +351,53 @@ impl<'a> Connection<'a> {
             }
             TableStats { table } => {
                 shard.check_consistent()?;
-                json(shard.store.table_stats(&*shard.table(&table)?)?)
+                let table = shard.table(&table)?;
+                json(
+                    share()?
+                        .map_or_else(|| shard.store.table_stats(&table), |share| share.table_stats(&table))?,
+                )
             }
             Writers { table } => json(shard.writers.of(&table, shard.index())),
-            List { table, from } => json(list_keys(shard, &table, from)?),
-            Changes { tables, lists_keys } => json(shard.changes(&tables, lists_keys)?),
+            List { table, from, only } => json(
+                shard.list_keys(&table, from, only).and_then(|page| self.check_serving().map(|()| page))?,
+            ),
+            Changes { tables, lists_keys } => json(share()?.map_or_else(
+                || shard.changes(&tables, lists_keys),
+                |share| share.changes(&tables, lists_keys),
+            )?),
             Poll(poll) => {
                 let (client, address) = (self.hello.client(), self.channel.peer());
                 self.server.followers.record(client, self.hello.session, address, poll.lag);
-                followers::poll(shard, client, &poll).map(|reply| reply.to_bytes())
+                followers::poll(shard, client, &poll, None).map(|reply| reply.to_bytes())
             }
             SetRates { rates } => {
                 self.check_writable().and(self.check_unlocked())?;
-                json(shard.run_unsequenced(|| set_rates(shard, &rates))?)
+                json(shard.run_unsequenced(|| rows::set_rates(shard, &rates))?)
             }
             DescribeSaved { uid } => json(shard.store.directory()?.reader(Some(&uid))?.descriptions()),
             Export { uid, table, kind } => self.export(&uid, &table, kind).map(|()| Vec::new()),
-            ListSaved { uid } => json(self.saved_files(&uid)?.list()),
+            ListSaved { uid, only } => json(self.open_saved(&uid, only)?.list()),
             ReadSaved { len, .. } if len > MAX_SAVED_BYTES => Err(malformed("length")),
             ReadSaved { uid, name, offset, len } => self.saved_files(&uid)?.read_at(&name, offset, len),
-            Lock => self.take_lock().and_then(|()| self.check_epoch()).and_then(|()| json(shard.status())),
+            Lock => self
+                .take_lock()
+                .and_then(|()| self.check_serving())
+                .and_then(|()| self.check_epoch())
+                .and_then(|()| json(shard.status())),
             Unlock => {
-                self.lock = None;
+                self.unlock();
                 json(())
             }
             Follow { leader } => self.locked(|it| it.follow(&leader)),
             Pause => self.locked(|it| it.pause()),
-            Snapshot { checkpoint, targets } => self.locked(|it| it.snapshot(checkpoint, &targets)),
+            Snapshot { checkpoint, targets, lsn } => self.locked(|it| it.snapshot(checkpoint, &targets, lsn)),
             Await { uid, time } => self.locked(|it| it.await_prepared(&uid, time)),
             Save => self.locked(|it| it.save()),
             Commit { uid } => self.locked(|it| it.commit(&uid)),
             PrepareCopy { from, checkpoint, tables } => {
                 self.locked(|it| it.prepare_copy(from.as_deref(), checkpoint, tables))
             }
+            FinishRestore { uid } => self.locked(|it| it.finish_restore(uid)),
             Keep { uid } => self.locked(|it| it.keep(&uid)),
             DropCheckpoint { uid } => self.locked(|it| it.drop_checkpoint(&uid)),
             PrepareRollBack => self.locked(|it| it.prepare_rollback()),
@@ -341,12 +421,29 @@ impl<'a> Connection<'a> {
         })
     }
 
+    fn open_saved(&mut self, uid: &str, only: Option<PartitionSet>) -> Result<&SavedFiles> {
+        let mut reader = self.server.shard.store.directory()?.reader(Some(uid))?;
+        if let Some(only) = only {
+            let heartbeat = self.check_serving().map(|()| self.heartbeat())?;
+            reader =
+                with_heartbeats(&mut self.channel, heartbeat, self.server.timeout, || reader.only(only))?;
+        }
+        Ok(self.saved.insert(SavedFiles::new(reader)))
+    }
+
     fn saved_files(&mut self, uid: &str) -> Result<&SavedFiles> {
-        let files = match self.saved.take().filter(|it| it.reader().checkpoint().uid == uid) {
-            Some(files) => files,
-            None => SavedFiles::new(self.server.shard.store.directory()?.reader(Some(uid))?),
-        };
-        Ok(self.saved.insert(files))
+        match self.saved.take().filter(|it| it.reader().checkpoint().uid == uid) {
+            Some(files) => Ok(self.saved.insert(files)),
+            None if self.member().is_some() => {
+                bail!(Unavailable, "the connection broke during the copy; start it again")
+            }
+            None => self.open_saved(uid, None),
+        }
+    }
+
+    fn unlock(&mut self) {
+        self.lock = None;
+        self.locker.take().zip(self.member()).inspect(|(id, member)| member.lockers().remove(*id));
     }
 
     fn heartbeat(&self) -> Duration {
@@ -356,6 +453,9 @@ impl<'a> Connection<'a> {
     fn take_lock(&mut self) -> Result<()> {
         let (shard, mut last_beat) = (&self.server.shard, Instant::now());
         self.check_writable()?;
+        if let Some(member) = self.member() {
+            member.lockers().add(*self.locker.get_or_insert_with(random), self.channel.closer());
+        }
         while self.lock.is_none() {
             match shard.catalog_lock.try_lock() {
                 Ok(guard) => self.lock = Some((Participant::new(shard), guard)),
@@ -374,25 +474,13 @@ impl<'a> Connection<'a> {
     ) -> Result<Vec<u8>> {
         let (heartbeat, timeout) = (self.heartbeat(), self.server.timeout);
         let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock is not held"))?;
-        let (participant, (done, outcome)) = (&mut lock.0, channel());
-        thread::scope(|scope| {
-            let client = tracing::Span::current();
-            let work = move || _ = done.send(contain_panic(|| client.in_scope(|| work(participant))));
-            let started = thread::Builder::new().name("recore-work".into()).spawn_scoped(scope, work);
-            started.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
-            loop {
-                match outcome.recv_timeout(heartbeat) {
-                    Ok(result) => return json(result?),
-                    Err(RecvTimeoutError::Timeout) => send(&mut self.channel, Kind::Heartbeat, &[], timeout)?,
-                    Err(RecvTimeoutError::Disconnected) => unreachable!("the work sends its result"),
-                }
-            }
-        })
+        json(with_heartbeats(&mut self.channel, heartbeat, timeout, || work(&mut lock.0))?)
     }
 }
 
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
+        self.locker.zip(self.member()).inspect(|(id, member)| member.lockers().remove(*id));
         let (shard, session) = (&self.server.shard, self.hello.session);
         if shard.sequencer.disconnect(session, self.has_ended) && !self.channel.is_read_only() {
             _ = shard.note(Note::Ended { session });
@@ -401,26 +489,4 @@ impl Drop for Connection<'_> {
         self.server.shard.writers.disconnect(self.hello.client());
         self.watch.inspect(|&id| self.server.shard.watchers.remove(id));
     }
-}
-
-fn json(reply: impl Serialize) -> Result<Vec<u8>> {
-    Ok(wire::to_json(&reply))
-}
-
-fn list_keys(shard: &Shard, name: &str, from: Cursor) -> Result<KeyPage> {
-    shard.check_consistent()?;
-    let (table, mut page) = (shard.table(name)?, KeyPage { keys: Vec::new(), next: Some(from) });
-    while let Some(from) = page.next.filter(|_| page.keys.len() < PAGE_KEYS) {
-        page.next = shard.store.list_keys(&table, from, &mut page.keys)?;
-    }
-    Ok(page)
-}
-
-fn set_rates(shard: &Shard, rates: &BTreeMap<String, f64>) -> Result<()> {
-    for (name, &lr) in rates {
-        if let Some(table) = shard.store.tables().get(name).filter(|table| table.lr() != lr) {
-            shard.begin_mutation().and_then(|()| shard.store.apply(Mutation::SetRate(&table, lr)))?;
-        }
-    }
-    Ok(())
 }

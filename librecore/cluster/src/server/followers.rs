@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use recore_common::Result;
-use recore_engine::Backend;
+use recore_engine::{Backend, PartitionSet};
 use serde_json::{Value, json};
 
 use super::shard::Shard;
@@ -40,7 +40,7 @@ impl Followers {
     }
 }
 
-pub fn poll(shard: &Shard, follower: u64, poll: &Poll) -> Result<PollReply> {
+pub fn poll(shard: &Shard, follower: u64, poll: &Poll, only: Option<PartitionSet>) -> Result<PollReply> {
     shard.check_consistent()?;
     let mut reply = PollReply::default();
     let is_wanted = |name: &str| poll.only.as_ref().is_none_or(|only| only.contains(name));
@@ -48,7 +48,8 @@ pub fn poll(shard: &Shard, follower: u64, poll: &Poll) -> Result<PollReply> {
         let from = poll.positions.get(table.name()).map_or(&[][..], Vec::as_slice);
         let (description, room) = (shard.store.describe(table)?, MAX_POLLED_KEYS - reply.keys.len());
         // A table that fails here has just been dropped.
-        let Ok(changed) = shard.store.changed_keys(table, follower, from, room) else { continue };
+        let Ok(mut changed) = shard.store.changed_keys(table, follower, from, room) else { continue };
+        changed.keys.iter_mut().zip(only).for_each(|(keys, only)| keys.retain(|&key| only.has_key(key)));
         let count = changed.keys.as_ref().map(Vec::len);
         reply.keys.extend(changed.keys.into_iter().flatten());
         reply.tables.push(PolledTable { description, end: changed.end, count, has_more: changed.has_more });

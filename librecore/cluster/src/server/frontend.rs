@@ -28,6 +28,7 @@ impl Drop for ConnectionPermit {
 impl Frontend {
     pub(super) fn new(shared: &Arc<Shared>, recovers: bool) -> Result<Self> {
         let (shard, meta) = (&shared.shard, shared.shard.meta());
+        require!(shared.member.is_none(), "a cluster's server takes only recore's own clients");
         let count = meta.members.len();
         require!(count < 2, "the directory is only one of a store's {count} shards");
         shard.join(vec![meta.id])?;

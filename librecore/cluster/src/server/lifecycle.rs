@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use recore_common::{Error, Result, Status, Workers, error, random};
+use recore_common::{Error, Result, Status, Workers, error, random, require};
 use recore_engine::{Backend, Catalog, Checkpoint, CheckpointReader, Engine, Label, LocalDisk, Options};
 
 use super::notes::Bookkeeping;
@@ -20,6 +20,10 @@ impl Shard {
             Some(catalog) => Some(catalog?),
         };
         let mut meta = catalog.as_ref().map_or(Ok(None), ShardMeta::of)?.unwrap_or_else(ShardMeta::new);
+        require!(
+            options.in_cluster || meta.cluster.is_none(),
+            "the directory is a cluster's server's; give the cluster's URL as --cluster"
+        );
         let is_listed = |uid: &String| catalog.iter().flat_map(Catalog::all).any(|it| it.uid == *uid);
         // A repair may have taken it out.
         if meta.shutdown_save.take_if(|uid| !is_listed(uid)).is_some() {
@@ -37,7 +41,8 @@ impl Shard {
         options.keep.take_if(|_| meta.shard_id().index > 0);
 
         let has_log = options.log(true)?.is_some();
-        let sequencer = Arc::new(Sequencer::new(SessionTable::new(meta.sessions.clone(), meta.digest)));
+        let sequencer =
+            Arc::new(Sequencer::new(SessionTable::new(meta.sessions.clone(), meta.digest, meta.lsn)));
         let (writers, catalog_lock) =
             (Arc::new(Writers::new(meta.writers.clone(), has_log)), Arc::<Mutex<()>>::default());
         let books = Bookkeeping {
@@ -49,7 +54,7 @@ impl Shard {
         let has_later_rows = meta.shutdown_save.is_some() || replays && meta.has_unsaved_changes;
         // A lone shard's directory may have gone on as an embedded store.
         let lacks_head =
-            meta.members.len() > 1 && !has_later_rows && meta.head.as_ref().is_some_and(|it| !is_listed(it));
+            !meta.is_alone() && !has_later_rows && meta.head.as_ref().is_some_and(|it| !is_listed(it));
         let has_directory = options.path.is_some();
         let (store, damage) = open_engine(options, lacks_head)?;
 
@@ -116,17 +121,23 @@ impl Shard {
 
     fn meta_to_save(&self, state: &State) -> ShardMeta {
         let (sessions, writers) = (self.sequencer.sessions(|it| it.saved()), self.writers.saved());
-        ShardMeta { sessions, writers, digest: self.digest(), ..state.meta.clone() }
+        ShardMeta {
+            sessions,
+            writers,
+            digest: self.digest(),
+            lsn: self.sequencer.sessions(|it| it.lsn()),
+            ..state.meta.clone()
+        }
     }
 
     /// A store with one shard needs no other's agreement, so this is a checkpoint like any other.
     fn save_as(&self, state: &mut State, mut meta: ShardMeta) -> Result<()> {
         // The manifest then has the digest too, for a repair that finds no catalog.
-        let digest = (meta.members.len() > 1).then(|| meta.digest.to_string());
+        let digest = (!meta.is_alone()).then(|| meta.digest.to_string());
         let new = Checkpoint::new(self.catalog()?.next_id, Label::new(None, digest.as_deref())?);
         let record = |catalog: &mut Catalog, new: Checkpoint| {
             drop_shutdown_save(&mut meta, catalog);
-            if meta.members.len() > 1 {
+            if !meta.is_alone() {
                 meta.shutdown_save = Some(new.uid.clone());
                 catalog.prepared.push(new);
             } else {

@@ -4,8 +4,10 @@ mod connection;
 mod followers;
 mod frontend;
 mod lifecycle;
+mod member;
 mod notes;
 mod participant;
+mod replies;
 mod request;
 mod rows;
 mod sequencer;
@@ -27,7 +29,7 @@ use recore_transfer::{Channel, Closer, Endpoint};
 use serde_json::Value;
 
 use crate::options;
-use connection::Connection;
+use member::{Agent, MemberOptions};
 use request::RequestBudget;
 use shard::Shard;
 use shared::{Observer, Shared};
@@ -48,6 +50,8 @@ pub struct Server {
     /// `None` once it has stopped taking calls.
     acceptor: Mutex<Option<JoinHandle<()>>>,
     gauge: MemoryGauge,
+    /// Set in a cluster.
+    agent: Option<Agent>,
 }
 
 impl Server {
@@ -68,6 +72,7 @@ impl Server {
         let max_call =
             options::take::<Value>(&mut options, "max_call")?.map(|it| parse_bytes("max_call", &it));
         let budget = RequestBudget::new(max_call.transpose()?.unwrap_or(DEFAULT_MAX_CALL_BYTES));
+        let cluster = MemberOptions::take(&mut options)?;
         let tokens = [("token", "RECORE_TOKEN"), ("read_token", "RECORE_READ_TOKEN")];
         let (endpoint, timeout) = options::endpoint(&mut options, &tokens)?;
         let known = ["path", "memory", "threads", "keep", "index", "log", "sync", "max_log"];
@@ -76,9 +81,18 @@ impl Server {
 
         let listener = endpoint.listen_for_channels(&address)?;
         before_loading(&endpoint)?;
+        let directory = options.get("path").and_then(Value::as_str).map(Into::into);
+        let (shard, member) = match cluster {
+            Some(cluster) => {
+                cluster.open(options, listener.address()).map(|it| (it.shard().clone(), Some(it)))?
+            }
+            None => (Arc::new(Shard::open(options::rest(options)?)?), None),
+        };
+        let agent = member.as_ref().map(Agent::start).transpose()?;
         let shared = Arc::new(Shared {
-            directory: options.get("path").and_then(Value::as_str).map(Into::into),
-            shard: Arc::new(Shard::open(options::rest(options)?)?),
+            directory,
+            shard,
+            member,
             endpoint,
             followers: Default::default(),
             frontend_connections: 0.into(),
@@ -100,7 +114,7 @@ impl Server {
             stats.insert("address".into(), address.as_str().into());
             Ok(vec![stats])
         });
-        Ok(Self { shared, acceptor: Mutex::new(Some(acceptor)), gauge })
+        Ok(Self { shared, acceptor: Mutex::new(Some(acceptor)), gauge, agent })
     }
 
     /// With the port that it got.
@@ -115,7 +129,14 @@ impl Server {
 
     /// Fails unless it would serve rows now.
     pub fn check_health(&self) -> Result<()> {
-        self.shared.shard.sequencer.check_running().and_then(|()| self.check_consistent())
+        self.shared.shard.sequencer.check_running().and_then(|()| self.check_consistent())?;
+        self.shared.member.iter().try_for_each(|member| member.check_health())
+    }
+
+    /// As `check_health`. In a cluster, it also fails while any partition lacks a copy, when no server should be stopped.
+    pub fn check_ready(&self) -> Result<()> {
+        self.check_health()
+            .and_then(|()| self.shared.member.iter().try_for_each(|member| member.check_replicated()))
     }
 
     /// Makes it a store of one shard, unless it is a store already. If it has lost updates, `recovers` rolls it
@@ -139,6 +160,7 @@ impl Server {
     pub fn close(&self, saves: bool) -> Result<()> {
         let (mut acceptor, shared) = (self.acceptor.lock().unwrap(), &self.shared);
         shared.listener.close();
+        self.agent.iter().for_each(Agent::stop);
         acceptor.take().map(JoinHandle::join);
         shared.shard.sequencer.stop();
         let connections = shared.connections.lock().unwrap();
@@ -182,7 +204,7 @@ fn serve(shared: &Arc<Shared>, id: u64, channel: Channel) {
         let _client = tracing::warn_span!("client", address = channel.peer()).entered();
         tracing::debug!(transport = channel.transport().name(), "connected");
         // No failure of a connection affects the server.
-        let cause = contain_panic(|| Connection::accept(&shared, channel)?.run()).err();
+        let cause = contain_panic(|| connection::serve(&shared, channel)).err();
         tracing::debug!(cause = cause.map(|it| it.message), "disconnected");
         shared.connections.lock().unwrap().remove(&id);
         shared.connection_ended.notify_all();

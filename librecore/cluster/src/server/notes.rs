@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, TryLockError};
 
 use recore_common::{Result, error};
-use recore_engine::LogOwner;
+use recore_engine::{LogOwner, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::sequencer::{Sequencer, SessionTable};
 use super::writers::{WriterChange, Writers};
-use crate::metadata::LastWrites;
-use crate::wire::{Outcome, to_json};
+use crate::wire::{LastWrites, Outcome, PartitionResults, to_json};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,6 +19,8 @@ pub enum Note {
         sessions: BTreeMap<u64, Option<Outcome>>,
         digest: u64,
         writers: LastWrites,
+        #[serde(default, skip_serializing_if = "is_default")]
+        lsn: u64,
     },
     /// As in the session's `Hello`.
     Connected {
@@ -34,6 +35,10 @@ pub enum Note {
         requests: Vec<(u64, u64, u32)>,
         result: Result<u64>,
         writers: Vec<WriterChange>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        lsn: Option<u64>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        partitions: PartitionResults,
     },
 }
 
@@ -46,8 +51,8 @@ pub struct Bookkeeping {
 
 impl Note {
     pub fn snapshot(sequencer: &Sequencer, writers: &Writers) -> Self {
-        let (sessions, digest) = sequencer.sessions(|it| (it.saved(), it.digest()));
-        Self::Snapshot { sessions, digest, writers: writers.saved() }
+        let (sessions, digest, lsn) = sequencer.sessions(|it| (it.saved(), it.digest(), it.lsn()));
+        Self::Snapshot { sessions, digest, lsn, writers: writers.saved() }
     }
 }
 
@@ -58,17 +63,19 @@ impl LogOwner for Bookkeeping {
 
     fn replay(&self, note: &[u8]) -> Result<()> {
         match serde_json::from_slice(note).map_err(|cause| error!(InvalidArgument, "{cause}"))? {
-            Note::Snapshot { sessions, digest, writers } => {
-                self.sequencer.sessions(|it| *it = SessionTable::new(sessions, digest));
+            Note::Snapshot { sessions, digest, writers, lsn } => {
+                self.sequencer.sessions(|it| *it = SessionTable::new(sessions, digest, lsn));
                 self.writers.restore(writers);
             }
             Note::Connected { session, finished } => {
                 self.sequencer.sessions(|it| it.replay_hello(session, finished))
             }
             Note::Ended { session } => _ = self.sequencer.sessions(|it| it.forget(session)),
-            Note::Finished { requests, result, writers } => {
+            Note::Finished { requests, result, writers, lsn, partitions } => {
+                lsn.inspect(|&lsn| self.sequencer.sessions(|it| it.set_lsn(lsn)));
                 for (session, sequence, attempt) in requests {
-                    let outcome = Outcome { sequence, attempt, result: result.clone() };
+                    let outcome =
+                        Outcome { sequence, attempt, result: result.clone(), partitions: partitions.clone() };
                     self.sequencer.sessions(|it| it.replay_outcome(session, outcome));
                 }
                 writers.into_iter().for_each(|change| self.writers.replay(change));

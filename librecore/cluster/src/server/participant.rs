@@ -6,11 +6,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use recore_common::{Future, Result, bail, contain_panic, error, require, spawn};
-use recore_engine::{Backend, Catalog, Checkpoint, Description, Mutation};
+use recore_engine::{Backend, Catalog, Checkpoint, Description, Mutation, PartitionSet, SavedImport};
 
 use super::shard::Shard;
 use crate::metadata;
-use crate::wire::{Rollback, Sequences, ShardProgress, to_json};
+use crate::wire::{Records, Rollback, Sequences, ShardProgress};
 
 /// How long all mutations may be paused for one that has reached only other shards.
 const CATCH_UP: Duration = Duration::from_millis(500);
@@ -24,6 +24,7 @@ pub struct Participant<'a> {
     is_paused: bool,
     is_rollback_prepared: bool,
     saving: Option<(JoinHandle<()>, Arc<Future>)>,
+    restored: Option<SavedImport>,
 }
 
 impl Drop for Participant<'_> {
@@ -38,7 +39,7 @@ impl Drop for Participant<'_> {
 
 impl<'a> Participant<'a> {
     pub fn new(shard: &'a Arc<Shard>) -> Self {
-        Self { shard, is_paused: false, is_rollback_prepared: false, saving: None }
+        Self { shard, is_paused: false, is_rollback_prepared: false, saving: None, restored: None }
     }
 
     pub fn is_paused(&self) -> bool {
@@ -62,10 +63,10 @@ impl<'a> Participant<'a> {
         }
     }
 
-    pub fn snapshot(&mut self, checkpoint: Checkpoint, targets: &Sequences) -> Result<()> {
+    pub fn snapshot(&mut self, checkpoint: Checkpoint, targets: &Sequences, lsn: u64) -> Result<()> {
         self.check_paused().and(self.shard.check_consistent())?;
         check_leap(&self.shard.catalog()?, checkpoint.id)?;
-        if !self.shard.sequencer.catch_up(targets, CATCH_UP) {
+        if !self.shard.sequencer.catch_up(targets, lsn, CATCH_UP) {
             self.resume();
             bail!(
                 Pending,
@@ -122,16 +123,21 @@ impl<'a> Participant<'a> {
         self.shard.committed()
     }
 
-    /// A shard that lacks the leader's head keeps its own list, so that it can roll back to one that both have.
     pub fn follow(&self, leader: &Catalog) -> Result<()> {
-        let mut catalog = self.shard.catalog()?;
-        check_leap(&catalog, leader.next_id)?;
-        let before = to_json(&catalog);
-        if let Some(head) = leader.head().filter(|head| catalog.all().all(|own| own.uid != head.uid)) {
-            return self.shard.record_missing_head(head, leader.next_id);
-        }
-        catalog.follow(leader)?;
-        if to_json(&catalog) == before { Ok(()) } else { self.shard.edit_checkpoints(|it| it.follow(leader)) }
+        check_leap(&self.shard.catalog()?, leader.next_id).and_then(|()| self.shard.follow(leader))
+    }
+
+    pub fn restore(&mut self, body: &[u8]) -> Result<()> {
+        let (Records { table, kind, records }, directory) =
+            (Records::parse(body)?, self.shard.store.directory()?);
+        self.restored.get_or_insert_with(|| directory.begin_import(1)).append(&table, kind, &records)
+    }
+
+    pub fn finish_restore(&mut self, uid: String) -> Result<()> {
+        let is_prepared = self.shard.catalog()?.prepared.last().is_some_and(|it| it.uid == uid);
+        require!(is_prepared, "only the checkpoint that was prepared last takes records");
+        let Some(restored) = self.restored.take() else { return Ok(()) };
+        self.shard.store.directory()?.replace_saved(&[uid], PartitionSet::default(), &restored)
     }
 
     /// Dropping one that has gone already succeeds.

@@ -86,7 +86,7 @@ impl Body {
     }
 
     /// The frames' bodies, joined.
-    pub fn json(&self) -> Result<Vec<u8>> {
+    pub fn joined(&self) -> Result<Vec<u8>> {
         let bodies: Vec<_> = self.frames()?.iter().map(|frame| &frame[Header::BYTES..]).collect();
         if bodies.iter().map(|body| body.len()).sum::<usize>() > MAX_JSON_BYTES {
             return Err(malformed("length"));
@@ -104,6 +104,7 @@ impl Body {
 pub struct MutationRequest {
     /// That of its connection.
     pub epoch: u64,
+    pub map_epoch: Option<u64>,
     pub client: u64,
     pub session: u64,
     pub sequence: u64,

@@ -9,12 +9,17 @@ use recore_common::trace::{Span, TableAccess};
 use recore_common::{Error, Result, Status, bail, require};
 use recore_engine::{
     Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, NonFinite,
-    Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, inlined, table_replaced,
+    PARTITIONS, Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, inlined, partition_of,
+    table_replaced,
 };
 
 use super::request::MutationRequest;
 use super::shard::Shard;
-use crate::wire::{self, BatchHeader, BatchReply, Ddl, Flags, Kind, MutationResult, TableBatch, decode_rows};
+use crate::metadata::check_fits_cluster;
+use crate::wire::{
+    self, BatchHeader, BatchReply, Ddl, Flags, Kind, MutationResult, PartitionResults, TableBatch,
+    decode_rows,
+};
 
 /// A batch that has been checked against its table.
 struct Bound<'a> {
@@ -129,17 +134,24 @@ pub fn read(
     Ok(())
 }
 
-/// Applies one session's mutation, or those of all the ranks of a group as one.
-pub fn mutate(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
+/// Applies one session's mutation, or those of all the ranks of a group as one. In a cluster, a count or a norm goes to
+/// `by_partition`, since other servers have some of the same keys.
+pub fn mutate(
+    shard: &Shard,
+    requests: &[MutationRequest],
+    by_partition: Option<&mut PartitionResults>,
+) -> Result<u64> {
     requests.iter().try_for_each(|request| shard.check_epoch(request.epoch))?;
     let MutationRequest { kind, client, ref body, .. } = requests[0];
     if kind == Kind::Norm {
-        return shard.check_consistent().and_then(|()| apply(shard, requests));
+        return shard.check_consistent().and_then(|()| apply(shard, requests, by_partition));
     }
-    let ddl = if kind == Kind::Ddl { Some(wire::from_json(&body.json()?)?) } else { None };
+    let ddl = if kind == Kind::Ddl { Some(wire::from_json(&body.joined()?)?) } else { None };
     let is_drop = matches!(ddl, Some(Ddl::DropTable { .. }));
+    ddl.iter().filter(|_| by_partition.is_some()).try_for_each(check_for_cluster)?;
     shard.begin_mutation()?;
-    let result = ddl.map_or_else(|| apply(shard, requests), |ddl| apply_ddl(shard, client, ddl));
+    let result =
+        ddl.map_or_else(|| apply(shard, requests, by_partition), |ddl| apply_ddl(shard, client, ddl));
     let had_no_memory = kind != Kind::Ddl && result.status() == Status::OutOfMemory;
     if result.is_rejected() || had_no_memory || is_drop && result == Ok(0) {
         shard.cancel_mutation();
@@ -147,7 +159,19 @@ pub fn mutate(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
     result
 }
 
-fn apply(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
+fn check_for_cluster(ddl: &Ddl) -> Result<()> {
+    match ddl {
+        Ddl::CreateTable { name, settings, .. }
+        | Ddl::Configure { name, schema: Schema { settings, .. } } => check_fits_cluster(name, settings),
+        _ => Ok(()),
+    }
+}
+
+fn apply(
+    shard: &Shard,
+    requests: &[MutationRequest],
+    by_partition: Option<&mut PartitionResults>,
+) -> Result<u64> {
     let kind = requests[0].kind;
     let (mut parts, mut named) = (Vec::new(), Vec::new());
     for request in requests {
@@ -173,7 +197,7 @@ fn apply(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
         shard.writers.record(requests[0].client, named[0].1.iter().copied());
     }
     if kind == Kind::Delete {
-        return delete(shard, &parts);
+        return delete(shard, &parts, by_partition);
     }
     for Bound { batch, rows, .. } in &mut parts {
         *rows = decode_rows(shard.store.exec().kernels, batch.header.format(), batch.rows)?;
@@ -184,14 +208,26 @@ fn apply(shard: &Shard, requests: &[MutationRequest]) -> Result<u64> {
             shard.store.apply(Mutation::Write(writes)).map(|_| 0)
         }
         Kind::Update => update(shard, &parts).map(|()| 0),
-        _ => norm(shard, &parts).map(f64::to_bits),
+        _ => norm(shard, &parts, by_partition).map(f64::to_bits),
     }
 }
 
-fn delete(shard: &Shard, parts: &[Bound]) -> Result<u64> {
+fn nonzero(values: impl Iterator<Item = u64>) -> PartitionResults {
+    (0..).zip(values).filter(|it| it.1 != 0).collect()
+}
+
+fn delete(shard: &Shard, parts: &[Bound], by_partition: Option<&mut PartitionResults>) -> Result<u64> {
     let Some(first) = parts.first() else { return Ok(0) };
     require!(parts.iter().all(|part| part.batch.table == first.batch.table), "a deletion has one table");
-    let keys = parts.iter().map(|part| part.batch.keys).collect::<Vec<_>>().concat();
+    let mut keys = parts.iter().map(|part| part.batch.keys).collect::<Vec<_>>().concat();
+    if let Some(by_partition) = by_partition {
+        keys.sort_unstable();
+        keys.dedup();
+        let (mut found, mut counts) = (vec![0; keys.len()], [0; PARTITIONS]);
+        shard.store.contains(&first.table, &keys, &mut found)?;
+        keys.iter().zip(found).for_each(|(&key, found)| counts[partition_of(key)] += u64::from(found));
+        *by_partition = nonzero(counts.into_iter());
+    }
     Ok(shard.store.apply(Mutation::Delete(&first.table, &keys))?.count)
 }
 
@@ -216,13 +252,26 @@ fn update(shard: &Shard, parts: &[Bound]) -> Result<()> {
     finished.map_err(Error::part_way)
 }
 
-fn norm(shard: &Shard, parts: &[Bound]) -> Result<f64> {
+fn norm(shard: &Shard, parts: &[Bound], by_partition: Option<&mut PartitionResults>) -> Result<f64> {
     if parts.iter().any(|part| part.has(Flags::NON_FINITE)) {
+        by_partition.into_iter().for_each(|it| it.push((0, f64::NAN.to_bits())));
         return Ok(f64::NAN);
     }
     let order = parts.first().map_or(1.0, |part| part.batch.header.rate);
     let gradients = parts.iter().map(Bound::gradients).collect::<Result<Vec<_>>>()?;
-    Step::norm(shard.store.exec(), &Step::of_parts(shard.store.exec(), &gradients), order)
+    let (exec, steps) = (shard.store.exec(), Step::of_parts(shard.store.exec(), &gradients));
+    let Some(by_partition) = by_partition else { return Step::norm(exec, &steps, order) };
+    *by_partition = nonzero(Step::norms_by_partition(exec, &steps, order)?.into_iter().map(f64::to_bits));
+    Ok(0.0)
+}
+
+pub fn set_rates(shard: &Shard, rates: &BTreeMap<String, f64>) -> Result<()> {
+    for (name, &lr) in rates {
+        if let Some(table) = shard.store.tables().get(name).filter(|table| table.lr() != lr) {
+            shard.begin_mutation().and_then(|()| shard.store.apply(Mutation::SetRate(&table, lr)))?;
+        }
+    }
+    Ok(())
 }
 
 /// Shard 0 gets a table's creation, configuration or removal first, and resolves any race. The others only follow.
@@ -264,6 +313,7 @@ fn apply_ddl(shard: &Shard, client: u64, ddl: Ddl) -> Result<u64> {
             tracing::warn!(table = name, "cleared a table");
         }
         Ddl::SetSteps { name, steps } => _ = store.apply(Mutation::SetSteps(&*shard.table(&name)?, steps))?,
+        Ddl::SetRates { rates } => set_rates(shard, &rates)?,
     }
     Ok(0)
 }

@@ -1,12 +1,13 @@
 //! A server's store, and what it must remember in order to know, after a restart, whether it lost anything.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status, error, require};
 use recore_engine::{
-    Backend, Catalog, ChangePosition, Changes, Checkpoint, Engine, JsonObject, Mutation, PARTITIONS,
-    TableHandle,
+    Backend, Catalog, ChangePosition, Changes, Checkpoint, Cursor, Engine, JsonObject, Mutation, PARTITIONS,
+    PartitionSet, TableHandle,
 };
 
 use super::notes::Note;
@@ -16,8 +17,12 @@ use super::watchers::Watchers;
 use super::writers::Writers;
 use crate::metadata::ShardMeta;
 use crate::wire::{
-    MAX_ROLLBACKS, MutationResult, Rollback, ShardStatus, ShutdownSave, epoch_after, lost_updates, to_json,
+    KeyPage, MAX_ROLLBACKS, MutationResult, PartitionResults, Rollback, ShardStatus, ShutdownSave,
+    epoch_after, lost_updates, to_json,
 };
+
+/// A scan gets about this many keys at a time.
+const PAGE_KEYS: usize = 16 * 1024;
 
 pub struct Shard {
     pub(super) store: Engine,
@@ -100,6 +105,7 @@ impl Shard {
             shutdown_save: meta.shutdown_save.clone(),
             head: meta.head.clone(),
             rollbacks: meta.rollbacks.clone(),
+            cluster: meta.cluster.clone(),
             sessions: [].into(),
             writers: [].into(),
             ..*meta
@@ -213,8 +219,69 @@ impl Shard {
                 return Vec::new();
             }
             let requests = requests.iter().map(|it| (it.session, it.sequence, it.attempt)).collect();
-            to_json(&Note::Finished { requests, result: result.clone(), writers })
+            to_json(&Note::Finished {
+                requests,
+                result: result.clone(),
+                writers,
+                lsn: None,
+                partitions: Vec::new(),
+            })
         })
+    }
+
+    /// As `transact`, for a cluster. It fails if the mutation has changed nothing for a reason that only this server may have.
+    pub fn transact_in_order(
+        &self,
+        requests: &[MutationRequest],
+        lsn: u64,
+        run: impl FnOnce(&mut PartitionResults) -> Result<u64>,
+    ) -> Result<(Result<u64>, PartitionResults)> {
+        // Every member skips one that was sent before a rollback.
+        let is_skipped = |result: &Result<u64>| result.status() == Status::Disconnected;
+        let partitions = RefCell::default();
+        let note = |result: &Result<u64>| {
+            let writers = self.writers.take_unlogged();
+            if !result.is_final() && !is_skipped(result) {
+                return Vec::new();
+            }
+            let requests = requests
+                .iter()
+                .filter(|_| !is_skipped(result))
+                .map(|it| (it.session, it.sequence, it.attempt));
+            let (requests, partitions) = (requests.collect(), Vec::clone(&partitions.borrow()));
+            to_json(&Note::Finished { requests, result: result.clone(), writers, lsn: Some(lsn), partitions })
+        };
+        let result = self.store.transact(|| run(&mut partitions.borrow_mut()), note);
+        if !result.is_final() && !is_skipped(&result) {
+            result.clone()?;
+        }
+        Ok((result, partitions.take()))
+    }
+
+    /// Adopts the leader's list of checkpoints. A shard that lacks its head keeps its own list, so that it can roll back to one
+    /// that both have.
+    pub fn follow(&self, leader: &Catalog) -> Result<()> {
+        let mut catalog = self.catalog()?;
+        let before = to_json(&catalog);
+        if let Some(head) = leader.head().filter(|head| catalog.all().all(|own| own.uid != head.uid)) {
+            return self.record_missing_head(head, leader.next_id);
+        }
+        catalog.follow(leader)?;
+        if to_json(&catalog) == before { Ok(()) } else { self.edit_checkpoints(|it| it.follow(leader)) }
+    }
+
+    /// A page of keys, or as many as a moment's search finds of `only` some partitions.
+    pub fn list_keys(&self, name: &str, from: Cursor, only: Option<PartitionSet>) -> Result<KeyPage> {
+        self.check_consistent()?;
+        let (table, mut page) = (self.table(name)?, KeyPage { keys: Vec::new(), next: Some(from) });
+        let (mut listed, mut searched) = (Vec::new(), 0);
+        while let Some(from) = page.next.filter(|_| page.keys.len() < PAGE_KEYS && searched < 16 * PAGE_KEYS)
+        {
+            page.next = self.store.list_keys(&table, from, &mut listed)?;
+            searched += listed.len();
+            page.keys.extend(listed.drain(..).filter(|&key| only.is_none_or(|it| it.has_key(key))));
+        }
+        Ok(page)
     }
 
     /// For a mutation that has no session, and goes to no other shard.
@@ -319,7 +386,7 @@ impl Shard {
     }
 
     /// The catalog lacks the store's head. Unless the rows come from a later save, they are not the store's.
-    pub fn record_missing_head(&self, head: &Checkpoint, next_id: u64) -> Result<()> {
+    fn record_missing_head(&self, head: &Checkpoint, next_id: u64) -> Result<()> {
         let mut state = self.state.lock().unwrap();
         if state.meta.shutdown_save.is_none() && !state.meta.has_logged_changes() {
             let cause = format!("its directory lacks checkpoint {}, the store's head", head.id);
@@ -333,6 +400,11 @@ impl Shard {
         })
     }
 
+    pub fn drop_tables(&self) -> Result<u64> {
+        let drop_table = |it: &Arc<TableHandle>| self.store.apply(Mutation::DropTable(it.name()));
+        self.store.tables().all().iter().map(|it| Ok(drop_table(it)?.count)).sum()
+    }
+
     /// To that checkpoint, or else to an empty store. The caller has paused mutations.
     pub fn roll_back(&self, uid: Option<&str>, record: Option<Rollback>) -> Result<()> {
         match uid {
@@ -343,9 +415,7 @@ impl Shard {
                     head.or(shutdown_save).is_none(),
                     "the server has saved rows, which that would delete; recover with a client of its own release"
                 );
-                let drop_table = |it: &Arc<TableHandle>| self.store.apply(Mutation::DropTable(it.name()));
-                let drop_all = || self.store.tables().all().iter().map(|it| Ok(drop_table(it)?.count)).sum();
-                self.transact(&[], drop_all)?;
+                self.transact(&[], || self.drop_tables())?;
                 self.store.directory().map_or(Ok(()), |directory| directory.clear_log())?
             }
         }
@@ -364,11 +434,16 @@ impl Shard {
         })?;
         tracing::warn!(checkpoint = self.head_id(), "rolled back");
         state.saved_mutations = state.mutations;
+        self.begin_epoch(&state);
+        Ok(())
+    }
+
+    /// Its rows are the store's again.
+    pub(super) fn begin_epoch(&self, state: &State) {
         self.epoch.store(epoch_after(&state.meta.rollbacks), Relaxed);
         *self.damage.lock().unwrap() = None;
         self.has_lost_updates.store(false, Relaxed);
         self.watchers.close_all();
-        Ok(())
     }
 }
 

@@ -12,6 +12,7 @@ use recore_transfer::{Channel, Closer, Endpoint, Listener};
 use serde_json::json;
 
 use super::followers::Followers;
+use super::member::Member;
 use super::request::RequestBudget;
 use super::shard::Shard;
 
@@ -27,6 +28,8 @@ pub type Observer = Box<dyn Fn(Served) + Send + Sync>;
 
 pub(super) struct Shared {
     pub shard: Arc<Shard>,
+    /// Set in a cluster.
+    pub member: Option<Arc<Member>>,
     pub directory: Option<String>,
     pub endpoint: Arc<Endpoint>,
     pub listener: Listener<Channel>,
@@ -57,7 +60,12 @@ impl Shared {
             ("refused_logins", json!(auth.refusals())),
             ("credentials_error", json!(auth.reload_failure().map(|it| it.message))),
         ];
-        Ok(shard.stats()?.into_iter().chain(own.map(|(name, value)| (name.into(), value))).collect())
+        let mut stats = shard.stats()?;
+        stats.extend(own.map(|(name, value)| (name.into(), value)));
+        if let Some(member) = &self.member {
+            stats.extend([("shard".into(), json!(member.position())), ("cluster".into(), member.stats())]);
+        }
+        Ok(stats)
     }
 
     /// Traces, counts and logs a request. `serve` sets the number of keys. Without a client's `context`, the
@@ -76,7 +84,8 @@ impl Shared {
         let result = serve(&mut span, &mut keys);
         let failure = result.as_ref().err();
         span.describe(|it| {
-            (it.shard, it.address) = (Some(self.shard.index()), Some(self.listener.address().to_string()));
+            let index = self.member.as_ref().map_or_else(|| Some(self.shard.index()), |it| it.position());
+            (it.shard, it.address) = (index, Some(self.listener.address().to_string()));
             (it.keys, it.error) = (Some(keys), failure.map(Error::to_string));
         });
         if let Some((observer, began)) = observer {

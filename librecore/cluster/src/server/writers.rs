@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use recore_engine::TableWriter;
 
-use crate::metadata::LastWrites;
+use crate::wire::LastWrites;
 
 /// For each table, only this many of the latest are remembered.
 const MAX_WRITERS: usize = 16;

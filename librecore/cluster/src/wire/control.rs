@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use recore_engine::{
-    Catalog, ChangePosition, Checkpoint, Cursor, Description, Inherits, RecordKind, Schema, Settings,
-    is_default,
+    Catalog, ChangePosition, Checkpoint, Cursor, Description, Inherits, PartitionSet, RecordKind, Schema,
+    Settings, is_default,
 };
+use recore_replication::Map;
 use serde::{Deserialize, Serialize};
 
 use super::poll::Poll;
@@ -23,6 +24,12 @@ pub const MAX_SAVED_BYTES: usize = 4 << 20;
 pub enum ControlRequest {
     /// The first on a connection. Returns a `HelloReply`.
     Hello(Hello),
+    /// In place of `Hello`, from another server of the cluster, to the one with that id. `PeerRequest`s follow.
+    Peer {
+        to: u64,
+    },
+    /// Has a cluster's server give up its partitions, and leave.
+    Drain,
     /// The session has ended. It has no reply.
     Goodbye,
     /// Makes the server a shard of the store that has these servers.
@@ -50,6 +57,8 @@ pub enum ControlRequest {
     List {
         table: String,
         from: Cursor,
+        #[serde(default, skip_serializing_if = "is_default")]
+        only: Option<PartitionSet>,
     },
     /// Returns each table's `Changes` since the one of its positions that is this shard's.
     Changes {
@@ -83,6 +92,8 @@ pub enum ControlRequest {
     /// Returns that checkpoint's `SavedFile`s. The shard keeps them until the connection ends or names another.
     ListSaved {
         uid: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        only: Option<PartitionSet>,
     },
     /// Returns bytes of one of those files.
     ReadSaved {
@@ -118,6 +129,9 @@ pub enum ControlRequest {
     Snapshot {
         checkpoint: Checkpoint,
         targets: Sequences,
+        /// In a cluster, it takes their place.
+        #[serde(default, skip_serializing_if = "is_default")]
+        lsn: u64,
     },
     /// Waits until that checkpoint is prepared: on disk, but not yet listed. `time` tells its attempts apart.
     Await {
@@ -137,6 +151,10 @@ pub enum ControlRequest {
         from: Option<String>,
         checkpoint: Checkpoint,
         tables: Vec<Description>,
+    },
+    /// Adds the records that have come in `Kind::Restore` to that prepared checkpoint.
+    FinishRestore {
+        uid: String,
     },
     /// As `Commit`, but it drops no other checkpoint, and becomes the head only if there is none.
     Keep {
@@ -196,6 +214,8 @@ pub enum Ddl {
     Clear { name: String },
     /// All shards get it at once.
     SetSteps { name: String, steps: u64 },
+    /// For a cluster, in place of the control request.
+    SetRates { rates: BTreeMap<String, f64> },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -211,6 +231,9 @@ pub struct Hello {
     pub timeout_ms: u32,
     #[serde(rename = "seat")]
     pub rank: Option<RankId>,
+    /// The epoch of the cluster's map that the connection is for. Without it, a cluster's server gives only its stats.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub map_epoch: Option<u64>,
 }
 
 impl Hello {
@@ -251,6 +274,11 @@ pub struct HelloReply {
     pub damage: Option<String>,
     /// A random number that one of several shards reports from its restart until its first mutation.
     pub start: Option<u64>,
+    /// The URL of its cluster, if it has one, and the map, if that is later than the client's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cluster: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub map: Option<Map>,
 }
 
 /// Each rollback begins an epoch. A connection is valid for one epoch, so that no client misses a rollback.

@@ -37,6 +37,8 @@ pub enum Kind {
     Ddl,
     /// The next requests belong to a trace. The body is a `Traced`.
     Trace,
+    /// `Records` for the checkpoint that is being restored.
+    Restore,
 }
 
 impl Kind {
@@ -136,6 +138,19 @@ pub fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
         }
         false => malformed("body"),
     })
+}
+
+/// A u64 length, that much JSON, and then bytes.
+pub fn join_body(json: &impl Serialize, bytes: &[u8]) -> Vec<u8> {
+    let json = to_json(json);
+    [&(json.len() as u64).to_le_bytes()[..], &json, bytes].concat()
+}
+
+pub fn split_body<T: DeserializeOwned>(body: &[u8]) -> Result<(T, &[u8])> {
+    let split =
+        |(length, rest): (&[u8; 8], _)| <[u8]>::split_at_checked(rest, u64::from_le_bytes(*length) as usize);
+    let (json, bytes) = body.split_first_chunk().and_then(split).ok_or_else(|| malformed("length"))?;
+    Ok((from_json(json)?, bytes))
 }
 
 /// Sends a message in as many frames as it needs. Each has until `deadline()`.

@@ -6,7 +6,7 @@ use recore_common::Result;
 use recore_engine::{ChangePosition, Description};
 use serde::{Deserialize, Serialize};
 
-use super::frame::{from_json, malformed, to_json};
+use super::frame::{join_body, malformed, split_body};
 
 /// In one reply.
 pub const MAX_POLLED_KEYS: usize = 1 << 20;
@@ -39,16 +39,12 @@ pub struct PollReply {
 
 impl PollReply {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let json = to_json(&self.tables);
-        [&(json.len() as u64).to_le_bytes()[..], &json, bytemuck::cast_slice(&self.keys)].concat()
+        join_body(&self.tables, bytemuck::cast_slice(&self.keys))
     }
 
     pub fn parse(body: &[u8]) -> Result<Self> {
-        let split = |(length, rest): (&[u8; 8], _)| {
-            <[u8]>::split_at_checked(rest, u64::from_le_bytes(*length) as usize)
-        };
-        let (json, keys) = body.split_first_chunk().and_then(split).ok_or_else(|| malformed("length"))?;
-        let (tables, (keys, rest)): (Vec<PolledTable>, _) = (from_json(json)?, keys.as_chunks());
+        let (tables, keys): (Vec<PolledTable>, _) = split_body(body)?;
+        let (keys, rest) = keys.as_chunks();
         let count = tables.iter().filter_map(|it| it.count).try_fold(0, usize::checked_add);
         if count != Some(keys.len()) || !rest.is_empty() {
             return Err(malformed("length"));

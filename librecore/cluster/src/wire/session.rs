@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 
 use recore_common::{Result, Status};
-use recore_engine::mix;
+use recore_engine::{is_default, mix};
 use serde::{Deserialize, Serialize};
 
 /// A sequence number for each of some sessions.
 pub type Sequences = BTreeMap<u64, u64>;
+
+/// For each table, its latest clients and the times of their last mutations, in order.
+pub type LastWrites = BTreeMap<String, Vec<(u64, u64)>>;
+
+/// In a cluster: each partition's count of deleted rows, or the bits of its norm, unless that is zero.
+pub type PartitionResults = Vec<(u64, u64)>;
 
 /// Which mutations a shard has applied.
 #[derive(Serialize, Deserialize)]
@@ -16,6 +22,9 @@ pub struct ShardProgress {
     #[serde(rename = "tally")]
     pub digest: u64,
     pub sessions: BTreeMap<u64, SessionState>,
+    /// In a cluster: that of the last.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lsn: u64,
 }
 
 pub fn digest_term(session: u64, sequence: u64) -> u64 {
@@ -49,6 +58,8 @@ pub struct Outcome {
     pub sequence: u64,
     pub attempt: u32,
     pub result: Result<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partitions: PartitionResults,
 }
 
 /// What a mutation's result implies. Clients and servers must agree on it.

@@ -21,7 +21,7 @@ pub use gradients::{Batch, PendingGradients};
 pub use handle::{TableHandle, by_table};
 pub use keys::{Bags, Keys, MAX_KEYS, Pooling, check_mask, count_keys};
 pub use matrix::{Matrix, MatrixMut, Outputs, checked_stride};
-pub use mutation::{Applied, Mutation};
+pub use mutation::{Applied, Import, Mutation};
 pub use pending::{accumulate, discard_pending, pending_norm, read_pending, scale_pending, use_pending};
 pub use radix::{NO_SLOT, Occurrence, Part, RadixPartitions};
 pub use request::{Gradients, Lookup, Missing, Write, check_fits};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Gradients, TableHandle, Write};
-use crate::schema::{Schema, SchemaEdit};
+use crate::schema::{Description, PartitionSet, Schema, SchemaEdit};
 
 /// A backend applies it whole, or refuses it and changes nothing, unless the error is `Incomplete`.
 pub enum Mutation<'a> {
@@ -29,6 +29,19 @@ pub enum Mutation<'a> {
     Configure(&'a TableHandle, SchemaEdit<'a>),
     /// Later calls on the table fail.
     DropTable(&'a str),
+    /// Takes in part of another replica of the table, bit for bit. It drops no row.
+    Import(&'a TableHandle, Import<'a>),
+}
+
+/// Records are as a segment has them, without their checksums.
+#[derive(Clone, Copy)]
+pub enum Import<'a> {
+    /// Of distinct keys. They replace those keys' rows.
+    Rows(&'a [u8]),
+    /// They replace all the admission counts of those partitions.
+    Counters(PartitionSet, &'a [u8]),
+    /// The numbers of steps and calls.
+    Counts(&'a Description),
 }
 
 /// What a mutation did.

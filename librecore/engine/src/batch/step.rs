@@ -5,6 +5,7 @@ use std::ops::Add;
 use recore_common::{Result, require};
 
 use super::{Batch, Coalesced, Exec, Gradients, Part, RadixPartitions, TableHandle, bounds_of, by_table};
+use crate::schema::{PARTITIONS, partition_of};
 
 /// All that one table gets in a step.
 #[derive(Clone)]
@@ -62,6 +63,30 @@ impl<'a> Step<'a> {
             2.0 => reduce(exec, steps, |value| value * value, f64::add)?.sqrt(),
             _ => reduce(exec, steps, |value| value.abs().powf(order), f64::add)?.powf(order.recip()),
         })
+    }
+
+    /// As `norm`, of the keys of each partition.
+    pub fn norms_by_partition(exec: &Exec, steps: &[Self], order: f64) -> Result<Vec<f64>> {
+        check_norm_order(order)?;
+        let add = |total: f64, value: f64| match order {
+            f64::INFINITY => larger(total, value),
+            2.0 => total + value * value,
+            _ => total + value.powf(order),
+        };
+        let (mut totals, runs) = (vec![0.0; PARTITIONS], Step::partition(exec, steps, &[])?);
+        for (step, runs) in steps.iter().zip(&runs) {
+            let mut sum = vec![0.0; step.table.width()];
+            for number in runs.numbers() {
+                let coalesced = Coalesced::new(&step.batches, runs, number)?;
+                for (at, &key) in coalesced.keys().iter().enumerate() {
+                    coalesced.sum(at, &mut sum);
+                    let total = &mut totals[partition_of(key)];
+                    *total = sum.iter().map(|value| f64::from(value.abs())).fold(*total, add);
+                }
+            }
+        }
+        let root = |total: f64| if order.is_finite() { total.powf(order.recip()) } else { total };
+        Ok(totals.into_iter().map(root).collect())
     }
 }
 

@@ -7,7 +7,7 @@ use recore_common::{Result, Status};
 
 use super::{Compactor, Db, Entry, Log, Operation, Recorder};
 use crate::batch::{Applied, Mutation, Step, TableHandle, check_matches, use_pending};
-use crate::ops::{delete_keys, set_steps, take_steps, write_rows};
+use crate::ops::{delete_keys, import, set_steps, take_steps, write_rows};
 use crate::schema::{Description, SchemaEdit, check_rate};
 use crate::table::{Conversion, Table};
 
@@ -96,6 +96,10 @@ impl Committer {
                 let count = turn.run(entry, || delete_keys(Table::of(table), keys), |&count| count > 0);
                 self.commit(count != Ok(0), count)
             }
+            Mutation::Import(table, part) => self.change(|turn| {
+                let entry = || Entry::import(table.name(), part);
+                turn.run(entry, || import(evictor, Table::of(table), part), |()| true)
+            }),
             Mutation::DropTable(name) => self.drop_table(name),
             Mutation::SetRate(table, lr) => self.set_rate(table, lr),
             Mutation::Configure(table, edit) => self.configure(Table::of(table), &edit),

@@ -11,10 +11,10 @@ use super::{
 use crate::backend::Checkpoints;
 use crate::batch::Exec;
 use crate::resources::Resources;
-use crate::schema::{Description, DropCounts};
+use crate::schema::{Description, DropCounts, PartitionSet};
 use crate::storage::{
     Catalog, Checkpoint, CheckpointReader, Disk, FOLLOWERS_FILE, IoStats, Label, Lock, LogMeta, Manifest,
-    OpenMode, SavedTable, SegmentSet, StoreBuilder, VersionSet,
+    OpenCheckpoint, OpenMode, PartitionFilter, SavedImport, SavedTable, SegmentSet, StoreBuilder, VersionSet,
 };
 
 /// The most compaction that closing waits for.
@@ -83,8 +83,8 @@ impl Directory {
             _ => None,
         };
         let base = loaded.as_ref().map(|it| it.checkpoint.uid.clone());
-        let db =
-            Db::new(exec, Resources::new(memory, Some(versions.files().clone()), index_on_ssd, read_only));
+        let resources = Resources::new(memory, Some(versions.files().clone()), index_on_ssd, read_only);
+        let db = Db::new(exec, resources.for_cluster(options.in_cluster));
         catalog.shard.iter().for_each(|shard| *db.resources().shard() = shard.id);
         let versions = Arc::new(versions);
         let restorer = Restorer::new(db.clone(), versions.clone());
@@ -195,7 +195,7 @@ impl Directory {
     }
 
     /// Writes a checkpoint that shares the records of the one whose uid is `from`, and has `place` put it in the
-    /// catalog. Those of `tables` that the other lacks are in it too, with no rows.
+    /// catalog. Those of `tables` that the other lacks are in it too, with no rows. The rest have at least their steps.
     pub fn derive(
         &self,
         from: Option<&str>,
@@ -208,13 +208,68 @@ impl Directory {
         let mut manifest = loaded.map_or_else(Manifest::default, |loaded| loaded.manifest);
         for table in tables {
             table.check()?;
-            if let Err(at) = manifest.tables.binary_search_by(|own| own.description.name.cmp(&table.name)) {
-                let description = Description { dropped: DropCounts::default(), ..table };
-                let (rows, counters) = (SegmentSet::default(), SegmentSet::default());
-                manifest.tables.insert(at, SavedTable { description, rows, counters });
+            match manifest.tables.binary_search_by(|own| own.description.name.cmp(&table.name)) {
+                Ok(at) => {
+                    let own = &mut manifest.tables[at].description;
+                    (own.steps, own.calls) = (own.steps.max(table.steps), own.calls.max(table.calls));
+                }
+                Err(at) => {
+                    let description = Description { dropped: DropCounts::default(), ..table };
+                    let (rows, counters) = (SegmentSet::default(), SegmentSet::default());
+                    manifest.tables.insert(at, SavedTable { description, rows, counters });
+                }
             }
         }
         versions.commit(&manifest, new, place).map(drop)
+    }
+
+    /// For `replace_saved`, with that many checkpoints.
+    pub fn begin_import(&self, checkpoints: usize) -> SavedImport {
+        SavedImport::new(self.versions.files().clone(), checkpoints)
+    }
+
+    /// In those of these checkpoints that are still here: takes out the `unwanted` partitions, and puts in what was
+    /// imported. The tables stay as they are.
+    pub fn replace_saved(&self, uids: &[String], unwanted: PartitionSet, import: &SavedImport) -> Result<()> {
+        let (versions, mut filter) = (&self.versions, PartitionFilter::new(unwanted));
+        let mut load = |uid: &String| -> Result<_> {
+            let Some(listed) = versions.catalog().all().find(|it| it.uid == *uid).cloned() else {
+                return Ok(None);
+            };
+            let mut loaded = versions.load_listed(&listed)?;
+            filter.apply(&mut loaded.manifest).map(|()| Some(loaded))
+        };
+        // So that little is read under the lock. Any failure comes again there.
+        uids.iter().for_each(|uid| _ = load(uid));
+        import.seal()?;
+        let _maintenance = self.maintain_as_writer()?;
+        if versions.current().is_some_and(|it| uids.contains(&it.uid)) {
+            self.log.start()?;
+        }
+        let mut replaced = Vec::new();
+        for (n, uid) in uids.iter().enumerate() {
+            let Some(mut loaded) = load(uid)? else { continue };
+            import.add_to(n, &mut loaded.manifest)?;
+            replaced.push(loaded);
+        }
+        // The log must go on from the rows that it began with, so its base becomes a save of its own.
+        let base = versions.catalog().log_base().filter(|it| uids.contains(&it.uid)).cloned();
+        let base = base.map(|it| versions.load_listed(&it)).transpose()?;
+        if base.is_some() {
+            self.db.set_changed(true);
+        }
+        versions.edit(|catalog| {
+            if let Some((base, log)) = base.zip(catalog.log.as_mut()) {
+                let mut copy = Checkpoint::new(base.checkpoint.id, Label::default());
+                base.manifest.write(versions.files(), &catalog.store, &mut copy)?;
+                log.base = Some(copy);
+            }
+            for OpenCheckpoint { mut checkpoint, manifest, .. } in replaced {
+                manifest.write(versions.files(), &catalog.store, &mut checkpoint)?;
+                catalog.repoint(&checkpoint);
+            }
+            Ok(())
+        })
     }
 
     /// Replaces the catalog atomically, and removes the files that it no longer needs.

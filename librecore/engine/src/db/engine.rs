@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use super::{Background, Committer, Db, Directory, DirectoryOptions, Options, replay};
 use crate::backend::{Backend, ChangePosition, ChangedKeys, Changes, Checkpoints, Cursor, JsonObject};
 use crate::batch::{Applied, Exec, Lookup, Mutation, TableHandle, TableMap};
-use crate::ops::{mark_found, read_rows};
+use crate::ops::{mark_found, read_records, read_rows};
 use crate::resources::Resources;
-use crate::schema::{Description, ShardId, TableStats};
+use crate::schema::{Description, PartitionSet, ShardId, TableStats};
 use crate::table::{MAX_CHANGED_KEYS, Table};
 
 /// Tables, and what they share: threads, kernels, a memory budget, and perhaps a directory.
@@ -92,6 +92,32 @@ impl Engine {
         let (_call, data) = (self.db.begin_call(), Table::of(table).data()?);
         let data = data.read().unwrap();
         Ok(data.recent_changes().follow(follower, from, most, data.mem().len()))
+    }
+
+    /// Appends the records of those keys that have a row, in order. Returns the size of one.
+    pub fn read_records(&self, table: &TableHandle, keys: &[u64], records: &mut Vec<u8>) -> Result<usize> {
+        let _call = self.db.begin_call();
+        read_records(Table::of(table), keys, records)
+    }
+
+    /// The records of these partitions' admission counts.
+    pub fn read_counters(&self, table: &TableHandle, partitions: PartitionSet) -> Vec<u8> {
+        let records =
+            Table::of(table).retention().and_then(|mut it| Some(it.admission()?.records(partitions)));
+        records.unwrap_or_default()
+    }
+
+    /// Only in a cluster.
+    pub fn rows_in(&self, table: &TableHandle, partitions: PartitionSet) -> Result<u64> {
+        let data = Table::of(table).data()?;
+        let rows = data.read().unwrap();
+        Ok(partitions.iter().map(|partition| rows.partition_rows().of(partition)).sum())
+    }
+
+    /// Fails as the next write would, if the budget cannot be kept.
+    pub fn make_room(&self) -> Result<()> {
+        let _call = self.db.begin_call();
+        self.db.evictor().evict_to_budget()
     }
 
     /// From now on, its tables hold only this shard's part of their `max_rows`.

@@ -42,6 +42,9 @@ pub struct Options {
     /// As `DirectoryOptions::loads_nothing`.
     #[serde(skip)]
     pub loads_nothing: bool,
+    /// As `DirectoryOptions::in_cluster`.
+    #[serde(skip)]
+    pub in_cluster: bool,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -101,6 +104,7 @@ impl Options {
             server,
             skips_log,
             loads_nothing,
+            in_cluster: self.in_cluster,
             ..DirectoryOptions::new(LocalDisk::new(path))
         };
         Ok(Some(DirectoryOptions { read_only, create, checkpoint, keep, index_on_ssd, ..base }))
@@ -137,6 +141,9 @@ pub struct DirectoryOptions {
     pub skips_log: bool,
     /// Opens it with no tables, so that a store whose head is damaged can be rolled back.
     pub loads_nothing: bool,
+    /// Tables then count each partition's rows, and give each its own share of `max_rows`. So what becomes of a row
+    /// does not depend on which other partitions are here.
+    pub in_cluster: bool,
 }
 
 impl DirectoryOptions {
@@ -153,6 +160,7 @@ impl DirectoryOptions {
             server: None,
             skips_log: false,
             loads_nothing: false,
+            in_cluster: false,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use recore_common::{Error, Result, Status, error, require};
 
 use super::{Arrays, Committer, Db, Log, LogLength, Operation, TableStep};
-use crate::batch::{Batch, Mutation, Step, Write, by_table};
+use crate::batch::{Batch, Import, Mutation, Step, Write, by_table};
 use crate::ops::take_steps;
 use crate::schema::{SchemaEdit, check_rate};
 use crate::storage::{Frame, FrameBody, FrameKind, LogMeta, LogReader};
@@ -109,6 +109,16 @@ fn apply(db: &Db, committer: &Committer, body: &[u8]) -> Result<()> {
             committer.apply(Mutation::Configure(&*find(&table)?, edit))
         }
         Operation::DropTable { table } => committer.apply(Mutation::DropTable(&table)),
+        Operation::ImportRows { table, bytes } => {
+            committer.apply(Mutation::Import(&*find(&table)?, Import::Rows(arrays.take(bytes)?)))
+        }
+        Operation::ImportCounters { table, partitions, bytes } => {
+            let import = Import::Counters(partitions, arrays.take(bytes)?);
+            committer.apply(Mutation::Import(&*find(&table)?, import))
+        }
+        Operation::ImportCounts(counts) => {
+            committer.apply(Mutation::Import(&*find(&counts.name)?, Import::Counts(&counts)))
+        }
     }?;
     arrays.check_empty()
 }

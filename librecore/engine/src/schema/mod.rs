@@ -14,7 +14,7 @@ pub use address::{Address, MAX_RECORDS};
 pub use description::Description;
 pub use init::{Init, Initializer};
 pub use optimizer::{Adagrad, Adam, Ftrl, Optimizer, RmsProp, Sgd, check_rate};
-pub use partition::{PARTITIONS, ShardId, partition_of, shard_of};
+pub use partition::{PARTITIONS, PartitionSet, ShardId, partition_of, shard_of};
 pub use row_layout::{CHECKSUM_BYTES, Record, RowLayout, Stamps};
 pub use settings::{Evict, MAX_WIDTH, NonFinite, Settings};
 pub use stats::{DropCounts, TableStats};

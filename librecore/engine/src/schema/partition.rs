@@ -7,6 +7,7 @@ use crate::util::mix;
 /// Keys fall into this many partitions, by a hash that never changes. Shards get whole partitions.
 pub const PARTITIONS: usize = 1024;
 
+#[inline]
 pub fn partition_of(key: u64) -> usize {
     (mix(key) >> (u64::BITS - PARTITIONS.ilog2())) as usize
 }
@@ -15,6 +16,61 @@ pub fn partition_of(key: u64) -> usize {
 #[inline]
 pub fn shard_of(key: u64, count: usize) -> usize {
     partition_of(key) * count / PARTITIONS
+}
+
+/// Some of the partitions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PartitionSet([u64; PARTITIONS / 64]);
+
+impl PartitionSet {
+    pub const ALL: Self = Self([u64::MAX; PARTITIONS / 64]);
+
+    #[inline]
+    pub fn contains(&self, partition: usize) -> bool {
+        self.0[partition / 64] >> (partition % 64) & 1 != 0
+    }
+
+    #[inline]
+    pub fn has_key(&self, key: u64) -> bool {
+        self.contains(partition_of(key))
+    }
+
+    #[inline]
+    pub fn insert(&mut self, partition: usize) {
+        self.0[partition / 64] |= 1 << (partition % 64);
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..PARTITIONS).filter(move |&partition| self.contains(partition))
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] | other.0[at]))
+    }
+
+    pub fn intersection(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & other.0[at]))
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & !other.0[at]))
+    }
+}
+
+impl FromIterator<usize> for PartitionSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(partitions: I) -> Self {
+        let mut set = Self::default();
+        partitions.into_iter().for_each(|partition| set.insert(partition));
+        set
+    }
 }
 
 /// Which of how many shards a store is.

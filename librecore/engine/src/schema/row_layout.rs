@@ -51,6 +51,13 @@ impl RowLayout {
         self.content_bytes() + CHECKSUM_BYTES
     }
 
+    pub fn append(&self, record: &Record, contents: &mut Vec<u8>) {
+        let head = [record.key, record.stamps[0], record.stamps[1]];
+        contents.extend_from_slice(&bytemuck::bytes_of(&head)[..self.head_bytes()]);
+        contents.extend_from_slice(record.values);
+        contents.extend_from_slice(record.state);
+    }
+
     #[inline(always)]
     pub fn parse<'a>(&self, content: &'a [u8]) -> Record<'a> {
         let (head, rest) = content.split_at(self.head_bytes());

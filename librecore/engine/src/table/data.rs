@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use recore_common::Result;
 
-use super::{RecentChanges, RecordLog};
+use super::{PartitionRows, RecentChanges, RecordLog};
 use crate::cold::ColdIndex;
 use crate::memtable::{MemTable, SlotState};
 use crate::resources::Resources;
@@ -35,6 +35,7 @@ pub struct TableData {
     pub(super) dirty: SlotState,
     /// The rows in memory or cold, which no move between the two disturbs.
     pub(super) count: AtomicU64,
+    pub(super) partition_rows: PartitionRows,
     /// The slot at which the search for rows to evict goes on.
     pub(super) clock_hand: u32,
     recent_changes: RecentChanges,
@@ -63,6 +64,7 @@ impl TableData {
             salt,
             dirty: SlotState::DirtyEven,
             count: 0.into(),
+            partition_rows: PartitionRows::new(resources.in_cluster()),
             clock_hand: 0,
             recent_changes: RecentChanges::default(),
             _overhead: overhead,
@@ -79,6 +81,10 @@ impl TableData {
 
     pub fn log(&self) -> &RecordLog {
         &self.log
+    }
+
+    pub fn partition_rows(&self) -> &PartitionRows {
+        &self.partition_rows
     }
 
     pub fn recent_changes(&self) -> &RecentChanges {

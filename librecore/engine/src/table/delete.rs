@@ -52,10 +52,12 @@ impl TableData {
         let result = self.cold.get_mut().unwrap().remove(keys, |at, entry| {
             let dies = verdicts[at].is_none() && is_due(at, entry.stamps);
             dead.extend(dies.then_some(entry.address));
+            self.partition_rows.remove(dies.then_some(entry.key));
             dies || verdicts[at] == Some(true)
         });
         let mut removed = dead.len() as u64;
         if result.is_ok() {
+            self.partition_rows.remove(slots.iter().map(|&slot| self.mem.meta(slot).key()));
             dead.extend(slots.into_iter().map(|slot| self.mem.meta(slot).state().address()));
             let due = keys.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Some(true));
             removed += self.mem.remove(&Vec::from_iter(due.map(|(&key, _)| key)));

@@ -10,7 +10,7 @@ use super::TableData;
 use crate::cold::ColdEntry;
 use crate::memtable::{Frequency, SlotState};
 use crate::schema::Address;
-use crate::storage::{SegmentMeta, SegmentSet, Selection};
+use crate::storage::{SegmentMeta, SegmentSet, Selection, key_of};
 
 /// Entries go into the cold index this many at a time, so that on SSD each page takes several.
 pub const COLD_BATCH: usize = 128 * 1024;
@@ -89,6 +89,7 @@ impl TableData {
     /// # Safety
     /// As for `MemTable::load`.
     pub unsafe fn load(&self, records: &[(Address, &[u8])]) -> Result<()> {
+        self.partition_rows.add(records.iter().map(|(_, content)| key_of(content)));
         // SAFETY: as the caller promised.
         match unsafe { self.mem.load(records, !self.resources.is_tiered()) }?.map(|at| records[at]) {
             Some((address, content)) => Err(self.repeated(self.layout().parse(content).key, address)),
@@ -104,6 +105,7 @@ impl TableData {
             Some(entries[at])
         })?;
         *self.count.get_mut() += entries.len() as u64;
+        self.partition_rows.add(keys);
         self.cold.get_mut().unwrap().check_written()?;
         repeated.map_or(Ok(()), |entry| Err(self.repeated(entry.key, entry.address)))
     }

@@ -77,6 +77,12 @@ impl<'a> Table<'a> {
         Description { calls, dropped, ..self.handle.describe_without_rows() }
     }
 
+    /// Those of another replica.
+    pub fn take_counts(self, counts: &Description) {
+        self.set_counts(counts);
+        self.lock_retention().calls = counts.calls;
+    }
+
     /// Takes new settings, and rows that match them.
     pub fn configure(
         self,

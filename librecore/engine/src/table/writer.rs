@@ -90,6 +90,7 @@ impl<'a> RowWriter<'a> {
         }
         let entry = cold.entry(key).copied().unwrap_or_else(|| {
             self.added += 1;
+            data.partition_rows.add([key]);
             ColdEntry { key, address: Address::NONE, frequency: Frequency::UNUSED, stamps: [0; 2] }
         });
         let state = RowState::new(data.dirty, entry.address);

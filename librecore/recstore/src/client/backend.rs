@@ -323,6 +323,7 @@ impl Backend for Client {
                 self.create_view(name, width, schema.settings, exist_ok).map(Into::into)
             }
             Mutation::SetSteps(..) | Mutation::SkipStep(_) => Err(cannot("set the count of steps")),
+            Mutation::Import(..) => Err(cannot("import records")),
             Mutation::Configure(..) => Err(cannot("change a table's settings")),
             Mutation::DropTable(_) => Err(cannot("drop a table")),
         }

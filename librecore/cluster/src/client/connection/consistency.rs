@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 use recore_common::{Error, Result, Status, bail, error};
 
 use super::membership::Membership;
+use super::view::View;
 use crate::wire::{HelloReply, MAX_ROLLBACKS, Rollback, epoch_after, lost_updates};
 
 pub struct Consistency(Mutex<State>);
@@ -80,7 +81,7 @@ impl Consistency {
         self.lock().loss.as_ref().map(|loss| loss.0.clone())
     }
 
-    pub(super) fn observe(&self, membership: &Membership, shard: usize, reply: &HelloReply) {
+    pub(super) fn observe(&self, membership: &Membership, view: &View, shard: usize, reply: &HelloReply) {
         let mut state = self.lock();
         let rollbacks = reply.rollbacks.as_deref().filter(|_| membership.has_epochs()).unwrap_or_default();
         let epoch = epoch_after(rollbacks);
@@ -90,20 +91,28 @@ impl Consistency {
                 state.own_writes = state.own_writes.map(|own| OwnWrites { epoch, ..own });
             }
         }
+        if reply.has_lost_updates {
+            let cause = reply.damage.as_ref().map_or_else(lost_updates, |it| Error::new(Status::Damaged, it));
+            state.record_loss(view.blame(shard, cause), 0);
+        }
+        // A cluster's servers compare their own histories.
+        if view.map().is_some() {
+            return;
+        }
         match reply.start.filter(|start| state.checked.get(&shard) != Some(start)) {
             Some(start) => state.unchecked.insert(shard, start),
             None => state.unchecked.remove(&shard),
         };
         let (incarnation, known_in) = state.incarnations[shard];
         if reply.has_lost_updates {
-            let cause = reply.damage.as_ref().map_or_else(lost_updates, |it| Error::new(Status::Damaged, it));
-            state.record_loss(membership.blame(shard, cause), 0);
-        } else if incarnation == reply.incarnation || epoch > known_in {
+            return;
+        }
+        if incarnation == reply.incarnation || epoch > known_in {
             state.incarnations[shard] = (reply.incarnation, epoch);
         } else {
             // It was repaired, or recovered without epochs, so what was undone is unknown.
             let why = "the server has restarted, and was repaired, or another client has rolled the store back; connect again";
-            state.loss = Some((membership.blame(shard, error!(LostUpdates, "{why}")), u64::MAX));
+            state.loss = Some((view.blame(shard, error!(LostUpdates, "{why}")), u64::MAX));
         }
     }
 
@@ -124,6 +133,11 @@ impl Consistency {
         let mut state = self.lock();
         let next = state.epoch().saturating_add(1);
         state.record_loss(cause, next)
+    }
+
+    /// For one that nothing ends.
+    pub(super) fn record_final_loss(&self, cause: Error) -> Error {
+        self.lock().record_loss(cause, u64::MAX)
     }
 
     /// No shard reports a loss any longer.

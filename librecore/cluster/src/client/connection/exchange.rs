@@ -1,14 +1,17 @@
 //! Requests to all the shards at once, on the caller's thread, retried through broken connections until a deadline.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use recore_common::trace::{Context, Layer, Span};
-use recore_common::{Error, Result, Status, interrupt};
+use recore_common::{Error, Result, Status, error, interrupt};
 use recore_transfer::{Channel, WINDOW};
 
 use super::cluster::Cluster;
+use super::maps::is_transient;
 use super::pool::Session;
+use super::view::View;
 use crate::wire::{self, Header, Kind, MutationResult, Traced, malformed};
 
 /// How long one shard's reply is awaited before the others are polled.
@@ -21,6 +24,11 @@ const MAX_BACKOFF: Duration = Duration::from_millis(200);
 /// How often shards that wait for the others hear that the holder of their lock is alive.
 const HEARTBEAT: Duration = Duration::from_millis(200);
 
+/// In a cluster, a server that is silent for this long may have been left out of the map.
+const SUSPICION: Duration = Duration::from_secs(1);
+/// So a connection or a frame gets only that long, and more once this many attempts have failed.
+const QUICK_ATTEMPTS: u32 = 4;
+
 /// How an exchange differs from a read.
 #[derive(Clone, Copy, Default)]
 pub struct Policy {
@@ -30,6 +38,8 @@ pub struct Policy {
     pub uses_heartbeats: bool,
     /// A broken connection fails the exchange.
     pub never_reconnects: bool,
+    /// It goes on, on the connections that it has, when the cluster's map changes.
+    pub outlasts_map: bool,
 }
 
 /// One call's requests, and what is done with their replies.
@@ -44,8 +54,14 @@ pub trait Exchange {
     /// Whether it may be sent to the shard, which is connected. An error is returned to the caller as it is.
     fn check(&self, cluster: &Cluster, shard: usize, knows_session: bool) -> Result<()>;
 
-    /// After a connection has broken, its unanswered requests are sent again.
-    fn send(&mut self, shard: usize, request: usize, channel: &mut Channel, deadline: Instant) -> Result<()>;
+    /// After a connection has broken, its unanswered requests are sent again. Each frame has until `deadline()`.
+    fn send(
+        &mut self,
+        shard: usize,
+        request: usize,
+        channel: &mut Channel,
+        deadline: &dyn Fn() -> Instant,
+    ) -> Result<()>;
 
     /// Takes a frame of the reply.
     fn receive(&mut self, shard: usize, request: usize, frame: &[u8]) -> Result<()>;
@@ -72,11 +88,21 @@ impl Cluster {
     }
 
     pub fn try_exchange(&self, session: &mut Session, call: &mut impl Exchange, until: Instant) -> Failures {
-        let shards = self.shards().map(|_| ShardState::default()).collect();
-        let has_requests = self.shards().any(|shard| call.requests(shard) > 0);
+        let view = session.view.clone();
+        let shards = view.shards().map(|_| ShardState::default()).collect();
+        let has_requests = view.shards().any(|shard| call.requests(shard) > 0);
         let span = if has_requests { Span::child(Layer::Client, "exchange") } else { Span::default() };
         let traced_since = span.context().map(|_| Instant::now());
-        let mut driver = Driver { cluster: self, session, call, shards, deadline: until, traced_since };
+        let mut driver = Driver {
+            cluster: self,
+            view,
+            session,
+            call,
+            shards,
+            deadline: until,
+            heard: Instant::now(),
+            traced_since,
+        };
         driver.run();
         // A late reply must not be taken for another request's, nor a later request for part of this trace.
         for (state, channel) in driver.shards.iter().zip(&mut driver.session.channels) {
@@ -91,6 +117,7 @@ struct ShardState {
     sent: usize,
     answered: usize,
     faults: u32,
+    timeouts: u32,
     /// After a fault: what it was, and when to try again.
     retry: Option<(Error, Instant)>,
     failure: Option<Failure>,
@@ -100,16 +127,15 @@ struct ShardState {
 
 struct Driver<'a, E> {
     cluster: &'a Cluster,
+    view: Arc<View>,
     session: &'a mut Session,
     call: &'a mut E,
     shards: Vec<ShardState>,
     deadline: Instant,
+    /// When it began, or last got a frame.
+    heard: Instant,
     /// When it began, if it is being traced.
     traced_since: Option<Instant>,
-}
-
-fn is_transient(cause: &Error) -> bool {
-    matches!(cause.status, Status::Disconnected | Status::Deadline)
 }
 
 impl<E: Exchange> Driver<'_, E> {
@@ -123,22 +149,35 @@ impl<E: Exchange> Driver<'_, E> {
 
     fn run(&mut self) {
         let (policy, mut last_heartbeat) = (self.call.policy(), Instant::now());
-        while let Some(first) = self.cluster.shards().find(|&shard| self.is_open(shard)) {
-            for shard in self.cluster.shards() {
+        while let Some(first) = self.view.shards().find(|&shard| self.is_open(shard)) {
+            for shard in self.view.shards() {
                 _ = self.send(shard).map_err(|cause| self.fault(shard, cause));
             }
-            let is_sent = self.cluster.shards().any(|shard| self.is_awaited(shard));
-            for shard in self.cluster.shards() {
+            let is_sent = self.view.shards().any(|shard| self.is_awaited(shard));
+            for shard in self.view.shards() {
                 _ = self.receive(shard).map_err(|cause| self.fault(shard, cause));
             }
             let mut failures = self.shards.iter().filter_map(|it| it.failure.as_ref());
-            if failures.any(|it| !policy.outlasts_failure || it.cause.status == Status::Interrupted) {
+            // A cluster's servers answer a mutation only once all have got it.
+            let is_final = |it: &Failure| {
+                it.cause.status == Status::Interrupted || !it.is_reply && self.view.map().is_some()
+            };
+            if failures.any(|it| !policy.outlasts_failure || is_final(it)) {
                 return;
             }
             let now = Instant::now();
+            if let Some(open) = self.view.map().and_then(|_| self.view.shards().find(|&it| self.is_open(it)))
+            {
+                if !policy.outlasts_map && self.cluster.is_outdated(&self.view) {
+                    return self.fail(open, error!(Disconnected, "the cluster's map has changed"));
+                }
+                if now > self.heard + SUSPICION {
+                    self.cluster.look_for_map();
+                }
+            }
             if now >= self.deadline {
                 // A shard that could not be reached may have used up the others' time, so it is blamed first.
-                let open = self.cluster.shards().filter(|&shard| self.is_open(shard));
+                let open = self.view.shards().filter(|&shard| self.is_open(shard));
                 let late = open.min_by_key(|&shard| self.shards[shard].retry.is_none());
                 return late.into_iter().for_each(|shard| self.give_up(shard));
             }
@@ -157,8 +196,14 @@ impl<E: Exchange> Driver<'_, E> {
         if !self.is_open(shard) || self.shards[shard].retry.as_ref().is_some_and(|it| it.1 > Instant::now()) {
             return Ok(());
         }
-        let is_new = self.session.channels[shard].is_none();
-        let is_known = !is_new || self.cluster.connect(self.session, shard, self.deadline)?.knows_session;
+        let (is_new, until) = (self.session.channels[shard].is_none(), self.deadline);
+        if is_new && self.cluster.is_outdated(&self.view) {
+            return Err(error!(Disconnected, "the cluster's map has changed"));
+        }
+        let patience = SUSPICION * (1 << self.shards[shard].timeouts.saturating_sub(QUICK_ATTEMPTS).min(16));
+        let patience = self.view.map().map(|_| patience);
+        let deadline = move || patience.map_or(until, |patience| until.min(Instant::now() + patience));
+        let is_known = !is_new || self.cluster.connect(self.session, shard, deadline())?.knows_session;
         let state = &mut self.shards[shard];
         match self.call.check(self.cluster, shard, is_known) {
             Ok(()) => state.retry = None,
@@ -172,17 +217,17 @@ impl<E: Exchange> Driver<'_, E> {
         if self.traced_since.is_some() && state.span.is_none() {
             let span = Span::concurrent(Layer::Transport, channel.transport().name()).with(|it| {
                 it.keys = self.call.keys(shard);
-                (it.shard, it.address) = (Some(shard), Some(self.cluster.membership().address(shard).into()));
+                (it.shard, it.address) = (Some(shard), Some(self.view.address(shard).into()));
             });
             // No request is unanswered yet, so the server takes this at once, and it needs no place in the window.
             if let Some(Context { trace, parent, weight }) = state.span.insert(span).context() {
                 let traced = Traced { trace, parent, weight, requests: self.call.requests(shard) as u32 };
-                wire::send(channel, Kind::Trace, bytemuck::bytes_of(&traced), || self.deadline)?;
+                wire::send(channel, Kind::Trace, bytemuck::bytes_of(&traced), deadline)?;
             }
         }
         while state.sent < self.call.requests(shard).min(state.answered + WINDOW) {
             state.sent += 1;
-            self.call.send(shard, state.sent - 1, channel, self.deadline)?;
+            self.call.send(shard, state.sent - 1, channel, &deadline)?;
         }
         Ok(())
     }
@@ -192,7 +237,7 @@ impl<E: Exchange> Driver<'_, E> {
             return Ok(());
         }
         // A trace must not blame one shard for the wait for another, so it polls each far more often.
-        let others_wait = || self.cluster.shards().any(|other| other != shard && self.is_awaited(other));
+        let others_wait = || self.view.shards().any(|other| other != shard && self.is_awaited(other));
         let since = self.traced_since.filter(|_| others_wait());
         let slice = since.map_or(TIME_SLICE, |since| (since.elapsed() / 8).min(TIME_SLICE));
         let channel = self.session.channels[shard].as_mut().expect("it was sent a request");
@@ -206,7 +251,7 @@ impl<E: Exchange> Driver<'_, E> {
             Kind::Heartbeat => {}
             Kind::Continuation | Kind::Reply => self.call.receive(shard, state.answered, frame)?,
             Kind::ErrorReply => {
-                let cause = self.cluster.membership().blame(shard, wire::from_json(&frame[Header::BYTES..])?);
+                let cause = self.view.blame(shard, wire::from_json(&frame[Header::BYTES..])?);
                 match cause.status {
                     Status::NotFound => self.cluster.pool().clear_confirmed(),
                     Status::LostUpdates => _ = self.cluster.consistency().record_loss(cause.clone()),
@@ -221,6 +266,9 @@ impl<E: Exchange> Driver<'_, E> {
             state.span = None;
             channel.release();
         }
+        if self.view.map().is_some() {
+            self.heard = Instant::now();
+        }
         if self.call.policy().uses_heartbeats {
             self.deadline = self.cluster.deadline();
         }
@@ -231,7 +279,9 @@ impl<E: Exchange> Driver<'_, E> {
         if !is_transient(&cause) {
             return self.fail(shard, cause);
         }
+        self.cluster.look_for_map();
         let state = &mut self.shards[shard];
+        state.timeouts += u32::from(cause.status == Status::Deadline);
         let backoff = MAX_BACKOFF.min(MIN_BACKOFF * (1 << state.faults.min(16)));
         (state.sent, state.faults) = (state.answered, state.faults + 1);
         state.retry = Some((cause, Instant::now() + backoff));
@@ -251,7 +301,7 @@ impl<E: Exchange> Driver<'_, E> {
     }
 
     fn fail(&mut self, shard: usize, cause: Error) {
-        let cause = self.cluster.membership().blame(shard, cause);
+        let cause = self.view.blame(shard, cause);
         self.shards[shard].failure = Some(Failure { cause, is_reply: false });
     }
 

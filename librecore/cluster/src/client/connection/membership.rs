@@ -1,39 +1,22 @@
-//! Which servers make up the store.
+//! What the servers have said of themselves.
 
-use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use recore_common::{Error, Result, bail, error, require};
 
+use super::view::View;
 use crate::wire::HelloReply;
 
+#[derive(Default)]
 pub struct Membership {
-    addresses: Vec<String>,
-    /// Each server's first. One that later gives another id is another server.
+    /// Each server's first. One that later gives another id is another server. Of a cluster, it has only one server's.
     replies: OnceLock<Vec<HelloReply>>,
     /// The highest id that has been seen as a head. Every shard has taken part in that checkpoint.
     head: AtomicU64,
 }
 
 impl Membership {
-    pub(super) fn new(addresses: Vec<String>) -> Self {
-        Self { addresses, replies: OnceLock::new(), head: 0.into() }
-    }
-
-    pub(super) fn shards(&self) -> Range<usize> {
-        0..self.addresses.len()
-    }
-
-    pub fn address(&self, shard: usize) -> &str {
-        &self.addresses[shard]
-    }
-
-    /// Names the shard in an error. That is done once, where the error arises.
-    pub fn blame(&self, shard: usize, cause: Error) -> Error {
-        cause.within(&format!("shard {shard} at {}", self.addresses[shard]))
-    }
-
     /// What each server said when the client connected.
     pub fn servers(&self) -> &[HelloReply] {
         self.replies.get().expect("the client has connected")
@@ -48,12 +31,17 @@ impl Membership {
     }
 
     /// Adopts the first replies, unless they are not those of one store's servers, in order.
-    pub(super) fn establish(&self, replies: Vec<HelloReply>) -> Result<&[HelloReply]> {
+    pub(super) fn establish(&self, view: &View, replies: Vec<HelloReply>) -> Result<&[HelloReply]> {
         let ids: Vec<u64> = replies.iter().map(|it| it.id).collect();
-        for (at, HelloReply { id, members, .. }) in replies.iter().enumerate() {
-            let (address, count, given) = (self.address(at), members.len(), ids.len());
+        for (at, HelloReply { id, members, cluster, .. }) in replies.iter().enumerate() {
+            let (address, count, given) = (view.address(at), members.len(), ids.len());
+            require!(
+                cluster.is_none(),
+                "{address} is in a cluster; connect to {}",
+                cluster.as_deref().unwrap_or_default()
+            );
             let first = ids.iter().position(|other| other == id).unwrap_or(at);
-            require!(first == at, "{} and {address} are the same server", self.address(first));
+            require!(first == at, "{} and {address} are the same server", view.address(first));
             let Some(index) = members.iter().position(|member| member == id) else { continue };
             require!(
                 (index, count) == (at, given),
@@ -62,14 +50,21 @@ impl Membership {
             );
             let Some(other) = (0..given).find(|&shard| members[shard] != ids[shard]) else { continue };
             let is_new = replies[other].members.is_empty();
-            require!(is_new, "{address} and {} belong to two stores", self.address(other));
-            return Err(self.blame(other, replaced()));
+            require!(is_new, "{address} and {} belong to two stores", view.address(other));
+            return Err(view.blame(other, replaced()));
         }
         Ok(self.replies.get_or_init(|| replies))
     }
 
     /// Checks a later reply, or returns false if none has been adopted yet. `head` was read before the hello.
-    pub(super) fn recognize(&self, shard: usize, reply: &HelloReply, head: u64) -> Result<bool> {
+    pub(super) fn recognize(&self, view: &View, shard: usize, reply: &HelloReply, head: u64) -> Result<bool> {
+        if let Some(map) = view.map() {
+            if reply.id != map.members[shard].id || reply.cluster.is_none() {
+                bail!(Disconnected, "another server now has that address");
+            }
+            self.replies.get_or_init(|| vec![HelloReply { map: None, ..reply.clone() }]);
+            return Ok(true);
+        }
         self.record_head(reply.head);
         let Some(first) = self.replies.get() else { return Ok(false) };
         if reply.id != first[shard].id {
@@ -97,17 +92,13 @@ impl Membership {
         Ok(())
     }
 
-    pub fn check_directories(&self) -> Result<()> {
+    pub fn check_directories(&self, view: &View) -> Result<()> {
         let Some(shard) = self.servers().iter().position(|it| !it.has_directory) else { return Ok(()) };
         bail!(
             InvalidArgument,
             "the server at {} keeps its rows in memory only; start every server with a directory to have checkpoints",
-            self.address(shard)
+            view.address(shard)
         )
-    }
-
-    pub fn check_can_checkpoint(&self) -> Result<()> {
-        self.check_directories().and(self.check_writable())
     }
 }
 

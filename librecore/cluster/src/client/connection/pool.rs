@@ -1,15 +1,15 @@
 //! Sessions, and the pool of those that no call is using.
 
 use std::collections::BTreeSet;
-
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use recore_common::random;
 use recore_transfer::Channel;
 use scopeguard::{ScopeGuard, guard};
 
+use super::view::View;
 use crate::wire::{self, ControlRequest, Kind};
 
 /// The most scratch space that an idle session keeps.
@@ -21,6 +21,8 @@ pub struct Session {
     pub(super) id: u64,
     /// The sequence number of its last mutation that has finished.
     pub(super) finished: u64,
+    /// Its connections are to this view's shards.
+    pub view: Arc<View>,
     pub channels: Vec<Option<Channel>>,
     /// Whether shard 0 will close its connection once a table may have gone.
     pub(super) is_watching: bool,
@@ -29,8 +31,16 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(shards: usize) -> Self {
-        Self { id: random(), channels: (0..shards).map(|_| None).collect(), ..Self::default() }
+    pub fn new(view: Arc<View>) -> Self {
+        Self { id: random(), channels: view.shards().map(|_| None).collect(), view, ..Self::default() }
+    }
+
+    /// Its mutations keep their sequence.
+    pub fn move_to(&mut self, view: Arc<View>) {
+        if !Arc::ptr_eq(&self.view, &view) {
+            (self.channels, self.is_watching) = (view.shards().map(|_| None).collect(), false);
+            self.view = view;
+        }
     }
 
     /// Closes its connections, which releases any locks that they hold.
@@ -57,9 +67,11 @@ pub struct ConnectionPool {
 }
 
 impl ConnectionPool {
-    pub(super) fn take(&self, shards: usize) -> ScopeGuard<Session, impl FnOnce(Session)> {
+    pub(super) fn take(&self, view: Arc<View>) -> ScopeGuard<Session, impl FnOnce(Session)> {
         let idle = self.idle.lock().unwrap().pop();
-        self.attach(idle.unwrap_or_else(|| Session::new(shards)))
+        let mut session = idle.unwrap_or_else(|| Session::new(view.clone()));
+        session.move_to(view);
+        self.attach(session)
     }
 
     /// The session goes to the pool when the guard is dropped, unless it has been taken out of the guard.

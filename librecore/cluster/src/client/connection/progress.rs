@@ -5,6 +5,8 @@ use crate::wire::{Presence, Sequences, ShardProgress, digest_term};
 pub struct ClusterProgress {
     digests: Vec<u64>,
     mutations: Vec<LastMutation>,
+    /// In a cluster: the furthest that any has got. The others are sure to get there.
+    pub lsn: u64,
 }
 
 /// A session's last mutation that some shard has applied.
@@ -32,7 +34,11 @@ impl ClusterProgress {
             LastMutation { session, sequence, presence, lagging }
         };
         let digests = shards.iter().map(|shard| shard.digest).collect();
-        Self { digests, mutations: highest.into_iter().map(last).collect() }
+        Self {
+            digests,
+            mutations: highest.into_iter().map(last).collect(),
+            lsn: shards.iter().map(|it| it.lsn).max().unwrap_or(0),
+        }
     }
 
     pub fn sequences(&self) -> Sequences {

@@ -1,22 +1,26 @@
 //! Control requests, and the checks of the store that need them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use recore_common::{Error, Result, Status, bail, error};
+use recore_engine::PartitionSet;
 use recore_transfer::Channel;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::cluster::Cluster;
 use super::exchange::{Exchange, Policy};
 use super::pool::Session;
 use super::progress::ClusterProgress;
+use super::view::View;
 use crate::wire::{self, ControlRequest, Header, Kind, MAX_JSON_BYTES, ShardProgress, malformed};
 
 type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 /// The same request, to each of some shards.
 struct Broadcast<'a> {
+    kind: Kind,
     body: Vec<u8>,
     /// `None` for a shard that is not asked.
     replies: Vec<Option<Vec<u8>>>,
@@ -28,12 +32,18 @@ struct Broadcast<'a> {
 
 impl Broadcast<'_> {
     fn new(request: &ControlRequest, is_asked: impl Iterator<Item = bool>, reconnects: bool) -> Self {
-        use ControlRequest::{Changes, List, Poll, SetRates, TableStats};
+        use ControlRequest::{Changes, List, Poll, ReadSaved, SetRates, TableStats};
         let needs_rows =
             matches!(request, SetRates { .. } | TableStats { .. } | List { .. } | Changes { .. } | Poll(_));
         let (body, replies) = (wire::to_json(request), is_asked.map(|it| it.then(Vec::new)).collect());
-        let policy = Policy { uses_heartbeats: true, never_reconnects: !reconnects, ..Policy::default() };
-        Self { body, replies, sink: None, needs_rows, policy }
+        let outlasts_map = matches!(request, ReadSaved { .. });
+        let policy = Policy {
+            uses_heartbeats: true,
+            never_reconnects: !reconnects,
+            outlasts_map,
+            ..Policy::default()
+        };
+        Self { kind: Kind::Control, body, replies, sink: None, needs_rows, policy }
     }
 }
 
@@ -46,9 +56,15 @@ impl Exchange for Broadcast<'_> {
         if self.needs_rows { cluster.check_consistent() } else { Ok(()) }
     }
 
-    fn send(&mut self, shard: usize, _: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
+    fn send(
+        &mut self,
+        shard: usize,
+        _: usize,
+        channel: &mut Channel,
+        deadline: &dyn Fn() -> Instant,
+    ) -> Result<()> {
         self.replies[shard] = Some(Vec::new());
-        wire::send(channel, Kind::Control, &self.body, || deadline)
+        wire::send(channel, self.kind, &self.body, deadline)
     }
 
     fn receive(&mut self, shard: usize, _: usize, frame: &[u8]) -> Result<()> {
@@ -75,21 +91,41 @@ impl Cluster {
         reconnects: bool,
     ) -> Result<Vec<T>> {
         session.is_watching &= !request.ends_watch();
-        let mut call = Broadcast::new(request, self.shards().map(|it| shards.contains(&it)), reconnects);
+        let mut call =
+            Broadcast::new(request, session.view.shards().map(|it| shards.contains(&it)), reconnects);
         self.exchange(session, &mut call, self.deadline())?;
         let parse = |shard: usize| wire::from_json(call.replies[shard].as_deref().unwrap_or_default());
-        shards.map(|shard| parse(shard).map_err(|cause| self.membership().blame(shard, cause))).collect()
+        shards.map(|shard| parse(shard).map_err(|cause| session.view.blame(shard, cause))).collect()
     }
 
+    /// It needs every partition.
     pub fn request_all<T: DeserializeOwned>(&self, request: &ControlRequest) -> Result<Vec<T>> {
-        self.request_on(&mut self.session(), self.shards(), request, true)
+        self.request_all_on(&mut self.session(), request)
     }
 
-    /// Every shard's reply, as it came. It fails as soon as a connection does.
-    pub fn request_bytes(&self, request: &ControlRequest) -> Result<Vec<Vec<u8>>> {
-        let mut call = Broadcast::new(request, self.shards().map(|_| true), false);
-        self.exchange(&mut self.session(), &mut call, self.deadline())?;
-        Ok(call.replies.into_iter().flatten().collect())
+    pub fn request_all_on<T: DeserializeOwned>(
+        &self,
+        session: &mut Session,
+        request: &ControlRequest,
+    ) -> Result<Vec<T>> {
+        let call = |session: &mut Session| self.request_on(session, session.view.shards(), request, true);
+        self.on_latest_map(session, || PartitionSet::ALL, self.deadline(), call)
+    }
+
+    /// Every shard's reply, as it came. It fails as soon as a connection does, or if a partition is lost.
+    pub fn request_bytes(&self, request: &ControlRequest) -> Result<(Arc<View>, Vec<Vec<u8>>)> {
+        let mut session = self.session();
+        session.view.check_has(|| PartitionSet::ALL).inspect_err(|_| self.look_for_map())?;
+        let mut call = Broadcast::new(request, session.view.shards().map(|_| true), false);
+        self.exchange(&mut session, &mut call, self.deadline())?;
+        Ok((session.view.clone(), call.replies.into_iter().flatten().collect()))
+    }
+
+    /// Sends one shard records for the checkpoint that is being restored.
+    pub fn send_records(&self, session: &mut Session, shard: usize, body: Vec<u8>) -> Result<()> {
+        let call =
+            Broadcast::new(&ControlRequest::Status, session.view.shards().map(|it| it == shard), false);
+        self.exchange(session, &mut Broadcast { kind: Kind::Restore, body, ..call }, self.deadline())
     }
 
     /// One shard's reply, as it came.
@@ -99,18 +135,24 @@ impl Cluster {
         shard: usize,
         request: &ControlRequest,
     ) -> Result<Vec<u8>> {
-        let mut call = Broadcast::new(request, self.shards().map(|it| it == shard), true);
+        let mut call = Broadcast::new(request, session.view.shards().map(|it| it == shard), true);
         self.exchange(session, &mut call, self.deadline())?;
         Ok(call.replies.swap_remove(shard).unwrap_or_default())
     }
 
-    pub fn request<T: DeserializeOwned>(&self, shard: usize, request: &ControlRequest) -> Result<T> {
-        Ok(self.request_on(&mut self.session(), shard..shard + 1, request, true)?.remove(0))
+    /// To shard 0.
+    pub fn request_leader<T: DeserializeOwned>(
+        &self,
+        session: &mut Session,
+        request: &ControlRequest,
+    ) -> Result<T> {
+        let call = |session: &mut Session| self.request_on(session, 0..1, request, true);
+        Ok(self.on_latest_map(session, PartitionSet::default, self.deadline(), call)?.remove(0))
     }
 
     /// Gives `sink` the body of each frame of every shard's reply. It never reconnects, so none comes twice.
     pub fn stream(&self, session: &mut Session, request: &ControlRequest, sink: Sink) -> Result<()> {
-        let call = Broadcast::new(request, self.shards().map(|_| true), false);
+        let call = Broadcast::new(request, session.view.shards().map(|_| true), false);
         self.exchange(session, &mut Broadcast { sink: Some(sink), ..call }, self.deadline())
     }
 
@@ -128,17 +170,27 @@ impl Cluster {
 
     /// Connects for the first time. If it `joins` them, servers that belong to no store yet become one.
     pub fn establish(&self, joins: bool) -> Result<()> {
-        let (membership, mut session, deadline) = (self.membership(), self.session(), self.deadline());
+        if let Some(registry) = self.registry() {
+            let greet = |it: &mut Session| {
+                self.request_on::<IgnoredAny>(it, it.view.shards(), &ControlRequest::Status, true)
+            };
+            self.fetch_first_map(registry)?;
+            return self
+                .on_latest_map(&mut self.session(), PartitionSet::default, self.deadline(), greet)
+                .map(drop);
+        }
+        let (membership, view, mut session, deadline) =
+            (self.membership(), self.view(), self.session(), self.deadline());
         let connect = |session: &mut Session, shard| {
-            self.connect(session, shard, deadline).map_err(|cause| membership.blame(shard, cause))
+            self.connect(session, shard, deadline).map_err(|cause| view.blame(shard, cause))
         };
-        let replies = self.shards().map(|shard| connect(&mut session, shard)).collect::<Result<_>>()?;
-        let replies = membership.establish(replies)?;
+        let replies = view.shards().map(|shard| connect(&mut session, shard)).collect::<Result<_>>()?;
+        let replies = membership.establish(&view, replies)?;
         self.consistency().reset(replies.iter().map(|it| it.incarnation));
         // The damaged ones first: the remedy for lost updates does not work until they are rolled back.
-        let (damaged, others): (Vec<_>, Vec<_>) = self.shards().partition(|&it| replies[it].damage.is_some());
+        let (damaged, others): (Vec<_>, Vec<_>) = view.shards().partition(|&it| replies[it].damage.is_some());
         for shard in damaged.into_iter().chain(others) {
-            self.consistency().observe(membership, shard, &replies[shard]);
+            self.consistency().observe(membership, &view, shard, &replies[shard]);
         }
         if replies.iter().any(|it| it.members.is_empty()) {
             if !joins || membership.check_writable().is_err() {
@@ -148,13 +200,13 @@ impl Cluster {
                 );
             }
             // Clients that race with two orders begin at the same server, so only one gets further.
-            let first = self.shards().min_by_key(|&shard| replies[shard].id).unwrap_or(0);
+            let first = view.shards().min_by_key(|&shard| replies[shard].id).unwrap_or(0);
             let join = ControlRequest::Join { members: replies.iter().map(|it| it.id).collect() };
             self.request_on::<()>(&mut session, first..first + 1, &join, true)?;
-            self.request_on::<()>(&mut session, self.shards(), &join, true)?;
+            self.request_on::<()>(&mut session, view.shards(), &join, true)?;
         }
         // A checkpoint may have been taken since the earlier ones answered.
-        let mut behind = self.shards().filter(|&shard| replies[shard].latest < membership.head());
+        let mut behind = view.shards().filter(|&shard| replies[shard].latest < membership.head());
         behind.try_for_each(|shard| connect(&mut session, shard).map(drop))
     }
 
@@ -175,7 +227,7 @@ impl Cluster {
     /// A shard that has started from an old copy of its directory cannot tell, but its digest is behind. While it
     /// has applied nothing, another can be ahead of it only by each session's last mutation.
     fn check_restart(&self, shard: usize) -> Result<()> {
-        let (other, mut session) = (usize::from(shard == 0), Session::new(self.shards().len()));
+        let (other, mut session) = (usize::from(shard == 0), Session::new(self.view()));
         let mut progress = |at, if_just_started| {
             let request = ControlRequest::Progress { if_just_started };
             match self.request_on(&mut session, at..at + 1, &request, true) {
@@ -197,13 +249,14 @@ impl Cluster {
              was started from an old copy of its directory. Start it with its own, or connect with `recover`, which \
              goes back to the last checkpoint, and keeps the rows as they are now in another"
         );
-        Err(self.consistency().record_loss(self.membership().blame(shard, cause)))
+        Err(self.consistency().record_loss(self.view().blame(shard, cause)))
     }
 
     /// Ends a loss that another client has recovered from.
     pub fn recheck_loss(&self) -> Result<()> {
         let (mut session, deadline) = (self.session(), self.deadline());
-        for shard in self.shards() {
+        self.look_for_map();
+        for shard in session.view.shards() {
             match self.connect(&mut session, shard, deadline) {
                 Ok(reply) if !reply.has_lost_updates => {}
                 Err(cause) if cause.status == Status::Interrupted => return Err(cause),

@@ -6,159 +6,16 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use recore_common::{Error, Result, Status, bail, error, require};
-use recore_transfer::{Channel, Frame};
+use recore_common::{Result, Status, bail, error, require};
+use recore_engine::PartitionSet;
+use recore_transfer::Frame;
 use scopeguard::ScopeGuard;
 
 use super::cluster::Cluster;
-use super::exchange::{Exchange, Failure, Policy};
 use super::pool::Session;
-use crate::wire::{self, Ddl, Header, Kind, MutationResult, Sequences, TableBatch, malformed};
-
-/// For each shard: its result, or that it has no such table.
-pub type ShardResults = Vec<Result<u64>>;
-
-/// A mutation's frames for each shard, and how far each has got.
-pub struct ShardedMutation {
-    kind: Kind,
-    shards: Vec<Delivery>,
-    /// Whether the other shards get it only once shard 0 has applied it.
-    is_leader_first: bool,
-    /// The tables, if it is a step with their pending gradients.
-    step_of: Vec<String>,
-    header: Header,
-    epoch: u64,
-}
-
-#[derive(Default)]
-struct Delivery {
-    frames: Vec<Frame>,
-    /// Set once it is final.
-    result: Option<Result<u64>>,
-    /// Whether the current attempt is for this shard.
-    is_due: bool,
-    is_sent: bool,
-}
-
-impl ShardedMutation {
-    pub fn new(cluster: &Cluster, kind: Kind, frames: impl Fn(usize) -> Result<Vec<Frame>>) -> Result<Self> {
-        let delivery = |shard| Ok(Delivery { frames: frames(shard)?, ..Delivery::default() });
-        let shards = cluster.shards().map(delivery).collect::<Result<_>>()?;
-        let (header, step_of) = (Header::of(kind), Vec::new());
-        Ok(Self { kind, shards, is_leader_first: false, step_of, header, epoch: 0 })
-    }
-
-    pub fn for_step_of(self, step_of: Vec<String>) -> Self {
-        Self { step_of, ..self }
-    }
-
-    /// Makes it the session's next, and one that no shard has had.
-    fn begin(&mut self, cluster: &Cluster, session: &Session) -> Result<()> {
-        (self.header.sequence, self.epoch) = (session.finished + 1, cluster.consistency().epoch());
-        self.shards.iter_mut().for_each(|it| (it.result, it.is_sent) = (None, false));
-        cluster.consistency().check_not_undone()
-    }
-
-    fn is_applied(&self) -> bool {
-        self.shards.iter().flat_map(|it| &it.result).any(Result::is_applied)
-    }
-
-    fn is_in_doubt(&self) -> bool {
-        self.shards.iter().any(|it| it.is_sent && it.result.is_none())
-    }
-
-    fn record(&self, cluster: &Cluster) {
-        if self.kind != Kind::Norm {
-            cluster.consistency().record_mutation(self.epoch);
-        }
-    }
-
-    fn bodies(&self) -> impl Iterator<Item = &[u8]> {
-        self.shards.iter().flat_map(|it| &it.frames).map(|frame| &frame[Header::BYTES..])
-    }
-
-    /// Sends it to the shards that have no result yet. Returns the first failure that a retry might cure.
-    fn attempt(&mut self, cluster: &Cluster, session: &mut Session, deadline: Instant) -> Option<Error> {
-        self.header.attempt += 1;
-        let (leaders, mut first) = (usize::from(self.is_leader_first), None);
-        for stage in [0..leaders, leaders..self.shards.len()] {
-            if first.is_some()
-                || !self.shards[..stage.start].iter().all(|it| matches!(it.result, Some(Ok(_))))
-            {
-                break;
-            }
-            for (at, shard) in self.shards.iter_mut().enumerate() {
-                shard.is_due = stage.contains(&at) && shard.result.is_none();
-            }
-            let failures = cluster.try_exchange(session, self, deadline);
-            for (failure, shard) in failures.into_iter().zip(&mut self.shards) {
-                let Some(Failure { cause, is_reply }) = failure else { continue };
-                shard.is_sent &= !is_reply;
-                match Err(cause) {
-                    result if is_reply && result.is_final() => shard.result = Some(result),
-                    result => first = first.or(result.err()),
-                }
-            }
-        }
-        first
-    }
-
-    /// After a rollback during an attempt: returns true if the mutation came before it, and so is finished.
-    /// Otherwise no shard has applied it, or ever will. A norm is always taken again, since its result is gone.
-    fn preceded_rollback(&self, cluster: &Cluster, session: &mut Session, deadline: Instant) -> Result<bool> {
-        // Shard 0 is rolled back first, and is told of the mutations that any shard had.
-        let reply = cluster.connect(session, 0, deadline).map_err(|it| cluster.membership().blame(0, it))?;
-        Ok(self.kind != Kind::Norm && (self.is_applied() || reply.applied == self.header.sequence))
-    }
-}
-
-impl Exchange for ShardedMutation {
-    fn policy(&self) -> Policy {
-        Policy { outlasts_failure: true, ..Policy::default() }
-    }
-
-    fn requests(&self, shard: usize) -> usize {
-        self.shards[shard].is_due.into()
-    }
-
-    fn keys(&self, shard: usize) -> Option<usize> {
-        let batches = self.shards[shard].frames.iter().flat_map(|frame| TableBatch::all(self.kind, frame));
-        (self.kind != Kind::Ddl).then(|| batches.flatten().map(|batch| batch.keys.len()).sum())
-    }
-
-    fn check(&self, cluster: &Cluster, shard: usize, knows_session: bool) -> Result<()> {
-        let is_forgotten = self.shards[shard].is_sent && !knows_session;
-        let blame = |cause| cluster.membership().blame(shard, cause);
-        if self.epoch != cluster.consistency().epoch() {
-            is_forgotten.then(|| self.record(cluster));
-            return Err(blame(error!(Unavailable, "the store was rolled back during the call")));
-        }
-        if is_forgotten {
-            let cause =
-                error!(LostUpdates, "the server no longer knows whether it applied a call; roll back");
-            return Err(cluster.consistency().record_hidden_loss(blame(cause)));
-        }
-        cluster.check_no_loss()
-    }
-
-    fn send(&mut self, shard: usize, _: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
-        let Delivery { frames, is_sent, .. } = &mut self.shards[shard];
-        let (last, earlier) = frames.split_last_mut().expect("each shard gets a frame");
-        for frame in earlier {
-            Header::of(Kind::Continuation).write_to(frame);
-            channel.send_from(frame, deadline)?;
-        }
-        self.header.write_to(last);
-        *is_sent = true;
-        channel.send_from(last, deadline)
-    }
-
-    fn receive(&mut self, shard: usize, _: usize, frame: &[u8]) -> Result<()> {
-        let value = frame[Header::BYTES..].try_into().map_err(|_| malformed("length"))?;
-        self.shards[shard].result = Some(Ok(u64::from_le_bytes(value)));
-        Ok(())
-    }
-}
+use super::sharded_mutation::{ShardResults, ShardedMutation};
+use super::view::View;
+use crate::wire::{self, Ddl, Header, Kind, Sequences};
 
 /// Sends mutations, and keeps those that are unfinished.
 pub struct RetryLog {
@@ -173,15 +30,24 @@ impl RetryLog {
         Self { cluster, unfinished: Mutex::default(), barrier: Mutex::default() }
     }
 
+    /// The one to pack the next mutation for. If that repeats an unfinished one, their frames are then equal.
+    pub fn view(&self) -> Result<Arc<View>> {
+        let unfinished = self.unfinished().first().map(|(_, mutation)| mutation.packed_for().clone());
+        unfinished.map_or_else(|| self.cluster.whole_view(self.cluster.deadline()), Ok)
+    }
+
     /// Returns shard 0's result.
     pub fn submit_ddl(&self, ddl: &Ddl) -> Result<u64> {
         let body = wire::to_json(ddl);
-        let mut mutation = ShardedMutation::new(&self.cluster, Kind::Ddl, |_| {
+        let mut mutation = ShardedMutation::new(&self.view()?, Kind::Ddl, |_| {
             let mut frame = Frame::new(Header::BYTES + body.len())?;
             frame[Header::BYTES..].copy_from_slice(&body);
             Ok(vec![frame])
         })?;
-        mutation.is_leader_first = !matches!(ddl, Ddl::Clear { .. } | Ddl::SetSteps { .. });
+        // A cluster's order settles any race.
+        let may_race =
+            self.cluster.registry().is_none() && !matches!(ddl, Ddl::Clear { .. } | Ddl::SetSteps { .. });
+        mutation.is_leader_first = may_race;
         self.submit_all(mutation).map(|results| results[0])
     }
 
@@ -205,8 +71,9 @@ impl RetryLog {
         self.check_only(|earlier| {
             matches!(mutation.kind, Kind::Delete | Kind::Ddl) && !earlier.is_in_doubt()
         })?;
-        for (shard, server) in cluster.membership().servers().iter().enumerate() {
-            let bytes: u64 = mutation.shards[shard].frames.iter().map(|frame| frame.len() as u64).sum();
+        let servers = cluster.membership().servers().iter().cycle();
+        for (shard, (delivery, server)) in mutation.shards.iter().zip(servers).enumerate() {
+            let bytes: u64 = delivery.frames.iter().map(|frame| frame.len() as u64).sum();
             let most = server.max_call_bytes;
             require!(
                 bytes <= most,
@@ -215,7 +82,12 @@ impl RetryLog {
         }
         // A shard that is known to be down fails the call before any other has it.
         let (mut session, deadline) = (cluster.session(), cluster.deadline());
-        cluster.reconnect(&mut session, deadline)?;
+        cluster.on_latest_map(
+            &mut session,
+            || PartitionSet::ALL,
+            deadline,
+            |it| cluster.reconnect(it, deadline),
+        )?;
         mutation.begin(cluster, &session)?;
         self.run(session, mutation, deadline)
     }
@@ -276,7 +148,13 @@ impl RetryLog {
         let _barrier = is_barrier.then(|| self.barrier.lock().unwrap());
         let known_loss = cluster.consistency().loss();
         let failure = loop {
-            let failure = mutation.attempt(cluster, &mut session, deadline);
+            let moved = cluster
+                .whole_view(deadline)
+                .and_then(|view| mutation.move_to(&view).map(|()| session.move_to(view)));
+            let failure = moved.err().or_else(|| mutation.attempt(cluster, &mut session, deadline));
+            if failure.as_ref().is_some_and(|cause| cluster.is_overtaken(&session.view, cause, deadline)) {
+                continue;
+            }
             if failure.is_none() || mutation.epoch == cluster.consistency().epoch() {
                 break failure;
             }
@@ -286,6 +164,7 @@ impl RetryLog {
                     break None;
                 }
                 Ok(false) => session.finished = mutation.header.sequence,
+                Err(cause) if cluster.is_overtaken(&session.view, &cause, deadline) => continue,
                 Err(cause) => break Some(cause),
             }
             mutation.begin(cluster, &session)?;
@@ -297,14 +176,18 @@ impl RetryLog {
             if let Some(cause) = failure {
                 let remedy = self.park(&mut session, &mutation);
                 self.unfinished.lock().unwrap().push((ScopeGuard::into_inner(session), mutation));
-                let incomplete =
-                    error!(Incomplete, "{cause}. The call may have reached only some shards{remedy}");
+                let how = if cluster.registry().is_some() {
+                    "have been applied"
+                } else {
+                    "have reached only some shards"
+                };
+                let incomplete = error!(Incomplete, "{cause}. The call may {how}{remedy}");
                 // Once a loss is known, an attempt sends nothing.
                 return Err(known_loss.unwrap_or(incomplete));
             }
         }
         session.finished = mutation.header.sequence;
-        let results: ShardResults = mutation.shards.into_iter().filter_map(|it| it.result).collect();
+        let results = mutation.into_results();
         let mut errors = results.iter().filter_map(|it| it.as_ref().err());
         match failure.or_else(|| errors.find(|it| it.status != Status::NotFound).cloned()) {
             Some(cause) if is_applied => Err(error!(

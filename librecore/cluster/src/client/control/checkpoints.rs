@@ -15,8 +15,11 @@ use crate::metadata::merge_descriptions;
 use crate::wire::{ControlRequest, Sequences, ShardStatus, malformed};
 
 pub fn catalog(cluster: &Cluster) -> Result<Catalog> {
-    cluster.membership().check_directories()?;
-    cluster.request::<ShardStatus>(0, &ControlRequest::Status)?.catalog.ok_or_else(|| malformed("status"))
+    cluster.check_directories()?;
+    cluster
+        .request_leader::<ShardStatus>(&mut cluster.session(), &ControlRequest::Status)?
+        .catalog
+        .ok_or_else(|| malformed("status"))
 }
 
 pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
@@ -31,13 +34,13 @@ pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) 
         if !is_cut {
             cluster.check_consistent()?;
             let mut new = Checkpoint::new(next_id, label.clone());
-            let targets = pause_for_snapshot(lock)?;
+            let (targets, lsn) = pause_for_snapshot(lock)?;
             if !announced.as_ref().is_none_or(may_cut) {
                 bail!(Unavailable, "a server was killed during the checkpoint; take another");
             }
             new.uid = announced.as_ref().map_or(new.uid, |it| it.uid.clone());
             new.same_as = unchanged_head(lock)?;
-            lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets })?;
+            lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets, lsn })?;
             if announced.replace(new.clone()).is_none() {
                 begun(new);
             }
@@ -57,10 +60,13 @@ pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) 
 }
 
 /// Returns the mutations that every shard must apply first. One that some never will is reported once.
-fn pause_for_snapshot(lock: &mut ClusterLock) -> Result<Sequences> {
+fn pause_for_snapshot(lock: &mut ClusterLock) -> Result<(Sequences, u64)> {
     let progress = lock.pause()?;
+    if lock.view().map().is_some() {
+        return Ok((Sequences::new(), progress.lsn));
+    }
     if !progress.is_torn() {
-        return Ok(progress.in_flight().map(|it| (it.session, it.sequence)).collect());
+        return Ok((progress.in_flight().map(|it| (it.session, it.sequence)).collect(), 0));
     }
     for (shard, terms) in progress.pending_terms().into_iter().enumerate() {
         let accept = ControlRequest::Accept { gone: progress.abandoned(), digest: terms.wrapping_neg() };
@@ -105,12 +111,15 @@ pub fn open(cluster: &Arc<Cluster>, which: Option<&str>) -> Result<CheckpointRea
 }
 
 /// The rows come to the client, so no server is ever given a path.
-pub fn download(cluster: &Cluster, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+pub fn download(cluster: &Arc<Cluster>, which: Option<&str>, disk: Arc<dyn Disk>) -> Result<()> {
+    if cluster.registry().is_some() {
+        return StoreBuilder::copy(&open(cluster, which)?, disk);
+    }
     let catalog = catalog(cluster)?;
     let checkpoint = find(&catalog, which)?;
     let (mut session, mut builder, uid) = (cluster.session(), StoreBuilder::new(disk)?, &checkpoint.uid);
     let describe = ControlRequest::DescribeSaved { uid: uid.clone() };
-    let tables = merge_descriptions(cluster.request_on(&mut session, cluster.shards(), &describe, true)?)?;
+    let tables = merge_descriptions(cluster.request_all_on(&mut session, &describe)?)?;
     for table in tables {
         builder.add_table(table.clone())?;
         for kind in RecordKind::ALL {

@@ -1,6 +1,7 @@
 //! The catalog locks of all the shards, and what a client can do while it holds them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use recore_common::{Error, Result, Status, interrupt};
 use recore_engine::{Catalog, Checkpoint};
 use serde::de::DeserializeOwned;
 
-use crate::client::connection::{Cluster, ClusterProgress, RetryLog, Session};
+use crate::client::connection::{Cluster, ClusterProgress, RetryLog, Session, View, is_transient};
 use crate::wire::{ControlRequest, ShardStatus, malformed};
 
 /// The wait before a retry: after a broken connection, and after a pause of all mutations that was in vain.
@@ -26,15 +27,27 @@ impl ClusterLock<'_> {
     /// Runs `body` once every shard is locked and has shard 0's list of checkpoints. A broken connection loses its
     /// lock, so then it all begins again, until the attempts have failed for a whole timeout.
     pub fn run<T>(cluster: &Cluster, mut body: impl FnMut(&mut ClusterLock) -> Result<T>) -> Result<T> {
-        let (mut session, deadline) = (cluster.session(), cluster.deadline());
+        let (mut session, mut deadline) = (cluster.session(), cluster.deadline());
         loop {
+            session.move_to(cluster.whole_view(deadline)?);
+            let began = Instant::now();
             let mut lock = ClusterLock { cluster, session: &mut session, statuses: Vec::new() };
             let result = lock.acquire().and_then(|()| body(&mut lock));
             if result.is_err() || lock.all(&ControlRequest::Unlock).is_err() {
                 session.disconnect();
             }
             let Err(cause) = result else { return result };
+            // The body may have taken long, and the map change only a little later.
+            if cluster.registry().is_some()
+                && began.elapsed() > cluster.timeout() / 2
+                && cause.status == Status::Disconnected
+            {
+                deadline = cluster.deadline();
+            }
             let (retry_at, cause) = match cause.status {
+                _ if cluster.registry().is_some() && is_transient(&cause) => {
+                    (Instant::now() + SHORT_BACKOFF, cause)
+                }
                 Status::Disconnected => (Instant::now() + SHORT_BACKOFF, cause),
                 Status::Pending => {
                     (Instant::now() + LONG_BACKOFF, Error { status: Status::Unavailable, ..cause })
@@ -52,12 +65,12 @@ impl ClusterLock<'_> {
     }
 
     fn acquire(&mut self) -> Result<()> {
-        for shards in [0..1, 1..self.cluster.shards().len()] {
+        for shards in [0..1, 1..self.session.view.shards().len()] {
             let statuses = self.send(shards, &ControlRequest::Lock)?;
             self.statuses.extend(statuses);
         }
         // A damaged leader's list may lack checkpoints that its directory will have again once it is repaired.
-        if self.cluster.membership().check_can_checkpoint().is_ok() && self.statuses[0].damage.is_none() {
+        if self.cluster.check_can_checkpoint().is_ok() && self.statuses[0].damage.is_none() {
             self.follow(self.catalog()?.clone())?;
         }
         Ok(())
@@ -72,7 +85,15 @@ impl ClusterLock<'_> {
     }
 
     pub fn all(&mut self, request: &ControlRequest) -> Result<()> {
-        self.send::<()>(self.cluster.shards(), request).map(drop)
+        self.send::<()>(self.session.view.shards(), request).map(drop)
+    }
+
+    pub(super) fn view(&self) -> Arc<View> {
+        self.session.view.clone()
+    }
+
+    pub(super) fn send_records(&mut self, shard: usize, body: Vec<u8>) -> Result<()> {
+        self.cluster.send_records(self.session, shard, body)
     }
 
     pub(super) fn catalog(&self) -> Result<&Catalog> {
@@ -80,7 +101,8 @@ impl ClusterLock<'_> {
     }
 
     pub(super) fn refresh(&mut self) -> Result<()> {
-        self.send(self.cluster.shards(), &ControlRequest::Status).map(|statuses| self.statuses = statuses)
+        self.send(self.session.view.shards(), &ControlRequest::Status)
+            .map(|statuses| self.statuses = statuses)
     }
 
     pub(super) fn follow(&mut self, leader: Catalog) -> Result<()> {
@@ -88,15 +110,16 @@ impl ClusterLock<'_> {
     }
 
     /// Has shard 0 change its list. That is the commit, so the others' failure to follow is left to the next lock.
+    /// In a cluster it is not, since any of them may be the next shard 0.
     pub fn commit(&mut self, request: &ControlRequest) -> Result<()> {
         let leader: Catalog = self.one(0, request)?;
         self.cluster.membership().record_head(leader.head.unwrap_or(0));
-        _ = self.follow(leader);
-        Ok(())
+        let followed = self.follow(leader);
+        if self.cluster.registry().is_some() { followed } else { Ok(()) }
     }
 
     pub(super) fn pause(&mut self) -> Result<ClusterProgress> {
-        Ok(ClusterProgress::new(&self.send(self.cluster.shards(), &ControlRequest::Pause)?))
+        Ok(ClusterProgress::new(&self.send(self.session.view.shards(), &ControlRequest::Pause)?))
     }
 
     /// To that checkpoint, or else to an empty store.

@@ -23,7 +23,7 @@ pub fn recover(cluster: &Cluster, retry_log: &RetryLog) -> Result<()> {
     let result = ClusterLock::run(cluster, |lock| {
         lock.refresh()?;
         match lock.statuses.iter().enumerate().find_map(|(at, it)| Some((at, it.damage.clone()?))) {
-            Some((shard, damage)) => Err(membership.blame(shard, Error::new(Status::Damaged, damage))),
+            Some((shard, damage)) => Err(lock.view().blame(shard, Error::new(Status::Damaged, damage))),
             None => recover_undamaged(lock, retry_log, is_suspect),
         }
     });
@@ -88,6 +88,9 @@ fn save_logs(lock: &mut ClusterLock) -> Result<()> {
 }
 
 fn is_torn(lock: &mut ClusterLock) -> Result<bool> {
+    if lock.view().map().is_some() {
+        return Ok(false);
+    }
     let progress = lock.pause()?;
     if !progress.is_torn() && progress.in_flight().any(|it| it.presence == Presence::Disconnected) {
         bail!(Pending, "a client has just gone, with a call on only some shards");
@@ -97,10 +100,11 @@ fn is_torn(lock: &mut ClusterLock) -> Result<bool> {
 
 /// Lists a checkpoint whose part on each shard is that save, or no rows. Every part has all the tables.
 fn keep(lock: &mut ClusterLock, checkpoint: &Checkpoint, saves: Vec<Option<String>>) -> Result<()> {
-    let mut tables = BTreeMap::new();
+    let mut tables = BTreeMap::<_, Description>::new();
     for (shard, uid) in saves.iter().enumerate().filter_map(|(at, save)| Some((at, save.clone()?))) {
         for table in lock.one::<Vec<Description>>(shard, &ControlRequest::DescribeSaved { uid })? {
-            tables.entry(table.name.clone()).or_insert(table);
+            let kept = tables.entry(table.name.clone()).or_insert(table.clone());
+            (kept.steps, kept.calls) = (kept.steps.max(table.steps), kept.calls.max(table.calls));
         }
     }
     for (shard, from) in saves.into_iter().enumerate() {

@@ -39,8 +39,7 @@ impl SchemaCache {
         }
         let (_updating, mut session) = (self.updating.lock().unwrap(), self.cluster.session());
         let request = ControlRequest::Describe { table: name.into(), watches: true };
-        let described: Option<Description> =
-            self.cluster.request_on(&mut session, 0..1, &request, true)?.remove(0);
+        let described: Option<Description> = self.cluster.request_leader(&mut session, &request)?;
         pool.begin_watch(&mut session);
         Ok(self.adopt(name, described.as_ref())?.inspect(|_| pool.confirm(name)))
     }
@@ -57,7 +56,7 @@ impl SchemaCache {
         }
         if found[0].is_none() {
             self.adopt(name, None)?;
-            if found.iter().any(Option::is_some) {
+            if found.iter().any(Option::is_some) && self.cluster.registry().is_none() {
                 self.drop_leftover(name)?;
             }
         }
@@ -141,7 +140,7 @@ impl SchemaCache {
     }
 
     fn fetch(&self, name: &str) -> Result<Option<Description>> {
-        self.cluster.request(0, &ControlRequest::describe(name))
+        self.cluster.request_leader(&mut self.cluster.session(), &ControlRequest::describe(name))
     }
 
     /// Returns the handle for the servers' table of that name, and invalidates any that stood for another.
@@ -197,7 +196,12 @@ impl SchemaCache {
         let rates = tables.iter().map(|table| (table.name().to_owned(), table.schema().lr));
         let rates = BTreeMap::from_iter(rates.filter(|(name, lr)| synced.get(name) != Some(lr)));
         if !rates.is_empty() && self.cluster.membership().check_writable().is_ok() {
-            self.cluster.request_all::<()>(&ControlRequest::SetRates { rates: rates.clone() })?;
+            match self.cluster.registry() {
+                Some(_) => _ = self.retry_log.submit_ddl(&Ddl::SetRates { rates: rates.clone() })?,
+                None => {
+                    _ = self.cluster.request_all::<()>(&ControlRequest::SetRates { rates: rates.clone() })?
+                }
+            }
             self.synced_rates.lock().unwrap().extend(rates);
         }
         Ok(())

@@ -10,7 +10,8 @@ use crate::client::connection::Cluster;
 use crate::wire::{self, ControlRequest};
 
 /// Stats that mean nothing for the whole store.
-const OF_ONE_SERVER: [&str; 10] = [
+const OF_ONE_SERVER: [&str; 11] = [
+    "cluster",
     "log",
     "followers",
     "store",
@@ -35,8 +36,7 @@ pub fn of_table(tables: &TableMap, name: &str, mut shards: Vec<TableStats>) -> T
 pub fn of_store(cluster: &Cluster, handles: &TableMap) -> Result<JsonObject> {
     cluster.pool().clear_confirmed();
     let (membership, mut session) = (cluster.membership(), cluster.session());
-    let mut shards: Vec<JsonObject> =
-        cluster.request_on(&mut session, cluster.shards(), &ControlRequest::Stats, true)?;
+    let mut shards: Vec<JsonObject> = cluster.request_all_on(&mut session, &ControlRequest::Stats)?;
     let tables = shards.iter_mut().map(|stats| wire::from_json(&wire::to_json(&stats.remove("tables"))));
     let tables: Vec<BTreeMap<String, TableStats>> = tables.collect::<Result<_>>()?;
     let table = |name: &String| {
@@ -54,11 +54,11 @@ pub fn of_store(cluster: &Cluster, handles: &TableMap) -> Result<JsonObject> {
     total.entry("changed").and_modify(|value| *value = each("changed").any(|it| it == true).into());
     total.insert("background_error".into(), json!(each("background_error").find(|it| !it.is_null())));
     total.insert("read_only".into(), membership.check_writable().is_err().into());
-    if membership.check_directories().is_err() {
+    if cluster.check_directories().is_err() {
         total.remove("path");
     }
     for (shard, (stats, channel)) in shards.iter_mut().zip(&session.channels).enumerate() {
-        stats.insert("address".into(), membership.address(shard).into());
+        stats.insert("address".into(), session.view.address(shard).into());
         stats.insert("transport".into(), json!(channel.as_ref().map(|channel| channel.transport())));
     }
     total.extend([("shards".into(), json!(shards)), ("ranks".into(), json!(cluster.rank()))]);

@@ -13,44 +13,56 @@ use recore_transfer::Frame;
 
 use super::DataPlane;
 use super::pack::{Chunk, Routed, Rows, to_frames};
-use super::routing::{Routing, ShardBags, begins_with_more_than};
-use crate::client::connection::{ShardResults, ShardedMutation};
+use super::routing::{Routing, ShardBags, ShardedKeys, begins_with_more_than};
+use crate::client::connection::{ShardResults, ShardedMutation, View};
 use crate::wire::{BatchHeader, Flags, Header, Kind, TableBatchMut};
 
 /// Each shard's, once it has given one.
-type Results = [Option<u64>];
+type Results = Vec<Option<u64>>;
+
+/// The shards that a cluster counts as when it chooses an encoding that rounds.
+const USUAL_SHARDS: usize = 4;
 
 /// How one table's gradients are sent.
 enum Encoding<'a> {
-    /// One for each distinct key, from each occurrence's gradient and weight.
-    Merged(Arc<Routing>, Vec<Term<'a>>),
+    /// One for each distinct key, from each occurrence's gradient and weight. A read's routing lacks the replicas, so
+    /// in a cluster the keys are sorted again.
+    Merged(Arc<Routing>, Option<ShardedKeys>, Vec<Term<'a>>),
     /// As they came, for each shard; and the gradients of all the batches, one after another.
     InBags(Vec<ShardBags>, Vec<&'a [f32]>),
 }
 
 impl DataPlane {
     /// `is_skipped` if the table will take none of the gradients.
-    fn choose_encoding<'a>(&self, step: &Step<'a>, is_skipped: bool) -> Result<Encoding<'a>> {
-        let (shards, width, salt) = (self.cluster.shards().len(), step.table.width(), step.table.salt());
+    fn choose_encoding<'a>(&self, view: &View, step: &Step<'a>, is_skipped: bool) -> Result<Encoding<'a>> {
+        let (shards, width, salt) = (view.shards().len(), step.table.width(), step.table.salt());
         let batches = if is_skipped { &[] } else { &step.batches[..] };
         let keys: Vec<_> = batches.iter().map(|batch| &batch.keys).collect();
         count_keys(keys.iter().copied())?;
         let kept = if let [only] = keys[..] { self.routings.take(only) } else { None };
 
         // The encoding decides how several ranks' sums are rounded, so theirs must not depend on the shards.
-        let spread = self.cluster.rank().map_or(shards, |rank| rank.size as usize);
+        let spread = if view.map().is_some() && self.wire != DType::F32 { USUAL_SHARDS } else { shards };
+        let spread = self.cluster.rank().map_or(spread, |rank| rank.size as usize);
         let bagged_rows: usize = keys.iter().map(|keys| ShardBags::rows_of(keys, spread)).sum();
         let stays_in_bags = step.table.settings().needs_each_occurrence()
             || keys.first().map_or(Ok(false), |first| begins_with_more_than(bagged_rows, first, salt))?;
         if !stays_in_bags {
-            let routing = kept.map_or_else(|| Routing::new(&keys, shards, salt).map(Arc::new), Ok)?;
-            if bagged_rows >= routing.distinct.keys().len() {
-                return Ok(Encoding::Merged(routing, terms_of(batches, self.gradient_scale)?));
+            let lacks_replicas = kept.is_some() && view.map().is_some();
+            let routing = kept.map_or_else(|| Routing::new(&keys, &view.holders, salt).map(Arc::new), Ok)?;
+            if bagged_rows >= routing.dedup.keys().len() {
+                let sorted =
+                    lacks_replicas.then(|| ShardedKeys::distinct(&keys, &view.holders, &routing.dedup));
+                return Ok(Encoding::Merged(
+                    routing,
+                    sorted.transpose()?,
+                    terms_of(batches, self.gradient_scale)?,
+                ));
             }
         }
         let (mut bags, mut grads) = (ShardBags::for_shards(shards), Vec::new());
         for Batch { keys, grads: own, scale } in batches {
-            ShardBags::deal(&mut bags, keys, Some(scale * self.gradient_scale), grads.len())?;
+            ShardBags::deal(&mut bags, &view.holders, keys, Some(scale * self.gradient_scale), grads.len())?;
             grads.extend((0..keys.rows()).map(|row| own.row(row, width)));
         }
         Ok(Encoding::InBags(bags, grads))
@@ -68,7 +80,7 @@ impl DataPlane {
 
     /// `order` is for a norm, and makes it one. A shard that has given its result gets no batches.
     fn encode(&self, mut steps: Vec<Step>, order: Option<f64>, results: &Results) -> Result<ShardedMutation> {
-        let _span = Span::child(Layer::Client, "pack");
+        let (view, _span) = (self.retry_log.view()?, Span::child(Layer::Client, "pack"));
         let kind = if order.is_some() { Kind::Norm } else { Kind::Update };
         // Gradients span too wide a range for float16.
         let dtype = if self.wire == DType::F32 { DType::F32 } else { DType::Bf16 };
@@ -91,10 +103,12 @@ impl DataPlane {
                 self.schemas.record_step_rate(step.table, step.lr);
             }
             headers.push(header);
-            encodings.push(self.choose_encoding(step, !is_taken)?);
+            encodings.push(self.choose_encoding(&view, step, !is_taken)?);
         }
         let route = |part: usize| match &encodings[part] {
-            Encoding::Merged(it, _) => Routed(steps[part].table, headers[part], Rows::Keys(&it.distinct)),
+            Encoding::Merged(it, sorted, _) => {
+                Routed(steps[part].table, headers[part], Rows::Keys(sorted.as_ref().unwrap_or(&it.distinct)))
+            }
             Encoding::InBags(bags, _) => Routed(steps[part].table, headers[part], Rows::Bags(bags)),
         };
         let routed = Vec::from_iter((0..steps.len()).map(route));
@@ -102,9 +116,9 @@ impl DataPlane {
             inlined!(self.exec.kernels.run_at(chunk.header.format()), |format| encodings[chunk.part]
                 .fill(chunk, format, batch.rows));
         };
-        ShardedMutation::new(&self.cluster, kind, |shard| match results[shard] {
-            Some(_) => Ok(vec![Frame::new(Header::BYTES)?]),
-            None => to_frames(kind, &routed, shard, fill),
+        ShardedMutation::new(&view, kind, |shard| match results.get(shard) {
+            Some(Some(_)) => Ok(vec![Frame::new(Header::BYTES)?]),
+            _ => to_frames(kind, &routed, shard, fill),
         })
     }
 
@@ -169,7 +183,7 @@ impl DataPlane {
         tables: impl Iterator<Item = &'t TableHandle> + Clone,
         mut send: impl FnMut(&mut Results) -> Result<()>,
     ) -> Result<Vec<u64>> {
-        let (mut results, deadline) = (vec![None; self.cluster.shards().len()], self.cluster.deadline());
+        let (mut results, deadline) = (Results::new(), self.cluster.deadline());
         let revisions = || tables.clone().map(|table| table.schema().revision).collect::<Vec<_>>();
         // Settings may be stale on another rank or on a shard, so one attempt may show no change here.
         let mut was_in_vain = false;
@@ -193,6 +207,7 @@ impl DataPlane {
 
 /// Keeps each shard's first result, and fails if any has none yet.
 fn merge(outcomes: ShardResults, results: &mut Results) -> Result<()> {
+    results.resize(outcomes.len(), None);
     for (result, outcome) in results.iter_mut().zip(&outcomes) {
         *result = result.or(outcome.as_ref().ok().copied());
     }
@@ -209,9 +224,9 @@ impl Encoding<'_> {
                 Self::InBags(bags, grads) => {
                     format.encode(grads[bags[chunk.shard].rows[row]], cell, Rounding::Nearest)
                 }
-                Self::Merged(routing, terms) => {
+                Self::Merged(routing, sorted, terms) => {
                     let sum = if is_narrow { &mut wide[..width] } else { bytemuck::cast_slice_mut(cell) };
-                    routing.dedup.sum(routing.distinct.first(row), terms, sum);
+                    routing.dedup.sum(sorted.as_ref().unwrap_or(&routing.distinct).first(row), terms, sum);
                     if is_narrow {
                         format.encode(&wide, cell, Rounding::Nearest);
                     }

@@ -7,15 +7,15 @@ use bytemuck::cast_slice;
 use recore_common::Result;
 use recore_common::trace::{Layer, Span};
 use recore_engine::{
-    DType, Format, Kernels, Keys, Lookup, MatrixMut, Missing, Outputs, TableHandle, add_scaled, inlined,
-    try_filled,
+    DType, Format, Kernels, Keys, Lookup, MatrixMut, Missing, Outputs, PartitionSet, TableHandle, add_scaled,
+    inlined, partition_of, try_filled,
 };
 use recore_transfer::{Channel, WINDOW};
 
 use super::DataPlane;
 use super::pack::{Chunk, PackedRequest, Routed, Rows};
 use super::routing::{Routing, ShardBags, begins_with_more_than};
-use crate::client::connection::{Cluster, Exchange, Session};
+use crate::client::connection::{Cluster, Exchange, Session, View};
 use crate::wire::{BatchHeader, BatchReply, Flags, Header, Kind, MAX_FRAME_BYTES, decode_into, malformed};
 
 /// A reply is split no smaller than this: the cost of a frame would outweigh the overlap.
@@ -100,11 +100,17 @@ impl<F: FnMut(&Chunk, Reply)> Exchange for Reading<'_, F> {
         cluster.check_consistent()
     }
 
-    fn send(&mut self, shard: usize, request: usize, channel: &mut Channel, deadline: Instant) -> Result<()> {
-        let frame = channel.reserve_frame(self.shards[shard].frame_bytes(request), deadline)?;
+    fn send(
+        &mut self,
+        shard: usize,
+        request: usize,
+        channel: &mut Channel,
+        deadline: &dyn Fn() -> Instant,
+    ) -> Result<()> {
+        let frame = channel.reserve_frame(self.shards[shard].frame_bytes(request), deadline())?;
         Header::of(self.kind).write_to(frame);
         self.shards[shard].write(request, frame, |_, _| {});
-        channel.send(deadline)
+        channel.send(deadline())
     }
 
     fn receive(&mut self, shard: usize, request: usize, frame: &[u8]) -> Result<()> {
@@ -123,6 +129,7 @@ impl DataPlane {
         session: &mut Session,
         kind: Kind,
         parts: &[Routed],
+        deadline: Instant,
         take: impl FnMut(&Chunk, Reply),
     ) -> Result<()> {
         // With more calls than cores, other calls fill the waits.
@@ -132,25 +139,29 @@ impl DataPlane {
             // A little more than an even share, or the last few rows would take a frame of their own.
             total / frames + total / frames / 16
         };
-        let shards = self.cluster.shards().map(|shard| PackedRequest::new(kind, parts, shard, frame_bytes));
+        let shards = session.view.shards().map(|shard| PackedRequest::new(kind, parts, shard, frame_bytes));
         let mut call = Reading { kind, shards: shards.collect(), take };
-        self.cluster.exchange(session, &mut call, self.cluster.deadline())
+        self.cluster.exchange(session, &mut call, deadline)
     }
 
-    fn choose_strategy(&self, Lookup { table, keys, .. }: &Lookup) -> Result<Strategy> {
-        let count = self.cluster.shards().len();
+    fn choose_strategy(&self, view: &View, table: &TableHandle, keys: &Keys) -> Result<Strategy> {
+        let count = view.shards().len();
         let bagged_rows = keys.bags_to_pool(0..keys.rows()).map(|_| ShardBags::rows_of(keys, count));
-        if !bagged_rows.map_or(Ok(false), |rows| begins_with_more_than(rows, keys, table.salt()))? {
-            let routing = Arc::new(Routing::new(&[keys], count, table.salt())?);
+        // Sums by shard would be rounded otherwise after each change of a cluster's map.
+        let summed_rows = bagged_rows.filter(|_| view.map().is_none());
+        if !summed_rows.map_or(Ok(false), |rows| begins_with_more_than(rows, keys, table.salt()))? {
+            let routing = Arc::new(Routing::new(&[keys], &view.primaries, table.salt())?);
             self.routings.keep(keys, &routing);
-            match bagged_rows {
-                None => return Ok(Strategy::Copied(routing)),
-                Some(rows) if rows >= routing.distinct.keys().len() => return Ok(Strategy::Pooled(routing)),
-                Some(_) => {}
+            if summed_rows.is_none_or(|rows| rows >= routing.distinct.keys().len()) {
+                return Ok(if bagged_rows.is_some() {
+                    Strategy::Pooled(routing)
+                } else {
+                    Strategy::Copied(routing)
+                });
             }
         }
         let mut shards = ShardBags::for_shards(count);
-        ShardBags::deal(&mut shards, keys, None, 0)?;
+        ShardBags::deal(&mut shards, &view.primaries, keys, None, 0)?;
         Ok(Strategy::Summed(shards))
     }
 
@@ -163,12 +174,24 @@ impl DataPlane {
             Ok(header.with(Flags::ZEROS, *missing == Missing::Zeros))
         };
         let headers = parts.iter().map(header).collect::<Result<Vec<_>>>()?;
-        let strategies: Vec<_> = Span::child(Layer::Client, "route")
-            .around(|| parts.iter().map(|part| self.choose_strategy(part)).collect())?;
         let (inputs, mut outputs): (Vec<_>, Vec<_>) =
             parts.into_iter().map(|it| ((it.table, it.keys), it.out)).unzip();
+        let (needed, deadline) = (|| partitions_of(inputs.iter().map(|it| &it.1)), self.cluster.deadline());
+        let read = |session: &mut Session| self.read_on(session, &inputs, &headers, &mut outputs, deadline);
+        self.cluster.on_latest_map(&mut self.cluster.session(), needed, deadline, read)
+    }
 
-        let mut session = self.cluster.session();
+    fn read_on(
+        &self,
+        session: &mut Session,
+        inputs: &[(Arc<TableHandle>, Keys)],
+        headers: &[BatchHeader],
+        outputs: &mut [Outputs],
+        deadline: Instant,
+    ) -> Result<()> {
+        let strategies: Vec<_> = Span::child(Layer::Client, "route").around(|| {
+            inputs.iter().map(|(table, keys)| self.choose_strategy(&session.view, table, keys)).collect()
+        })?;
         let mut scratch = std::mem::take(&mut session.scratch);
         let floats = |part: usize| strategies[part].staged_rows() * inputs[part].0.width();
         let needed: usize = (0..strategies.len()).map(floats).sum();
@@ -181,7 +204,7 @@ impl DataPlane {
 
         let route = |part: usize| Routed(&inputs[part].0, headers[part], strategies[part].rows());
         let (routed, kernels) = (Vec::from_iter((0..inputs.len()).map(route)), self.exec.kernels);
-        self.fetch(&mut session, Kind::Read, &routed, |chunk, reply| match &strategies[chunk.part] {
+        self.fetch(session, Kind::Read, &routed, deadline, |chunk, reply| match &strategies[chunk.part] {
             Strategy::Copied(routing) => scatter(kernels, routing, chunk, reply, &mut outputs[chunk.part]),
             strategy => {
                 let Format { dtype, width, .. } = chunk.header.format();
@@ -192,7 +215,7 @@ impl DataPlane {
         })?;
 
         let _span = Span::child(Layer::Client, "pool");
-        for (part, ((table, keys), out)) in inputs.iter().zip(&mut outputs).enumerate() {
+        for (part, ((table, keys), out)) in inputs.iter().zip(outputs).enumerate() {
             match &strategies[part] {
                 Strategy::Copied(_) => fill_padding(table, keys, out),
                 strategy => strategy.pool(kernels, keys, staged[part], &mut out.rows)?,
@@ -206,12 +229,29 @@ impl DataPlane {
     pub fn probe(&self, kind: Kind, table: &TableHandle, keys: &[u64], found: &mut [u8]) -> Result<()> {
         table.check_alive()?;
         let keys = Keys::new(keys, None, None)?;
-        let routing = Routing::new(&[&keys], self.cluster.shards().len(), table.salt())?;
         let header = BatchHeader::new(table, DType::F32).with(Flags::FOUND, kind == Kind::Contains);
-        let take = |chunk: &Chunk, reply: Reply| set_found(&routing, chunk, &reply, found);
-        let routed = Routed(table, header, Rows::Keys(&routing.distinct));
-        self.fetch(&mut self.cluster.session(), kind, &[routed], take)
+        let deadline = self.cluster.deadline();
+        self.cluster.on_latest_map(
+            &mut self.cluster.session(),
+            || partitions_of([&keys]),
+            deadline,
+            |session| {
+                let routing = Routing::new(&[&keys], &session.view.primaries, table.salt())?;
+                let take = |chunk: &Chunk, reply: Reply| set_found(&routing, chunk, &reply, found);
+                self.fetch(
+                    session,
+                    kind,
+                    &[Routed(table, header, Rows::Keys(&routing.distinct))],
+                    deadline,
+                    take,
+                )
+            },
+        )
     }
+}
+
+fn partitions_of<'a>(parts: impl IntoIterator<Item = &'a Keys<'a>>) -> PartitionSet {
+    parts.into_iter().flat_map(Keys::without_padding).flatten().map(partition_of).collect()
 }
 
 fn set_found(routing: &Routing, chunk: &Chunk, reply: &Reply, found: &mut [u8]) {

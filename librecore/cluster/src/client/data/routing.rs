@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use recore_common::Result;
-use recore_engine::{Dedup, Keys, count_keys, inlined, mix, shard_of, try_filled, try_with_capacity};
+use recore_engine::{Dedup, Keys, count_keys, inlined, mix, partition_of, try_filled, try_with_capacity};
+
+use crate::client::connection::Targets;
 
 const PADDING: u16 = u16::MAX;
 
@@ -20,42 +22,52 @@ const CACHED_OCCURRENCES: usize = 4 << 20;
 
 /// A call's keys, sorted by shard. An *occurrence* is a position in the call, and an *index* a position here.
 pub struct ShardedKeys {
-    /// Each shard's, in the order of their first occurrences. Padding is left out.
+    /// Each shard's, in the order of their first occurrences. Padding is left out. A key may go to several shards.
     keys: Vec<u64>,
     /// Where each shard's keys begin, and then where the last end.
     starts: Vec<usize>,
     /// For each index.
     first: Vec<u32>,
     /// For each occurrence.
-    shards: Vec<u16>,
+    partitions: Vec<u16>,
 }
 
 impl ShardedKeys {
     /// Equal keys stay apart.
-    pub fn new(keys: &Keys, shard_count: usize) -> Result<Self> {
+    pub fn new(keys: &Keys, targets: &Targets) -> Result<Self> {
         let all = || keys.without_padding().enumerate().filter_map(|(at, key)| Some((at, key?)));
-        Self::sort(&[keys], shard_count, all)
+        Self::sort(&[keys], targets, all)
     }
 
     /// A counting sort of the occurrences that get an index, with their keys.
-    fn sort<I>(parts: &[&Keys], shard_count: usize, firsts: impl Fn() -> I) -> Result<Self>
+    fn sort<I>(parts: &[&Keys], targets: &Targets, firsts: impl Fn() -> I) -> Result<Self>
     where
         I: Iterator<Item = (usize, u64)>,
     {
-        let mut shards = try_with_capacity(count_keys(parts.iter().copied())?)?;
-        let shard = |key: Option<u64>| key.map_or(PADDING, |key| shard_of(key, shard_count) as u16);
-        parts.iter().for_each(|part| shards.extend(part.without_padding().map(shard)));
-        let mut starts = vec![0; shard_count + 2];
-        firsts().for_each(|(at, _)| starts[usize::from(shards[at]) + 2] += 1);
+        let mut partitions = try_with_capacity(count_keys(parts.iter().copied())?)?;
+        let partition = |key: Option<u64>| key.map_or(PADDING, |key| partition_of(key) as u16);
+        parts.iter().for_each(|part| partitions.extend(part.without_padding().map(partition)));
+        let shards = |at: usize| targets.of(partitions[at].into()).iter().map(|&shard| usize::from(shard));
+        let mut starts = vec![0; targets.count() + 2];
+        firsts().for_each(|(at, _)| shards(at).for_each(|shard| starts[shard + 2] += 1));
         (2..starts.len()).for_each(|shard| starts[shard] += starts[shard - 1]);
         let count = starts.pop().unwrap_or_default();
         let (mut keys, mut first) = (try_filled(0, count)?, try_filled(0, count)?);
         firsts().for_each(|(at, key)| {
-            let index = &mut starts[usize::from(shards[at]) + 1];
-            (keys[*index], first[*index]) = (key, at as u32);
-            *index += 1;
+            for shard in shards(at) {
+                let index = &mut starts[shard + 1];
+                (keys[*index], first[*index]) = (key, at as u32);
+                *index += 1;
+            }
         });
-        Ok(Self { keys, starts, first, shards })
+        Ok(Self { keys, starts, first, partitions })
+    }
+
+    /// Each of the parts' distinct keys once for each of its shards.
+    pub fn distinct(parts: &[&Keys], targets: &Targets, dedup: &Dedup) -> Result<Self> {
+        Self::sort(parts, targets, || {
+            dedup.keys().iter().enumerate().map(|(at, &key)| (dedup.first(at), key))
+        })
     }
 
     pub fn keys(&self) -> &[u64] {
@@ -80,10 +92,9 @@ pub struct Routing {
 
 impl Routing {
     /// Of several parts' keys, one after another. `salt` is for hashing them.
-    pub fn new(parts: &[&Keys], shard_count: usize, salt: u64) -> Result<Self> {
+    pub fn new(parts: &[&Keys], targets: &Targets, salt: u64) -> Result<Self> {
         let dedup = Dedup::of_parts(parts, salt)?;
-        let firsts = || dedup.keys().iter().enumerate().map(|(at, &key)| (dedup.first(at), key));
-        Ok(Self { distinct: ShardedKeys::sort(parts, shard_count, firsts)?, dedup })
+        Ok(Self { distinct: ShardedKeys::distinct(parts, targets, &dedup)?, dedup })
     }
 
     /// In input order.
@@ -93,10 +104,10 @@ impl Routing {
     }
 
     fn is_of(&self, Keys { ids, padding, .. }: &Keys) -> bool {
-        let ShardedKeys { keys, shards, .. } = &self.distinct;
-        shards.len() == ids.len()
+        let ShardedKeys { keys, partitions, .. } = &self.distinct;
+        partitions.len() == ids.len()
             && (0..keys.len()).all(|index| self.occurrences(index).all(|at| ids[at] == keys[index]))
-            && (0..ids.len()).all(|at| (shards[at] == PADDING) == (*padding == Some(ids[at])))
+            && (0..ids.len()).all(|at| (partitions[at] == PADDING) == (*padding == Some(ids[at])))
     }
 }
 
@@ -130,9 +141,9 @@ impl RoutingCache {
         let mut cached = self.0.lock().unwrap();
         let Cached { routings, occurrences, is_training: true } = &mut *cached else { return };
         routings.push_back((Self::fingerprint(&keys.ids), routing.clone()));
-        *occurrences += routing.distinct.shards.len();
+        *occurrences += routing.distinct.partitions.len();
         while *occurrences > CACHED_OCCURRENCES || routings.len() > CACHED_ROUTINGS {
-            *occurrences -= routings.pop_front().map_or(0, |(_, oldest)| oldest.distinct.shards.len());
+            *occurrences -= routings.pop_front().map_or(0, |(_, oldest)| oldest.distinct.partitions.len());
         }
     }
 
@@ -141,7 +152,7 @@ impl RoutingCache {
         cached.is_training = true;
         let at = cached.routings.iter().rposition(|it| it.0 == fingerprint)?;
         let (_, routing) = cached.routings.remove(at)?;
-        cached.occurrences -= routing.distinct.shards.len();
+        cached.occurrences -= routing.distinct.partitions.len();
         drop(cached);
         routing.is_of(keys).then_some(routing)
     }
@@ -164,7 +175,13 @@ impl ShardBags {
 
     /// Adds each key but the padding to its shard, with its weight in a step of that `scale`, or else in its bag.
     /// The caller's rows are numbered from `first_row`, which follows all that were added before.
-    pub fn deal(shards: &mut [Self], keys: &Keys, scale: Option<f32>, first_row: usize) -> Result<()> {
+    pub fn deal(
+        shards: &mut [Self],
+        targets: &Targets,
+        keys: &Keys,
+        scale: Option<f32>,
+        first_row: usize,
+    ) -> Result<()> {
         let (count, ids) = (shards.len(), &*keys.ids);
         for shard in &mut *shards {
             shard.keys.try_reserve(ids.len() / count)?;
@@ -174,8 +191,9 @@ impl ShardBags {
             let weight =
                 keys.bags.as_ref().filter(|_| scale.is_none()).map_or(weight, |bags| bags.weight(at));
             if keys.padding != Some(ids[at]) {
-                let shard = if count == 1 { 0 } else { shard_of(ids[at], count) };
-                shards[shard].push(ids[at], first_row + row, weight);
+                for &shard in if count == 1 { &[0] } else { targets.of(partition_of(ids[at])) } {
+                    shards[usize::from(shard)].push(ids[at], first_row + row, weight);
+                }
             }
         });
         Ok(())
@@ -208,7 +226,7 @@ mod tests {
     fn a_step_gets_the_routing_of_its_read_and_no_other() {
         let (routings, ids): (_, Vec<u64>) = (RoutingCache::default(), (0..100).map(|at| at % 30).collect());
         let keys = Keys::new(&ids, None, None).unwrap();
-        let read = Arc::new(Routing::new(&[&keys], 3, 1).unwrap());
+        let read = Arc::new(Routing::new(&[&keys], &Targets::fixed(3), 1).unwrap());
         assert_eq!(read.distinct.keys.len(), 30);
         assert!(routings.take(&keys).is_none());
 

@@ -13,8 +13,8 @@ use crate::wire::{BatchHeader, Kind, TableBatchMut};
 
 impl DataPlane {
     pub fn write(&self, parts: &[Write]) -> Result<()> {
-        let (span, shards) = (Span::child(Layer::Client, "pack"), self.cluster.shards().len());
-        let sort = |part: &Write| part.table.check_alive().and(ShardedKeys::new(&part.keys, shards));
+        let (view, span) = (self.retry_log.view()?, Span::child(Layer::Client, "pack"));
+        let sort = |part: &Write| part.table.check_alive().and(ShardedKeys::new(&part.keys, &view.holders));
         let sorted = parts.iter().map(sort).collect::<Result<Vec<_>>>()?;
         let routed = Vec::from_iter(parts.iter().zip(&sorted).map(|(Write { table, state, .. }, keys)| {
             let state_width = state.as_ref().map(|state| state.shape().1);
@@ -32,16 +32,17 @@ impl DataPlane {
             }
         };
         let frames = |shard| to_frames(Kind::Write, &routed, shard, fill);
-        let mutation = span.around(|| ShardedMutation::new(&self.cluster, Kind::Write, frames))?;
+        let mutation = span.around(|| ShardedMutation::new(&view, Kind::Write, frames))?;
         self.retry_log.submit_all(mutation).map(drop)
     }
 
     pub fn delete(&self, table: &TableHandle, keys: &[u64]) -> Result<u64> {
         table.check_alive()?;
-        let keys = ShardedKeys::new(&Keys::new(keys, None, None)?, self.cluster.shards().len())?;
+        let view = self.retry_log.view()?;
+        let keys = ShardedKeys::new(&Keys::new(keys, None, None)?, &view.holders)?;
         let routed = [Routed(table, BatchHeader::new(table, DType::F32), Rows::Keys(&keys))];
         let frames = |shard| to_frames(Kind::Delete, &routed, shard, |_, _| {});
-        let counts = self.retry_log.submit_all(ShardedMutation::new(&self.cluster, Kind::Delete, frames)?)?;
+        let counts = self.retry_log.submit_all(ShardedMutation::new(&view, Kind::Delete, frames)?)?;
         Ok(counts.into_iter().fold(0, u64::saturating_add))
     }
 }

@@ -12,11 +12,13 @@ use std::time::{Duration, Instant};
 
 use recore_common::{Result, Status, Workers};
 use recore_engine::{
-    Backend, ChangePosition, Cursor, Description, JsonObject, LocalCopy, Source, TableHandle, TableMap,
-    shard_of,
+    Backend, ChangePosition, Cursor, Description, JsonObject, LocalCopy, PartitionSet, Source, TableHandle,
+    TableMap, shard_of,
 };
+use recore_replication::Map;
 
 use super::Client;
+use super::connection::View;
 use crate::wire::{ControlRequest, MutationResult, Poll, PollReply, PolledTable};
 use backlog::Backlog;
 use rows::TablePair;
@@ -36,12 +38,16 @@ pub struct ServerSource {
     tables: BTreeMap<String, FollowedTable>,
     /// When it sent the last poll whose replies were whole.
     polled: Option<Instant>,
+    /// That of the last poll.
+    view: Arc<View>,
 }
 
 struct FollowedTable {
     pair: TablePair,
-    /// By shard.
-    positions: Vec<Option<ChangePosition>>,
+    /// By the shard's number, or in a cluster by the server's id.
+    positions: BTreeMap<u64, ChangePosition>,
+    /// For snapshots, a cluster counts as one.
+    shards: usize,
     backlog: Backlog,
     snapshot: Option<Snapshot>,
 }
@@ -50,6 +56,8 @@ struct FollowedTable {
 struct Snapshot {
     shards: Vec<bool>,
     scans: VecDeque<Cursor>,
+    /// Those that have yet to be read.
+    listed: Vec<u64>,
     sweep: Option<Cursor>,
     since: Option<Instant>,
 }
@@ -63,17 +71,23 @@ impl ServerSource {
     /// The options are a client's.
     pub fn attach(options: JsonObject) -> Result<Self> {
         let client = attach(&options)?;
-        Ok(Self { options, client, attached: Instant::now(), tables: BTreeMap::new(), polled: None })
+        Ok(Self {
+            options,
+            view: client.cluster.view(),
+            client,
+            attached: Instant::now(),
+            tables: BTreeMap::new(),
+            polled: None,
+        })
     }
 
     /// Says whether the replies were whole.
     fn poll(&mut self, copy: &LocalCopy) -> Result<bool> {
-        let known = |(name, it): (&String, &FollowedTable)| {
-            (name.clone(), it.positions.iter().flatten().copied().collect())
-        };
+        let known =
+            |(name, it): (&String, &FollowedTable)| (name.clone(), it.positions.values().copied().collect());
         let (positions, sent) = (self.tables.iter().map(known).collect(), Instant::now());
         let request = ControlRequest::Poll(Poll { only: copy.only().cloned(), positions, lag: copy.lag() });
-        let replies = self.client.call(|| self.client.cluster.request_bytes(&request))?;
+        let (view, replies) = self.client.call(|| self.client.cluster.request_bytes(&request))?;
         let replies = replies.iter().map(|body| PollReply::parse(body)).collect::<Result<Vec<_>>>()?;
 
         // Shard 0 says which tables there are.
@@ -81,16 +95,28 @@ impl ServerSource {
         let locals = copy.adopt(&described)?;
         self.tables.retain(|_, table| locals.iter().any(|local| Arc::ptr_eq(local, &table.pair.local)));
         for (description, local) in described.iter().zip(locals) {
-            self.track(description, local, replies.len())?;
+            self.track(description, local, if view.map().is_some() { 1 } else { replies.len() })?;
         }
-        let mut is_whole = true;
+        let (mut is_whole, mut by_table) = (true, BTreeMap::<&str, Vec<_>>::new());
         for (shard, PollReply { tables, keys }) in replies.iter().enumerate() {
             let mut keys = &keys[..];
             for PolledTable { description, end, count, has_more } in tables {
                 let changed = count.and_then(|count| keys.split_off(..count));
-                let Some(table) = self.tables.get_mut(&description.name) else { continue };
-                table.add(copy, shard, changed, self.polled);
-                (table.positions[shard], is_whole) = (Some(*end), is_whole && !has_more);
+                by_table.entry(&description.name).or_default().push((shard, changed, *end));
+                is_whole &= !has_more;
+            }
+        }
+        let before = std::mem::replace(&mut self.view, view);
+        for (name, shards) in by_table {
+            let Some(table) = self.tables.get_mut(name) else { continue };
+            match self.view.map() {
+                Some(map) => {
+                    table.add_replicas(copy, [before.map().unwrap_or(map), map], &shards, self.polled)
+                }
+                None => shards.into_iter().for_each(|(shard, changed, end)| {
+                    table.add(copy, shard, changed, self.polled);
+                    table.positions.insert(shard as u64, end);
+                }),
             }
         }
         self.polled = if is_whole { Some(sent) } else { self.polled };
@@ -103,10 +129,11 @@ impl ServerSource {
             Some(table) if table.pair.remote.identity() == description.schema.identity() => {}
             Some(table) => table.pair.remote = remote()?,
             None => {
-                let (positions, backlog) = (vec![None; shards], Backlog::default());
+                let (positions, backlog) = Default::default();
                 let table = FollowedTable {
                     pair: TablePair { remote: remote()?, local },
                     positions,
+                    shards,
                     backlog,
                     snapshot: None,
                 };
@@ -144,8 +171,7 @@ impl Source for ServerSource {
                 break;
             }
         }
-        let is_loaded =
-            |it: &&FollowedTable| it.snapshot.is_none() && it.positions.iter().all(Option::is_some);
+        let is_loaded = |it: &&FollowedTable| it.snapshot.is_none() && it.positions.len() >= it.shards;
         self.tables.values().filter(is_loaded).for_each(|table| copy.publish(&table.pair.local));
         let behind =
             self.tables.values().flat_map(|it| [it.backlog.since(), it.snapshot.as_ref().map(|it| it.since)]);
@@ -165,20 +191,47 @@ impl FollowedTable {
         let waiting = self.backlog.add(keys, since);
         if waiting > MAX_WAITING_KEYS && waiting as u64 > copy.rows_in_memory(&self.pair.local) {
             let since = std::mem::take(&mut self.backlog).since().flatten();
-            (0..self.positions.len()).for_each(|shard| self.begin_snapshot(copy, shard, since));
+            (0..self.shards).for_each(|shard| self.begin_snapshot(copy, shard, since));
         }
+    }
+
+    /// Any one replica of a partition will do, both for the time before the map changed and for the time since.
+    fn add_replicas(
+        &mut self,
+        copy: &LocalCopy,
+        [before, now]: [&Map; 2],
+        shards: &[(usize, Option<&[u64]>, ChangePosition)],
+        since: Option<Instant>,
+    ) {
+        let listed = || shards.iter().filter_map(|&(shard, keys, _)| Some((now.members[shard].id, keys?)));
+        let is_covered = |map: &Map| {
+            let held = listed().filter_map(|(id, _)| map.position(id)).map(|it| map.held_by(it));
+            held.fold(PartitionSet::default(), PartitionSet::union) == PartitionSet::ALL
+        };
+        let is_usual = before.epoch == now.epoch && listed().count() == now.members.len();
+        let mut keys = Vec::from_iter(listed().flat_map(|it| it.1).copied());
+        keys.sort_unstable();
+        keys.dedup();
+        self.add(copy, 0, (is_usual || is_covered(before) && is_covered(now)).then_some(&keys), since);
+        self.positions = shards.iter().map(|&(shard, _, end)| (now.members[shard].id, end)).collect();
     }
 
     fn begin_snapshot(&mut self, copy: &LocalCopy, shard: usize, since: Option<Instant>) {
         let snapshot = self.snapshot.get_or_insert_with(|| {
             copy.count_snapshot();
-            Snapshot { shards: vec![false; self.positions.len()], scans: VecDeque::new(), sweep: None, since }
+            Snapshot {
+                shards: vec![false; self.shards],
+                scans: VecDeque::new(),
+                listed: Vec::new(),
+                sweep: None,
+                since,
+            }
         });
         snapshot.since = snapshot.since.min(since);
-        snapshot.scans.retain(|scan| scan.shard != shard);
+        snapshot.scans.retain(|scan| self.shards > 1 && scan.shard != shard);
         snapshot.scans.push_back(Cursor::of_shard(shard));
         // A shard that had never been read has left no row.
-        if self.positions[shard].is_some() {
+        if self.positions.contains_key(&(shard as u64)) || self.shards == 1 && !self.positions.is_empty() {
             (snapshot.shards[shard], snapshot.sweep) = (true, Some(Cursor::default()));
         }
     }
@@ -192,22 +245,26 @@ impl FollowedTable {
 
     /// A step that fails is made again.
     fn read_snapshot(&mut self, client: &Client, copy: &LocalCopy) -> Result<()> {
-        let (Some(snapshot), mut keys) = (&self.snapshot, Vec::new()) else { return Ok(()) };
-        let (mut scans, mut sweep) = (snapshot.scans.clone(), snapshot.sweep);
-        if let Some(from) = scans.pop_front() {
-            let next = client.list_keys(&self.pair.remote, from, &mut keys)?;
-            self.pair.copy_rows(client, copy, &keys)?;
-            scans.extend(next.filter(|next| next.shard == from.shard));
-        } else if let Some(from) = sweep {
-            sweep = copy.list_keys(&self.pair.local, from, &mut keys)?;
+        let (Some(snapshot), mut keys) = (&mut self.snapshot, Vec::new()) else { return Ok(()) };
+        if let Some(&from) = snapshot.scans.front().filter(|_| snapshot.listed.is_empty()) {
+            let next = client.list_keys(&self.pair.remote, from, &mut snapshot.listed)?;
+            snapshot.scans.pop_front();
+            snapshot.scans.extend(next.filter(|next| self.shards == 1 || next.shard == from.shard));
+        }
+        if !snapshot.listed.is_empty() {
+            let rest = snapshot.listed.len().saturating_sub(self.pair.round_keys());
+            self.pair.copy_rows(client, copy, &snapshot.listed[rest..])?;
+            snapshot.listed.truncate(rest);
+        } else if let Some(from) = snapshot.sweep.filter(|_| snapshot.scans.is_empty()) {
+            let next = copy.list_keys(&self.pair.local, from, &mut keys)?;
             keys.retain(|&key| snapshot.shards[shard_of(key, snapshot.shards.len())]);
             let mut found = vec![0; keys.len()];
             client.contains(&self.pair.remote, &keys, &mut found)?;
             let gone = keys.iter().zip(found).filter(|it| it.1 == 0).map(|(&key, _)| key);
             copy.delete(&self.pair.local, &Vec::from_iter(gone))?;
+            snapshot.sweep = next;
         }
-        let is_done = scans.is_empty() && sweep.is_none();
-        self.snapshot = self.snapshot.take().filter(|_| !is_done).map(|it| Snapshot { scans, sweep, ..it });
+        self.snapshot.take_if(|it| it.scans.is_empty() && it.listed.is_empty() && it.sweep.is_none());
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use recore_common::{Result, contain_panic, error};
 
 use super::request::MutationRequest;
-use crate::wire::{MutationResult, RankId, Sequences, ShardProgress};
+use crate::wire::{MutationResult, PartitionResults, RankId, Sequences, ShardProgress};
 use rank_barrier::RankBarrier;
 use write_fence::WriteFence;
 
@@ -66,25 +66,32 @@ impl Sequencer {
         is_forgotten
     }
 
-    /// Calls `apply`, unless this is a retry that has a result. A `rank` waits up to `timeout` for the rest of
-    /// its group, and the last to arrive applies all their requests, in rank order.
+    /// Claims the session and calls `run`, unless this is a retry that has a result. A `rank` waits up to `timeout` for
+    /// the rest of its group, and the last to arrive runs all their requests, in rank order. The claims last until
+    /// `apply`, `apply_in_order` or `release`.
     pub fn submit(
         &self,
         request: MutationRequest,
         rank: Option<&RankId>,
         timeout: Duration,
-        apply: impl FnOnce(&[MutationRequest]) -> Result<u64>,
+        run: impl FnOnce(Vec<MutationRequest>) -> Result<u64>,
     ) -> Result<u64> {
+        let run = |mut state: Guard, requests: Vec<MutationRequest>| {
+            state.fence.check_running()?;
+            requests.iter().for_each(|request| state.sessions.claim(request));
+            drop(state);
+            run(requests)
+        };
         let MutationRequest { session, sequence, attempt, .. } = request;
         let result = |state: &State| state.sessions.result_of(session, sequence, attempt);
-        let is_unclaimed = |state: &State| !state.sessions.is_claimed(session);
+        let is_unclaimed = |state: &State| !state.sessions.is_claimed(session) || state.fence.has_stopped;
         let mut state = self.wait(self.lock(), Duration::MAX, is_unclaimed);
         if let Some(result) = result(&state) {
             return result;
         }
-        let Some(rank) = rank else { return self.run(state, &[request], apply) };
+        let Some(rank) = rank else { return run(state, vec![request]) };
         let waiter = match state.barrier.arrive(rank, request) {
-            Ok(group) => return self.run(state, &group, apply),
+            Ok(group) => return run(state, group),
             Err(waiter) => waiter,
         };
         self.changed.notify_all();
@@ -100,15 +107,9 @@ impl Sequencer {
         result(&self.wait(state, Duration::MAX, is_unclaimed)).unwrap_or(failure)
     }
 
-    fn run<'a>(
-        &'a self,
-        mut state: Guard<'a>,
-        requests: &[MutationRequest],
-        apply: impl FnOnce(&[MutationRequest]) -> Result<u64>,
-    ) -> Result<u64> {
-        requests.iter().for_each(|request| state.sessions.claim(request));
+    pub fn apply(&self, requests: &[MutationRequest], apply: impl FnOnce() -> Result<u64>) -> Result<u64> {
         let may_begin = |it: &State| it.fence.has_stopped || requests.iter().any(|one| it.fence.admits(one));
-        let mut state = self.wait(state, Duration::MAX, may_begin);
+        let mut state = self.wait(self.lock(), Duration::MAX, may_begin);
         // A rollback may have undone it meanwhile.
         let stored =
             requests.iter().find_map(|it| state.sessions.result_of(it.session, it.sequence, it.attempt));
@@ -118,17 +119,54 @@ impl Sequencer {
             (None, Ok(())) => {
                 state.sessions.has_advanced = true;
                 let result;
-                (state, result) = self.run_unlocked(state, || apply(requests));
+                (state, result) = self.run_unlocked(state, apply);
                 if result.counts_in_digest() {
                     requests.iter().for_each(|request| state.sessions.add_to_digest(request));
                 }
                 result
             }
         };
-        requests.iter().for_each(|request| state.sessions.finish(request, &result));
+        self.finish(state, requests, &result, &[]);
+        result
+    }
+
+    /// For a cluster. If it fails, the mutation has no result yet, and keeps its LSN and its claims.
+    pub fn apply_in_order(
+        &self,
+        requests: &[MutationRequest],
+        lsn: u64,
+        apply: impl FnOnce() -> Result<(Result<u64>, PartitionResults)>,
+    ) -> Result<Result<u64>> {
+        let may_begin = |State { fence, .. }: &State| {
+            fence.has_stopped || fence.limits.is_none() || lsn <= fence.last_lsn
+        };
+        let state = self.wait(self.lock(), Duration::MAX, may_begin);
+        state.fence.check_running()?;
+        let (mut state, applied) = self.run_unlocked(state, apply);
+        let (result, partitions) = applied.inspect_err(|_| self.changed.notify_all())?;
+        if result.counts_in_digest() {
+            requests.iter().for_each(|request| state.sessions.add_to_digest(request));
+        }
+        state.sessions.lsn = lsn;
+        self.finish(state, requests, &result, &partitions);
+        Ok(result)
+    }
+
+    /// For requests that will not be applied.
+    pub fn release(&self, requests: &[MutationRequest], result: &Result<u64>) {
+        self.finish(self.lock(), requests, result, &[]);
+    }
+
+    fn finish(
+        &self,
+        mut state: Guard,
+        requests: &[MutationRequest],
+        result: &Result<u64>,
+        partitions: &[(u64, u64)],
+    ) {
+        requests.iter().for_each(|request| state.sessions.finish(request, result, partitions));
         drop(state);
         self.changed.notify_all();
-        result
     }
 
     fn run_unlocked<T>(&self, mut state: Guard, apply: impl FnOnce() -> Result<T>) -> (Guard<'_>, Result<T>) {
@@ -164,15 +202,17 @@ impl Sequencer {
     /// Lets no mutation begin, and waits for those that are running.
     pub fn pause(&self) -> ShardProgress {
         let mut state = self.lock();
-        state.fence.limits = Some(Sequences::new());
+        (state.fence.limits, state.fence.last_lsn) = (Some(Sequences::new()), 0);
         self.drain(state).sessions.progress()
     }
 
     /// Admits the mutations that other shards have applied, and returns whether all came in time. It stays paused.
-    pub fn catch_up(&self, targets: &Sequences, time: Duration) -> bool {
-        let has_caught_up = |state: &State| state.fence.running == 0 && state.sessions.have_reached(targets);
+    pub fn catch_up(&self, targets: &Sequences, lsn: u64, time: Duration) -> bool {
+        let has_caught_up = |State { fence, sessions, .. }: &State| {
+            fence.running == 0 && sessions.have_reached(targets) && sessions.lsn >= lsn
+        };
         let mut state = self.lock();
-        state.fence.limits = Some(targets.clone());
+        (state.fence.limits, state.fence.last_lsn) = (Some(targets.clone()), lsn);
         self.changed.notify_all();
         let state = self.wait(state, time, |state| state.fence.has_stopped || has_caught_up(state));
         has_caught_up(&self.drain(state))

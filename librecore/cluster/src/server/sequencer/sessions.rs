@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use recore_common::{Result, Status, error};
 
 use crate::server::request::MutationRequest;
-use crate::wire::{MutationResult, Outcome, Presence, Sequences, SessionState, ShardProgress, digest_term};
+use crate::wire::{
+    MutationResult, Outcome, PartitionResults, Presence, Sequences, SessionState, ShardProgress, digest_term,
+};
 
 /// Past this many, the one that has been disconnected longest is forgotten.
 const MAX_SESSIONS: usize = 16 * 1024;
@@ -18,6 +20,8 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct SessionTable {
     sessions: HashMap<u64, Session>,
     digest: u64,
+    /// In a cluster: that of the last mutation.
+    pub(super) lsn: u64,
     /// Whether any mutation has begun, or the digest has been set, since the server started.
     pub(super) has_advanced: bool,
 }
@@ -53,7 +57,7 @@ impl Session {
     /// Makes its mutations up to `sequence` count as finished, with this result.
     fn skip_to(&mut self, sequence: u64, result: Result<u64>) {
         if sequence > self.reached() {
-            self.last = Some(Outcome { sequence, attempt: 0, result });
+            self.last = Some(Outcome { sequence, attempt: 0, result, partitions: Vec::new() });
         }
     }
 
@@ -63,9 +67,31 @@ impl Session {
 }
 
 impl SessionTable {
-    pub fn new(saved: BTreeMap<u64, Option<Outcome>>, digest: u64) -> Self {
+    pub fn new(saved: BTreeMap<u64, Option<Outcome>>, digest: u64, lsn: u64) -> Self {
         let sessions = saved.into_iter().map(|(id, last)| (id, Session::new(last))).collect();
-        Self { sessions, digest, has_advanced: false }
+        Self { sessions, digest, lsn, has_advanced: false }
+    }
+
+    /// Takes another member's. The sessions that are connected here stay so.
+    pub fn adopt(&mut self, saved: BTreeMap<u64, Option<Outcome>>, digest: u64, lsn: u64) {
+        let own = std::mem::replace(self, Self::new(saved, digest, lsn)).sessions;
+        for (id, session) in own.into_iter().filter(|it| !it.1.is_idle()) {
+            let last = self.sessions.remove(&id).and_then(|it| it.last);
+            self.sessions.insert(id, Session { last, ..session });
+        }
+    }
+
+    pub fn lsn(&self) -> u64 {
+        self.lsn
+    }
+
+    pub fn set_lsn(&mut self, lsn: u64) {
+        self.lsn = lsn;
+    }
+
+    /// Those of the session's last mutation.
+    pub fn partition_results(&self, id: u64) -> PartitionResults {
+        self.sessions.get(&id).and_then(|it| it.last.as_ref()).map_or(Vec::new(), |it| it.partitions.clone())
     }
 
     pub fn saved(&self) -> BTreeMap<u64, Option<Outcome>> {
@@ -129,7 +155,7 @@ impl SessionTable {
 
     pub(super) fn progress(&self) -> ShardProgress {
         let sessions = self.sessions.iter().map(|(&id, it)| (id, it.state())).collect();
-        ShardProgress { digest: self.digest, sessions }
+        ShardProgress { digest: self.digest, sessions, lsn: self.lsn }
     }
 
     pub(super) fn have_reached(&self, targets: &Sequences) -> bool {
@@ -150,8 +176,8 @@ impl SessionTable {
         self.sessions.get(&id).is_some_and(|session| session.is_claimed)
     }
 
-    pub(super) fn claim(&mut self, request: &MutationRequest) {
-        self.sessions.entry(request.session).and_modify(|session| session.is_claimed = true);
+    pub fn claim(&mut self, request: &MutationRequest) {
+        self.sessions.entry(request.session).or_insert_with(|| Session::new(None)).is_claimed = true;
     }
 
     pub(super) fn add_to_digest(&mut self, request: &MutationRequest) {
@@ -159,12 +185,18 @@ impl SessionTable {
     }
 
     /// Ends the claim, and stores the result unless it only closes the connection.
-    pub(super) fn finish(&mut self, request: &MutationRequest, result: &Result<u64>) {
+    pub(super) fn finish(
+        &mut self,
+        request: &MutationRequest,
+        result: &Result<u64>,
+        partitions: &[(u64, u64)],
+    ) {
         let &MutationRequest { session, sequence, attempt, .. } = request;
         let Some(session) = self.sessions.get_mut(&session) else { return };
         session.is_claimed = false;
         if result.status() != Status::Disconnected {
-            session.last = Some(Outcome { sequence, attempt, result: result.clone() });
+            session.last =
+                Some(Outcome { sequence, attempt, result: result.clone(), partitions: partitions.into() });
         }
     }
 

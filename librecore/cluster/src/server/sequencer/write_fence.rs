@@ -9,6 +9,8 @@ use crate::wire::Sequences;
 pub(super) struct WriteFence {
     /// Set while mutations are paused: only those up to these sequence numbers may begin.
     pub(super) limits: Option<Sequences>,
+    /// And in a cluster, those up to this LSN.
+    pub(super) last_lsn: u64,
     pub(super) running: usize,
     pub(super) has_stopped: bool,
 }

@@ -6,8 +6,8 @@ use bytemuck::{Pod, cast_slice, try_cast_slice};
 use recore_common::{Error, Result, error, require};
 use serde::{Deserialize, Serialize};
 
-use crate::batch::{Bags, Batch, Keys, Matrix, Pooling, Step, Write};
-use crate::schema::{Description, Schema};
+use crate::batch::{Bags, Batch, Import, Keys, Matrix, Pooling, Step, Write};
+use crate::schema::{Description, PartitionSet, Schema};
 use crate::storage::padding;
 
 /// Each is the `Mutation` of that name, but `Steps`, which is an `Update` or a `Step`.
@@ -44,6 +44,17 @@ pub enum Operation {
     DropTable {
         table: String,
     },
+    /// It has the records.
+    ImportRows {
+        table: String,
+        bytes: usize,
+    },
+    ImportCounters {
+        table: String,
+        partitions: PartitionSet,
+        bytes: usize,
+    },
+    ImportCounts(Description),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -139,6 +150,18 @@ impl<'a> Entry<'a> {
     pub fn delete(table: &str, keys: &'a [u64]) -> Self {
         let operation = Operation::Delete { table: table.into(), keys: keys.len() };
         Self { operation, arrays: vec![cast_slice(keys)] }
+    }
+
+    pub fn import(table: &str, import: Import<'a>) -> Self {
+        let table = table.into();
+        let (operation, records) = match import {
+            Import::Rows(records) => (Operation::ImportRows { table, bytes: records.len() }, records),
+            Import::Counters(partitions, records) => {
+                (Operation::ImportCounters { table, partitions, bytes: records.len() }, records)
+            }
+            Import::Counts(counts) => (Operation::ImportCounts(counts.clone()), &[][..]),
+        };
+        Self { operation, arrays: vec![records, padding(records.len())] }
     }
 }
 

@@ -13,7 +13,7 @@ pub use disk::{Disk, File, Lease, Lock, OpenMode};
 pub use files::{FOLLOWERS_FILE, Files, IoStats, LOCK_FILE, Numbered, SegmentId, batch_records, is_full};
 pub use local::LocalDisk;
 pub use reads::Reads;
-pub use remote::{RemoteDirectory, RemoteDisk, is_url};
+pub use remote::{CLUSTER_SCHEME, RemoteDirectory, RemoteDisk, is_url, names_servers};
 pub use request::ReadRequest;
 pub use reserve::{Loan, RESERVE_FILE, Reserve, SpaceUse};
 pub use ring::Ring;

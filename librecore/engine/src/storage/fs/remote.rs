@@ -122,3 +122,11 @@ pub fn is_url(path: impl AsRef<Path>) -> bool {
     let scheme = path.as_ref().to_str().and_then(|it| it.split_once("://")).map_or("", |it| it.0);
     !scheme.is_empty() && scheme.bytes().all(|it| it.is_ascii_alphanumeric())
 }
+
+/// What a cluster's URL begins with.
+pub const CLUSTER_SCHEME: &str = "etcd://";
+
+/// Whether it is servers' addresses or a cluster's URL. A directory that has a colon must start with a slash or a dot.
+pub fn names_servers(text: &str) -> bool {
+    text.starts_with(CLUSTER_SCHEME) || text.contains(':') && !text.starts_with(['/', '.']) && !is_url(text)
+}

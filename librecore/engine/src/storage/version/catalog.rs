@@ -113,6 +113,9 @@ pub struct ShardEntry {
     /// Which keys it has.
     #[serde(flatten)]
     pub id: ShardId,
+    /// Whether it is a cluster's server. Its keys are then those that the cluster's map gives it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_cluster: bool,
     /// The server's own, which changes atomically with the checkpoints.
     #[serde(rename = "notes")]
     pub metadata: serde_json::Value,
@@ -316,6 +319,10 @@ impl Catalog {
 
     /// Fails if the store has only some of the keys. Errors call it `path`.
     pub fn check_unsharded(&self, path: impl std::fmt::Display) -> Result<()> {
+        require!(
+            !self.shard.as_ref().is_some_and(|shard| shard.in_cluster),
+            "{path} has only one server's part of a cluster; give the cluster's URL"
+        );
         match self.shard.as_ref().map(|shard| shard.id) {
             Some(ShardId { index, count: count @ 2.. }) => Err(error!(
                 InvalidArgument,

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use recore_common::Result;
 
 use crate::resources::Resources;
-use crate::schema::{PARTITIONS, Settings, partition_of};
+use crate::schema::{PARTITIONS, PartitionSet, Settings, partition_of};
 use crate::storage::{Appender, COUNTER_BYTES, Files, SegmentSet, batch_records};
 use crate::util::Charge;
 
@@ -32,9 +32,16 @@ impl Counters {
     }
 
     /// Each key with its word, as stored.
-    fn records(&self) -> impl Iterator<Item = (u64, u32)> {
-        let generations = self.0.iter().flat_map(|both| both.iter().zip([0, OLD]));
+    fn records(&self, partitions: PartitionSet) -> impl Iterator<Item = (u64, u32)> {
+        let generations = partitions.iter().flat_map(|partition| self.0[partition].iter().zip([0, OLD]));
         generations.flat_map(|(counts, flag)| counts.iter().map(move |(&key, &count)| (key, count | flag)))
+    }
+
+    fn insert(&mut self, content: &[u8]) {
+        let key = bytemuck::pod_read_unaligned(&content[..8]);
+        let word: u32 = bytemuck::pod_read_unaligned(&content[8..]);
+        let counts = &mut self.0[partition_of(key)][usize::from(word & OLD != 0)];
+        Arc::make_mut(counts).insert(key, word & !OLD);
     }
 }
 
@@ -53,7 +60,7 @@ impl CounterSnapshot {
             return Ok(saved.clone());
         }
         let (mut set, mut appender, mut records) =
-            (SegmentSet::default(), Appender::default(), self.counters.records());
+            (SegmentSet::default(), Appender::default(), self.counters.records(PartitionSet::ALL));
         loop {
             let batch: Vec<_> = records.by_ref().take(batch_records(COUNTER_BYTES)).collect();
             if batch.is_empty() {
@@ -128,18 +135,25 @@ impl Admission {
     pub fn load(&mut self, set: &SegmentSet) -> Result<()> {
         for meta in set.segments() {
             meta.live().read_all(|records| {
-                for (_, content) in records {
-                    let key = bytemuck::pod_read_unaligned(&content[..8]);
-                    let word: u32 = bytemuck::pod_read_unaligned(&content[8..]);
-                    let counts = &mut self.counters.0[partition_of(key)][usize::from(word & OLD != 0)];
-                    Arc::make_mut(counts).insert(key, word & !OLD);
-                }
+                records.iter().for_each(|(_, content)| self.counters.insert(content));
                 Ok(())
             })?;
         }
         self.note_change();
         self.saved = Some(set.clone());
         Ok(())
+    }
+
+    /// The records of these partitions' counts.
+    pub fn records(&self, partitions: PartitionSet) -> Vec<u8> {
+        let bytes = |(key, word): (u64, u32)| key.to_le_bytes().into_iter().chain(word.to_le_bytes());
+        self.counters.records(partitions).flat_map(bytes).collect()
+    }
+
+    pub fn replace(&mut self, partitions: PartitionSet, records: &[&[u8]]) {
+        partitions.iter().for_each(|partition| self.counters.0[partition] = Default::default());
+        records.iter().for_each(|content| self.counters.insert(content));
+        self.note_change();
     }
 
     /// Whether this many more occurrences earn the key a row.

@@ -10,7 +10,9 @@ use super::{Admission, EvictionQueue};
 use crate::batch::RadixPartitions;
 use crate::index::BLOCK;
 use crate::resources::Resources;
-use crate::schema::{Description, DropCounts, Evict, Settings, Stamps};
+use crate::schema::{
+    Description, DropCounts, Evict, PARTITIONS, PartitionSet, Settings, ShardId, Stamps, partition_of,
+};
 use crate::table::{ColdRows, SharedData, TableData};
 
 /// A rank's low bits are the number of the last call that changed the row. With LFU, the rest count its uses.
@@ -32,6 +34,8 @@ pub struct Retention {
     /// Ordered by rank.
     capacity: Option<(u64, EvictionQueue)>,
     evict: Evict,
+    /// In a cluster: the partitions that may be over their shares of `max_rows`. One that is only being imported is not.
+    untrimmed: Option<PartitionSet>,
     /// The writes and steps so far, if `max_rows` is set.
     pub(in crate::table) calls: u64,
     pub(in crate::table) dropped: DropCounts,
@@ -40,9 +44,10 @@ pub struct Retention {
 impl Retention {
     pub fn new(&Description { schema, calls, dropped, .. }: &Description, resources: &Resources) -> Self {
         let evict = schema.settings.evict;
-        let mut new = Self { admission: None, expiry: None, capacity: None, evict, calls, dropped };
+        let (admission, untrimmed) = (None, resources.in_cluster().then(PartitionSet::default));
+        let mut new = Self { admission, expiry: None, capacity: None, evict, untrimmed, calls, dropped };
         new.configure(&schema.settings, resources);
-        new
+        Self { untrimmed, ..new }
     }
 
     pub fn admission(&mut self) -> Option<&mut Admission> {
@@ -56,12 +61,16 @@ impl Retention {
             .then(|| admission.unwrap_or_else(|| Admission::new(resources)).with_limits(settings));
         let has_same_stamps = (self.expiry.is_some(), self.capacity.is_some(), self.evict)
             == (settings.ttl_steps.is_some(), settings.max_rows.is_some(), settings.evict);
-        let queue = |old: Option<(u64, EvictionQueue)>, word| {
-            old.filter(|_| has_same_stamps).map_or_else(|| EvictionQueue::new(word), |(_, queue)| queue)
+        let queue = |old: Option<(u64, EvictionQueue)>, word, groups| {
+            old.filter(|_| has_same_stamps).map_or_else(|| EvictionQueue::new(word, groups), |(_, it)| it)
         };
         let (expiry, capacity) = (self.expiry.take(), self.capacity.take());
-        self.expiry = settings.ttl_steps.map(|steps| (steps, queue(expiry, 0)));
-        self.capacity = settings.max_rows.map(|rows| (rows, queue(capacity, self.expiry.is_some().into())));
+        if capacity.as_ref().map(|it| it.0) != settings.max_rows {
+            self.untrimmed = self.untrimmed.map(|_| PartitionSet::ALL);
+        }
+        self.expiry = settings.ttl_steps.map(|steps| (steps, queue(expiry, 0, 1)));
+        let (word, groups) = (self.expiry.is_some().into(), self.untrimmed.map_or(1, |_| PARTITIONS));
+        self.capacity = settings.max_rows.map(|rows| (rows, queue(capacity, word, groups)));
         self.evict = settings.evict;
     }
 
@@ -137,8 +146,15 @@ impl Retention {
             stamps[queue.word()] =
                 if self.evict == Evict::Lfu { uses << CALL_BITS } else { 0 } | self.calls & CALL;
             queue.push(stamps[queue.word()], key);
+            self.untrimmed.iter_mut().for_each(|it| it.insert(partition_of(key)));
         }
         stamps
+    }
+
+    /// For a row that has come with its stamps.
+    pub fn enqueue(&mut self, key: u64, stamps: Stamps) {
+        let queues = self.expiry.iter_mut().chain(&mut self.capacity);
+        queues.for_each(|(_, queue)| queue.push(stamps[queue.word()], key));
     }
 
     /// Deletes the rows that have expired, and then those beyond `max_rows`. If the disk fails, the next call
@@ -153,10 +169,19 @@ impl Retention {
         }
         if let Some((max_rows, queue)) = &mut self.capacity {
             let is_spared = |rank| rank & CALL == self.calls & CALL;
-            let most = data.read().unwrap().resources.shard().part_of(*max_rows);
+            let (untrimmed, max_rows) = (self.untrimmed, *max_rows);
+            let excess = |rows: &TableData, index| {
+                let (count, part) = match untrimmed {
+                    Some(_) => (rows.partition_rows().of(index), ShardId { index, count: PARTITIONS }),
+                    None => (rows.len(), *rows.resources.shard()),
+                };
+                count.saturating_sub(part.part_of(max_rows))
+            };
+            let groups = untrimmed.map_or_else(|| vec![0], |it| it.iter().collect());
             queue
-                .trim(data, most, is_spared, &mut self.dropped.evicted_rows)
+                .trim(data, groups.iter().copied(), excess, is_spared, &mut self.dropped.evicted_rows)
                 .inspect_err(|_| queue.reset())?;
+            self.untrimmed = untrimmed.map(|_| PartitionSet::default());
         }
         Ok(())
     }
