@@ -86,7 +86,7 @@ test-benches: build peers .venv/.test .venv/.tensorflow $(BIN)/minio $(BIN)/etcd
 # TFRA needs an older TensorFlow, and so an environment of its own.
 bench: bench-rdma build peers .venv/.tensorflow .venv-tfra/.tfra $(BIN)/minio $(BIN)/etcd
 	RECORE_UNTRACED=1 cargo build --release --locked -p recore --target-dir target/untraced
-	PYTHONPATH=benches $(BIN)/python -m race $(ARGS)
+	PYTHONPATH=benches:examples $(BIN)/python -m race $(ARGS)
 
 chart: $(BIN)/uv
 	$(BIN)/python benches/race/chart.py docs/reference/performance.md

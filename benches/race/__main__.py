@@ -26,6 +26,7 @@ SECTIONS = [
     "placements",
     "checkpoints",
     "log",
+    "cluster",
     "followers",
     "frozen",
     "s3",
@@ -51,6 +52,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch, as an expert would set.
     from . import (
         checkpoints,
+        cluster,
         collection,
         copies,
         disk,
@@ -109,7 +111,7 @@ def main() -> None:
         servers.run(options.rows, options.rounds)
     if "tracing" in options.only:
         tracing.run(options.rows, options.rounds)
-    for section in (disk, ssd, placements, checkpoints, log, followers, frozen, s3):
+    for section in (disk, ssd, placements, checkpoints, log, cluster, followers, frozen, s3):
         if section.__name__.removeprefix("race.") in options.only:
             options.disk.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=options.disk) as folder:

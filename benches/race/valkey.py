@@ -1,19 +1,21 @@
 """Valkey, or else Redis, driven by its own benchmark."""
 
 import csv
+import random
 import shutil
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 NAME = "valkey" if shutil.which("valkey-server") else "redis"
 
 
 class Peer:
     def __init__(self, pid: int, port: int, rows: int, row_bytes: int) -> None:
-        self.pid = pid
+        self.pid, self.port = pid, port
         self._where, self._rows, self._row_bytes = ["-h", "127.0.0.1", "-p", str(port)], rows, row_bytes
 
     def ask(self, *words: str) -> str:
@@ -48,6 +50,22 @@ class Peer:
         rate, p99 = self._benchmark("-n", calls * keys, "-P", keys, "-d", self._row_bytes, "-t", "set")
         return rate / keys, p99
 
+    def write_and_wait(self, keys: int, seconds: float) -> float:
+        """Calls a second, where a call is an MSET and a WAIT for one replica. They are encoded beforehand."""
+        pair = b"$16\r\nkey:%%012d\r\n$%d\r\n%s\r\n" % (self._row_bytes, b"x" * self._row_bytes)
+        begin, end = b"*%d\r\n$4\r\nMSET\r\n" % (1 + 2 * keys), b"*3\r\n$4\r\nWAIT\r\n$1\r\n1\r\n$1\r\n0\r\n"
+        draws = (
+            [pair % random.randrange(self._rows) for _ in range(keys)] for _ in range(int(500 * seconds) + 1)
+        )
+        calls = [b"".join([begin, *pairs, end]) for pairs in draws]
+        with socket.create_connection(("127.0.0.1", self.port)) as server:
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            start = time.perf_counter()
+            for call in calls:
+                server.sendall(call)
+                assert server.recv(9, socket.MSG_WAITALL) == b"+OK\r\n:1\r\n"
+            return len(calls) / (time.perf_counter() - start)
+
 
 @contextmanager
 def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
@@ -64,6 +82,17 @@ def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
             yield peer
         finally:
             server.kill()
+
+
+@contextmanager
+def replicated(rows: int, row_bytes: int, folder: Path) -> Iterator[Peer]:
+    """A primary with one replica. Neither keeps a log."""
+    options = "--dir", str(folder), "--repl-diskless-sync-delay", "0"
+    with serving(rows, row_bytes, *options) as primary, serving(0, row_bytes, *options) as replica:
+        replica.ask("replicaof", "127.0.0.1", str(primary.port))
+        while "master_link_status:up" not in replica.ask("info", "replication"):
+            time.sleep(0.05)
+        yield primary
 
 
 def version() -> str:

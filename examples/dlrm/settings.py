@@ -42,7 +42,7 @@ class Settings:
     )
     prefetch_depth: int = _setting(0, "batches for a thread to load and prefetch ahead", least=0)
     store: str = _setting("", "a directory for checkpoints; a run that is already there is resumed")
-    servers: str = _setting("", "standing servers for the tables, as HOST:PORT,HOST:PORT")
+    servers: str = _setting("", "standing servers for the tables, as HOST:PORT,HOST:PORT or a cluster's URL")
     mode: str = _setting("sync", "under torchrun: sync for one step of all ranks, async for a step each")
     memory: str = _setting("", "a rank's budget for the tables, like 64MiB; the other rows stay in the store")
     ssd_index: bool = _setting(

@@ -55,7 +55,8 @@ def connect(
 
     Args:
         servers: Each shard's "HOST:PORT", as a list or with commas. Their first client makes them a
-            store, in its order. Any other list is refused from then on.
+            store, in its order. Any other list is refused from then on. Or a cluster's
+            "etcd://HOST:PORT/NAME".
         transport: "auto" takes the first of "shm", "rdma" and "tcp" that works with each server. "grpc" is
             RecStore's protocol, which gives one table and no checkpoints.
         timeout: The seconds that a call may take, reconnecting included.
@@ -114,7 +115,7 @@ def follow(
     It has no optimizer state, and returns once it is whole. `Store.lag` says how far behind it is.
 
     Args:
-        source: A directory, an `s3://` URL, or each shard's "HOST:PORT", as a list or with commas.
+        source: A directory, an `s3://` or `etcd://` URL, or each shard's "HOST:PORT", as a list or with commas.
         tables: The names of those to follow; all unless given.
         memory: A budget. Rows beyond it go to a temporary directory, within `spill` if that is given.
         dtype: What rows are held as; as at the source unless given.
@@ -191,6 +192,11 @@ def serve(
     rdma: Mapping[str, Any] | None = None,
     max_call: int | str = "1GiB",
     max_connections: int = 4096,
+    cluster: str | None = None,
+    advertise: str | None = None,
+    host: str | None = None,
+    zone: str | None = None,
+    peer_ca: Path | None = None,
 ) -> Server:
     """Starts a server in this process, as `recore serve` does in its own.
 
@@ -206,6 +212,10 @@ def serve(
         insecure: Whether other hosts and users may connect with no token or client certificate.
         tls: PEM files: its "certificate" and "key". With "ca", clients need a certificate that it signed.
         max_call: The most bytes that one write or step may bring.
+        cluster: The "etcd://HOST:PORT/NAME" of a cluster to join. It needs a path.
+        advertise: The "HOST:PORT" at which the cluster's servers and clients reach it, if not `listen`.
+        host, zone: Its machine, by default its hostname, and its zone. Copies go to different ones.
+        peer_ca: Signed the other servers' certificates, if the "ca" of `tls` did not.
     """
     options = {
         "listen": arguments.address(listen),
@@ -221,6 +231,11 @@ def serve(
         "insecure": insecure,
         "max_call": max_call,
         "max_connections": max_connections,
+        "cluster": cluster,
+        "advertise": advertise,
+        "host": host,
+        "zone": zone,
+        "peer_ca": _file(peer_ca),
         **_endpoint(transport, timeout, tls, rdma),
     }
     return Server(_native.Server(with_tokens(options, token=token, read_token=read_token)))

@@ -44,7 +44,7 @@ class Store:
     Attributes:
         name: What `recore.find`, framework ops and C code in this process know it by.
         path: Its directory, or None if it has none. On servers, it is shard 0's, on that host.
-        servers: Their addresses, or None if it is embedded.
+        servers: Their addresses, or only their cluster's URL. None if it is embedded.
     """
 
     def __init__(self, native: _native.Store) -> None:
@@ -53,7 +53,8 @@ class Store:
         stats = self.stats()
         self.name: str = stats["name"]
         self.path: str | None = stats.get("path")
-        self.servers: list[str] | None = [shard["address"] for shard in stats.get("shards", [])] or None
+        addresses = [shard["address"] for shard in stats.get("shards", [])]
+        self.servers: list[str] | None = [stats["url"]] if "url" in stats else addresses or None
 
     def __repr__(self) -> str:
         if self.servers:

@@ -75,7 +75,7 @@ impl Import {
         ensure!(is_paired, Usage("give --keys once for each FILE, in the same order"));
         ensure!(
             !is_url(&self.store.path),
-            Usage("PATH is a directory; import into one, and `recore copy` that to S3")
+            Usage("PATH is a directory; import into one, and `recore copy` that to S3 or onto servers")
         );
         let files = self.check_headers()?;
         let engine = {

@@ -87,7 +87,7 @@ impl ReadArgs {
     /// The file, unless the path is a directory or a prefix. One in S3 is downloaded.
     pub fn file(&self) -> Result<Option<File>> {
         let name = self.path.to_string_lossy();
-        let file = if is_url(&self.path) {
+        let file = if is_url(&self.path) && !names_servers(&name) {
             let object = Location::parse(&name)?;
             let bar = object.size()?.map(|size| progress("downloading", size));
             bar.map(|bar| recore_s3::fetch(&object, |bytes| bar.inc(bytes))).transpose()?

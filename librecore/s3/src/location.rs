@@ -9,6 +9,7 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use recore_common::{Error, Result, Status, bail, error, interrupt, require};
+use recore_engine::CLUSTER_SCHEME;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::errors::{convert, without_secrets};
@@ -40,6 +41,10 @@ impl Location {
     /// It takes its credentials, region and endpoint from the environment.
     pub fn parse(url: &str) -> Result<Self> {
         // No message here repeats the URL, which may hold a secret.
+        require!(
+            !url.starts_with(CLUSTER_SCHEME),
+            "that is a cluster's URL, and this takes a directory; use connect"
+        );
         let Some(rest) = url.strip_prefix("s3://") else {
             bail!(
                 InvalidArgument,

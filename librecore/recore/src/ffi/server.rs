@@ -31,6 +31,10 @@ handle!(recore_server, "server", Arc<HostedServer>);
 ///   "timeout"          30: the seconds that a client may stall within a call
 ///   "max_call"         "1GiB": the most bytes that one write or step may bring
 ///   "max_connections"  4096
+///   "cluster"          the "etcd://HOST:PORT/NAME" of a cluster to join; it needs a path
+///   "advertise"        the "HOST:PORT" at which the cluster's servers and clients reach it; as it listens
+///   "host", "zone"     its machine, by default its hostname, and its zone. Copies go to different ones
+///   "peer_ca"          a PEM file of who signed the other servers' certificates; the "ca" of "tls"
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_server_start(options: In<c_char>, server: Out<*mut recore_server>) -> Status {
     guard(|| server.set_handle(|| HostedServer::start(options.json("options")?)))

@@ -51,7 +51,8 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_
 
 /// Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
 /// disconnects. `options` is a JSON object:
-///   "servers"         each shard's "HOST:PORT". Their first client makes them a store, in its order
+///   "servers"         each shard's "HOST:PORT". Their first client makes them a store, in its order.
+///                     Or only a cluster's "etcd://HOST:PORT/NAME"
 ///   "name"            for recore_store_find
 ///   "transport", "rdma"   as for recore_endpoint_new
 ///   "timeout"         30: the seconds that a call may take, reconnecting included
@@ -78,7 +79,7 @@ pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut reco
 
 /// Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
 /// up to date. It returns once the copy is whole. `options` is a JSON object:
-///   "source"   a directory, an "s3://" URL, or servers' addresses as a list or with commas between them
+///   "source"   a directory, an "s3://" or "etcd://" URL, or servers' addresses as a list or with commas between them
 ///   "tables"   the names of those to follow; all
 ///   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
 ///   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
@@ -140,6 +141,7 @@ pub extern "C" fn recore_store_free(store: Owned<recore_store>) {
 /// and "log", which is null without one.
 /// If it has caches, "caches" lists their stats. A frozen file has "frozen": its "file", "bytes" and "checkpoint".
 /// On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
+/// A cluster also has its "url".
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_stats(store: In<recore_store>, json: Out<*mut c_char>) -> Status {
     guard(|| json.set_json(|| store.get()?.stats()))

@@ -62,5 +62,6 @@ pub fn of_store(cluster: &Cluster, handles: &TableMap) -> Result<JsonObject> {
         stats.insert("transport".into(), json!(channel.as_ref().map(|channel| channel.transport())));
     }
     total.extend([("shards".into(), json!(shards)), ("ranks".into(), json!(cluster.rank()))]);
+    total.extend(cluster.registry().map(|it| ("url".into(), it.url().into())));
     Ok(total)
 }

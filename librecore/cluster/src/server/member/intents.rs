@@ -18,7 +18,7 @@ use crate::server::request::{Body, MutationRequest, RequestBudget};
 use crate::wire::{Header, join_body, split_body};
 
 /// A file that has grown past this is emptied after use.
-const KEPT_BYTES: u64 = 64 << 20;
+const KEPT_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]

@@ -1,0 +1,1 @@
+"""A cluster on one machine. The tests and the benchmarks use it too."""
