@@ -115,7 +115,7 @@ def follow(
     It has no optimizer state, and returns once it is whole. `Store.lag` says how far behind it is.
 
     Args:
-        source: A directory, an `s3://` or `etcd://` URL, or each shard's "HOST:PORT", as a list or with commas.
+        source: A directory, an `s3://` or `etcd://` URL, or servers as for `connect`.
         tables: The names of those to follow; all unless given.
         memory: A budget. Rows beyond it go to a temporary directory, within `spill` if that is given.
         dtype: What rows are held as; as at the source unless given.

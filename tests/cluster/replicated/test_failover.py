@@ -1,5 +1,6 @@
 """Servers fail while calls go on."""
 
+import subprocess
 import time
 from functools import partial
 
@@ -169,3 +170,56 @@ def test_a_follower_keeps_up_through_a_failover_and_a_join(start):
             wait_until(lambda steps=steps: follower.table("t").contains([1000 + steps]).all())
             follower.refresh()
             assert (follower.table("t").read(KEYS) == steps).all() and len(follower.table("t")) == 201
+
+
+def test_a_server_that_was_dropped_waits_for_the_last_members(start):
+    cluster = start()
+    table, (dropped, *last) = counter(cluster.connect()), cluster.servers
+    dropped.kill()
+    cluster.settle()
+    count(table)
+    together(*(server.stop for server in last))
+    dropped.start()
+    wait_until(lambda: "waits for a member of the last epoch" in dropped.log.read_text(), cluster.describe)
+    for server in last:
+        server.start()
+    assert counted(table) == 1
+
+
+def test_a_new_session_outlasts_the_return_of_a_server_that_missed_nothing(start):
+    cluster = start()
+    counter(cluster.connect())
+    (server := cluster.members()[OTHER]).stop()
+    has_left(cluster, server)
+    first, second = (cluster.connect(ranks=recore.Ranks("run", rank, 2)).table("t") for rank in range(2))
+
+    def late():
+        time.sleep(0.2)
+        server.start()
+        cluster.settle()
+        count(second)
+
+    together(partial(count, first), late)
+    assert (first.read(KEYS) == 2).all()
+
+
+HUNG_DISK = """
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t pwrite64(int file, const void* bytes, size_t count, off_t offset) {
+  while (!access(FLAG, F_OK)) usleep(10000);
+  return syscall(SYS_pwrite64, file, bytes, count, offset);
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_server_whose_disk_hangs_is_left_out(start, tmp_path):
+    flag, library = tmp_path / "hangs", tmp_path / "hung.so"
+    compile = ["cc", "-shared", "-fPIC", f'-DFLAG="{flag}"', "-xc", "-", "-o", library]
+    subprocess.run(compile, input=HUNG_DISK, text=True, check=True)
+    cluster = start(2)
+    server = cluster.add(environment={"LD_PRELOAD": str(library)})
+    cluster.settle()
+    mirror = Mirror(cluster.connect())
+    mirror.play_during(flag.touch, partial(has_left, cluster, server), flag.unlink, cluster.settle)

@@ -158,3 +158,15 @@ def test_a_directory_of_another_store_is_refused_and_left_whole(start, serve):
     assert server.process.wait(60) == 1 and "has another store" in server.log.read_text()
     fixed.start()
     assert counted(fixed.connect().table("t")) == 1
+
+
+def test_a_rollback_to_settings_that_a_cluster_cannot_have_is_refused(start, serve):
+    fixed = serve(1, saves=True)
+    counter(store := fixed.connect(), max_rows=100)
+    store.checkpoint(name="small")
+    store.drop_table("t")
+    fixed.stop()
+    cluster = start(0, 1)
+    cluster.add(path=fixed.paths[0])
+    with pytest.raises(recore.InvalidArgumentError, match="at least 1024"):
+        cluster.connect().rollback("small")

@@ -1,6 +1,7 @@
 """A healthy cluster: its results, its map, and all that takes its URL."""
 
 import re
+from functools import partial
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
@@ -9,7 +10,7 @@ import pytest
 import recore
 from local_cluster.process import wait_until
 from mirror import Mirror
-from shards import KEYS, ONES, command, count, counted, counter
+from shards import KEYS, ONES, command, count, counted, counter, together
 
 
 @pytest.mark.parametrize(("servers", "replicas", "transport"), [(3, 2, "shm"), (2, 1, "tcp"), (4, 3, "tcp")])
@@ -148,3 +149,34 @@ def test_a_cluster_says_what_it_waits_for(start):
     assert (
         "exists already, with replicas 2" in command("cluster", "create", cluster.url, "--replicas=3").stderr
     )
+
+
+def test_a_conversion_that_one_row_forbids_changes_no_copy(start):
+    cluster = start()
+    table = cluster.connect().create_table("t", 4)
+    table.write(KEYS, ONES)
+    table.write([0], np.inf * ONES[:1])
+    with pytest.raises(recore.InvalidArgumentError, match="no NaN"):
+        table.configure(dtype="int8")
+    table.delete([0])
+    table.configure(dtype="int8")
+    cluster.members()[0].kill()
+    cluster.settle()
+    assert (table.dtype, len(table)) == ("int8", len(KEYS) - 1)
+
+
+def test_writers_that_outgrow_the_budget_are_refused_and_the_cluster_goes_on(start):
+    cluster = start(2, 2, "--memory", "1MB")
+
+    def fill(first):
+        table = counter(cluster.connect())
+        with pytest.raises(recore.OutOfMemoryError, match="outgrown"):
+            for begin in range(first << 32, (first + 1) << 32, 20_000):
+                table.write(np.arange(begin, begin + 20_000), np.ones((20_000, 4)))
+        return table
+
+    table, *_ = together(*(partial(fill, first) for first in range(4)))
+    assert len(table) % 20_000 == 0 and cluster.is_settled()
+    table.clear()
+    count(table)
+    assert counted(table) == 1

@@ -425,8 +425,13 @@ impl<'a> Connection<'a> {
         let mut reader = self.server.shard.store.directory()?.reader(Some(uid))?;
         if let Some(only) = only {
             let heartbeat = self.check_serving().map(|()| self.heartbeat())?;
-            reader =
-                with_heartbeats(&mut self.channel, heartbeat, self.server.timeout, || reader.only(only))?;
+            reader = with_heartbeats(
+                &mut self.channel,
+                heartbeat,
+                self.server.timeout,
+                || true,
+                || reader.only(only),
+            )?;
         }
         Ok(self.saved.insert(SavedFiles::new(reader)))
     }
@@ -474,7 +479,7 @@ impl<'a> Connection<'a> {
     ) -> Result<Vec<u8>> {
         let (heartbeat, timeout) = (self.heartbeat(), self.server.timeout);
         let lock = self.lock.as_mut().ok_or_else(|| error!(Disconnected, "the lock is not held"))?;
-        json(with_heartbeats(&mut self.channel, heartbeat, timeout, || work(&mut lock.0))?)
+        json(with_heartbeats(&mut self.channel, heartbeat, timeout, || true, || work(&mut lock.0))?)
     }
 }
 

@@ -168,7 +168,12 @@ impl<'a> Participant<'a> {
         if self.shard.catalog()?.all().all(|it| it.uid != uid) {
             bail!(Damaged, "its directory lacks that checkpoint; roll the store back to another");
         }
-        metadata::verify(&self.shard.store.directory()?.reader(Some(uid))?)
+        let reader = self.shard.store.directory()?.reader(Some(uid))?;
+        if self.shard.meta().cluster.is_some() {
+            let fits = |it: &Description| metadata::check_fits_cluster(&it.name, &it.schema.settings);
+            reader.descriptions().iter().try_for_each(fits)?;
+        }
+        metadata::verify(&reader)
     }
 
     pub fn prepare_rollback(&mut self) -> Result<()> {

@@ -28,11 +28,12 @@ pub fn json(reply: impl Serialize) -> Result<Vec<u8>> {
     Ok(wire::to_json(&reply))
 }
 
-/// Runs the work on another thread, and sends a heartbeat at each `interval` meanwhile.
+/// Runs the work on another thread, and sends a heartbeat at each `interval` meanwhile, if it `is_alive`.
 pub fn with_heartbeats<T: Send>(
     to: &mut Channel,
     interval: Duration,
     timeout: Duration,
+    is_alive: impl Fn() -> bool,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
     let ((done, outcome), client) = (channel(), tracing::Span::current());
@@ -43,6 +44,7 @@ pub fn with_heartbeats<T: Send>(
         loop {
             match outcome.recv_timeout(interval) {
                 Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) if !is_alive() => {}
                 Err(RecvTimeoutError::Timeout) => send(to, Kind::Heartbeat, &[], timeout)?,
                 Err(RecvTimeoutError::Disconnected) => unreachable!("the work sends its result"),
             }

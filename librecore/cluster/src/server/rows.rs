@@ -8,9 +8,9 @@ use bytemuck::cast_slice_mut;
 use recore_common::trace::{Span, TableAccess};
 use recore_common::{Error, Result, Status, bail, require};
 use recore_engine::{
-    Backend, Bags, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation, NonFinite,
-    PARTITIONS, Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, inlined, partition_of,
-    table_replaced,
+    Backend, Bags, Cursor, DType, Format, Gradients, Keys, Lookup, Matrix, MatrixMut, Missing, Mutation,
+    NonFinite, PARTITIONS, Pooling, Rounding, Schema, SchemaEdit, Step, TableHandle, Write, check_fits,
+    inlined, partition_of, table_replaced,
 };
 
 use super::request::MutationRequest;
@@ -157,6 +157,23 @@ pub fn mutate(
         shard.cancel_mutation();
     }
     result
+}
+
+/// Whether the table's rows can be converted depends on their values, which differ from server to server.
+pub fn check_convertible(shard: &Shard, table: &Arc<TableHandle>, dtype: DType) -> Result<()> {
+    let mut next = (dtype == DType::Int8 && table.settings().dtype != dtype).then(Cursor::default);
+    while let Some(from) = next {
+        let page = shard.list_keys(table.name(), from, None)?;
+        for keys in page.keys.chunks(256) {
+            let mut rows = vec![0.0; keys.len() * table.width()];
+            let out = MatrixMut::new("out", &mut rows, (keys.len(), table.width()))?;
+            let mut lookup = Lookup::new(table.clone(), Keys::new(keys, None, None)?, Missing::Zeros, out)?;
+            lookup.is_scan = true;
+            shard.store.lookup(vec![lookup]).and_then(|()| check_fits(table.name(), dtype, [&rows[..]]))?;
+        }
+        next = page.next;
+    }
+    Ok(())
 }
 
 fn check_for_cluster(ddl: &Ddl) -> Result<()> {

@@ -29,7 +29,7 @@ pub fn modify_rows(
         }
         Ok(())
     };
-    enforce(&mut retentions).and_then(|()| evictor.evict_to_budget())?;
+    enforce(&mut retentions).and_then(|()| evictor.make_room())?;
     let result = with_read_locks(&data, |all| {
         let mut partitions = partition(all)?;
         let mut cold: Vec<_> = all.iter().map(|&rows| (rows, ColdRows::default())).collect();

@@ -46,6 +46,9 @@ impl Conversion<'_> {
             evictor.resources().set_stuck(false);
             Ok(())
         })?;
+        if evictor.resources().in_cluster() {
+            return Ok(to);
+        }
         let mut staying = evictor.all_allocated();
         staying.retain(|data| !Arc::ptr_eq(data, &from));
         evictor.check_index_fits(&staying).map(|()| to)

@@ -59,6 +59,11 @@ impl Evictor {
         self.evict_or_leave(self.is_overdrawn())
     }
 
+    /// Comes before a mutation. A cluster's server may refuse one only until it has voted, when it evicts too.
+    pub fn make_room(&self) -> Result<()> {
+        self.evict_to_budget().or_else(|cause| if self.resources.in_cluster() { Ok(()) } else { Err(cause) })
+    }
+
     /// Whether the budget is exceeded by too much to leave that to the next call.
     pub fn is_overdrawn(&self) -> bool {
         let budget = self.resources.budget();

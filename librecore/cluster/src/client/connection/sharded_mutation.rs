@@ -42,6 +42,8 @@ pub(super) struct Delivery {
     /// Whether the current attempt is for this shard.
     is_due: bool,
     is_sent: bool,
+    /// Whether it was sent only to other servers, under an earlier map. This one then need not know the session.
+    is_new: bool,
 }
 
 impl ShardedMutation {
@@ -72,6 +74,9 @@ impl ShardedMutation {
             return Ok(());
         }
         let is_sent = self.is_applied() || self.is_in_doubt();
+        let id = |view: &View, shard: usize| view.map().map(|map| map.members[shard].id);
+        let knowing = self.view.shards().filter(|&it| !self.shards[it].is_new).map(|it| id(&self.view, it));
+        let knowing = Vec::from_iter(knowing);
         let taken =
             || (self.view.clone(), self.shards.iter_mut().map(|it| std::mem::take(&mut it.frames)).collect());
         let (old, frames) = self.original.get_or_insert_with(taken);
@@ -79,6 +84,7 @@ impl ShardedMutation {
             Ok(Delivery {
                 frames: repack(self.kind, old, frames, view, shard)?,
                 is_sent,
+                is_new: !knowing.contains(&id(view, shard)),
                 ..Delivery::default()
             })
         };
@@ -191,7 +197,7 @@ impl Exchange for ShardedMutation {
     }
 
     fn check(&self, cluster: &Cluster, shard: usize, knows_session: bool) -> Result<()> {
-        let is_forgotten = self.shards[shard].is_sent && !knows_session;
+        let is_forgotten = self.shards[shard].is_sent && !self.shards[shard].is_new && !knows_session;
         let blame = |cause| self.view.blame(shard, cause);
         if self.epoch != cluster.consistency().epoch() {
             is_forgotten.then(|| self.record(cluster));
@@ -212,14 +218,14 @@ impl Exchange for ShardedMutation {
         channel: &mut Channel,
         deadline: &dyn Fn() -> Instant,
     ) -> Result<()> {
-        let Delivery { frames, is_sent, .. } = &mut self.shards[shard];
+        let Delivery { frames, is_sent, is_new, .. } = &mut self.shards[shard];
         let (last, earlier) = frames.split_last_mut().expect("each shard gets a frame");
         for frame in earlier {
             Header::of(Kind::Continuation).write_to(frame);
             channel.send_from(frame, deadline())?;
         }
         self.header.write_to(last);
-        *is_sent = true;
+        (*is_sent, *is_new) = (true, false);
         channel.send_from(last, deadline())
     }
 

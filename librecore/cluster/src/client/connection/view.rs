@@ -82,6 +82,13 @@ impl View {
         &self.addresses[shard]
     }
 
+    /// Whether any server holds a partition that it did not then.
+    pub fn has_new_copies_since(&self, earlier: &Self) -> bool {
+        let Some((now, then)) = self.map().zip(earlier.map()) else { return false };
+        let held_then = |id| then.position(id).map(|it| then.held_by(it)).unwrap_or_default();
+        now.members.iter().enumerate().any(|(at, it)| !now.held_by(at).without(held_then(it.id)).is_empty())
+    }
+
     /// Names the shard in an error. That is done once, where the error arises.
     pub fn blame(&self, shard: usize, cause: Error) -> Error {
         cause.within(&format!("shard {shard} at {}", self.addresses[shard]))

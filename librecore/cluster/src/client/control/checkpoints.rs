@@ -25,6 +25,7 @@ pub fn catalog(cluster: &Cluster) -> Result<Catalog> {
 pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) -> Result<()> {
     let history = || (cluster.consistency().mutations(), cluster.consistency().epoch());
     let (mut announced, mut is_cut, (mutations, mut epoch)) = (None::<Checkpoint>, false, history());
+    let mut cut_in = cluster.view();
     ClusterLock::run(cluster, |lock| {
         let next_id = lock.catalog()?.next_id;
         // If a server is killed before it has written its part, a later snapshot can stand in, unless the caller
@@ -41,12 +42,19 @@ pub fn take(cluster: &Cluster, label: Label, begun: &mut dyn FnMut(Checkpoint)) 
             new.uid = announced.as_ref().map_or(new.uid, |it| it.uid.clone());
             new.same_as = unchanged_head(lock)?;
             lock.all(&ControlRequest::Snapshot { checkpoint: new.clone(), targets, lsn })?;
+            cut_in = lock.view();
             if announced.replace(new.clone()).is_none() {
                 begun(new);
             }
         }
         let (new, is_retry) = (announced.as_ref().expect("it was cut"), std::mem::replace(&mut is_cut, true));
-        match lock.all(&ControlRequest::Await { uid: new.uid.clone(), time: Some(new.time) }) {
+        // A move takes along only the checkpoints that are listed.
+        let is_listed = lock.catalog()?.find(&new.uid).is_ok();
+        let awaited = match lock.view().has_new_copies_since(&cut_in) && !is_listed {
+            true => Err(error!(Unavailable, "partitions moved during the checkpoint; take another")),
+            false => lock.all(&ControlRequest::Await { uid: new.uid.clone(), time: Some(new.time) }),
+        };
+        match awaited {
             Err(cause @ Error { status: Status::Unavailable, .. }) if is_retry && may_cut(new) => {
                 is_cut = false;
                 return Err(Error { status: Status::Disconnected, ..cause });

@@ -195,7 +195,7 @@ impl FollowedTable {
         }
     }
 
-    /// Any one replica of a partition will do, both for the time before the map changed and for the time since.
+    /// Rows are read from primaries, which may apply a change after a backup has listed it. So only their lists count.
     fn add_replicas(
         &mut self,
         copy: &LocalCopy,
@@ -205,7 +205,7 @@ impl FollowedTable {
     ) {
         let listed = || shards.iter().filter_map(|&(shard, keys, _)| Some((now.members[shard].id, keys?)));
         let is_covered = |map: &Map| {
-            let held = listed().filter_map(|(id, _)| map.position(id)).map(|it| map.held_by(it));
+            let held = listed().filter_map(|(id, _)| map.position(id)).map(|it| map.primaries_of(it));
             held.fold(PartitionSet::default(), PartitionSet::union) == PartitionSet::ALL
         };
         let is_usual = before.epoch == now.epoch && listed().count() == now.members.len();

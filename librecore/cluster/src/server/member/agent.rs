@@ -73,6 +73,11 @@ impl Agent {
             }),
         );
         let register = move || {
+            // If it were taken in sooner, all calls would wait for those leases.
+            let wait = own.promised_before_restart();
+            if !wait.is_zero() {
+                return Ok(wait);
+            }
             let mut lease = registered.1.load(SeqCst);
             let result = registered.0.register(&own.node(), &mut lease);
             registered.1.store(lease, SeqCst);

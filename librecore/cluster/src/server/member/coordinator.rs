@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use recore_common::{Result, bail, error, random};
+use recore_common::{Error, Result, Status, bail, error, random};
 use recore_engine::{Catalog, PartitionSet};
 use recore_replication::{Map, Move, Node, Plan, Report};
 
@@ -148,7 +148,10 @@ impl Coordinator {
         let nodes: BTreeMap<u64, &Node> = known.chain(&listing.servers).map(|it| (it.id, it)).collect();
         let peers = for_each_at_once(nodes.values(), |node| {
             let mut peer = self.member.connect(node)?;
-            Ok(peer.call(&PeerRequest::Probe).map(|report| (peer, report)))
+            match peer.call(&PeerRequest::Probe) {
+                Err(cause @ Error { status: Status::Deadline | Status::Disconnected, .. }) => Err(cause),
+                answer => Ok(answer.map(|report| (peer, report))),
+            }
         });
         let silent = nodes.keys().zip(&peers).filter(|it| it.1.is_err()).map(|it| *it.0).collect();
         (
@@ -193,6 +196,10 @@ impl Coordinator {
         servers.update(&PeerRequest::Seal(old.clone()));
         let (old, sealed) =
             (old.map_or_else(|| form(&servers), Ok)?, Vec::from_iter(servers.0.keys().copied()));
+        let away = old.members.iter().find(|it| !sealed.contains(&it.id));
+        if let Some(away) = away.filter(|_| !old.can_fail_over(&servers.reports())) {
+            bail!(Unavailable, "it waits for a member of the last epoch, such as {}", away.address);
+        }
         let mut cut = old.fail_over(&servers.reports());
         self.arrange(&mut cut);
         let revision = self.registry.replace_map(listing.map_revision, &cut)?;

@@ -15,6 +15,7 @@ mod row_copier;
 mod service;
 mod share;
 mod state;
+mod watchdog;
 
 pub use agent::Agent;
 pub use options::MemberOptions;

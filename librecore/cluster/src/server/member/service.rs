@@ -42,7 +42,11 @@ pub fn serve_peer(member: &Arc<Member>, mut channel: Channel, to: u64) -> Result
             | PeerRequest::List { .. }
             | PeerRequest::Rows { .. }
             | PeerRequest::Counters { .. }) => service.answer(request),
-            request => with_heartbeats(&mut channel, HEARTBEAT, SEND_TIMEOUT, || service.answer(request)),
+            _ if member.has_stalled() => return Ok(()),
+            request => {
+                let is_alive = || !member.has_stalled();
+                with_heartbeats(&mut channel, HEARTBEAT, SEND_TIMEOUT, is_alive, || service.answer(request))
+            }
         };
         reply(&mut channel, result, SEND_TIMEOUT)?;
     }

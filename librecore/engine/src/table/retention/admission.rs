@@ -98,12 +98,20 @@ impl Admission {
         }
     }
 
-    pub fn with_limits(self, settings: &Settings) -> Self {
-        Self {
-            needed: settings.admit_after,
-            full: (settings.admit_keys as usize).div_ceil(PARTITIONS),
-            ..self
+    pub fn with_limits(mut self, settings: &Settings) -> Self {
+        (self.needed, self.full) =
+            (settings.admit_after, (settings.admit_keys as usize).div_ceil(PARTITIONS));
+        // Now, since a partition's generations must not depend on when others get keys.
+        if self.rotate() {
+            self.note_change();
         }
+        self
+    }
+
+    /// Says whether any young generation was full.
+    fn rotate(&mut self) -> bool {
+        let full = self.counters.0.iter_mut().filter(|[young, _]| young.len() >= self.full);
+        full.map(|[young, old]| *old = std::mem::take(young)).count() > 0
     }
 
     pub fn snapshot(&self) -> CounterSnapshot {
@@ -181,9 +189,7 @@ impl Admission {
                 dropped += u64::from(more);
             }
         }
-        for [young, old] in self.counters.0.iter_mut().filter(|[young, _]| young.len() >= self.full) {
-            *old = std::mem::take(young);
-        }
+        self.rotate();
         self.note_change();
         dropped
     }

@@ -66,6 +66,10 @@ impl Member {
                     refusal.map_or_else(|| Err(error!(Disconnected, "the call was withdrawn")), Err),
                 );
             }
+            LinkMessage::Ping if self.has_stalled() => {
+                tracing::error!("a change has waited for the disk for too long");
+                self.end_term(state, "it has stalled")
+            }
             LinkMessage::Ping => state.on_ping().into_iter().for_each(|pong| self.send(state, 0, pong)),
             LinkMessage::Lease { microseconds } => {
                 state.on_lease(microseconds);
@@ -75,6 +79,7 @@ impl Member {
     }
 
     fn accept(&self, state: &mut State, id: Id, lsn: u64) {
+        let _watch = self.watchdog.watch();
         let intent = state.pending.get(&id).and_then(|it| it.intent.as_ref());
         let unknown = || error!(Internal, "the leader has ordered a mutation that had no vote here");
         match intent.ok_or_else(unknown).and_then(|intent| self.intents.set_lsn(intent, lsn)) {
@@ -94,6 +99,7 @@ impl Member {
 
     pub(super) fn finish(&self, state: &mut State, id: Id, result: Result<u64>) {
         let Some(Pending { intent, outcome, .. }) = state.pending.remove(&id) else { return };
+        let _watch = self.watchdog.watch();
         intent.into_iter().for_each(|intent| self.intents.free(intent));
         _ = outcome.set(result);
         self.changed.notify_all();

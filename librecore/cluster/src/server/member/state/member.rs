@@ -13,6 +13,7 @@ use recore_transfer::Endpoint;
 use super::term::{LEASE, Term};
 use crate::server::member::intents::{Intent, Intents, Recovered};
 use crate::server::member::peer::Peer;
+use crate::server::member::watchdog::Watchdog;
 use crate::server::request::MutationRequest;
 use crate::server::shard::Shard;
 use crate::server::watchers::Watchers;
@@ -24,6 +25,7 @@ pub struct Member {
     url: String,
     peers: Arc<Endpoint>,
     pub(super) intents: Intents,
+    pub(super) watchdog: Watchdog,
     state: Mutex<State>,
     pub(super) changed: Condvar,
     lockers: Watchers,
@@ -99,7 +101,7 @@ impl Member {
             replica,
             pending,
             is_applying: false,
-            promised: (None, Instant::now() + LEASE),
+            promised: (None, Instant::now() + LEASE * u32::from(shard.meta().cluster.is_some())),
             problem: None,
             is_stopping: false,
         };
@@ -110,6 +112,7 @@ impl Member {
             url,
             peers,
             intents,
+            watchdog: Watchdog::default(),
             state: state.into(),
             changed,
             lockers,
@@ -138,6 +141,11 @@ impl Member {
     /// The clients' connections that hold the catalog lock, or wait for it.
     pub fn lockers(&self) -> &Watchers {
         &self.lockers
+    }
+
+    /// It then answers no other member.
+    pub fn has_stalled(&self) -> bool {
+        self.watchdog.has_stalled()
     }
 
     pub fn drain(&self) {
@@ -180,6 +188,14 @@ impl Member {
         state.is_stopping = true;
         self.task.fetch_add(1, SeqCst);
         self.end_term(&mut state, "the server is stopping");
+    }
+
+    /// How long the members that it had before a restart may still have leases.
+    pub fn promised_before_restart(&self) -> Duration {
+        match self.lock().promised {
+            (None, until) => until.saturating_duration_since(Instant::now()),
+            _ => Duration::ZERO,
+        }
     }
 
     pub fn is_stopping(&self) -> bool {

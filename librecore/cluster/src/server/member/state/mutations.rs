@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use recore_common::{Result, Status, bail, error};
+use recore_engine::{Backend, Settings};
 use recore_replication::{Id, ToLeader};
 
 use super::member::{Guard, Member, Pending, State, id_of};
@@ -15,7 +16,7 @@ use crate::wire::{self, Ddl, Kind, MutationResult};
 /// How often a mutation that waits looks whether its client is still there.
 const POLL: Duration = Duration::from_millis(100);
 
-/// A write or a step leaves this much of the disk to those that are under way, and to deletions.
+/// A mutation leaves this much of the disk to those that are under way, and to deletions.
 const SPARE_DISK_BYTES: u64 = 32 << 20;
 
 impl Member {
@@ -23,17 +24,26 @@ impl Member {
     fn prepare(&self, requests: &[MutationRequest]) -> Result<Intent> {
         let (shard, first) = (&self.shard, &requests[0]);
         shard.check_consistent()?;
-        match first.kind {
-            Kind::Ddl => _ = wire::from_json::<Ddl>(&first.body.joined()?)?,
-            Kind::Write | Kind::Update => {
-                let frames = requests.iter().flat_map(|it| it.body.frames().unwrap_or_default());
-                let needed = 3 * frames.map(|it| it.len() as u64).sum::<u64>() + SPARE_DISK_BYTES;
-                if shard.store.directory()?.free_bytes() < needed {
-                    bail!(Disk, "the disk is nearly full; free some space, or add a server");
-                }
-                shard.store.make_room()?;
+        let ddl = (first.kind == Kind::Ddl).then(|| wire::from_json(&first.body.joined()?)).transpose()?;
+        let frames = requests.iter().flat_map(|it| it.body.frames().unwrap_or_default());
+        let mut needed = 3 * frames.map(|it| it.len() as u64).sum::<u64>() + SPARE_DISK_BYTES;
+        if let Some(Ddl::Configure { name, schema }) = &ddl
+            && let Ok(table) = shard.table(name)
+        {
+            rows::check_convertible(shard, &table, schema.settings.dtype)?;
+            let layout = |it: Settings| (it.dtype, std::mem::discriminant(&it.optimizer));
+            if layout(table.settings()) != layout(schema.settings) {
+                needed += 3 * shard.store.table_stats(&table)?.cold_bytes;
             }
-            _ => {}
+        }
+        let _watch = self.watchdog.watch();
+        let frees_space =
+            first.kind == Kind::Delete || matches!(ddl, Some(Ddl::DropTable { .. } | Ddl::Clear { .. }));
+        if !frees_space && shard.store.directory()?.free_bytes() < needed {
+            bail!(Disk, "the disk is nearly full; free some space, or add a server");
+        }
+        if matches!(first.kind, Kind::Write | Kind::Update) {
+            shard.store.make_room()?;
         }
         self.intents.write(requests)
     }
@@ -91,6 +101,8 @@ impl Member {
         state.is_applying = true;
         drop(state);
         let applied = shard.sequencer.apply_in_order(&requests, lsn, || {
+            // A conversion may take long.
+            let _watch = (requests[0].kind != Kind::Ddl).then(|| self.watchdog.watch());
             shard.transact_in_order(&requests, lsn, |by_partition| {
                 rows::mutate(shard, &requests, Some(by_partition))
             })
