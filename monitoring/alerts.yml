@@ -12,6 +12,15 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} serves no rows. `recore status` says why."}
+      - alert: RecorePartitionsLost
+        expr: max by (job) (recore_lost_partitions) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Some rows of {{ $labels.job }} have no copy. `recore status` names the servers to start."}
+      - alert: RecoreTooFewCopies
+        expr: max by (job) (recore_under_replicated_partitions) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Some rows of {{ $labels.job }} have too few copies. It may need another server."}
       - alert: RecoreRequestsFailing
         # A series begins with its first error, which `increase` alone would miss.
         expr: >

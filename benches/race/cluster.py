@@ -1,5 +1,6 @@
 """What replication costs, and how training fares while a cluster changes."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -20,11 +21,10 @@ from .training import Server, after, batches, train, trained
 
 
 def _cpu_seconds(pids: Sequence[int]) -> float:
-    """Of those processes and this one."""
     clocks = [c_int() for _ in pids]
     for pid, clock in zip(pids, clocks, strict=True):
         CDLL(None).clock_getcpuclockid(pid, byref(clock))
-    return time.process_time() + sum(time.clock_gettime(clock.value) for clock in clocks)
+    return sum(time.clock_gettime(clock.value) for clock in clocks)
 
 
 def _start(etcd: Etcd, folder: Path, servers: int, replicas: int) -> LocalCluster:
@@ -52,9 +52,9 @@ def _steps(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
         tables = [trained(stack.enter_context(recore.connect(it, "tcp", 600)), rows) for it, _ in entrants]
 
         def turn(table: recore.Table, pids: list[int], keys: list[Ids]) -> float:
-            steps, start = table.steps, _cpu_seconds(pids)
+            steps, start = table.steps, _cpu_seconds([*pids, os.getpid()])
             train(table, keys, after(min(2, rows / 1e6)))
-            return (_cpu_seconds(pids) - start) / (table.steps - steps) * 1e3
+            return (_cpu_seconds([*pids, os.getpid()]) - start) / (table.steps - steps) * 1e3
 
         for kind in ("uniform", "zipf"):
             keys = batches(kind, rows)
@@ -83,6 +83,27 @@ def _writes(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
         ]
         rates = [rate * servers.KEYS / 1e6 for rate in medians(entrants, rounds)]
         line(f"{valkey.version()}, one replica, `MSET` and `WAIT`", versus(*rates))
+
+
+def _ordering(etcd: Etcd, folder: Path, calls: int) -> None:
+    heading(
+        "CPU time of a write of one key, in µs", "Servers", "The leader's", "Each other's", "The client's"
+    )
+    for count in (4, 16):
+        with (
+            _start(etcd, folder / f"order-{count}", count, 2) as cluster,
+            recore.connect(cluster.url, "tcp") as store,
+        ):
+            table, leader = store.create_table("t", 1), store.stats()["shards"][0]["address"]
+            pids = [it.process.pid for it in sorted(cluster.servers, key=lambda it: it.address != leader)]
+            start = [_cpu_seconds([pid]) for pid in (*pids, os.getpid())]
+            for key in range(calls):
+                table.write([key], [[1]])
+            ends = [_cpu_seconds([pid]) for pid in (*pids, os.getpid())]
+            first, *others, own = [
+                (end - began) / calls * 1e6 for began, end in zip(start, ends, strict=True)
+            ]
+            line(count, *(f"{it:.0f}" for it in (first, statistics.mean(others), own)))
 
 
 def _during(table: recore.Table, keys: list[Ids], change: Callable[[], object]) -> tuple[float, float, float]:
@@ -134,4 +155,5 @@ def run(folder: Path, rows: int, rounds: int) -> None:
     with Etcd(folder) as etcd:
         _steps(etcd, folder, rows // 5, (rounds + 1) // 4 + 1)
         _writes(etcd, folder, rows // 10, (rounds + 1) // 3)
+        _ordering(etcd, folder, rows // 2000)
         _changes(etcd, folder, rows // 2, rounds // 12 + 1)

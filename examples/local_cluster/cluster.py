@@ -35,12 +35,16 @@ class LocalCluster(ExitStack):
         address: str | None = None,
         under: Sequence[object] = (),
         environment: Mapping[str, str] = {},
+        recore: str = "",
     ) -> Process:
-        """Starts a server, which passes for one on a host of its own. `under` is a command that runs it."""
+        """Starts a server, which passes for one on a host of its own.
+
+        `under` is a command that runs it, and `recore` is another build of the command.
+        """
         name = f"server-{len(self.servers)}"
         path, address = path or self.directory / name, address or reserve_address(self)
         own = ["--cluster", self.url, "--listen", address, "--path", path, "--host", name]
-        command = [*under, program("recore"), "serve", *own, *self.flags, *flags]
+        command = [*under, recore or program("recore"), "serve", *own, *self.flags, *flags]
         self.servers.append(server := Process(address, path, command, environment))
         self.callback(server.kill)
         return server

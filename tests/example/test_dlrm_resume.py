@@ -14,6 +14,8 @@ import recore
 import torch
 from dlrm.batches import DataError
 from dlrm.settings import parse
+from local_cluster.cluster import LocalCluster
+from local_cluster.etcd import Etcd
 
 HERE = Path(__file__).parent
 
@@ -138,6 +140,17 @@ def test_ranks_or_one_process_use_standing_servers(dlrm, one_process, tmp_path):
         output = dlrm(*arguments, ranks=2)
         assert "after batch 3 of epoch 1" in output and figures(output) == one_process
         assert "hold tables already" in dlrm(*servers, status=1)
+
+
+def test_ranks_resume_on_a_cluster_that_has_lost_a_server(dlrm, one_process, tmp_path):
+    with Etcd(tmp_path) as etcd, LocalCluster(f"etcd://{etcd.address}/dlrm", tmp_path) as cluster:
+        victim, *_ = [cluster.add() for _ in range(3)]
+        cluster.settle()
+        arguments = (*SHORT, "--servers", cluster.url, "--store", tmp_path / "run")
+        dlrm(*arguments, ranks=2, kill=("recore.torch._optim.optimizer.take_steps", 5))
+        victim.kill()
+        output = dlrm(*arguments, ranks=2)
+        assert "after batch 3 of epoch 1" in output and figures(output) == one_process
 
 
 def test_async_ranks_take_a_step_each(dlrm):

@@ -106,6 +106,21 @@ def test_the_benchmark_of_tuned_peers_runs():
 
 
 @pytest.mark.benches
+def test_the_benchmark_of_clusters_runs(tmp_path):
+    result = run("race", "--rows=100000", "--rounds=1", "--disk", tmp_path, "--only", "cluster")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 9
+
+
+@pytest.mark.slow
+def test_the_demo_of_a_cluster_ends_with_the_losses_of_an_embedded_run():
+    result = run("local_cluster", "--samples=40000")
+    assert result.returncode == 0 and "Killing" in result.stdout and "to the last bit" in result.stdout, (
+        result
+    )
+
+
+@pytest.mark.benches
 def test_the_benchmark_runs():
     result = run(
         "race", "--rows=26000", "--widths=16", "--rounds=1", "--only", "lookups", "collection", "bindings"

@@ -21,6 +21,8 @@ HEALTHY = {
     "recore_checkpoint_age_seconds": "600x120",
     "recore_log_unsynced_seconds": "0.2x118 3 0.2",
     "recore_follower_lag_seconds": "0.1x117 40 100 0.1",
+    "recore_lost_partitions": "0x120",
+    "recore_under_replicated_partitions": "0x110 40x9",
     "recore_credentials_failing": "0x120",
     "recore_refused_logins_total": "0x115 2x4",
 }
@@ -33,6 +35,8 @@ CASES = [
     ("RecoreNotServing", {"recore_healthy": "1x100 0x19"}),
     ("RecoreRequestsFailing", {'recore_errors_total{status="disk"}': "3x118 4 4"}),
     ("RecoreRequestsFailing", {'recore_errors_total{status="damaged"}': "_x119 1 1"}),
+    ("RecorePartitionsLost", {"recore_lost_partitions": "0x118 3 3"}),
+    ("RecoreTooFewCopies", {"recore_under_replicated_partitions": "0x80 40x39"}),
     ("RecoreDiskFilling", {"recore_disk_free_bytes": "1000000-5000x120"}),
     ("RecoreCompactionFailing", {"recore_background_failing": "0x100 1x19"}),
     ("RecoreLogSyncSlow", {"recore_log_unsynced_seconds": "0.2x100 2x19"}),

@@ -20,6 +20,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import recore
+from local_cluster.cluster import LocalCluster
+from local_cluster.etcd import Etcd
+from local_cluster.process import wait_until
 
 DASHBOARD = Path(__file__).parents[2] / "monitoring/grafana.json"
 PROMTOOL = Path(sys.executable).with_name("promtool")
@@ -101,7 +104,12 @@ def test_the_metrics_pass_promtool_and_say_what_happened(used):
     assert re.search(r"INFO .*started.*\n.*took a checkpoint.*\n.*dropped a table.*\n.*stopping", log)
 
 
-def test_the_dashboards_queries_are_valid_and_cover_the_metrics(used, tmp_path):
+def test_the_dashboards_queries_are_valid_and_cover_the_metrics(used, serve, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("cluster")
+    with Etcd(tmp_path) as etcd, LocalCluster(f"etcd://{etcd.address}/ads", tmp_path, 1) as cluster:
+        member = serve("--cluster", cluster.url, "--path", tmp_path / "member")
+        wait_until(lambda: member.get("/ready")[0] == 200)
+        metrics = used.get("/metrics")[1] + member.get("/metrics")[1]
     queries = [
         target["expr"] for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]
     ]
@@ -115,7 +123,7 @@ def test_the_dashboards_queries_are_valid_and_cover_the_metrics(used, tmp_path):
         name.removesuffix("_bucket").removesuffix("_count")
         for name in re.findall(r"recore_\w+", str(queries))
     }
-    assert asked == set(re.findall(r"# TYPE (\w+)", used.get("/metrics")[1]))
+    assert asked == set(re.findall(r"# TYPE (\w+)", metrics))
     assert asked > set(re.findall(r"recore_\w+", DASHBOARD.with_name("alerts.yml").read_text()))
 
 

@@ -178,7 +178,8 @@ def main(stack, folder, seed, count, kinds):
         LocalCluster(f"etcd://{etcd.address}/faults", folder, flags=["--threads=1"])
     )
     for number, host in enumerate(hosts):
-        cluster.add(address=f"10.0.{number}.2:7411", under=["nsenter", "--net", "--target", host.pid])
+        under = "nsenter", "--net", "--target", host.pid
+        cluster.add(address=f"10.0.{number}.2:7411", under=under, recore=os.environ.get("PLANTED_RECORE"))
     cluster.settle()
     store = stack.enter_context(recore.connect(cluster.url, timeout=120))
     table, idle = store.create_table("t", 1, recore.SGD(1)), store.create_table("idle", 16)

@@ -11,7 +11,9 @@ from faults import CHECKER
 
 #: RECORE_FAULTS are shared out among runs of this many.
 PER_RUN = 20
-RUNS = [(seed, PER_RUN) for seed in range(int(os.environ.get("RECORE_FAULTS", 0)) // PER_RUN)] or [(0, 5)]
+RUNS = [(seed, PER_RUN) for seed in range(int(os.environ.get("RECORE_FAULTS", 0)) // PER_RUN)]
+#: This seed has a kill, a freeze, both kinds of cut, and a drain.
+SHORT_RUN = (1, 6)
 
 
 def run(*arguments):
@@ -21,7 +23,7 @@ def run(*arguments):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("seed", "faults"), RUNS)
+@pytest.mark.parametrize(("seed", "faults"), RUNS or [SHORT_RUN])
 def test_a_history_under_faults_is_linearizable(seed, faults):
     done = run(seed, faults)
     assert done.returncode == 0 and "calls are linearizable" in done.stdout, done.stdout + done.stderr
