@@ -33,6 +33,7 @@ impl Report {
     /// Whether it has a store of its own, or is part of another cluster.
     pub fn is_foreign_to(&self, map: &Map) -> bool {
         map.position(self.node.id).is_none()
+            && map.absent.iter().all(|it| it.node.id != self.node.id)
             && self.store.map_or(!self.members.is_empty(), |it| it != map.store)
     }
 
@@ -54,8 +55,8 @@ fn find(reports: &[Report], id: u64) -> Option<&Report> {
 }
 
 impl Map {
-    /// What to `fail_over` from when etcd has no map: the servers of an existing store, or else enough new ones. If there
-    /// is none yet, it says what is missing.
+    /// What to `fail_over` from when etcd has no map: the servers of an existing store, or else enough new
+    /// ones. If there is none yet, it says what is missing.
     pub fn form(store: u64, replicas: usize, reports: &[Report]) -> Result<Self, String> {
         let (members, holders) = (Vec::new(), vec![Vec::new(); PARTITIONS]);
         let mut map = Self {
@@ -92,7 +93,17 @@ impl Map {
         }
     }
 
-    /// Ends this map's epoch. Only the members that can reach its end stay. The reports came after this map was adopted.
+    /// Whether `fail_over` can tell where this epoch ends. Unless a member that is up to date has reported,
+    /// one that is silent may have applied mutations that the cut would leave out, and have a lease that none
+    /// waits for.
+    pub fn can_fail_over(&self, reports: &[Report]) -> bool {
+        let mut members = self.members.iter().map(|it| find(reports, it.id));
+        let is_current = |it: &Report| !it.has_lost_updates && it.last_accepted() >= self.cut.lsn;
+        members.clone().flatten().any(is_current) || members.all(|it| it.is_some())
+    }
+
+    /// Ends this map's epoch. Only the members that can reach its end stay. The reports came after this map
+    /// was adopted.
     pub fn fail_over(&self, reports: &[Report]) -> Self {
         let reported =
             self.members.iter().enumerate().filter_map(|(at, it)| Some((at, find(reports, it.id)?)));
@@ -133,9 +144,10 @@ impl Map {
         }
     }
 
-    /// Takes back the servers that have missed nothing. If all the last holders of the lost partitions are back, and
-    /// have missed something, it takes the least behind, and returns them: they must first record that they have lost
-    /// updates. The reports came after this map was adopted, and `checkpoints` are the store's.
+    /// Takes back the servers that have missed nothing. If all the last holders of the lost partitions are
+    /// back, and have missed something, it takes the least behind, and returns them: they must first record
+    /// that they have lost updates. The reports came after this map was adopted, and `checkpoints` are the
+    /// store's.
     pub fn readmit(&mut self, reports: &[Report], checkpoints: &[String]) -> Vec<u64> {
         let absent = self.absent.clone();
         let back = Vec::from_iter(absent.iter().filter_map(|it| Some((find(reports, it.node.id)?, it.held))));
