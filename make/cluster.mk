@@ -1,6 +1,6 @@
 # The demo of a cluster, and its long checks.
 
-.PHONY: demo-cluster faults planted-bugs history-checker
+.PHONY: demo-cluster faults planted-bugs test-model history-checker
 
 demo-cluster: build $(BIN)/etcd
 	PYTHONPATH=examples $(BIN)/python -m local_cluster $(ARGS)
@@ -15,6 +15,9 @@ history-checker:
 faults: export RECORE_FAULTS = $(or $(FAULTS),1000)
 faults: build history-checker server-test-tools .venv/.test $(BIN)/etcd
 	$(BIN)/python -m pytest --numprocesses 6 tests/cluster/replicated/test_histories.py $(ARGS)
+
+test-model:
+	cargo test --locked -p recore-replication --tests -- --ignored --nocapture --test-threads 1
 
 PLANTED := build/planted
 

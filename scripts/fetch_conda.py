@@ -11,7 +11,9 @@ import rattler
 
 
 async def fetch(package: str, targets: list[Path]) -> None:
-    packages = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+    packages = await rattler.solve(
+        ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
+    )
     with tempfile.TemporaryDirectory() as prefix:
         await rattler.install(packages, prefix, show_progress=False)
         for target in targets:

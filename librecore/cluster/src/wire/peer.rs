@@ -26,8 +26,10 @@ pub enum PeerRequest {
     MarkLost,
     /// Adopts the store's list of checkpoints.
     Follow(Catalog),
-    /// Begins the adopted map's epoch. Any earlier member that is not `sealed` may still have a lease.
+    /// Begins the adopted map's epoch, after it has done as for `AwaitLeases`.
     Start { sealed: Vec<u64> },
+    /// Returns once the leases have ended of any earlier members that are not `sealed`.
+    AwaitLeases { sealed: Vec<u64> },
 
     /// Gives up all its rows, and takes the rest of `source`'s state. It refuses if it is a member as of that epoch.
     Reset { store: u64, epoch: u64, source: Node },

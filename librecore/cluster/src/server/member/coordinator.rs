@@ -205,13 +205,19 @@ impl Coordinator {
         let revision = self.registry.replace_map(listing.map_revision, &cut)?;
         servers.update(&PeerRequest::Adopt(cut.clone()));
 
+        // A target may count a copy as whole although its move has failed. Only a later epoch undoes that.
+        let has_copies = matches!(reason, Reason::Planned(_, Some(_)));
         let (mut next, catalog) = self.extend(&cut, &mut servers, reason)?;
         self.arrange(&mut next);
         if let Some(mut catalog) = catalog {
             catalog.keep = listing.settings.keep.unwrap_or(catalog.keep);
             servers.tell(&ids(&next), &PeerRequest::Follow(catalog))?;
         }
-        if next != cut {
+        // A server that is added knows nothing of the last leases, and a failover could leave it the only member.
+        if next.members.iter().any(|it| cut.position(it.id).is_none()) {
+            servers.tell(&ids(&cut), &PeerRequest::AwaitLeases { sealed: sealed.clone() })?;
+        }
+        if next != cut || has_copies {
             next.epoch += 1;
             self.registry.replace_map(revision, &next)?;
             servers.update(&PeerRequest::Adopt(next.clone()));

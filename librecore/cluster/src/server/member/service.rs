@@ -84,6 +84,10 @@ impl Service<'_> {
             Adopt(map) => json(member.adopt(self.id, map).and_then(|()| member.report())?),
             MarkLost => json(member.mark_lost(self.id)?),
             Follow(catalog) => json(member.follow(self.id, &catalog)?),
+            AwaitLeases { sealed } => {
+                member.await_leases(&sealed);
+                json(())
+            }
             Start { sealed } => json(member.start(self.id, &sealed)?),
             Reset { store, epoch, source } => json(reset(member, store, epoch, &source)?),
             Copy { sources, checkpoints } => {

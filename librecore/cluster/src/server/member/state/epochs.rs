@@ -119,9 +119,8 @@ impl Member {
         let mut state = self.wait(self.lock(), Duration::MAX, |state| !state.is_applying);
         let (meta, own_epoch) = (self.shard.meta(), self.epoch_of(&state));
         let is_foreign = meta.cluster.as_ref().map_or(!meta.members.is_empty(), |it| it.store != store);
-        let is_listed =
-            state.map.as_ref().is_some_and(|map| map.epoch >= epoch && map.position(self.id()).is_some());
-        if is_foreign || is_listed || own_epoch > epoch || state.is_stopping {
+        let may_be_listed = |map: &Map| map.epoch > epoch || map.epoch == epoch && map.position(self.id()).is_some();
+        if is_foreign || state.map.as_deref().is_some_and(may_be_listed) || own_epoch > epoch || state.is_stopping {
             bail!(Unavailable, "it may have rows that are needed");
         }
         self.end_term(&mut state, "it is no longer a member");
@@ -168,17 +167,23 @@ impl Member {
         Ok(())
     }
 
+    /// Returns once no member of its last epoch can still serve a read.
+    pub fn await_leases(&self, sealed: &[u64]) {
+        let state = self.lock();
+        let (last_members, promised) = state.promised.clone();
+        if !last_members.is_some_and(|ids| ids.iter().all(|id| sealed.contains(id))) {
+            drop(self.wait(state, promised.saturating_duration_since(Instant::now()), |_| false));
+        }
+    }
+
     pub fn start(&self, by: u64, sealed: &[u64]) -> Result<()> {
         let state = self.lock_sealed(by)?;
         let map = state.map.clone().filter(|map| map.epoch > state.sealed_epoch);
         let (map, position) = map
             .and_then(|map| map.position(self.id()).map(|position| (map, position)))
             .ok_or_else(|| error!(Unavailable, "it has adopted no new map that lists it"))?;
-        let (last_members, promised) = state.promised.clone();
         drop(state);
-        if !last_members.is_some_and(|ids| ids.iter().all(|id| sealed.contains(id))) {
-            drop(self.wait(self.lock(), promised.saturating_duration_since(Instant::now()), |_| false));
-        }
+        self.await_leases(sealed);
         let link = |to: usize| {
             if to == position || to.min(position) > 0 {
                 return Ok(None);
