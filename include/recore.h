@@ -187,7 +187,8 @@ recore_status recore_store_open(const char *options,
 
 // Gives the store that is on these servers. Every call works on it as on an embedded one, but closing it only
 // disconnects. `options` is a JSON object:
-//   "servers"         each shard's "HOST:PORT". Their first client makes them a store, in its order
+//   "servers"         each shard's "HOST:PORT". Their first client makes them a store, in its order.
+//                     Or only a cluster's "etcd://HOST:PORT/NAME"
 //   "name"            for recore_store_find
 //   "transport", "rdma"   as for recore_endpoint_new
 //   "timeout"         30: the seconds that a call may take, reconnecting included
@@ -212,7 +213,7 @@ recore_status recore_store_connect(const char *options,
 
 // Gives a follower: a read-only copy of a store, in this process and without optimizer state, which a thread keeps
 // up to date. It returns once the copy is whole. `options` is a JSON object:
-//   "source"   a directory, an "s3://" URL, or servers' addresses as a list or with commas between them
+//   "source"   a directory, an "s3://" or "etcd://" URL, or servers' addresses as a list or with commas between them
 //   "tables"   the names of those to follow; all
 //   "dtype"    what rows are held as: "f32", "f16", "bf16" or "int8"; as at the source
 //   "memory"   a budget. Rows beyond it go to a temporary directory, within "spill" if that is given
@@ -254,6 +255,7 @@ void recore_store_free(struct recore_store *store);
 // and "log", which is null without one.
 // If it has caches, "caches" lists their stats. A frozen file has "frozen": its "file", "bytes" and "checkpoint".
 // On servers, the counts are totals, and "shards" has each one's own, with its "address" and "transport".
+// A cluster also has its "url".
 recore_status recore_store_stats(const struct recore_store *store,
                                  char **json);
 
@@ -636,6 +638,10 @@ recore_status recore_hash_arrow(struct ArrowArrayStream *stream,
 //   "timeout"          30: the seconds that a client may stall within a call
 //   "max_call"         "1GiB": the most bytes that one write or step may bring
 //   "max_connections"  4096
+//   "cluster"          the "etcd://HOST:PORT/NAME" of a cluster to join; it needs a path
+//   "advertise"        the "HOST:PORT" at which the cluster's servers and clients reach it; as it listens
+//   "host", "zone"     its machine, by default its hostname, and its zone. Copies go to different ones
+//   "peer_ca"          a PEM file of who signed the other servers' certificates; the "ca" of "tls"
 recore_status recore_server_start(const char *options,
                                   struct recore_server **server);
 

@@ -69,20 +69,19 @@ def _writes(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
     title = (
         f"Replicated writes: one client, {servers.KEYS} keys of {4 * servers.WIDTH} B a call, {rows:,} rows"
     )
-    heading(title, "Beside", "Million keys a second")
+    heading(title, "Beside `MSET` and `WAIT`, with one replica", "Million keys a second")
     drive, seconds = servers.driver(rows), min(1, rows / 1e6)
-    with (
-        _start(etcd, folder / "writes", 2, 2) as cluster,
-        recore.connect(cluster.url, "tcp") as store,
-        valkey.replicated(rows, 4 * servers.WIDTH, folder) as peer,
-    ):
+    with _start(etcd, folder / "writes", 2, 2) as cluster, recore.connect(cluster.url, "tcp") as store:
         fill(store.create_table(f"recstore/{servers.WIDTH}", servers.WIDTH), rows)
-        entrants = [
-            lambda: drive(store, True, 1, seconds)[0],
-            lambda: peer.write_and_wait(servers.KEYS, seconds),
-        ]
-        rates = [rate * servers.KEYS / 1e6 for rate in medians(entrants, rounds)]
-        line(f"{valkey.version()}, one replica, `MSET` and `WAIT`", versus(*rates))
+        for log, options in ("no log", ()), ("`appendfsync everysec`", valkey.logging("everysec")):
+            directory = folder / f"valkey-{len(options)}"
+            with valkey.replicated(rows, 4 * servers.WIDTH, directory, *options) as peer:
+                entrants: list[Callable[[], float]] = [
+                    lambda: drive(store, True, 1, seconds)[0],
+                    partial(peer.write_and_wait, servers.KEYS, seconds),
+                ]
+                rates = [rate * servers.KEYS / 1e6 for rate in medians(entrants, rounds)]
+            line(f"{valkey.version()}, {log}", versus(*rates))
 
 
 def _ordering(etcd: Etcd, folder: Path, calls: int) -> None:

@@ -97,15 +97,7 @@ def _writes(folder: Path, rows: int, rounds: int) -> None:
     drive, seconds = servers.driver(rows), min(1, rows / 1e6)
     for sync, theirs in (("second", "everysec"), ("always", "always")):
         (folder / theirs).mkdir()
-        options: tuple[str, ...] = (
-            "--dir",
-            str(folder / theirs),
-            "--appendonly",
-            "yes",
-            "--appendfsync",
-            theirs,
-        )
-        options += "--auto-aof-rewrite-min-size", "4gb"  # As large as ours grows.
+        options = "--dir", str(folder / theirs), *valkey.logging(theirs)
         with (
             Server(folder / f"ours-{sync}", "--sync", sync) as server,
             valkey.serving(rows, 4 * servers.WIDTH, *options) as peer,

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 NAME = "valkey" if shutil.which("valkey-server") else "redis"
@@ -67,6 +67,11 @@ class Peer:
             return len(calls) / (time.perf_counter() - start)
 
 
+def logging(sync: str) -> tuple[str, ...]:
+    """The options for a log that grows as large as ours before it is rewritten."""
+    return "--appendonly", "yes", "--appendfsync", sync, "--auto-aof-rewrite-min-size", "4gb"
+
+
 @contextmanager
 def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -85,10 +90,15 @@ def serving(rows: int, row_bytes: int, *options: str) -> Iterator[Peer]:
 
 
 @contextmanager
-def replicated(rows: int, row_bytes: int, folder: Path) -> Iterator[Peer]:
-    """A primary with one replica. Neither keeps a log."""
-    options = "--dir", str(folder), "--repl-diskless-sync-delay", "0"
-    with serving(rows, row_bytes, *options) as primary, serving(0, row_bytes, *options) as replica:
+def replicated(rows: int, row_bytes: int, folder: Path, *options: str) -> Iterator[Peer]:
+    """A primary with one replica."""
+
+    def start(name: str, rows: int) -> AbstractContextManager[Peer]:
+        (folder / name).mkdir(parents=True)
+        own = "--dir", str(folder / name), "--repl-diskless-sync-delay", "0"
+        return serving(rows, row_bytes, *own, *options)
+
+    with start("primary", rows) as primary, start("replica", 0) as replica:
         replica.ask("replicaof", "127.0.0.1", str(primary.port))
         while "master_link_status:up" not in replica.ask("info", "replication"):
             time.sleep(0.05)

@@ -119,8 +119,13 @@ impl Member {
         let mut state = self.wait(self.lock(), Duration::MAX, |state| !state.is_applying);
         let (meta, own_epoch) = (self.shard.meta(), self.epoch_of(&state));
         let is_foreign = meta.cluster.as_ref().map_or(!meta.members.is_empty(), |it| it.store != store);
-        let may_be_listed = |map: &Map| map.epoch > epoch || map.epoch == epoch && map.position(self.id()).is_some();
-        if is_foreign || state.map.as_deref().is_some_and(may_be_listed) || own_epoch > epoch || state.is_stopping {
+        let may_be_listed =
+            |map: &Map| map.epoch > epoch || map.epoch == epoch && map.position(self.id()).is_some();
+        if is_foreign
+            || state.map.as_deref().is_some_and(may_be_listed)
+            || own_epoch > epoch
+            || state.is_stopping
+        {
             bail!(Unavailable, "it may have rows that are needed");
         }
         self.end_term(&mut state, "it is no longer a member");
