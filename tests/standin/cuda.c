@@ -4,7 +4,7 @@
 
 #include "standin.h"
 
-enum { DMA_BUF = 1, INVALID_CONTEXT = 201 };
+enum { DMA_BUF = 1, HAS_DMA_BUF = 124, INVALID_CONTEXT = 201 };
 enum { CONTEXT = 1, MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, TYPE_UNIFIED = 4 };
 
@@ -118,6 +118,11 @@ int cuMemcpy2DAsync_v2(const Copy2D* it, Stream* stream) {
   if (it->from.type != TYPE_UNIFIED || it->to.type != TYPE_UNIFIED || it->from.pitch != it->to.pitch)
     return INVALID_VALUE;
   IN_CONTEXT(standin_copy(it->to.device, it->from.device, it->width, it->rows, it->to.pitch, stream));
+}
+
+// Only the first GPU has dma-buf.
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return attribute == HAS_DMA_BUF ? *value = device == 0, SUCCESS : INVALID_VALUE;
 }
 
 int cuMemGetHandleForAddressRange(int* file, const char* start, size_t bytes, int kind, uint64_t flags) {

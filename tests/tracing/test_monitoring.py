@@ -29,11 +29,11 @@ PROMTOOL = Path(sys.executable).with_name("promtool")
 NAME = 'a "b"\n\\'
 
 
-def fetch(address, path, token=None, method="GET", tls=None):
+def fetch(address, path, token=None, method="GET", tls=None, scheme="Bearer"):
     connection = (
         http.client.HTTPSConnection(address, context=tls) if tls else http.client.HTTPConnection(address)
     )
-    connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
+    connection.request(method, path, headers={"Authorization": f"{scheme} {token}"} if token else {})
     return (response := connection.getresponse()).status, response.read().decode()
 
 
@@ -182,7 +182,7 @@ def test_tokens_hold_here_too(serve):
         [401, 401, 200, 200],
         [401, 401, 403, 200],
     ]
-    assert re.search(r"recore_refused_logins_total\S+ 4\n", server.get("/metrics", "r" * 20)[1])
+    assert re.search(r"recore_refused_logins_total\S+ 4\n", server.get("/metrics", "r" * 20, scheme="bEARER")[1])
 
 
 def test_so_does_tls(serve, tmp_path):

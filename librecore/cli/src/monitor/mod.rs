@@ -13,7 +13,7 @@ use anyhow::Result;
 use hyper::{Method, header::AUTHORIZATION};
 use recore_cluster::Server;
 use recore_common::{Error, spawn};
-use recore_transfer::Endpoint;
+use recore_transfer::{Auth, Endpoint};
 
 use http::{Request, Response, text};
 use metrics::Metrics;
@@ -76,8 +76,7 @@ impl Monitor {
     }
 
     fn respond(&self, request: &Request, client: SocketAddr) -> Response {
-        let token =
-            request.headers().get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+        let token = request.headers().get(AUTHORIZATION).and_then(|it| Auth::bearer(it.as_bytes()));
         // A client with no valid token learns only whether the server is healthy.
         let access = self.endpoint.auth().is_read_only(token);
         let result = match (request.uri().path(), access, self.watched.get()) {

@@ -16,6 +16,7 @@ const TITLE: &str = "NVIDIA's driver";
 /// Not libcuda.so, which may be the toolkit's stub.
 const LIBRARY: &str = "libcuda.so.1";
 
+const DEVICE_HAS_DMA_BUF: c_uint = 124;
 const HANDLE_DMA_BUF: c_uint = 1;
 const MEMORY_HOST: c_uint = 1;
 const MEMORY_UNIFIED: c_uint = 4;
@@ -54,6 +55,7 @@ functions! {
     cuCtxPopCurrent_v2(*mut usize) -> u32;
     cuCtxPushCurrent_v2(usize) -> u32;
     cuDeviceGet(*mut c_int, c_int) -> u32;
+    cuDeviceGetAttribute(*mut c_int, c_uint, c_int) -> u32;
     cuDevicePrimaryCtxRetain(*mut usize, c_int) -> u32;
     cuGetErrorName(u32, *mut *const c_char) -> u32;
     cuMemcpy2DAsync_v2(*const Memcpy2D, usize) -> u32;
@@ -191,19 +193,24 @@ impl Vendor for Cuda {
     }
 
     /// The driver takes whole pages of the host's, and its file starts at the first.
-    fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+    fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<Option<(OwnedFd, u64)>> {
         const NAME: &str = "cuMemGetHandleForAddressRange";
         type Export = unsafe extern "C" fn(*mut c_int, usize, usize, c_uint, u64) -> u32;
-        let lacks = |_| error!(Unavailable, "NVIDIA's driver is too old for dma-buf: it lacks {NAME}");
-        let page = rustix::param::page_size();
-        let pages = range.start / page * page..range.end.next_multiple_of(page);
         // SAFETY: the type is the header's.
-        let (export, mut file) = (unsafe { self.library.get::<Export>(NAME.as_bytes()) }.map_err(lacks)?, -1);
-        // SAFETY: it writes one descriptor.
+        let Ok(export) = (unsafe { self.library.get::<Export>(NAME.as_bytes()) }) else { return Ok(None) };
+        let (page, mut device, mut is_supported, mut file) = (rustix::param::page_size(), 0, 0, -1);
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        // SAFETY: each writes one value of its type.
         self.enter(context, &mut || unsafe {
-            self.check(NAME, export(&mut file, pages.start, pages.len(), HANDLE_DMA_BUF, 0))
+            call!(self, cuCtxGetDevice(&mut device))?;
+            call!(self, cuDeviceGetAttribute(&mut is_supported, DEVICE_HAS_DMA_BUF, device))?;
+            match is_supported {
+                0 => Ok(()),
+                _ => self.check(NAME, export(&mut file, pages.start, pages.len(), HANDLE_DMA_BUF, 0)),
+            }
         })?;
         // SAFETY: the descriptor is new, and so ours.
-        Ok((unsafe { OwnedFd::from_raw_fd(file) }, (range.start - pages.start) as u64))
+        Ok((is_supported != 0)
+            .then(|| (unsafe { OwnedFd::from_raw_fd(file) }, (range.start - pages.start) as u64)))
     }
 }

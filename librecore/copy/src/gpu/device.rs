@@ -167,16 +167,16 @@ impl Device {
     }
 
     /// Exports a range of its memory for a network adapter. Also gives the offset of `address` in the file.
-    pub fn export_dmabuf(&self, address: usize, bytes: usize) -> Result<(OwnedFd, u64)> {
+    /// `None` if the GPU or its driver has no dma-buf.
+    pub fn export_dmabuf(&self, address: usize, bytes: usize) -> Result<Option<(OwnedFd, u64)>> {
         require!(bytes > 0, "an empty range of a GPU's memory cannot be exported");
         let memory = self.locate("the range", AddressRange { address, bytes })?;
         require!(
             matches!(memory, MemoryKind::Device { ordinal, .. } if ordinal == self.ordinal),
             "the range is not in the memory of {self}"
         );
-        let (file, offset) = self.driver.export_dmabuf(address..address + bytes)?;
-        _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
-        Ok((file, offset))
+        let exported = self.driver.export_dmabuf(address..address + bytes)?;
+        Ok(exported.inspect(|(file, _)| _ = fcntl_setfd(file, FdFlags::CLOEXEC)))
     }
 }
 

@@ -116,7 +116,7 @@ impl Driver {
         unsafe { on_gpu!(self, launch(kernel.0, x, y, 1, block, 1, 1, 0, stream.0, arguments.as_ptr(), 0)) }
     }
 
-    pub(super) fn export_dmabuf(self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+    pub(super) fn export_dmabuf(self, range: Range<usize>) -> Result<Option<(OwnedFd, u64)>> {
         self.vendor.export_dmabuf(self.context, range)
     }
 }

@@ -193,7 +193,7 @@ impl Vendor for Hip {
     }
 
     /// AMD's file is a whole allocation. HIP's own export drops the offset in it, so this asks HSA.
-    fn export_dmabuf(&self, _: usize, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+    fn export_dmabuf(&self, _: usize, range: Range<usize>) -> Result<Option<(OwnedFd, u64)>> {
         const NAME: &str = "hsa_amd_portable_export_dmabuf";
         type Export = unsafe extern "C" fn(usize, usize, *mut c_int, *mut u64) -> u32;
         // SAFETY: the type is the header's. HIP has loaded and started the library, and keeps it loaded.
@@ -201,13 +201,12 @@ impl Vendor for Hip {
         // SAFETY: it loads nothing.
         let loaded = |name: &&str| unsafe { Library::open(Some(*name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
         let export = find(self.library).or_else(|| find(&HSA_LIBRARIES.iter().find_map(loaded)?));
-        let export =
-            export.ok_or_else(|| error!(Unavailable, "ROCm is too old for dma-buf: it lacks {NAME}"))?;
+        let Some(export) = export else { return Ok(None) };
         let (mut file, mut offset) = (-1, 0);
         // SAFETY: it writes a descriptor and an offset, and does not follow the address.
         match unsafe { export(range.start, range.len(), &mut file, &mut offset) } {
             // SAFETY: the descriptor is new, and so ours.
-            0 => Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset)),
+            0 => Ok(Some((unsafe { OwnedFd::from_raw_fd(file) }, offset))),
             status => Err(error!(
                 Unavailable,
                 "{NAME} failed with status {status:#x}; the range must lie in one allocation of hipMalloc's, \

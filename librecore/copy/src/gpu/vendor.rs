@@ -129,7 +129,7 @@ pub trait Vendor: Send + Sync {
     fn image(&self, program: &Program) -> Result<Vec<u8>>;
 
     /// Gives a file that holds the range, and perhaps more, and the range's offset in it.
-    fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<(OwnedFd, u64)>;
+    fn export_dmabuf(&self, context: usize, range: Range<usize>) -> Result<Option<(OwnedFd, u64)>>;
 
     fn check(&self, function: &str, status: u32) -> Result<()> {
         let kind = match status {

@@ -90,7 +90,10 @@ pub unsafe extern "C" fn recore_endpoint_register_device(
     guard(|| {
         let (regions, device) = (endpoint.get()?.regions(), device.text("device")?);
         let export = || Device::open(device)?.export_dmabuf(data as usize, bytes);
-        region.set_handle(|| regions.register_device(data as usize, bytes, to_access(access)?, export))
+        // SAFETY: the export succeeds only for a GPU's memory.
+        region.set_handle(|| unsafe {
+            regions.register_device(data as usize, bytes, to_access(access)?, export)
+        })
     })
 }
 

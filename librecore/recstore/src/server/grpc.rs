@@ -17,6 +17,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use recore_cluster::Charge;
 use recore_common::{Error, Result};
+use recore_transfer::Auth;
 use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
@@ -84,8 +85,7 @@ async fn answer(
     let method = path.rsplit_once('/').filter(|(name, _)| name.strip_prefix('/') == Some(NAME));
     let method = method.and_then(|(_, method)| Method::named(method));
     let method = method.ok_or_else(|| Status::unimplemented(format!("there is no method {path:.200}")))?;
-    let token = request.headers().get(AUTHORIZATION).and_then(|it| it.as_bytes().split_at_checked(7));
-    let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, token)| token);
+    let token = request.headers().get(AUTHORIZATION).and_then(|it| Auth::bearer(it.as_bytes()));
     let (service, is_read_only) = (&peer.service, peer.authenticate(token).map_err(status)?);
 
     let ((head, body), mut charge) = (request.into_parts(), service.server.charge(is_read_only));

@@ -16,8 +16,8 @@ pub(super) enum Backing {
     /// The caller's.
     Host,
     Shared(Mapping),
-    /// The caller's, on a GPU: a dma-buf, and the region's offset in it.
-    Device(OwnedFd, u64),
+    /// The caller's, on a GPU: any dma-buf, and the region's offset in it.
+    Device(Option<(OwnedFd, u64)>),
 }
 
 /// Memory that transfers may use. No reference to its bytes is ever made, since peers change them.
@@ -65,12 +65,20 @@ impl Region {
 
     /// For device memory: its dma-buf, and its offset in that.
     pub fn dmabuf(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        if let Backing::Device(file, offset) = &self.memory { Some((file.as_fd(), *offset)) } else { None }
+        if let Backing::Device(Some((file, offset))) = &self.memory {
+            Some((file.as_fd(), *offset))
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn is_on_device(&self) -> bool {
+        matches!(self.memory, Backing::Device(_))
     }
 
     pub(crate) fn check_on_host(&self) -> Result<()> {
         let cause = "a region of device memory can be used only over RDMA";
-        if self.dmabuf().is_some() { Err(error!(Unavailable, "{cause}")) } else { Ok(()) }
+        if self.is_on_device() { Err(error!(Unavailable, "{cause}")) } else { Ok(()) }
     }
 
     pub(crate) fn share_file(&self) -> Option<Arc<OwnedFd>> {
@@ -125,7 +133,7 @@ pub struct RegionGuard(Arc<Region>);
 impl RegionGuard {
     /// The start of a range of host memory, which must lie in the region.
     pub(crate) fn host_pointer(&self, offset: u64, len: u64) -> *mut u8 {
-        assert!(fits((offset, len), self.descriptor.len) && self.dmabuf().is_none());
+        assert!(fits((offset, len), self.descriptor.len) && !self.is_on_device());
         (self.address + offset as usize) as *mut u8
     }
 

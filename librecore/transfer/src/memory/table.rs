@@ -39,17 +39,19 @@ impl RegionTable {
     }
 
     /// Registers memory of a GPU, which the CPU never touches. `export` gives its dma-buf, which
-    /// keeps it for the adapter, and its offset in that.
-    pub fn register_device(
+    /// keeps it for the adapter, and its offset in that, unless the driver has none.
+    ///
+    /// # Safety
+    /// If `export` succeeds, the range is a GPU's, or else fit for [`Self::register`].
+    pub unsafe fn register_device(
         self: &Arc<Self>,
         address: usize,
         len: usize,
         access: Access,
-        export: impl FnOnce() -> Result<(OwnedFd, u64)>,
+        export: impl FnOnce() -> Result<Option<(OwnedFd, u64)>>,
     ) -> Result<OwnedRegion> {
         check_range(address, len)?;
-        let (file, offset) = export()?;
-        Ok(self.add(Region::new(address, len, access, Backing::Device(file, offset), None)))
+        Ok(self.add(Region::new(address, len, access, Backing::Device(export()?), None)))
     }
 
     /// Registers new zeros, which a peer on this host can map.

@@ -79,6 +79,12 @@ impl Auth {
         self.credentials.current().tls.as_ref().and_then(Tls::listener_config)
     }
 
+    /// The token in the value of HTTP's `Authorization` header, whose scheme may be in any case.
+    pub fn bearer(header: &[u8]) -> Option<&[u8]> {
+        let (scheme, token) = header.split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii_start())
+    }
+
     /// Whether a client that shows this token may only read. It fails if the client may do nothing.
     pub fn is_read_only(&self, shown: Option<&[u8]>) -> Result<bool> {
         let tokens = &self.credentials.current().tokens;

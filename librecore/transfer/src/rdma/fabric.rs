@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use recore_common::{Result, bail, error, random};
+use recore_common::{Error, Result, Status, bail, error, random};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -158,8 +158,10 @@ impl LocalQueues {
         let (device, limits) = (&port.device, port.device.limits());
         let depth = clamp_depth(settings.depth, pair_count, limits);
         let completions = CompletionQueue::new(device, pair_count * depth + SEND_SLOTS + RECEIVE_SLOTS)?;
-        let pair = |sends, receives| QueuePair::new(&completions, port.rail.port, sends, receives);
-        let pairs = (0..pair_count).map(|_| pair(depth, 1)).collect::<Result<_>>()?;
+        let pair = |sends, receives| {
+            QueuePair::new(&completions, (port.rail.port, settings.pkey_index), sends, receives)
+        };
+        let (depth, pairs) = deepest(depth, |depth| (0..pair_count).map(|_| pair(depth, 1)).collect())?;
         let chunk = port.rail.largest_request.min(peer.largest_request).clamp(4096, CHUNK);
         let messages = Messages::new(device, pair(SEND_SLOTS, RECEIVE_SLOTS)?)?;
         let queues = Queues { transfers: Transfers::new(pairs, depth, chunk), messages };
@@ -180,6 +182,23 @@ impl LocalQueues {
 fn clamp_depth(wanted: u32, pair_count: u32, limits: &ibv_device_attr) -> u32 {
     let completions = (limits.max_cqe as u32).saturating_sub(SEND_SLOTS + RECEIVE_SLOTS);
     wanted.min(limits.max_qp_wr as u32).min(completions / pair_count).max(1)
+}
+
+/// The limit that an adapter states may be out of reach. mlx5's counts blocks, of which a request takes four.
+fn deepest<T>(depth: u32, create: impl Fn(u32) -> Result<T>) -> Result<(u32, T)> {
+    match create(depth) {
+        Err(Error { status: Status::Device, .. }) if depth > 1 => deepest(depth / 2, create),
+        result => result.map(|queues| (depth, queues)),
+    }
+}
+
+#[test]
+fn depth_is_halved_until_the_adapter_takes_it() {
+    let taken = |wanted, most| {
+        let create = |depth| if depth <= most { Ok(()) } else { Err(error!(Device, "Invalid argument")) };
+        deepest(wanted, create).ok().map(|it| it.0)
+    };
+    assert_eq!([taken(256, 8192), taken(32_768, 8192), taken(256, 0)], [Some(256), Some(8192), None]);
 }
 
 #[test]

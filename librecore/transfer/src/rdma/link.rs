@@ -11,8 +11,8 @@ use super::messages::{Messages, RECEIVED, SENT};
 use super::settings::Completion;
 use super::transfers::Transfers;
 use super::verbs::abi::ibv_wc;
-use super::verbs::{CompletionQueue, QueuePair, Registration, RemoteRegion, iova};
-use crate::memory::{Region, Transfer};
+use super::verbs::{CompletionQueue, QueuePair, Registration, RemoteRegion, iova, unwritable};
+use crate::memory::{Direction, Region, Transfer};
 use crate::net::ConnectionState;
 
 pub struct Queues {
@@ -67,7 +67,8 @@ impl Link {
     /// Never blocks. A region that cannot be registered fails only this transfer.
     pub fn start(&self, transfer: Transfer, remote: RemoteRegion) {
         let keys = match Registration::keys_of(&transfer.local, self.shared.completions.device()) {
-            Ok(keys) => keys,
+            Ok(keys) if keys.is_writable || transfer.direction == Direction::Write => keys,
+            Ok(_) => return transfer.outcome.set(Err(unwritable())),
             Err(cause) => return transfer.outcome.set(Err(cause)),
         };
         let posted = match &mut *self.shared.lock() {

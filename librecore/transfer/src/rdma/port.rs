@@ -1,6 +1,8 @@
 //! The ports that an endpoint may use.
 
 use std::fs;
+use std::io::ErrorKind;
+use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,8 +17,6 @@ pub struct Port {
     pub(super) device: Arc<Device>,
     pub(super) rail: Rail,
     pub(super) gid_index: u8,
-    /// Ethernet does, and so does a virtual function of an InfiniBand adapter.
-    needs_global_header: bool,
 }
 
 impl Port {
@@ -25,7 +25,7 @@ impl Port {
         let (mut ports, mut faults) = (Vec::new(), Vec::new());
         for device in devices {
             for number in settings.port.map_or(1..=device.limits().phys_port_cnt, |port| port..=port) {
-                match Self::new(device, number, settings.gid_index) {
+                match Self::new(device, number, settings) {
                     Ok(port) => ports.push(port),
                     Err(fault) => faults.push(format!("{} port {number} {fault}", device.name())),
                 }
@@ -37,7 +37,7 @@ impl Port {
         Ok(ports)
     }
 
-    fn new(device: &Arc<Device>, number: u8, gid_index: Option<u8>) -> Result<Self, String> {
+    fn new(device: &Arc<Device>, number: u8, settings: &Settings) -> Result<Self, String> {
         if number > device.limits().phys_port_cnt {
             return Err("does not exist".into());
         }
@@ -48,8 +48,8 @@ impl Port {
         }
         let (gids, is_ethernet) =
             (device.gids().map_err(unknown)?, port.link_layer == IBV_LINK_LAYER_ETHERNET);
-        let gid = choose_gid(&gids, number, is_ethernet, gid_index).ok_or_else(|| {
-            gid_index.map_or("has no GID".into(), |index| format!("has no GID at index {index}"))
+        let gid = choose_gid(&gids, number, is_ethernet, settings.gid_index, is_own).ok_or_else(|| {
+            settings.gid_index.map_or("has no GID".into(), |index| format!("has no GID at index {index}"))
         })?;
         let rail = Rail {
             device: device.name().into(),
@@ -61,16 +61,16 @@ impl Port {
             largest_request: port.max_msg_sz,
             gigabits: number_in(device.name(), &format!("ports/{number}/rate")).unwrap_or(0),
             is_near: number_in(device.name(), "device/numa_node").is_some_and(thread_is_on),
+            needs_global_header: is_ethernet
+                || port.flags & IBV_QPF_GRH_REQUIRED != 0
+                || settings.traffic_class != 0,
         };
-        let needs_global_header = is_ethernet || port.flags & IBV_QPF_GRH_REQUIRED != 0;
-        Ok(Self { device: device.clone(), rail, gid_index: gid.gid_index as u8, needs_global_header })
+        Ok(Self { device: device.clone(), rail, gid_index: gid.gid_index as u8 })
     }
 
     pub fn address_of(&self, peer: &Rail, settings: &Settings) -> ibv_ah_attr {
-        // Within an InfiniBand subnet the LID is enough, and only the global header has a traffic class.
-        let is_local = !self.needs_global_header && self.rail.shares_subnet_with(peer);
         ibv_ah_attr {
-            is_global: (!is_local || settings.traffic_class != 0).into(),
+            is_global: self.rail.uses_global_header_with(peer).into(),
             dgid: peer.gid.octets(),
             sgid_index: self.gid_index,
             hop_limit: u8::MAX,
@@ -81,6 +81,11 @@ impl Port {
             ..<_>::default()
         }
     }
+}
+
+/// Whether this thread's network namespace has the address. Nothing is sent.
+fn is_own(address: IpAddr) -> bool {
+    !UdpSocket::bind((address, 0)).is_err_and(|cause| cause.kind() == ErrorKind::AddrNotAvailable)
 }
 
 /// The whole number with which one of an adapter's files begins.

@@ -15,6 +15,8 @@ pub struct Settings {
     pub port: Option<u8>,
     /// Which of the port's addresses to use.
     pub gid_index: Option<u8>,
+    /// Which of the port's partition keys to use.
+    pub pkey_index: u16,
     /// The InfiniBand service level, 0 to 15.
     pub service_level: u8,
     /// The IP traffic class: four times the DSCP, plus the ECN bits.
@@ -46,6 +48,7 @@ impl Default for Settings {
             device: None,
             port: None,
             gid_index: None,
+            pkey_index: 0,
             service_level: 0,
             traffic_class: 0,
             queue_pairs: 2,

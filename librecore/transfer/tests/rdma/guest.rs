@@ -4,10 +4,11 @@
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, slice, thread};
+use std::{env, fs, slice, thread};
 
+use memmap2::{MmapMut, MmapRaw};
 use recore_common::Result;
-use recore_transfer::{Access, Connection, Direction, Endpoint, Extent};
+use recore_transfer::{Access, Connection, Direction, Endpoint, Extent, OwnedRegion};
 use rustix::process::Uid;
 use rustix::thread::set_thread_uid;
 use serde_json::{Value, json};
@@ -65,6 +66,40 @@ impl Pair {
     }
 }
 
+/// A mapping that is filled with one byte.
+pub struct Pages(MmapRaw);
+
+impl Pages {
+    pub const LEN: usize = 8192;
+
+    pub fn of_memory(byte: u8) -> Self {
+        let mut pages = MmapMut::map_anon(Self::LEN).unwrap();
+        pages.fill(byte);
+        Self(pages.into())
+    }
+
+    pub fn of_file(byte: u8) -> Self {
+        let path = env::temp_dir().join("mapped");
+        fs::write(&path, [byte; Self::LEN]).unwrap();
+        Self(MmapRaw::map_raw(&fs::File::options().read(true).write(true).open(path).unwrap()).unwrap())
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.as_ptr() as usize
+    }
+
+    /// The region must be dropped first.
+    pub fn register(&self, endpoint: &Endpoint, access: Access) -> OwnedRegion {
+        // SAFETY: nothing refers to the pages, and they outlive the region.
+        unsafe { endpoint.regions().register(self.address(), Self::LEN, access) }.unwrap()
+    }
+
+    pub fn last(&self) -> u8 {
+        // SAFETY: the byte is in the mapping.
+        unsafe { self.0.as_ptr().add(Self::LEN - 1).read_volatile() }
+    }
+}
+
 pub fn assert_inside() {
     assert!(env::var_os("RXE_GUEST").is_some(), "this test would touch your network; use `make test-rdma`");
 }
@@ -106,4 +141,15 @@ pub fn as_another_user<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         work()
     };
     thread::scope(|scope| scope.spawn(unprivileged).join().unwrap())
+}
+
+/// On a thread that has no network interface but loopback.
+pub fn in_another_namespace<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let isolated = || {
+        // SAFETY: it changes only the thread's network namespace.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+        run("ip link set lo up");
+        work()
+    };
+    thread::scope(|scope| scope.spawn(isolated).join().unwrap())
 }

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use recore_common::{Error, Status};
-use recore_transfer::{Access, Direction};
+use recore_transfer::{Access, Direction, OwnedRegion};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
-use guest::{LONG, Pair, Undo, as_another_user, connect, cut_link, endpoint, on, run, whole};
+use guest::{
+    LONG, Pages, Pair, Undo, as_another_user, connect, cut_link, endpoint, in_another_namespace, on, run,
+    whole,
+};
 
 macro_rules! assert_fails {
     ($result:expr, $kind:path, $words:expr) => {
@@ -57,6 +60,11 @@ fn a_missing_device_port_or_gid_is_named() {
         "rxe0 port 2 does not exist"
     );
     assert_fails!(endpoint(on("rxe0", json!({"gid_index": 9}))), Status::Unavailable, "no GID at index 9");
+    assert_fails!(
+        connect(on("rxe0", json!({})), on("rxe1", json!({"pkey_index": 9}))),
+        Status::Device,
+        "pkey_index 9"
+    );
     let networks = connect(on("rxe0", json!({"gid_index": 0})), on("rxe1", json!({})));
     assert_fails!(networks, Status::Unavailable, "set device or gid_index");
 
@@ -83,6 +91,58 @@ fn connections_keep_to_one_rail_and_take_the_rails_in_turn() {
     });
     devices.sort();
     assert_eq!(devices, ["rxe0", "rxe1"]);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: `make test-rdma` runs it"]
+fn an_address_of_another_network_namespace_is_not_taken() {
+    let gid = || endpoint(on("rxe0", json!({}))).unwrap().info()["rdma"][0]["network"].clone();
+    assert_eq!(gid(), "roce_v2_ipv4");
+    assert_eq!(in_another_namespace(gid), "roce_v2_link_local");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: `make test-rdma` runs it"]
+fn a_mapping_of_a_file_is_read_and_a_write_to_it_fails_only_that_transfer() {
+    let (pair, file) = (connect(on("rxe0", json!({})), on("rxe1", json!({}))).unwrap(), Pages::of_file(7));
+    let (copy, remote) = (Pages::of_memory(0), Pages::of_memory(0));
+    let transfer = |way, local: &OwnedRegion, remote: &OwnedRegion| {
+        pair.near.start_transfer(way, local, remote.descriptor(), whole(Pages::LEN as u64))?.wait(LONG)
+    };
+    let (own, others) =
+        (copy.register(&pair.client, Access::Local), remote.register(&pair.server, Access::Write));
+    transfer(Direction::Read, &own, &file.register(&pair.server, Access::Read)).unwrap();
+    let mapped = file.register(&pair.client, Access::Local);
+    transfer(Direction::Write, &mapped, &others).unwrap();
+    assert_eq!([copy.last(), remote.last()], [7, 7]);
+
+    let words = "a mapping of a file on a disk";
+    assert_fails!(transfer(Direction::Read, &mapped, &others), Status::Unavailable, words);
+    let writable = file.register(&pair.server, Access::Write);
+    assert_fails!(transfer(Direction::Write, &own, &writable), Status::Unavailable, words);
+    pair.assert_moves_bytes(5000, 1);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: `make test-rdma` runs it"]
+#[allow(unsafe_code)]
+fn device_memory_without_a_dma_buf_is_registered_by_its_address() {
+    let (pair, pages) = (connect(on("rxe0", json!({})), on("rxe1", json!({}))).unwrap(), Pages::of_memory(0));
+    let source = Pages::of_memory(7);
+    let remote = source.register(&pair.server, Access::Read);
+    let read_to = |address| {
+        // SAFETY: the pages outlive the region, and nothing is ever mapped at the other address.
+        let local = unsafe {
+            pair.client.regions().register_device(address, Pages::LEN, Access::Local, || Ok(None))
+        }?;
+        pair.near
+            .start_transfer(Direction::Read, &local, remote.descriptor(), whole(Pages::LEN as u64))?
+            .wait(LONG)
+    };
+    // The kernel pins host memory as a peer memory module pins a GPU's.
+    read_to(pages.address()).unwrap();
+    assert_eq!(pages.last(), 7);
+    assert_fails!(read_to(4096), Status::Unavailable, "load nvidia-peermem");
 }
 
 #[test]

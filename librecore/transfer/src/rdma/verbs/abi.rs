@@ -155,7 +155,8 @@ structures! {
     whole ibv_qp_attr {
         qp_state: u32, _current_state: u32, path_mtu: u32, _migration_and_qkey: [u32; 2], rq_psn: u32,
         sq_psn: u32, dest_qp_num: u32, qp_access_flags: c_int, _cap: ibv_qp_cap, ah_attr: ibv_ah_attr,
-        _alternate: ibv_ah_attr, _pkeys_and_draining: [u8; 6], max_rd_atomic: u8, max_dest_rd_atomic: u8,
+        _alternate: ibv_ah_attr, pkey_index: u16, _alternate_pkey_and_draining: [u8; 4],
+        max_rd_atomic: u8, max_dest_rd_atomic: u8,
         min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8, _rest: [u8; 7],
     }
     whole ibv_sge { addr: u64, length: u32, lkey: u32 }

@@ -36,6 +36,7 @@ macro_rules! functions {
 type RegisterDmaBuf = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 
 functions! {
+    "1.1" ibv_fork_init() -> c_int;
     "1.1" ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     "1.1" ibv_free_device_list(*mut *mut ibv_device);
     "1.1" ibv_get_device_name(*mut ibv_device) -> *const c_char;
@@ -63,7 +64,22 @@ functions! {
 impl Library {
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-        LIBRARY.get_or_init(|| Self::load(c"libibverbs.so.1")).as_ref().map_err(Error::clone)
+        LIBRARY
+            .get_or_init(|| Self::load(c"libibverbs.so.1")?.guard_against_forks())
+            .as_ref()
+            .map_err(Error::clone)
+    }
+
+    /// Before Linux 5.12, a fork would otherwise take the queues away from the adapter. Later, this does nothing.
+    pub fn guard_against_forks(self) -> Result<Self> {
+        // SAFETY: it takes no argument, and may be called at any time.
+        check(unsafe { (self.ibv_fork_init)() }).map(|()| self).map_err(|cause| {
+            error!(
+                Unavailable,
+                "on this kernel a fork would break RDMA, and libibverbs cannot prevent that ({cause}), perhaps \
+                 since another library has used it first; set RDMAV_FORK_SAFE=1"
+            )
+        })
     }
 
     pub fn load(file: &CStr) -> Result<Self> {

@@ -12,7 +12,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
-use recore_common::{Result, error};
+use recore_common::{Error, Result, bail, error, random};
 use serde::{Deserialize, Serialize};
 
 use super::Device;
@@ -24,6 +24,8 @@ use crate::memory::{Access, Descriptor, Region};
 pub struct Keys {
     pub local: u32,
     pub remote: u32,
+    /// Whether the adapter may store what it reads in the region.
+    pub is_writable: bool,
 }
 
 /// A region, as its owner's adapter knows it.
@@ -36,8 +38,21 @@ pub struct RemoteRegion {
 /// What requests call the region's first byte. Adapters soon reuse a key, and programs an address, so a
 /// request for a closed region could otherwise reach a later one. The offset in a huge page stays.
 pub fn iova(region: &Region) -> u64 {
+    alias(region.address() as u64, region.descriptor().id as u64)
+}
+
+fn alias(address: u64, random: u64) -> u64 {
     const HUGE_PAGE: u64 = 2 << 20;
-    region.descriptor().id as u64 % (1 << 46) / HUGE_PAGE * HUGE_PAGE + region.address() as u64 % HUGE_PAGE
+    random % (1 << 46) / HUGE_PAGE * HUGE_PAGE + address % HUGE_PAGE
+}
+
+/// For a region that the kernel will not pin for writing.
+pub fn unwritable() -> Error {
+    error!(
+        Unavailable,
+        "RDMA cannot write to the region, as is so for a mapping of a file on a disk; let it only be read, \
+         or use memory that maps no such file"
+    )
 }
 
 /// Once this is dropped, the adapter refuses its keys.
@@ -51,73 +66,95 @@ pub struct Registration {
 impl Registration {
     /// Registers the region, with its rights, unless this device has done so. The keys last until it closes.
     pub fn keys_of(region: &Arc<Region>, device: &Arc<Device>) -> Result<Keys> {
-        let (address, Descriptor { len, access, .. }) = (region.address() as u64, region.descriptor());
+        // A registration keeps its device alive, so no other device can come to have this address.
+        Ok(region.attached(Arc::as_ptr(device) as usize, || Self::of(region, device))?.keys)
+    }
+
+    /// The result must be attached to the region.
+    fn of(region: &Region, device: &Arc<Device>) -> Result<Self> {
+        let Descriptor { len, access: rights, .. } = region.descriptor();
+        let (address, iova, len) = (region.address() as u64, iova(region), len as usize);
         let access = IBV_ACCESS_LOCAL_WRITE
-            | match access {
+            | match rights {
                 Access::Local => 0,
                 Access::Read => IBV_ACCESS_REMOTE_READ,
                 Access::Write => IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
             };
         // SAFETY: an open region may be read and written, and it drops what is attached when it closes.
-        let register = || unsafe {
-            match region.dmabuf() {
-                Some(buffer) => Self::dma_buf(device, buffer, iova(region), len as usize, access),
-                None => Self::host(device, address, iova(region), len as usize, access),
-            }
+        let by_address = |access| unsafe { Self::by_address(device, address, iova, len, access) };
+        // SAFETY: likewise.
+        let by_file =
+            region.dmabuf().and_then(|buffer| unsafe { Self::dma_buf(device, buffer, iova, len, access) });
+        let is_fault = |cause: &io::Error| cause.raw_os_error() == Some(libc::EFAULT);
+        let registered = match by_file.unwrap_or_else(|| by_address(access)) {
+            Err(cause) if is_fault(&cause) && region.is_on_device() => bail!(
+                Unavailable,
+                "RDMA device {} cannot reach the GPU's memory; use drivers that have dma-buf, load \
+                 nvidia-peermem, or copy through host memory",
+                device.name
+            ),
+            Err(cause) if is_fault(&cause) && rights == Access::Write => return Err(unwritable()),
+            Err(cause) if is_fault(&cause) => by_address(access & !IBV_ACCESS_LOCAL_WRITE),
+            registered => registered,
         };
-        // A registration keeps its device alive, so no other device can come to have this address.
-        Ok(region.attached(Arc::as_ptr(device) as usize, register)?.keys)
+        registered.map_err(device.failed_to(&format!("register {len} bytes")))
     }
 
-    /// Requests name the byte at `address` as `iova`. The two must agree within a page.
+    /// Requests name the byte at `address` as `iova`. The two must agree within a page. The memory may be a GPU's,
+    /// if the kernel has a peer memory module for it.
     ///
     /// # Safety
     /// While the registration lasts, the memory must bear being read, and written if `access` allows it.
-    unsafe fn host(device: &Arc<Device>, address: u64, iova: u64, len: usize, access: c_int) -> Result<Self> {
-        let library = device.library;
-        // SAFETY: the domain is alive, and the caller vouches for the memory.
-        let region = unsafe {
-            Owned::new(
-                (library.ibv_reg_mr_iova)(device.domain.get(), address as _, len, iova, access),
-                library.ibv_dereg_mr,
-            )
-        };
-        Self::new(device, region, &format!("register {len} bytes"))
-    }
-
-    /// Requests name the byte at `offset` in the buffer as `address`. The two must agree within a page.
-    ///
-    /// # Safety
-    /// As for [`Self::host`].
-    pub(super) unsafe fn dma_buf(
+    unsafe fn by_address(
         device: &Arc<Device>,
-        (buffer, offset): (BorrowedFd<'_>, u64),
         address: u64,
+        iova: u64,
         len: usize,
         access: c_int,
-    ) -> Result<Self> {
-        let register = device.library.ibv_reg_dmabuf_mr.ok_or_else(|| {
-            error!(Unavailable, "this libibverbs cannot register a dma-buf; install rdma-core 34 or later")
-        })?;
-        // SAFETY: the domain and the file are alive, and the caller vouches for the memory.
-        let region = unsafe {
-            let region = register(device.domain.get(), offset, len, address, buffer.as_raw_fd(), access);
-            Owned::new(region, device.library.ibv_dereg_mr)
-        };
-        match region.as_ref().err().and_then(io::Error::raw_os_error) {
-            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => Err(error!(
-                Unavailable,
-                "RDMA device {} cannot reach a dma-buf; copy through host memory", device.name
-            )),
-            _ => Self::new(device, region, &format!("register a dma-buf of {len} bytes")),
+    ) -> io::Result<Self> {
+        // SAFETY: the domain is alive, and the caller vouches for the memory.
+        unsafe {
+            Self::new(
+                device,
+                (device.library.ibv_reg_mr_iova)(device.domain.get(), address as _, len, iova, access),
+                access,
+            )
         }
     }
 
-    fn new(device: &Arc<Device>, region: io::Result<Owned<ibv_mr>>, action: &str) -> Result<Self> {
-        let region = region.map_err(device.failed_to(action))?;
+    /// Requests name the byte at `offset` in the buffer as `iova`. `None` if the library or the adapter has no dma-buf.
+    ///
+    /// # Safety
+    /// As for [`Self::by_address`].
+    pub(super) unsafe fn dma_buf(
+        device: &Arc<Device>,
+        (buffer, offset): (BorrowedFd<'_>, u64),
+        iova: u64,
+        len: usize,
+        access: c_int,
+    ) -> Option<io::Result<Self>> {
+        let register = device.library.ibv_reg_dmabuf_mr?;
+        // SAFETY: the domain and the file are alive, and the caller vouches for the memory.
+        let registered = unsafe {
+            Self::new(
+                device,
+                register(device.domain.get(), offset, len, iova, buffer.as_raw_fd(), access),
+                access,
+            )
+        };
+        let code = registered.as_ref().err().and_then(io::Error::raw_os_error);
+        (!matches!(code, Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))).then_some(registered)
+    }
+
+    /// # Safety
+    /// `region` must have just come from a call that registers memory.
+    unsafe fn new(device: &Arc<Device>, region: *mut ibv_mr, access: c_int) -> io::Result<Self> {
+        // SAFETY: as the caller promised.
+        let region = unsafe { Owned::new(region, device.library.ibv_dereg_mr) }?;
         // SAFETY: the region is alive, and its keys do not change.
         let ibv_mr { lkey, rkey, .. } = unsafe { *region.get() };
-        Ok(Self { keys: Keys { local: lkey, remote: rkey }, _region: region, _device: device.clone() })
+        let keys = Keys { local: lkey, remote: rkey, is_writable: access & IBV_ACCESS_LOCAL_WRITE != 0 };
+        Ok(Self { keys, _region: region, _device: device.clone() })
     }
 }
 
@@ -127,6 +164,8 @@ pub struct RegisteredBuffer {
     registration: Registration,
     /// Whole pages, so that none of the heap is pinned. A forked child neither uses nor drops them.
     pages: MmapRaw,
+    /// An alias, as a region's is. So an adapter that cannot use those fails the handshake, and no later transfer.
+    iova: u64,
 }
 
 impl RegisteredBuffer {
@@ -139,19 +178,21 @@ impl RegisteredBuffer {
         let advised = pages.advise(Advice::DontFork);
         advised.map_err(|cause| error!(OutOfMemory, "cannot keep an RDMA buffer from forks: {cause}"))?;
         let address = pages.as_mut_ptr() as u64;
+        let iova = alias(address, random());
         // SAFETY: the pages outlive the registration, and nothing refers to them.
-        let registration = unsafe { Registration::host(device, address, address, len, access) }?;
-        Ok(Self { registration, pages })
+        let registration = unsafe { Registration::by_address(device, address, iova, len, access) };
+        let registration = registration.map_err(device.failed_to(&format!("register {len} bytes")))?;
+        Ok(Self { registration, pages, iova })
     }
 
     pub fn remote(&self) -> RemoteRegion {
-        RemoteRegion { address: self.pages.as_mut_ptr() as u64, key: self.registration.keys.remote }
+        RemoteRegion { address: self.iova, key: self.registration.keys.remote }
     }
 
     /// Names the range to the adapter.
     pub fn sge(&self, range: Range<usize>) -> ibv_sge {
         ibv_sge {
-            addr: self.start_of(&range) as u64,
+            addr: self.iova + (self.start_of(&range).addr() - self.pages.as_ptr().addr()) as u64,
             length: range.len() as u32,
             lkey: self.registration.keys.local,
         }

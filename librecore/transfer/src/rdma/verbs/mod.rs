@@ -11,5 +11,5 @@ mod tests;
 
 pub use completions::CompletionQueue;
 pub use device::{Device, SYSFS};
-pub use memory::{RegisteredBuffer, Registration, RemoteRegion, iova};
+pub use memory::{RegisteredBuffer, Registration, RemoteRegion, iova, unwritable};
 pub use queue_pair::{Opcode, QueuePair, WorkRequest};

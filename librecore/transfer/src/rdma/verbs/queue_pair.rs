@@ -38,7 +38,12 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(completions: &Arc<CompletionQueue>, port: u8, sends: u32, receives: u32) -> Result<Self> {
+    pub fn new(
+        completions: &Arc<CompletionQueue>,
+        (port, pkey_index): (u8, u16),
+        sends: u32,
+        receives: u32,
+    ) -> Result<Self> {
         let (device, queue) = (&completions.device, completions.queue.get());
         let library = device.library;
         let cap = ibv_qp_cap {
@@ -58,10 +63,15 @@ impl QueuePair {
         let pair = Self { pair, completions: completions.clone() };
 
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-        let attributes =
-            ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: port, qp_access_flags, ..<_>::default() };
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            port_num: port,
+            pkey_index,
+            qp_access_flags,
+            ..<_>::default()
+        };
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-        pair.modify(attributes, mask, "set up a queue pair").map(|()| pair)
+        pair.modify(attributes, mask, &format!("use port {port} with pkey_index {pkey_index}")).map(|()| pair)
     }
 
     pub fn number(&self) -> u32 {

@@ -38,7 +38,7 @@ fn a_missing_or_old_library_is_named() {
         Library::load(c"libibverbs-absent.so.1").err().unwrap(),
         "libibverbs, which is missing",
     );
-    assert_unavailable(Library::load(c"libc.so.6").err().unwrap(), "libibverbs lacks ibv_get_device_list");
+    assert_unavailable(Library::load(c"libc.so.6").err().unwrap(), "libibverbs lacks ibv_fork_init");
 }
 
 #[test]
@@ -54,11 +54,23 @@ fn a_missing_driver_provider_or_device_is_named() {
 }
 
 #[test]
+#[ignore = "needs libibverbs: `make test-rdma` runs it"]
+fn a_library_that_cannot_guard_against_forks_is_refused() {
+    extern "C" fn too_late() -> i32 {
+        libc::EINVAL
+    }
+    let load = || Library::load(c"libibverbs.so.1").unwrap();
+    assert!(load().guard_against_forks().is_ok());
+    let refused = Library { ibv_fork_init: too_late, ..load() }.guard_against_forks();
+    assert_unavailable(refused.err().unwrap(), "set RDMAV_FORK_SAFE=1");
+}
+
+#[test]
 #[ignore = "needs Soft-RoCE: `make test-rdma` runs it"]
 #[allow(unsafe_code)]
-fn an_adapter_without_dma_buf_says_so() {
+fn an_adapter_without_dma_buf_is_recognized() {
     let device = &Device::open_all(Some("rxe0")).unwrap()[0];
     // SAFETY: the file stands for no memory, and no request is posted.
     let refused = unsafe { Registration::dma_buf(device, (io::stdin().as_fd(), 0), 4096, 4096, 0) };
-    assert_unavailable(refused.err().unwrap(), "rxe0 cannot reach a dma-buf");
+    assert!(refused.is_none());
 }
