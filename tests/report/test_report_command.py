@@ -92,3 +92,24 @@ def test_the_chrome_export_has_every_span_nested_in_its_lane(trace):
 
     phases = Counter(event["ph"] for event in events)
     assert phases["s"] == phases["f"] == 600 and phases["C"] == 48
+
+
+def test_json_has_the_advice_and_the_sums_and_writes_no_page(trace):
+    report = json.loads(command("report", trace, "--json").stdout)
+    assert os.listdir() == [trace.name] and report["changes"] is None
+    (run,) = report["runs"]
+    assert ("Shard 1 (10.0.0.2:7411) is slow", 1) in [(it["title"], it["shard"]) for it in run["advice"]]
+    spans = [line for line in map(json.loads, trace.read_text().splitlines()) if line["kind"] == "span"]
+    calls = sum(span["weight"] for span in spans if span["layer"] == "binding")
+    assert sum(it["calls"] for it in run["operations"]) == calls
+    assert (
+        run["shards"][1]["address"] == "10.0.0.2:7411" and run["shards"][1]["time"] > run["shards"][0]["time"]
+    )
+
+
+def test_two_runs_are_compared(trace):
+    healthy = Training().write(trace.with_name("healthy.jsonl"))
+    changes = json.loads(command("report", trace, "--against", healthy, "--json").stdout)["changes"]
+    assert changes and all(it["first"]["time"] > it["second"]["time"] for it in changes)
+    assert f"\nEach {changes[0]['calls']} takes " in command("report", trace, "--against", healthy).stdout
+    assert "No call that both runs make differs" in command("report", trace, "--against", trace).stdout

@@ -1,5 +1,7 @@
 """Real runs on two servers, of which one may be slowed."""
 
+import json
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -8,7 +10,7 @@ import pytest
 import recore
 from playwright.sync_api import expect
 from proxy import Proxy
-from shards import Server
+from shards import Server, command
 
 
 def train(directory, slow, traces_servers):
@@ -52,3 +54,22 @@ def test_a_healthy_run_gets_no_advice(show, tmp_path):
     expect(page.locator("#shard-time svg")).to_contain_text("in the server")
     expect(page.locator("#shard-keys svg")).to_contain_text("shard 1")
     expect(page.locator("#flame svg")).to_contain_text("tcp · shard 1")
+
+
+@pytest.mark.parametrize("stalled, is_background", [(0, False), (1, False), (1, True)])
+def test_one_stall_among_many_calls_is_named(tmp_path, stalled, is_background):
+    """At this rate, about one call in a thousand is sampled."""
+    with ExitStack() as stack:
+        servers = [Server(None, []) for _ in range(2)]
+        for server in servers:
+            stack.callback(server.port.close)
+            stack.callback(server.kill)
+        with recore.connect([it.address for it in servers], "tcp") as store, recore.trace(tmp_path / "t", 10):
+            table, keys = store.create_table("t", 4), np.arange(100)
+            for call in range(4000):
+                if call == 3000:
+                    servers[stalled].freeze()
+                    threading.Timer(0.6, servers[stalled].thaw).start()
+                table.read_async(keys).result() if is_background else table.read(keys)
+    (run,) = json.loads(command("report", tmp_path / "t", "--json").stdout)["runs"]
+    assert [it["title"] for it in run["advice"]] == [f"Shard {stalled} ({servers[stalled].address}) stalled"]

@@ -182,7 +182,9 @@ def test_tokens_hold_here_too(serve):
         [401, 401, 200, 200],
         [401, 401, 403, 200],
     ]
-    assert re.search(r"recore_refused_logins_total\S+ 4\n", server.get("/metrics", "r" * 20, scheme="bEARER")[1])
+    assert re.search(
+        r"recore_refused_logins_total\S+ 4\n", server.get("/metrics", "r" * 20, scheme="bEARER")[1]
+    )
 
 
 def test_so_does_tls(serve, tmp_path):

@@ -130,6 +130,23 @@ def test_weights_add_up_to_about_the_calls_of_a_burst(path):
     assert abs(np.mean(errors)) < 0.12 and np.std(errors) < 0.2
 
 
+def test_a_slow_call_is_always_kept_and_stands_only_for_itself(path):
+    table, keys = recore.open().create_table("t", 64), np.arange(300_000)
+    with recore.trace(path, 1000):
+        for _ in range(10):
+            for _ in range(10_000):
+                table.contains([1])
+            table.read(keys)
+    spans = lines(path)
+    assert max(span["weight"] for span in spans) > 1
+    reads = [
+        (it["weight"], it["tables"][0]["keys"])
+        for it in spans
+        if (it["layer"], it["name"]) == ("binding", "read")
+    ]
+    assert reads == [(1, len(keys))] * 10
+
+
 def test_a_writer_that_lags_drops_and_counts_and_holds_no_call(path):
     os.mkfifo(path)
     table, reader = recore.open().create_table("t", 1), os.open(path, os.O_RDONLY | os.O_NONBLOCK)

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use recore_report::{Run, Trace, page, write_chrome};
+use recore_report::{Run, Trace, compare, json, page, write_chrome};
 
 use crate::output::Output;
 use crate::terminal::{Usage, say, spinner};
@@ -19,9 +19,12 @@ pub struct Report {
     /// Those of a second run, to show beside it
     #[arg(long, num_args = 1.., value_name = "TRACE")]
     against: Vec<PathBuf>,
-    /// The page to write
-    #[arg(short, long, value_name = "PAGE.html", default_value = "recore-report.html")]
-    output: PathBuf,
+    /// The page to write [default: recore-report.html, or none with --json]
+    #[arg(short, long, value_name = "PAGE.html")]
+    output: Option<PathBuf>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
     /// Open the page in a browser
     #[arg(long)]
     open: bool,
@@ -32,9 +35,11 @@ pub struct Report {
 
 impl Report {
     pub fn run(self) -> Result<()> {
-        let html = self.create(&self.output)?;
+        let default = (!self.json || self.open).then_some(Path::new("recore-report.html"));
+        let html = self.output.as_deref().or(default).map(|path| self.create(path)).transpose()?;
         let chrome = self.chrome.as_deref().map(|path| self.create(path)).transpose()?;
-        if chrome.as_ref().is_some_and(|chrome| chrome.path == html.path) {
+        let path = html.as_ref().map(|html| html.path.clone());
+        if chrome.as_ref().is_some_and(|chrome| Some(&chrome.path) == path.as_ref()) {
             return Err(Usage("--output and --chrome name the same file").into());
         }
 
@@ -48,17 +53,25 @@ impl Report {
         if !self.against.is_empty() {
             runs.push(Run::of(&Trace::read(&self.against)?));
         }
-        html.write_at(page(&runs).as_bytes(), 0)?;
-        let path = html.path.clone();
-        Output::finish([html].into_iter().chain(chrome).collect())?;
+        if let Some(html) = &html {
+            html.write_at(page(&runs).as_bytes(), 0)?;
+        }
+        Output::finish(html.into_iter().chain(chrome).collect())?;
         drop(spinner);
 
-        print_advice(&runs[0])?;
+        if self.json { say(json(&runs).to_string()) } else { self.print(&runs, path.as_deref()) }?;
+        path.filter(|_| self.open).map_or(Ok(()), |path| open(&path))
+    }
+
+    fn print(&self, runs: &[Run], page: Option<&Path>) -> Result<()> {
+        match runs {
+            [first, second] => print_comparison(first, second),
+            _ => runs.iter().try_for_each(print_advice),
+        }?;
         if let Some(chrome) = &self.chrome {
             say(format!("Wrote {}, which ui.perfetto.dev opens.", chrome.display()))?;
         }
-        say(format!("The report is at {}", path.display()))?;
-        if self.open { open(&path) } else { Ok(()) }
+        page.map_or(Ok(()), |page| say(format!("The report is at {}", page.display())))
     }
 
     /// Replaces an older report, but no trace: `--chrome *.jsonl` would name one that is not an input.
@@ -78,6 +91,19 @@ fn print_advice(run: &Run) -> Result<()> {
         say(format!("  {}", advice.remedy))?;
     }
     run.notes.iter().try_for_each(say)
+}
+
+fn print_comparison(first: &Run, second: &Run) -> Result<()> {
+    for (title, run) in [("Run A", first), ("Run B", second)] {
+        say(title)?;
+        print_advice(run)?;
+        say("")?;
+    }
+    let changes = compare(first, second);
+    if changes.is_empty() {
+        say("No call that both runs make differs in time by more than noise.")?;
+    }
+    changes.iter().try_for_each(|change| say(change.to_string()))
 }
 
 fn open(page: &Path) -> Result<()> {

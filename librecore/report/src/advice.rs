@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::group::Group;
 use crate::memory::MemoryHistory;
 use crate::shards::{Load, Shard};
+use crate::stalls::Stalls;
 use crate::stats::{group_by, median, ratio};
 use crate::trace::Trace;
 use crate::units::{MIB, bytes, digits, percent, time};
@@ -48,7 +49,13 @@ pub fn summary(groups: &[Group], busy: f64, duration: f64) -> String {
     )
 }
 
-pub fn apply_rules(groups: &[Group], memory: &MemoryHistory, duration: f64, trace: &Trace) -> Vec<Advice> {
+pub fn apply_rules(
+    groups: &[Group],
+    stalls: &[Stalls],
+    memory: &MemoryHistory,
+    duration: f64,
+    trace: &Trace,
+) -> Vec<Advice> {
     let mut advice = Vec::from_iter(failures(groups));
     // Calls without keys, such as checkpoints, wait for the disk or for other clients.
     let loads = groups.iter().filter(|group| group.keys > 0.0).flat_map(|group| &group.shards);
@@ -58,6 +65,8 @@ pub fn apply_rules(groups: &[Group], memory: &MemoryHistory, duration: f64, trac
         let found = slow_shard(load, &others).into_iter().chain(hot_shard(load, &others));
         advice.extend(found.map(|advice| Advice { shard: Some(load.shard), ..advice }));
     }
+    let is_new = |stalls: &&Stalls| advice.iter().all(|it| it.shard != Some(stalls.shard));
+    advice.extend(Vec::from_iter(stalls.iter().filter(is_new).map(|it| stalled_shard(it, trace.start()))));
     let rest = [
         low_hit_rate(memory, trace),
         small_batches(groups),
@@ -109,6 +118,23 @@ fn slow_shard(load: &Load, others: &[&Load]) -> Option<Advice> {
         time(usual(others, mean))
     );
     Some(Advice::new(format!("{} is slow", load.shard), evidence, remedy))
+}
+
+fn stalled_shard(&Stalls { shard, count, longest, start, served }: &Stalls, origin: f64) -> Advice {
+    let how_often =
+        if count == 1 { "Once it".into() } else { format!("It did so {count} times. At worst it") };
+    let evidence = format!(
+        "{how_often} took {} to answer, {} into the run, while other shards answered at once.",
+        time(longest),
+        time(start - origin)
+    );
+    let remedy = match served {
+        Some(served) if served >= longest / 2.0 => {
+            "The server was at work on it: look at its disk at that time."
+        }
+        _ => "Look at its host at that time, for a restart, swapping, a CPU quota or lost packets.",
+    };
+    Advice { shard: Some(shard), ..Advice::new(format!("{shard} stalled"), evidence, remedy) }
 }
 
 fn hot_shard(load: &Load, others: &[&Load]) -> Option<Advice> {

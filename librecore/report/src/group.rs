@@ -20,6 +20,9 @@ pub struct Group {
     pub sampled: usize,
     pub keys: f64,
     pub time: f64,
+    /// Of a call's mean time.
+    #[serde(skip)]
+    pub standard_error: f64,
     pub p50: f64,
     pub p99: f64,
     pub failed: f64,
@@ -53,6 +56,7 @@ impl Group {
             sampled: calls.len(),
             keys: calls.iter().map(|call| call.span.key_count() * call.span.weight).sum(),
             time: calls.iter().map(|call| call.total()).sum(),
+            standard_error: times.standard_error(),
             p50: times.percentile(0.5),
             p99: times.percentile(0.99),
             failed: failed.map(|span| span.weight).sum(),

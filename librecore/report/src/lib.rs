@@ -6,15 +6,18 @@
 mod advice;
 mod calls;
 mod chrome;
+mod comparison;
 mod flame;
 mod group;
 mod gzip;
+mod json;
 mod keys;
 mod latency;
 mod memory;
 mod page;
 mod run;
 mod shards;
+mod stalls;
 mod stats;
 mod step;
 #[cfg(test)]
@@ -24,6 +27,8 @@ mod units;
 
 pub use advice::Advice;
 pub use chrome::write_chrome;
+pub use comparison::{Change, compare};
+pub use json::json;
 pub use page::page;
 pub use run::Run;
 pub use trace::Trace;

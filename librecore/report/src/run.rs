@@ -12,6 +12,7 @@ use crate::group::Group;
 use crate::keys::{self, HotKey};
 use crate::latency::{Point, Timeline};
 use crate::memory::MemoryHistory;
+use crate::stalls;
 use crate::stats::{Period, group_by, ratio};
 use crate::step::Step;
 use crate::trace::Trace;
@@ -70,7 +71,7 @@ impl Run {
         let busy = ratio(busiest.fold(0.0, f64::max), duration).min(1.0);
         Self {
             files: trace.files.clone(),
-            advice: advice::apply_rules(&groups, &memory, duration, trace),
+            advice: advice::apply_rules(&groups, &stalls::find(&all), &memory, duration, trace),
             notes: notes(trace),
             summary: advice::summary(&groups, busy, duration),
             processes: trace.processes.len(),

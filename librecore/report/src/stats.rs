@@ -29,6 +29,16 @@ impl Samples {
         self.0.iter().map(|(_, weight)| weight).sum()
     }
 
+    /// Of the mean.
+    pub fn standard_error(&self) -> f64 {
+        let count = self.count();
+        let mean = ratio(self.0.iter().map(|(value, weight)| value * weight).sum(), count);
+        ratio(
+            self.0.iter().map(|(value, weight)| (weight * (value - mean)).powi(2)).sum::<f64>().sqrt(),
+            count,
+        )
+    }
+
     /// The least value that this share of the calls do not exceed.
     pub fn percentile(&self, share: f64) -> f64 {
         let mut left = self.count() * share;

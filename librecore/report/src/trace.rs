@@ -202,6 +202,12 @@ impl Trace {
         // A file may be named twice, or hold a copy of another.
         self.spans.sort_unstable_by_key(|span| (span.trace, span.id));
         self.spans.dedup_by_key(|span| (span.trace, span.id));
+        // A call is known to be slow only at its end, when its servers have already been told another weight.
+        for spans in self.spans.chunk_by_mut(|a, b| a.trace == b.trace) {
+            if let Some(weight) = spans.iter().find(|span| span.parent.is_none()).map(|root| root.weight) {
+                spans.iter_mut().for_each(|span| span.weight = weight);
+            }
+        }
         self.memory.sort_by(|a, b| a.time.total_cmp(&b.time));
         self.usage.sort_by(|a, b| a.time.total_cmp(&b.time));
         Ok(())

@@ -3,6 +3,7 @@
 //! Invariants:
 //! - While nothing is recorded, a span costs one load and a branch.
 //! - A call's spans are buffered in its thread, and sent together, without waiting, when the outermost ends.
+//! - A slow call is kept whether or not it was sampled, and stands only for itself. So the weights stay unbiased.
 //! - A forked child touches none of its parent's locks.
 
 mod file;
@@ -11,7 +12,9 @@ mod id;
 mod recorder;
 mod sampling;
 mod span;
+mod unsampled;
 
 pub use format::{Attributes, Layer, TableAccess, microseconds};
 pub use recorder::{MemoryGauge, Options, after_fork, start, start_from_environment, stop};
 pub use span::{Context, Span, context};
+pub use unsampled::{add_if_slow, is_timed};

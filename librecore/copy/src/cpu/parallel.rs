@@ -22,7 +22,7 @@ pub(super) fn cost(count: usize, bytes: usize) -> usize {
 
 /// For a request whose memory is all the host's.
 pub(super) fn run(workers: &Workers, request: &CopyRequest) {
-    let _span = Span::call(Layer::Copy, "copy").with(|it| it.bytes = Some(request.bytes()));
+    let mut span = Span::call(Layer::Copy, "copy");
     // SAFETY: the request was checked, and its caller vouched for the rest.
     unsafe {
         match request.kind() {
@@ -33,6 +33,7 @@ pub(super) fn run(workers: &Workers, request: &CopyRequest) {
             CopyKind::Scatter(rows, indices) => scatter(workers, *rows, indices),
         }
     }
+    span.describe(|it| it.bytes = Some(request.bytes()));
 }
 
 /// # Safety

@@ -169,8 +169,8 @@ pub fn span(parts: &[TableArgs]) -> Span {
     Span::call(Layer::Binding, name)
 }
 
-/// Adds the parts' sizes, and a sample of their keys, to the call's trace.
-pub unsafe fn describe(parts: &[TableArgs], span: Span) -> Span {
+/// The parts' sizes, and a sample of their keys, for a trace.
+pub unsafe fn describe(parts: &[TableArgs]) -> Vec<TableAccess> {
     let describe = |part: &TableArgs| {
         // SAFETY: see the module.
         let keys = unsafe { part.keys.get() };
@@ -178,7 +178,13 @@ pub unsafe fn describe(parts: &[TableArgs], span: Span) -> Span {
         let sample = TableAccess::sample_of(keys, parts.len());
         TableAccess { sample, ..part.table.handle().access(keys.len(), rows) }
     };
-    span.with(|it| it.tables = parts.iter().map(describe).collect())
+    parts.iter().map(describe).collect()
+}
+
+/// Runs `work` in the call's span. The keys must outlast it.
+pub unsafe fn traced<T>(parts: &[TableArgs], span: Span, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: see the module.
+    span.around_described(|it| it.tables = unsafe { describe(parts) }, work)
 }
 
 pub unsafe fn run(parts: &[TableArgs]) -> Result<()> {
@@ -188,7 +194,7 @@ pub unsafe fn run(parts: &[TableArgs]) -> Result<()> {
 
 pub unsafe fn run_traced(parts: &[TableArgs]) -> Result<()> {
     // SAFETY: see the module.
-    unsafe { describe(parts, span(parts)).around(|| run(parts)) }
+    unsafe { traced(parts, span(parts), || run(parts)) }
 }
 
 /// `then` follows the call if it succeeds, before the future ends.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use recore_common::trace::{Layer, Span};
+use recore_common::trace::{Layer, Span, TableAccess};
 use recore_common::{Future, Result, error, require};
 use recore_copy::gpu::{Array, Event, Mirror};
 
@@ -49,8 +49,11 @@ impl CallBuilder {
                 (parts, None) => args::run_traced(parts),
                 (parts, Some(gpu)) if cached_call::run(parts, gpu)? => Ok(()),
                 (parts, Some(gpu)) => {
-                    let (parts, mirror, span) = mirror(parts, gpu)?;
-                    span.around(|| args::run(&parts).and_then(|()| to_device(|| mirror.deliver())))
+                    let (parts, mirror, span, tables) = mirror(parts, gpu)?;
+                    span.around_described(
+                        |it| it.tables = tables,
+                        || args::run(&parts).and_then(|()| to_device(|| mirror.deliver())),
+                    )
                 }
             }
         }
@@ -72,9 +75,7 @@ impl CallBuilder {
         unsafe {
             match (&self.parts[..], self.gpu) {
                 ([], _) => Ok(Arc::new(Future::finished())),
-                (parts, None) => {
-                    args::describe(parts, args::span(parts)).around(|| args::start(parts, || Ok(())))
-                }
+                (parts, None) => args::traced(parts, args::span(parts), || args::start(parts, || Ok(()))),
                 (parts, Some(gpu @ (device, stream))) if cached_call::run(parts, gpu)? => {
                     let done = Event::new(device.driver(), true)?;
                     done.record(stream)?;
@@ -84,13 +85,16 @@ impl CallBuilder {
                     }
                 }
                 (parts, Some(gpu)) => {
-                    let (parts, mirror, span) = mirror(parts, gpu)?;
-                    span.around(|| match self.is_read() {
-                        true => {
-                            mirror.deliver_later().and_then(|copy| args::start(&parts, || to_device(copy)))
-                        }
-                        false => args::start(&parts, || Ok(())),
-                    })
+                    let (parts, mirror, span, tables) = mirror(parts, gpu)?;
+                    span.around_described(
+                        |it| it.tables = tables,
+                        || match self.is_read() {
+                            true => mirror
+                                .deliver_later()
+                                .and_then(|copy| args::start(&parts, || to_device(copy))),
+                            false => args::start(&parts, || Ok(())),
+                        },
+                    )
                 }
             }
         }
@@ -106,7 +110,10 @@ fn to_device(copy: impl FnOnce() -> Result<()>) -> Result<()> {
 ///
 /// # Safety
 /// As for `Mirror::new`.
-unsafe fn mirror(parts: &[TableArgs], (device, stream): Gpu) -> Result<(Vec<TableArgs>, Mirror, Span)> {
+unsafe fn mirror(
+    parts: &[TableArgs],
+    (device, stream): Gpu,
+) -> Result<(Vec<TableArgs>, Mirror, Span, Vec<TableAccess>)> {
     let (span, mut parts) = (args::span(parts), parts.to_vec());
     let copying = Span::child(Layer::Copy, "to_host");
     let (addresses, arrays): (Vec<_>, Vec<_>) = parts.iter_mut().flat_map(arrays_of).unzip();
@@ -114,9 +121,9 @@ unsafe fn mirror(parts: &[TableArgs], (device, stream): Gpu) -> Result<(Vec<Tabl
     let mirror = unsafe { Mirror::new(device, stream, &arrays) }?;
     addresses.into_iter().for_each(|address| *address = mirror.on_host(*address));
     drop(copying);
-    // SAFETY: the mirror keeps each array's length and alignment.
-    let span = unsafe { args::describe(&parts, span) };
-    Ok((parts, mirror, span))
+    // SAFETY: the mirror keeps each array's length and alignment. It may be gone when the span ends.
+    let tables = if span.is_on() { unsafe { args::describe(&parts) } } else { Vec::new() };
+    Ok((parts, mirror, span, tables))
 }
 
 /// Each of the part's arrays, with the field that holds its address.

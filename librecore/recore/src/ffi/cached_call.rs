@@ -69,7 +69,7 @@ pub unsafe fn run(parts: &[TableArgs], gpu @ (device, stream): Gpu) -> Result<bo
             )
         })?;
         store.enter()?;
-        args::describe(&parts, span).around(|| match kind {
+        args::traced(&parts, span, || match kind {
             Kind::Update => cache.update(&given, stream),
             Kind::Accumulate => cache.accumulate(&given, stream),
             _ => cache.read(&given, stream),
@@ -86,13 +86,11 @@ pub unsafe fn prefetch(parts: &[TableArgs], gpu: Option<Gpu>) -> Result<()> {
         let (parts, _mirror) = on_host(&unweighted, gpu)?;
         let given = try_map(&parts, |part| Ok(Part::of_keys(part.table.check_alive()?, part.keys()?)))?;
         let cache = store.backend().cache_of(parts.iter().map(|part| part.table.handle()));
-        args::describe(&parts, span).around(|| {
-            match cache.map_or(Ok(false), |cache| cache.prefetch(&given))? {
-                true => Ok(()),
-                false => parts
-                    .iter()
-                    .try_for_each(|part| store.backend().prefetch(part.table.handle(), part.keys.get())),
-            }
+        args::traced(&parts, span, || match cache.map_or(Ok(false), |cache| cache.prefetch(&given))? {
+            true => Ok(()),
+            false => parts
+                .iter()
+                .try_for_each(|part| store.backend().prefetch(part.table.handle(), part.keys.get())),
         })
     }
 }

@@ -136,7 +136,7 @@ pub extern "C" fn recore_table_contains(
     guard(|| {
         let (keys, found) = (borrow!(keys, key_count)?, borrow!(found, found_len)?);
         let table = table.get()?;
-        table.span("contains", keys).around(|| table.enter(|store, table| store.contains(table, keys, found)))
+        table.traced("contains", keys, || table.enter(|store, table| store.contains(table, keys, found)))
     })
 }
 
@@ -151,7 +151,7 @@ pub extern "C" fn recore_table_delete(
     guard(|| {
         let (keys, table) = (borrow!(keys, key_count)?, table.get()?);
         let delete = || table.apply(|table| Mutation::Delete(table, keys));
-        deleted.set("deleted", || table.span("delete", keys).around(delete))
+        deleted.set("deleted", || table.traced("delete", keys, delete))
     })
 }
 
@@ -160,7 +160,7 @@ pub extern "C" fn recore_table_delete(
 pub extern "C" fn recore_table_prefetch(table: In<recore_table>, keys: In<u64>, key_count: usize) -> Status {
     guard(|| {
         let (table, keys) = (table.get()?, borrow!(keys, key_count)?);
-        table.span("prefetch", keys).around(|| table.store().backend().prefetch(table.check_alive()?, keys))
+        table.traced("prefetch", keys, || table.store().backend().prefetch(table.check_alive()?, keys))
     })
 }
 

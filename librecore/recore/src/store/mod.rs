@@ -126,7 +126,7 @@ impl Store {
         }
         let (call, backend, context) = (call.into_owned()?, self.backend.clone(), trace::context());
         self.queue.submit(move || {
-            let span = Span::resume(context, Layer::Client, "queue");
+            let span = Span::deferred(context, Layer::Client, "queue");
             // It was made before any failure was known, so it must not be taken for a retry.
             if let Some(shards) = backend.shards().filter(|_| mutates) {
                 shards.check_finished()?;

@@ -70,10 +70,10 @@ impl OpenTable {
         self.enter(|store, table| offer::take(store, table, offer))
     }
 
-    /// Begins a trace of a call with only keys.
-    pub fn span(&self, name: &'static str, keys: &[u64]) -> Span {
+    /// Runs a call that has only keys, in a span.
+    pub fn traced<T>(&self, name: &'static str, keys: &[u64], work: impl FnOnce() -> Result<T>) -> Result<T> {
         Span::call(Layer::Binding, name)
-            .with(|it| it.tables = vec![self.handle.access(keys.len(), keys.len())])
+            .around_described(|it| it.tables = vec![self.handle.access(keys.len(), keys.len())], work)
     }
 
     pub fn check_same_store(&self, other: &Self) -> Result<()> {

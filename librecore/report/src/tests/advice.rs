@@ -130,3 +130,14 @@ fn a_failure_is_quoted() {
     assert_eq!(advice.evidence, "1 of 10 did, most often write.");
     assert!(advice.remedy.ends_with("the disk is full"));
 }
+
+#[test]
+fn one_long_wait_for_one_shard_is_a_stall() {
+    let with = |times: [f64; 3]| {
+        titles(&sharded(3, |call, shard| (500, if call == 77 { times[shard as usize] } else { 100.0 }, 0.0)))
+    };
+    assert_eq!(with([100.0, 1e6, 10_000.0]), ["Shard 1 stalled"]);
+    // Then it is the client that stopped.
+    assert_eq!(with([1e6, 1e6, 1.1e6]), NONE);
+    assert_eq!(with([100.0, 150e3, 100.0]), NONE);
+}

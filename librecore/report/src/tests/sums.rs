@@ -164,3 +164,29 @@ fn exported_spans_nest_in_spite_of_rounding() {
     let times = Vec::from_iter(slices.map(|event| [&event["ts"], &event["dur"]]));
     assert_eq!(json!(times), json!([[0.0, 10.0], [1.0, 4.25], [5.25, 4.75], [10.0, 10.0]]));
 }
+
+#[test]
+fn the_roots_weight_holds_for_its_whole_trace() {
+    let mut lines = Lines::default();
+    let root = lines.call("read", &["t"], 500, 5000.0, 1);
+    lines.span(&root, "transport tcp", 4000.0, json!({"shard": 0, "weight": 64}));
+    assert_eq!(lines.run().groups[0].shards[0].requests, 1.0);
+}
+
+#[test]
+fn a_comparison_has_only_the_changes_that_are_more_than_noise() {
+    let run = |read: f64, write: f64| {
+        let mut lines = Lines::default();
+        for call in 0..40 {
+            lines.call("read", &["t"], 500, read + f64::from(call % 5), 3);
+            lines.call("write", &["t"], 500, if call == 0 { write } else { 100.0 }, 3);
+        }
+        lines.run()
+    };
+    let changes = crate::compare(&run(98.0, 100.0), &run(198.0, 5000.0));
+    assert_eq!(
+        Vec::from_iter(changes.iter().map(ToString::to_string)),
+        [r#"Each read of "t" takes 100 µs in A, and 200 µs in B."#]
+    );
+    assert!(crate::compare(&run(98.0, 100.0), &run(103.0, 100.0)).is_empty());
+}

@@ -1,12 +1,13 @@
 //! Requests to all the shards at once, on the caller's thread, retried through broken connections until a deadline.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::trace::{Context, Layer, Span};
+use recore_common::trace::{self, Attributes, Context, Layer, Span};
 use recore_common::{Error, Result, Status, error, interrupt};
-use recore_transfer::{Channel, WINDOW};
+use recore_transfer::{Channel, Transport, WINDOW};
 
 use super::cluster::Cluster;
 use super::maps::is_transient;
@@ -92,7 +93,8 @@ impl Cluster {
         let shards = view.shards().map(|_| ShardState::default()).collect();
         let has_requests = view.shards().any(|shard| call.requests(shard) > 0);
         let span = if has_requests { Span::child(Layer::Client, "exchange") } else { Span::default() };
-        let traced_since = span.context().map(|_| Instant::now());
+        let (is_sampled, now) = (span.context().is_some(), Instant::now());
+        let traced_since = (is_sampled || trace::is_timed()).then_some(now);
         let mut driver = Driver {
             cluster: self,
             view,
@@ -100,10 +102,15 @@ impl Cluster {
             call,
             shards,
             deadline: until,
-            heard: Instant::now(),
+            heard: now,
             traced_since,
+            is_sampled,
         };
         driver.run();
+        trace::add_if_slow(
+            Layer::Transport,
+            driver.view.shards().filter_map(|shard| driver.past_span(shard)),
+        );
         // A late reply must not be taken for another request's, nor a later request for part of this trace.
         for (state, channel) in driver.shards.iter().zip(&mut driver.session.channels) {
             channel.take_if(|_| state.sent > state.answered || state.span.is_some());
@@ -123,6 +130,9 @@ struct ShardState {
     failure: Option<Failure>,
     /// From the first request to the last reply.
     span: Option<Span>,
+    /// The same period, which makes a span if the call turns out to be slow.
+    began: Option<Instant>,
+    ended: Option<Instant>,
 }
 
 struct Driver<'a, E> {
@@ -134,8 +144,9 @@ struct Driver<'a, E> {
     deadline: Instant,
     /// When it began, or last got a frame.
     heard: Instant,
-    /// When it began, if it is being traced.
+    /// When it began, if it is being traced or may yet be.
     traced_since: Option<Instant>,
+    is_sampled: bool,
 }
 
 impl<E: Exchange> Driver<'_, E> {
@@ -145,6 +156,18 @@ impl<E: Exchange> Driver<'_, E> {
 
     fn is_awaited(&self, shard: usize) -> bool {
         self.is_open(shard) && self.shards[shard].sent > self.shards[shard].answered
+    }
+
+    fn attributes(&self, shard: usize) -> Attributes {
+        let (keys, address) = (self.call.keys(shard), Some(self.view.address(shard).into()));
+        Attributes { keys, shard: Some(shard), address, ..Attributes::default() }
+    }
+
+    fn past_span(&self, shard: usize) -> Option<(&'static str, Range<Instant>, Attributes)> {
+        let ShardState { began, ended, .. } = self.shards[shard];
+        // Every channel begins as TCP.
+        let transport = self.session.channels[shard].as_ref().map_or(Transport::Tcp, Channel::transport);
+        Some((transport.name(), began?..ended.unwrap_or_else(Instant::now), self.attributes(shard)))
     }
 
     fn run(&mut self) {
@@ -203,7 +226,12 @@ impl<E: Exchange> Driver<'_, E> {
         let patience = SUSPICION * (1 << self.shards[shard].timeouts.saturating_sub(QUICK_ATTEMPTS).min(16));
         let patience = self.view.map().map(|_| patience);
         let deadline = move || patience.map_or(until, |patience| until.min(Instant::now() + patience));
+        if self.traced_since.is_some() {
+            self.shards[shard].began.get_or_insert_with(Instant::now);
+        }
         let is_known = !is_new || self.cluster.connect(self.session, shard, deadline())?.knows_session;
+        let attributes =
+            (self.is_sampled && self.shards[shard].span.is_none()).then(|| self.attributes(shard));
         let state = &mut self.shards[shard];
         match self.call.check(self.cluster, shard, is_known) {
             Ok(()) => state.retry = None,
@@ -214,11 +242,9 @@ impl<E: Exchange> Driver<'_, E> {
             }
         }
         let channel = self.session.channels[shard].as_mut().expect("it is connected");
-        if self.traced_since.is_some() && state.span.is_none() {
-            let span = Span::concurrent(Layer::Transport, channel.transport().name()).with(|it| {
-                it.keys = self.call.keys(shard);
-                (it.shard, it.address) = (Some(shard), Some(self.view.address(shard).into()));
-            });
+        if let Some(attributes) = attributes {
+            let span =
+                Span::concurrent(Layer::Transport, channel.transport().name()).with(|it| *it = attributes);
             // No request is unanswered yet, so the server takes this at once, and it needs no place in the window.
             if let Some(Context { trace, parent, weight }) = state.span.insert(span).context() {
                 let traced = Traced { trace, parent, weight, requests: self.call.requests(shard) as u32 };
@@ -263,7 +289,7 @@ impl<E: Exchange> Driver<'_, E> {
         }
         state.answered += usize::from(matches!(kind, Kind::Reply | Kind::ErrorReply));
         if state.answered == self.call.requests(shard) {
-            state.span = None;
+            (state.span, state.ended) = (None, state.began.map(|_| Instant::now()));
             channel.release();
         }
         if self.view.map().is_some() {
