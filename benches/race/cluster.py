@@ -124,7 +124,8 @@ def _changes(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
         table, keys = trained(store, rows), batches("zipf", rows)
         store.checkpoint()
 
-        def settle() -> None:
+        def settle_after(change: Callable[[], object]) -> None:
+            change()
             while not cluster.is_settled():
                 time.sleep(0.5)
 
@@ -143,7 +144,7 @@ def _changes(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
         results: dict[str, list[tuple[float, ...]]] = {name: [] for name, _ in changes}
         for name, change in changes * rounds:
             before = train(table, keys, after(min(5, rows / 5e5)))
-            results[name].append((before, *_during(table, keys, lambda: (change(), settle()))))  # noqa: B023
+            results[name].append((before, *_during(table, keys, partial(settle_after, change))))
         for name, turns in results.items():
             before_each, rates, longest, seconds = zip(*turns, strict=True)
             ratio = versus(statistics.mean(rates), statistics.mean(before_each))

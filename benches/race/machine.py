@@ -13,8 +13,10 @@ def _output(*arguments: object) -> str:
 
 
 def bench(case: str, **flags: object) -> dict[str, float]:
-    """One case's figures, by column."""
-    report = json.loads(_output(case, "--json", *(f"--{name}={value}" for name, value in flags.items())))
+    """One case's figures, by column. The caller has rounds of its own."""
+    report = json.loads(
+        _output(case, "--json", "--rounds=1", *(f"--{name}={value}" for name, value in flags.items()))
+    )
     for name, metric in report["metrics"].items():
         if metric["value"] is None:
             sys.exit(f"{name} is not available: {metric['reason']}")

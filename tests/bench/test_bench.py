@@ -13,8 +13,8 @@ import pytest
 import recore
 from race import disk, followers, log, transports
 
-TINY = "bench --seconds 0.005 --size 1MiB --rows 1000 --width 8 --batch 50"
-WORKLOADS = ["read", "pool", "train", *(f"ycsb_{letter}" for letter in "abcdf")]
+TINY = "bench --rounds 1 --seconds 0.005 --size 1MiB --rows 1000 --width 8 --batch 50"
+WORKLOADS = ["read", "pool", "train", "step", *(f"ycsb_{letter}" for letter in "abcdf")]
 
 
 @pytest.fixture
@@ -52,6 +52,7 @@ def test_every_part_gives_figures_or_a_reason(run):
     sizes = ["64B", "4KiB", "64KiB", "1MiB"]
     for case in [
         "memory/all",
+        "compute/cpu",
         "copy/cpu/64B",
         "copy/cpu/256KiB",
         *(f"disk/{case}" for case in ("write_1MiB", "read_1MiB", "random_4KiB")),
@@ -64,6 +65,15 @@ def test_every_part_gives_figures_or_a_reason(run):
     reads = values(metrics, "disk/random_4KiB")
     assert reads["bandwidth"] == pytest.approx(reads["iops"] * 4096 / 1e9)
     assert os.listdir() == []
+
+
+def test_a_figure_is_the_median_of_rounds_and_has_their_range(run):
+    line = "bench memory/all disk store/ycsb_d --disk . --seconds 0.01 --size 1MiB --rows 1000"
+    metrics = json.loads(run(f"{line} --json")[0])["metrics"]
+    assert all(it["range"][0] <= it["value"] <= it["range"][1] for it in metrics.values() if it["value"])
+    for name in ("memory/all/triad", "disk/write_1MiB/bandwidth", "store/ycsb_d/rate"):
+        assert metrics[name]["range"][0] < metrics[name]["value"] < metrics[name]["range"][1]
+    assert re.search(r"^memory/all +[\d.]+ GB/s ±\d+% ", run(line)[0], re.M)
 
 
 def test_a_share_is_of_the_limit_in_the_same_report(bench):
@@ -162,9 +172,15 @@ def test_a_server_that_has_gone_is_named(run):
         ("disk --disk . --size 16TiB", 1, "free space"),
         ("memory copy/cpu transport/tcp --size 16TiB --seconds 0.001", 1, "lower --size"),
         ("store/read --size 4KiB --seconds 0.001 --rows 1000000000000", 1, "lower --rows"),
-        *((f"--{flag} 0", 2, flag) for flag in ("seconds", "size", "rows", "width", "batch", "threads")),
+        *(
+            (f"--{flag} 0", 2, flag)
+            for flag in ("rounds", "seconds", "size", "rows", "width", "batch", "threads")
+        ),
         ("--seconds nan", 2, "seconds"),
         ("--connect {}", 2, "--servers"),
+        ("--listen :0 memory", 2, "--listen"),
+        ("--links :1,:1", 1, "twice"),
+        ("memory --links :1", 1, "give transport"),
     ],
 )
 def test_bad_input_is_refused(run, line, status, words):

@@ -39,7 +39,10 @@ def checks(run):
 def test_what_is_not_usable_has_a_remedy(run, checks):
     found, (table, _) = checks(), run("doctor")
     subjects = {name.partition(":")[0] for name in found}
-    assert subjects == {"kernels", "huge_pages", "io_uring", "locked_memory", "rdma", "cuda", "hip"}
+    assert subjects == {
+        *("kernels", "huge_pages", "io_uring", "locked_memory", "rdma", "cuda", "hip"),
+        *("memory", "cpu_quota", "open_files", "file_size", "address_space"),
+    }
     for name, check in found.items():
         assert check["detail"] and check["usable"] == (check["remedy"] is None)
         assert f"\n{name} " in table and (check["remedy"] or "") in table
@@ -129,6 +132,7 @@ def test_files_from_any_editor_read_alike(run, newline):
         ("results", results("a", "20"), 'string "20"'),
         ("results", results("a", float("nan")), "line 1"),
         ("results", results("a", p99=-1), "store/read/p99"),
+        ("results", results("a").replace('"us"', '"us", "range": [1, 2]'), "within its range"),
         ("results", results("a", format=2), "format 2"),
         ("results", results("a").replace('"us"', '"ns"'), "store/read/p99 must be in us"),
         ("baseline", results("a").replace('"value"', '"valeu"'), "missing field `value`"),

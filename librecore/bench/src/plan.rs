@@ -14,9 +14,9 @@ use recore_engine::JsonObject;
 use crate::pattern::Pattern;
 
 /// The flags of `recore bench`. No number is zero.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Plan {
-    /// memory, copy, disk, transport or store, or some of their rows, as in transport/tcp [default: all]
+    /// memory, compute, copy, disk, transport or store, or some of their rows, as in transport/tcp [default: all]
     #[arg(value_name = "CASE")]
     pub(crate) only: Vec<Pattern>,
     /// A directory on the disk to measure, or a file there to only read
@@ -29,11 +29,17 @@ pub struct Plan {
     #[arg(long, value_name = "JSON", requires = "servers")]
     #[arg(value_parser = |json: &str| serde_json::from_str::<JsonObject>(json))]
     pub(crate) connect: Option<JsonObject>,
-    /// How long each case is timed
+    /// Measure the transports between every two of these listeners, or from this host to one
+    #[arg(long, value_name = "ADDRESS,...", value_delimiter = ',', conflicts_with_all = ["servers", "disk"])]
+    pub links: Vec<String>,
+    /// How many times each case is measured. A figure is their median
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = within(1..=1000))]
+    pub(crate) rounds: usize,
+    /// How long each case is timed, over all its rounds
     #[arg(long, default_value = "0.5", value_parser = seconds)]
     pub(crate) seconds: Duration,
     /// The size of each array, region or file [default: 4 times the caches; 1GiB of disk; 1MiB for transports]
-    #[arg(long, value_parser = size)]
+    #[arg(long, value_parser = parse_size)]
     pub(crate) size: Option<usize>,
     /// The rows in the store's table
     #[arg(long, value_name = "N", default_value_t = 1_000_000)]
@@ -47,7 +53,7 @@ pub struct Plan {
     pub(crate) batch: usize,
     /// The most threads that a call or a batch of copies uses [default: the cores]
     #[arg(long, value_name = "N", value_parser = within(1..=1024))]
-    threads: Option<usize>,
+    pub(crate) threads: Option<usize>,
     /// Setting it ends the run, once its table has been dropped.
     #[arg(skip)]
     pub stop: Arc<AtomicBool>,
@@ -66,9 +72,13 @@ impl Plan {
         if self.stop.load(Relaxed) { Err(error!(Interrupted, "interrupted")) } else { Ok(()) }
     }
 
-    /// Tells whether one of `parts` equal parts of a case's time, from now, is over.
+    pub(crate) fn round_time(&self) -> Duration {
+        self.seconds / self.rounds as u32
+    }
+
+    /// Tells whether one of `parts` equal parts of a round's time, from now, is over.
     pub(crate) fn timer(&self, parts: usize) -> impl Fn() -> bool + Sync {
-        let end = Instant::now() + self.seconds / parts as u32;
+        let end = Instant::now() + self.round_time() / parts as u32;
         move || Instant::now() >= end || self.stop.load(Relaxed)
     }
 
@@ -93,7 +103,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("it must be from 0.001 to 3600")
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
-    let bytes = parse_size::parse_size(text.trim()).ok().filter(|bytes| (4096..=1 << 44).contains(bytes));
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let bytes = ::parse_size::parse_size(text.trim()).ok().filter(|bytes| (4096..=1 << 44).contains(bytes));
     bytes.map(|bytes| bytes as usize).ok_or("it must be a size from 4KiB to 16TiB")
 }

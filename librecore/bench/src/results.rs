@@ -6,7 +6,8 @@ use recore_common::{Error, Result, error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::case::{Row, Unit};
+use crate::Subject;
+use crate::case::Unit;
 use crate::plan::Plan;
 
 const FORMAT: u32 = 1;
@@ -18,12 +19,23 @@ pub struct Metric {
     #[serde(deserialize_with = "Option::deserialize")]
     pub value: Option<f64>,
     pub unit: Unit,
+    /// The lowest round's figure, and the highest's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<[f64; 2]>,
     /// Why there is no value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
 
-/// One run on one node.
+impl Metric {
+    /// Its worst round's figure, and its best's.
+    pub(crate) fn extremes(&self) -> Option<[f64; 2]> {
+        let [low, high] = self.range.or(self.value.map(|value| [value; 2]))?;
+        Some(if self.unit.is_time() { [high, low] } else { [low, high] })
+    }
+}
+
+/// One run on one node, or on one link.
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "an object from `recore bench --json`")]
 pub struct Results {
@@ -38,15 +50,14 @@ pub struct Results {
 }
 
 impl Results {
-    /// This node's.
-    pub fn new(plan: &Plan, rows: &[Row]) -> Self {
+    pub fn new(plan: &Plan, (node, rows): &Subject) -> Self {
         let mut metrics = BTreeMap::new();
         for row in rows {
-            for &(column, unit) in row.columns {
-                let value = row.figure(column).filter(|value| value.is_finite());
-                let why =
-                    || row.figures.as_ref().err().map_or("its limit is not known".into(), Error::to_string);
-                let metric = Metric { value, unit, reason: value.is_none().then(why) };
+            for (at, &(column, unit)) in row.columns.iter().enumerate() {
+                let spread = row.spread(at);
+                let why = || row.error().map_or("its limit is not known".into(), Error::to_string);
+                let (value, range) = spread.map(|it| (it.median, [it.low, it.high])).unzip();
+                let metric = Metric { value, unit, range, reason: value.is_none().then(why) };
                 metrics.insert(format!("{}/{column}", row.name), metric);
             }
         }
@@ -54,7 +65,7 @@ impl Results {
         Self {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
-            node: rustix::system::uname().nodename().to_string_lossy().into(),
+            node: node.clone(),
             settings: json!({
                 "size": size, "rows": rows, "width": width, "batch": batch,
                 "threads": plan.threads(), "shards": servers.len(),
@@ -74,6 +85,9 @@ impl Results {
             require!(*format == FORMAT, "it has format {format}, and this release reads {FORMAT}");
             for (name, metric) in metrics {
                 require!(metric.value.is_none_or(|value| value > 0.0), "{name} must be above zero, or null");
+                let has_value =
+                    |[low, high]: [f64; 2]| metric.value.is_some_and(|it| (low..=high).contains(&it));
+                require!(metric.range.is_none_or(has_value), "{name} must lie within its range");
             }
         }
         Ok(all)

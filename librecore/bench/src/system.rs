@@ -19,6 +19,10 @@ pub fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// The numbers in a list such as "0-3,8".
 fn numbers(list: &str) -> Vec<usize> {
     let range = |part: &str| {

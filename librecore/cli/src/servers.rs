@@ -41,7 +41,7 @@ pub struct AccessArgs {
     /// Its private key
     #[arg(long, value_name = "FILE", requires = "tls_certificate")]
     tls_key: Option<String>,
-    /// How long a server may be silent [default: 30, or 5 for status]
+    /// How long a server may be silent [default: 30, or 5 for status and doctor]
     #[arg(long, value_name = "SECONDS")]
     pub timeout: Option<f64>,
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::files::load;
 use super::rules::Rule;
-use crate::case::Unit;
-use crate::results::Results;
+use crate::case::{Unit, median};
+use crate::results::{Metric, Results};
 
 /// What was found.
 #[derive(Default, Serialize)]
@@ -20,7 +20,7 @@ pub struct Verdict {
     pub metrics: usize,
     /// By node, in the order of the files.
     pub shortfalls: Vec<Shortfall>,
-    /// Why a comparison may be unfair.
+    /// Why a comparison may be unfair, and which figures were too noisy to judge.
     pub warnings: Vec<String>,
 }
 
@@ -39,6 +39,8 @@ pub struct Shortfall {
 /// What one metric is held to.
 struct Standard {
     baseline: f64,
+    /// What the usual node of the baseline got in its worst round.
+    worst: f64,
     unit: Unit,
     tolerance: f64,
 }
@@ -50,8 +52,7 @@ pub fn judge(results: &[PathBuf], baseline: &Path, rules: &Path) -> Result<Verdi
     let mut verdict = Verdict { metrics: standards.len(), ..Verdict::default() };
     for path in results {
         for node in load(path, Results::parse)? {
-            verdict.shortfalls.extend(shortfalls(&node, &path.display().to_string(), &standards)?);
-            verdict.nodes += 1;
+            verdict.add(&node, &path.display().to_string(), &standards)?;
             let (own, usual) = (&node.settings, &baseline[0].settings);
             if own != usual && !own.is_null() && !usual.is_null() {
                 verdict.warnings.push(format!("{} ran with {own}, and the baseline with {usual}", node.node));
@@ -63,51 +64,77 @@ pub fn judge(results: &[PathBuf], baseline: &Path, rules: &Path) -> Result<Verdi
 
 /// A metric's baseline is its median over the nodes that have it. Of the rules that match it, the last holds.
 fn standards<'a>(baseline: &'a [Results], rules: &[Rule]) -> Result<BTreeMap<&'a str, Standard>> {
-    let mut known = BTreeMap::<&str, (Unit, Vec<f64>)>::new();
+    let mut known = BTreeMap::<&str, (Unit, Vec<[f64; 2]>)>::new();
     for (name, metric) in baseline.iter().flat_map(|node| &node.metrics) {
-        let Some(value) = metric.value else { continue };
+        let Some((value, [worst, _])) = metric.value.zip(metric.extremes()) else { continue };
         let (unit, values) = known.entry(name).or_insert((metric.unit, Vec::new()));
         require!(*unit == metric.unit, "the baseline has {name} both in {unit} and in {}", metric.unit);
-        values.push(value);
+        values.push([value, worst]);
     }
     let idle = rules.iter().filter(|rule| !known.keys().any(|name| rule.pattern.matches(name)));
     let idle: Vec<_> = idle.map(Rule::to_string).collect();
     require!(idle.is_empty(), "the baseline has no figure for the rule {}", idle.join(", nor for "));
-    let standard = |(name, (unit, mut values)): (&'a str, (Unit, Vec<f64>))| {
+    let standard = |(name, (unit, nodes)): (&'a str, (Unit, Vec<[f64; 2]>))| {
         let tolerance = rules.iter().rfind(|rule| rule.pattern.matches(name))?.tolerance;
-        values.sort_by(f64::total_cmp);
-        let baseline = values[values.len() / 2].midpoint(values[(values.len() - 1) / 2]);
-        Some((name, Standard { baseline, unit, tolerance }))
+        let [baseline, worst] = [0, 1].map(|at| {
+            let mut values = Vec::from_iter(nodes.iter().map(|node| node[at]));
+            values.sort_by(f64::total_cmp);
+            median(&values)
+        });
+        Some((name, Standard { baseline, worst, unit, tolerance }))
     };
     Ok(known.into_iter().filter_map(standard).collect())
 }
 
-fn shortfalls(node: &Results, file: &str, standards: &BTreeMap<&str, Standard>) -> Result<Vec<Shortfall>> {
-    let mut all = Vec::new();
-    for (&name, &Standard { baseline, unit, tolerance }) in standards {
-        let metric = node.metrics.get(name);
-        require!(
-            metric.is_none_or(|it| it.unit == unit),
-            "{file}: {name} must be in {unit}, as the baseline's is"
-        );
-        let value = metric.and_then(|metric| metric.value);
-        let reason = match (value, metric.and_then(|metric| metric.reason.as_ref())) {
-            (None, None) => "not measured".into(),
-            (None, Some(reason)) => format!("not available: {reason}"),
-            (Some(value), _) => {
-                let worse =
-                    100.0 * if unit.is_time() { value - baseline } else { baseline - value } / baseline;
-                // Rounding must not fail a figure that is just on its bound.
-                if worse <= tolerance + 1e-9 {
+impl Standard {
+    /// In percent of the baseline.
+    fn how_much_worse(&self, value: f64) -> f64 {
+        100.0 * if self.unit.is_time() { value - self.baseline } else { self.baseline - value }
+            / self.baseline
+    }
+
+    /// Rounding must not fail a figure that is just on its bound.
+    fn allows(&self, value: f64) -> bool {
+        self.how_much_worse(value) <= self.tolerance + 1e-9
+    }
+
+    /// Noise only ever slows a round, so a node is as fast as its best. Nor is it slow if good nodes have such rounds.
+    fn may_be_noise(&self, best: f64) -> bool {
+        self.allows(best) || self.how_much_worse(best) <= self.how_much_worse(self.worst)
+    }
+}
+
+impl Verdict {
+    fn add(&mut self, node: &Results, file: &str, standards: &BTreeMap<&str, Standard>) -> Result<()> {
+        self.nodes += 1;
+        for (&name, standard @ &Standard { baseline, unit, tolerance, .. }) in standards {
+            let metric = node.metrics.get(name);
+            require!(
+                metric.is_none_or(|it| it.unit == unit),
+                "{file}: {name} must be in {unit}, as the baseline's is"
+            );
+            let value = metric.and_then(|metric| metric.value);
+            let reason = match (
+                value.zip(metric.and_then(Metric::extremes)),
+                metric.and_then(|it| it.reason.as_ref()),
+            ) {
+                (None, None) => "not measured".into(),
+                (None, Some(reason)) => format!("not available: {reason}"),
+                (Some((value, _)), _) if standard.allows(value) => continue,
+                (Some((_, [_, best])), _) if standard.may_be_noise(best) => {
+                    self.warnings
+                        .push(format!("{name} of {} is too noisy to judge; measure it again", node.node));
                     continue;
                 }
-                format!("{worse:.1}% worse, and {tolerance}% is allowed")
-            }
-        };
-        let (node, file, metric) = (node.node.clone(), file.into(), name.into());
-        all.push(Shortfall { node, file, metric, value, baseline, unit, reason });
+                (Some((value, _)), _) => {
+                    format!("{:.1}% worse, and {tolerance}% is allowed", standard.how_much_worse(value))
+                }
+            };
+            let (node, file, metric) = (node.node.clone(), file.into(), name.into());
+            self.shortfalls.push(Shortfall { node, file, metric, value, baseline, unit, reason });
+        }
+        Ok(())
     }
-    Ok(all)
 }
 
 #[cfg(test)]
@@ -123,8 +150,23 @@ mod tests {
     }
 
     fn short(node: Results, baseline: &[Results], rules: &str) -> Result<Vec<String>> {
-        let all = shortfalls(&node, "", &standards(baseline, &Rule::parse(rules)?)?)?;
-        Ok(all.into_iter().map(|it| it.metric).collect())
+        let mut verdict = Verdict::default();
+        verdict.add(&node, "", &standards(baseline, &Rule::parse(rules)?)?)?;
+        Ok(verdict.shortfalls.into_iter().map(|it| it.metric).collect())
+    }
+
+    #[test]
+    fn noise_is_no_shortfall() {
+        let ranging = |value: f64, [low, high]: [f64; 2]| {
+            let mut node = node(Some(value), 1.0 / value);
+            node.metrics.get_mut("a/rate").unwrap().range = Some([low, high]);
+            node.metrics.get_mut("a/time").unwrap().range = Some([1.0 / high, 1.0 / low]);
+            node
+        };
+        let count = |node, usual| short(node, &[ranging(1.0, usual)], "a 10%").unwrap().len();
+        assert_eq!(count(ranging(0.5, [0.4, 0.8]), [0.9, 1.1]), 2);
+        assert_eq!(count(ranging(0.5, [0.4, 0.95]), [1.0, 1.0]), 0);
+        assert_eq!(count(ranging(0.5, [0.4, 0.8]), [0.7, 1.1]), 0);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! A disk, past the kernel's cache, through the engine's own files and reads.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -43,15 +43,15 @@ pub fn cases(plan: &Plan) -> Result<Vec<Case<'_>>> {
         let is_usable = found.is_dir() || found.is_file() && found.len() >= BLOCK as u64;
         require!(is_usable, "{} must be a directory, or a file of at least 1 MiB", path.display());
     }
-    let target = Rc::new(OnceCell::new());
-    let case = |(kind, bytes, measure): (&str, usize, Measure)| {
+    let target = Rc::new(RefCell::new(None));
+    let case = |(kind, bytes, measure): (&'static str, usize, Measure)| {
         let target = target.clone();
         Case::new(format!("disk/{kind}_{}", size_name(bytes)), COLUMNS, move |_| {
-            let (count, time) = measure(
-                target.get_or_init(|| Target::open(plan)).as_ref().map_err(Error::clone)?,
-                plan,
-                bytes,
-            )?;
+            let mut target = target.borrow_mut();
+            // Each round of writes makes the file anew, once the last has given its space back.
+            target.take_if(|_| kind == "write");
+            let target = target.get_or_insert_with(|| Target::open(plan)).as_ref().map_err(Error::clone)?;
+            let (count, time) = measure(target, plan, bytes)?;
             Ok(vec![count as f64 / time.as_secs_f64(), bandwidth(count * bytes, time.as_secs_f64())])
         })
     };
@@ -62,6 +62,26 @@ pub fn cases(plan: &Plan) -> Result<Vec<Case<'_>>> {
         ("random", 512, Target::random_reads),
     ];
     Ok(all.map(case).into())
+}
+
+/// A look at a disk that takes under a second.
+pub struct DiskProbe {
+    pub reads_a_second: f64,
+    /// In bytes.
+    pub written_a_second: f64,
+}
+
+impl DiskProbe {
+    pub fn run(directory: &Path) -> Result<Self> {
+        let (disk, seconds) = (Some(directory.into()), Duration::from_millis(200));
+        let plan = Plan { disk, seconds, size: Some(64 * BLOCK), rounds: 1, ..Plan::default() };
+        let (target, rate) =
+            (Target::open(&plan)?, |(count, time): (usize, Duration)| count as f64 / time.as_secs_f64());
+        Ok(Self {
+            reads_a_second: rate(target.random_reads(&plan, 4096)?),
+            written_a_second: rate(target.writes(&plan, BLOCK)?) * BLOCK as f64,
+        })
+    }
 }
 
 impl Target {

@@ -1,12 +1,17 @@
-//! Each transport, between two endpoints of this process.
+//! Each transport, between an initiator and a responder. They may be in this process, or on two hosts.
 
 use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use recore_common::{Future, Result, spawn};
+use recore_common::{Future, Result, error, require};
 use recore_engine::AlignedBuffer;
-use recore_transfer::{Access, Connection, Direction, Endpoint, Extent, OwnedRegion};
+use recore_transfer::{
+    Access, Channel, Connection, Descriptor, Direction, Endpoint, Extent, Listener, OwnedRegion, Transport,
+};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::case::{Case, Column, Unit, size_name};
@@ -17,9 +22,9 @@ use crate::timing::{Latencies, bandwidth};
 const LARGEST: usize = 1 << 20;
 const SIZES: [usize; 4] = [64, 4 << 10, 64 << 10, LARGEST];
 const IN_FLIGHT: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
-const COLUMNS: &[Column] = &[
+pub const COLUMNS: &[Column] = &[
     ("round_trip", Unit::Microseconds),
     ("read", Unit::Bandwidth),
     ("write", Unit::Bandwidth),
@@ -36,28 +41,125 @@ pub fn largest_messages(transport: &str) -> String {
     name(transport, LARGEST)
 }
 
-pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
-    let case =
-        |transport, size| Case::new(name(transport, size), COLUMNS, move |_| measure(plan, transport, size));
-    ["tcp", "shm", "rdma"].into_iter().flat_map(|transport| SIZES.map(|size| case(transport, size))).collect()
+/// What one case moves, and how.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Job {
+    transport: Transport,
+    /// Of a message.
+    size: usize,
+    /// Of a region.
+    bytes: usize,
 }
 
-fn measure(plan: &Plan, transport: &str, size: usize) -> Result<Vec<f64>> {
-    // The token keeps the machine's other users off the port.
-    let options = json!({"transport": transport, "token": format!("{:016x}", recore_common::random())});
-    let endpoint = || Endpoint::new(serde_json::from_value(options.clone()).expect("they are options"));
-    let (near, far) = (endpoint()?, endpoint()?);
-    let mut figures = vec![round_trip(plan, &near, &far, size)?];
+impl Job {
+    pub fn all(plan: &Plan, transports: &[Transport]) -> Vec<Self> {
+        let bytes = plan.size.unwrap_or(LARGEST).next_multiple_of(LARGEST);
+        transports.iter().flat_map(|&transport| SIZES.map(|size| Self { transport, size, bytes })).collect()
+    }
 
-    let bytes = plan.size.unwrap_or(LARGEST).next_multiple_of(LARGEST);
-    system::check_memory(3 * bytes as u64, "--size")?;
-    let (local, registered) = (Own::new(&near, bytes, Access::Local)?, Own::new(&far, bytes, Access::Write)?);
-    let allocated = far.regions().allocate(bytes, Access::Write)?;
-    let listener = far.listen(":0")?;
-    let (connection, _far_side) =
-        (near.connect(&listener.address().to_string())?, listener.accept(PATIENCE)?);
-    for remote in [&allocated, &registered.region] {
-        let path = Path { connection: &connection, local: &local.region, remote, bytes };
+    pub fn name(self) -> String {
+        name(self.transport.name(), self.size)
+    }
+
+    /// A job may have come from a socket.
+    fn endpoint(self, token: Option<&str>) -> Result<Arc<Endpoint>> {
+        let is_valid = SIZES.contains(&self.size) && self.bytes > 0 && self.bytes.is_multiple_of(LARGEST);
+        require!(is_valid, "no case has messages of {} bytes in regions of {}", self.size, self.bytes);
+        system::check_memory((self.bytes as u64).saturating_mul(3), "--size")?;
+        endpoint(self.transport, token)
+    }
+}
+
+pub fn endpoint(transport: Transport, token: Option<&str>) -> Result<Arc<Endpoint>> {
+    Endpoint::new(
+        serde_json::from_value(json!({"transport": transport, "token": token})).expect("they are options"),
+    )
+}
+
+pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
+    let jobs = Job::all(plan, &[Transport::Tcp, Transport::Shm, Transport::Rdma]);
+    jobs.into_iter().map(|job| Case::new(job.name(), COLUMNS, move |_| within_process(plan, job))).collect()
+}
+
+fn within_process(plan: &Plan, job: Job) -> Result<Vec<f64>> {
+    // The token keeps the machine's other users off the ports.
+    let (token, host) = (format!("{:016x}", recore_common::random()), Ipv4Addr::LOCALHOST);
+    let responder = Responder::new(job, Some(&token), host.into())?;
+    thread::scope(|scope| {
+        let serving = thread::Builder::new().spawn_scoped(scope, || responder.serve());
+        // The connection lasts as long as this does.
+        let _serving =
+            serving.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
+        let figures = initiate(plan, job, Some(&token), &host.to_string(), &responder.offer());
+        responder.channels.close();
+        responder.connections.close();
+        figures
+    })
+}
+
+/// Where an initiator finds a responder, on its host.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    channel_port: u16,
+    connection_port: u16,
+    /// The descriptors of an allocated region, and of a registered one.
+    regions: [Vec<u8>; 2],
+}
+
+/// The far side of one job.
+pub struct Responder {
+    job: Job,
+    channels: Listener<Channel>,
+    connections: Listener<Connection>,
+    allocated: OwnedRegion,
+    registered: Own,
+}
+
+impl Responder {
+    pub fn new(job: Job, token: Option<&str>, host: IpAddr) -> Result<Self> {
+        let (endpoint, address) = (job.endpoint(token)?, SocketAddr::new(host, 0).to_string());
+        Ok(Self {
+            job,
+            channels: endpoint.listen_for_channels(&address)?,
+            connections: endpoint.listen(&address)?,
+            allocated: endpoint.regions().allocate(job.bytes, Access::Write)?,
+            registered: Own::new(&endpoint, job.bytes, Access::Write)?,
+        })
+    }
+
+    pub fn offer(&self) -> Offer {
+        Offer {
+            channel_port: self.channels.address().port(),
+            connection_port: self.connections.address().port(),
+            regions: [&self.allocated, &self.registered.region].map(|it| it.descriptor().to_bytes()),
+        }
+    }
+
+    /// Answers one channel until it ends. Gives the connection that follows, which serves by itself.
+    pub fn serve(&self) -> Result<Connection> {
+        let mut channel = self.channels.accept(PATIENCE)?;
+        let mut answer = || {
+            let deadline = Instant::now() + PATIENCE;
+            channel.receive(deadline)?;
+            channel.reserve_frame(self.job.size, deadline)?.fill(1);
+            channel.send(deadline)
+        };
+        while answer().is_ok() {}
+        self.connections.accept(PATIENCE)
+    }
+}
+
+/// Gives a figure for each of `COLUMNS`.
+pub fn initiate(plan: &Plan, job: Job, token: Option<&str>, host: &str, offer: &Offer) -> Result<Vec<f64>> {
+    let (endpoint, Job { size, bytes, .. }) = (job.endpoint(token)?, job);
+    let channel =
+        endpoint.open_channel(&format!("{host}:{}", offer.channel_port), Instant::now() + PATIENCE)?;
+    let mut figures = vec![round_trip(plan, channel, size)?];
+    let local = Own::new(&endpoint, bytes, Access::Local)?;
+    let connection = endpoint.connect(&format!("{host}:{}", offer.connection_port))?;
+    for remote in &offer.regions {
+        let path =
+            Path { connection: &connection, local: &local.region, remote: Descriptor::parse(remote)?, bytes };
         // The first use maps or pins the pages.
         path.start(Direction::Write, 0, bytes)?.wait(PATIENCE)?;
         figures.extend([path.rate(plan, Direction::Read, size)?, path.rate(plan, Direction::Write, size)?]);
@@ -66,28 +168,15 @@ fn measure(plan: &Plan, transport: &str, size: usize) -> Result<Vec<f64>> {
 }
 
 /// The median, in microseconds, from a short request to having copied out a reply of `size`, as a read does.
-fn round_trip(plan: &Plan, near: &Arc<Endpoint>, far: &Arc<Endpoint>, size: usize) -> Result<f64> {
-    let deadline = || Instant::now() + PATIENCE;
-    let listener = far.listen_for_channels(":0")?;
-    let mut client = near.open_channel(&listener.address().to_string(), deadline())?;
-    let mut server = listener.accept(PATIENCE)?;
-    let mut answer = move || {
-        server.receive(deadline())?;
-        server.reserve_frame(size, deadline())?.fill(1);
-        server.send(deadline())
-    };
-    // It ends when the client does.
-    let server = spawn("recore-echo", move || while answer().is_ok() {})?;
-    let (mut latencies, mut reply) = (Latencies::new(), vec![0; size]);
+fn round_trip(plan: &Plan, mut channel: Channel, size: usize) -> Result<f64> {
+    let (mut latencies, mut reply) = (Latencies::new(), Vec::with_capacity(size));
     plan.repeat(COLUMNS.len(), || {
-        let deadline = deadline();
+        let deadline = Instant::now() + PATIENCE;
         latencies.time(|| {
-            client.send_from(&[0; 64], deadline)?;
-            client.receive(deadline).map(|frame| reply.copy_from_slice(frame))
+            channel.send_from(&[0; 64], deadline)?;
+            channel.receive(deadline).map(|frame| frame.clone_into(&mut reply))
         })
     })?;
-    drop(client);
-    _ = server.join();
     Ok(latencies.microseconds(0.5))
 }
 
@@ -112,14 +201,14 @@ impl Own {
 struct Path<'a> {
     connection: &'a Connection,
     local: &'a OwnedRegion,
-    remote: &'a OwnedRegion,
+    remote: Descriptor,
     bytes: usize,
 }
 
 impl Path<'_> {
     fn start(&self, direction: Direction, offset: usize, len: usize) -> Result<Arc<Future>> {
         let piece = Extent { local: offset as u64, remote: offset as u64, len: len as u64 };
-        self.connection.start_transfer(direction, self.local, self.remote.descriptor(), vec![piece])
+        self.connection.start_transfer(direction, self.local, self.remote, vec![piece])
     }
 
     /// In GB/s, going round the regions.

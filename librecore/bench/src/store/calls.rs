@@ -8,6 +8,7 @@ use recore_engine::{
 };
 
 use super::workload::{Generator, Workload};
+use crate::model::Perceptron;
 
 const BAG: usize = 20;
 
@@ -26,17 +27,18 @@ pub struct Calls<'a> {
     offsets: Vec<i64>,
     input: Vec<f32>,
     output: Vec<f32>,
+    model: Option<Perceptron>,
 }
 
 impl<'a> Calls<'a> {
     pub fn new(backend: &'a dyn Backend, table: &'a Arc<TableHandle>, batch: usize) -> Self {
         let offsets = (0..batch).step_by(BAG).chain([batch]).map(|offset| offset as i64).collect();
         let input: Vec<_> = (0..batch * table.width()).map(|at| (at % 201) as f32 / 100.0 - 1.0).collect();
-        Self { backend, table, offsets, output: input.clone(), input }
+        Self { backend, table, offsets, output: input.clone(), input, model: None }
     }
 
     pub fn send(&mut self, workload: Workload, batch: &Generator) -> Result<()> {
-        let is_pooled = matches!(workload, Workload::Pool | Workload::Train);
+        let is_pooled = matches!(workload, Workload::Pool | Workload::Train | Workload::Step);
         let bags =
             is_pooled.then(|| Bags { offsets: (&self.offsets).into(), weights: None, pooling: Pooling::Sum });
         let (keys, width) = (Keys::new(&batch.reads, bags, None)?, self.table.width());
@@ -46,7 +48,11 @@ impl<'a> Calls<'a> {
             let lookup = Lookup::new(self.table.clone(), keys.clone(), Missing::Initial, out)?;
             self.backend.lookup(vec![lookup])?;
         }
-        if workload == Workload::Train {
+        if workload == Workload::Step {
+            let model = self.model.get_or_insert_with(|| Perceptron::new(width));
+            model.step(&self.output[..len], &mut self.input[..len]);
+        }
+        if matches!(workload, Workload::Train | Workload::Step) {
             let grads = Matrix::new("grads", &self.input[..len], None, shape)?;
             let update = Gradients::new(self.table.clone(), keys, grads)?;
             return self.backend.apply(Mutation::Update(vec![update])).map(drop);
@@ -71,7 +77,7 @@ impl<'a> Calls<'a> {
         // The table's rows that are read or written, the caller's, and the keys that are sent.
         let (stored, callers, keys) = match workload {
             Workload::Pool => (keys, bags, keys),
-            Workload::Train => (3 * keys, 2 * bags, 2 * keys),
+            Workload::Train | Workload::Step => (3 * keys, 2 * bags, 2 * keys),
             _ => (keys, keys, keys),
         };
         let row_bytes = self.table.width() * size_of::<f32>();
@@ -93,11 +99,11 @@ fn each_workload_does_its_work_on_the_table() {
         calls.output.fill(f32::NAN);
         batch.draw(workload, 90);
         calls.send(workload, &batch).unwrap();
-        let rows_out = if ["pool", "train"].contains(&name) { 5 } else { batch.reads.len() };
+        let rows_out = if ["pool", "train", "step"].contains(&name) { 5 } else { batch.reads.len() };
         assert_eq!(calls.output.iter().filter(|value| value.is_finite()).count(), 4 * rows_out, "{name}");
         assert_eq!(
             (store.table_stats(&table).unwrap().rows, table.steps()),
-            (batch.rows, (name == "train").into()),
+            (batch.rows, ["train", "step"].contains(&name).into()),
             "{name}"
         );
         assert_eq!(batch.rows > 50, name == "ycsb_d");

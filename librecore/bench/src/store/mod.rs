@@ -11,7 +11,7 @@ use recore_common::{Error, Result, Workers, random, require};
 use recore_engine::{Backend, Engine, Mutation, Optimizer, Settings, TableHandle};
 use serde_json::json;
 
-use crate::case::{Case, Column, Row, Unit};
+use crate::case::{Case, Column, Round, Unit};
 use crate::machine::{ALL_MEMORY, largest_messages};
 use crate::plan::Plan;
 use crate::system;
@@ -74,7 +74,7 @@ impl<'a> Store<'a> {
     pub fn cases(&self) -> Vec<Case<'_>> {
         let columns = &COLUMNS[..COLUMNS.len() - usize::from(self.transport.is_none())];
         let case = |(name, workload)| {
-            Case::new(format!("store/{name}"), columns, move |rows| self.measure(workload, rows))
+            Case::new(format!("store/{name}"), columns, move |round| self.measure(workload, round))
         };
         WORKLOADS.map(case).into()
     }
@@ -105,7 +105,7 @@ impl<'a> Store<'a> {
         Ok(table)
     }
 
-    fn measure(&self, workload: Workload, earlier: &[Row]) -> Result<Vec<f64>> {
+    fn measure(&self, workload: Workload, round: &Round) -> Result<Vec<f64>> {
         let (plan, table) =
             (self.plan, self.table.get_or_init(|| self.fill()).as_ref().map_err(Error::clone)?);
         let (mut calls, mut batch) =
@@ -122,11 +122,15 @@ impl<'a> Store<'a> {
             calls.count(workload, &batch, &mut traffic);
             batches += 1;
         }
+        // Every round must find the same rows.
+        if batch.rows > plan.rows {
+            self.backend
+                .apply(Mutation::Delete(table, &Vec::from_iter((plan.rows..batch.rows).map(key_of))))?;
+        }
 
         let share = |case: &str, column, bytes: usize| {
-            let limit = earlier.iter().find(|row| row.name == case).and_then(|row| row.figure(column));
             100.0 * (bytes as f64 / batches as f64 * latencies.calls_a_second() / 1e9)
-                / limit.unwrap_or(f64::NAN)
+                / round.figure(case, column).unwrap_or(f64::NAN)
         };
         let mut figures = vec![plan.batch as f64 * latencies.calls_a_second()];
         figures.extend([0.5, 0.99, 0.999].map(|quantile| latencies.microseconds(quantile)));

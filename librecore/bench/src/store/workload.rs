@@ -21,13 +21,15 @@ pub enum Workload {
     Read,
     Pool,
     Train,
+    /// As `Train`, with gradients from a dense model.
+    Step,
 }
 
-/// D comes last, since it grows the table.
-pub const WORKLOADS: [(&str, Workload); 8] = [
+pub const WORKLOADS: [(&str, Workload); 9] = [
     ("read", Workload::Read),
     ("pool", Workload::Pool),
     ("train", Workload::Train),
+    ("step", Workload::Step),
     ("ycsb_a", Workload::Updates(0.5)),
     ("ycsb_b", Workload::Updates(0.05)),
     ("ycsb_c", Workload::Updates(0.0)),
@@ -77,7 +79,7 @@ impl Generator {
                     *rows += 1;
                 }
                 Workload::Inserts(_) => reads.push(key_of(old_rows - 1 - rank(random))),
-                Workload::Read | Workload::Pool | Workload::Train => {
+                Workload::Read | Workload::Pool | Workload::Train | Workload::Step => {
                     reads.push(key_of(random.random_range(0..old_rows)))
                 }
             }

@@ -5,8 +5,8 @@ use recore_copy::gpu::{Device, VENDORS};
 use recore_engine::{Kernels, Ring};
 use recore_transfer::Endpoint;
 use rustix::process::{Resource, getrlimit};
-use serde::Serialize;
 
+use super::Check;
 use crate::system;
 
 const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
@@ -14,29 +14,8 @@ const CAP_IPC_LOCK: u32 = 14;
 /// For the buffers of as many rings as a store keeps.
 const RINGS_BYTES: u64 = 8 << 20;
 
-/// One thing, such as "io_uring" or "cuda:1".
-#[derive(Serialize)]
-pub struct Check {
-    pub name: String,
-    pub usable: bool,
-    /// What was found.
-    pub detail: String,
-    /// What to do, if it is not usable.
-    pub remedy: Option<String>,
-}
-
-impl Check {
-    fn good(name: &str, detail: impl ToString) -> Self {
-        Self { name: name.into(), usable: true, detail: detail.to_string(), remedy: None }
-    }
-
-    fn bad(name: &str, detail: impl ToString, remedy: impl ToString) -> Self {
-        Self { usable: false, remedy: Some(remedy.to_string()), ..Self::good(name, detail) }
-    }
-}
-
 /// All of them.
-pub fn checks() -> Result<Vec<Check>> {
+pub fn feature_checks() -> Result<Vec<Check>> {
     let rdma = rdma()?;
     let mut all = vec![kernels(), huge_pages()?, io_uring(), locked_memory(rdma[0].usable)];
     all.extend(rdma.into_iter().chain(VENDORS.into_iter().flat_map(gpus)));
@@ -133,7 +112,11 @@ fn rdma() -> Result<Vec<Check>> {
     let Some(ports) = info["rdma"].as_array().filter(|ports| !ports.is_empty()) else {
         let remedy = "if there is an adapter, install rdma-core, load its driver and bring its link up; \
                       give a container /dev/infiniband";
-        return Ok(vec![Check::bad("rdma", info["no_rdma"].as_str().unwrap_or("no port is active"), remedy)]);
+        return Ok(vec![Check::absent(
+            "rdma",
+            info["no_rdma"].as_str().unwrap_or("no port is active"),
+            remedy,
+        )]);
     };
     let check = |port: &serde_json::Value| {
         let text = |field| port[field].as_str().unwrap_or_default();
@@ -167,8 +150,8 @@ fn gpus(vendor: &str) -> Vec<Check> {
         }
     };
     match Device::count(vendor) {
-        Ok(0) => vec![Check::bad(vendor, "the driver found no GPU", remedy)],
+        Ok(0) => vec![Check::absent(vendor, "the driver found no GPU", remedy)],
         Ok(count) => (0..count).map(check).collect(),
-        Err(cause) => vec![Check::bad(vendor, cause, remedy)],
+        Err(cause) => vec![Check::absent(vendor, cause, remedy)],
     }
 }
