@@ -5,7 +5,7 @@ from typing import Any
 
 from .batches import DataError
 
-_RENAMED = {"processed_dataset_path": "data"}
+_DATA = "use_random_dataset", "dataset_size", "processed_dataset_path"
 _INSTEAD = {
     "fuse_emb_tables": "each feature has a table of its own",
     "fuse_k": "each feature has a table of its own, so ids keep all 64 bits",
@@ -18,6 +18,8 @@ class SingleDayLaunchConfig:
     """With RecStore's defaults. Only the fields that are bound change a setting."""
 
     use_torchrec: bool = False
+    use_random_dataset: bool = False
+    dataset_size: int = 4194304
     processed_dataset_path: str = "./processed_day_0_data"
     batch_size: int = 1024
     learning_rate: float = 0.005
@@ -45,8 +47,12 @@ class SingleDayLaunchConfig:
             settings["prefetch_depth"] = 0
         elif name == "enable_prefetch":
             settings["prefetch_depth"] = settings.get("prefetch_depth") or self.prefetch_depth
-        elif name not in _INSTEAD:
-            settings[_RENAMED.get(name, name)] = getattr(self, name)
+        elif name in _DATA and self.use_random_dataset:
+            settings |= {"data": "", "generated_samples": self.dataset_size}
+        elif name == "processed_dataset_path":
+            settings["data"] = self.processed_dataset_path
+        elif name not in (*_INSTEAD, *_DATA):
+            settings[name] = getattr(self, name)
 
 
 def check_type(name: str, value: object, kind: type) -> None:

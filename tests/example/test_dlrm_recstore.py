@@ -154,6 +154,14 @@ def test_every_gin_field_is_mapped_or_explained(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("is_random", "expected"), [(True, Settings(generated_samples=65536)), (False, Settings(data="days"))]
+)
+def test_a_random_dataset_takes_the_place_of_the_files(tmp_path, is_random, expected):
+    fields = dict(use_random_dataset=is_random, dataset_size=65536, processed_dataset_path="days")
+    assert settings(tmp_path, [f"Launch.{name} = {value!r}" for name, value in fields.items()]) == expected
+
+
+@pytest.mark.parametrize(
     ("lines", "bindings", "flags", "changes"),
     [
         (["Launch.epochs = 2"], ["Launch.epochs = 3"], [], {"epochs": 3}),

@@ -51,6 +51,7 @@ def test_it_holds_each_binary_once_and_no_links(wheel):
         "recore/tensorflow/ops.so",
         "recore/torch/ops.so",
         "recstore/lib_recstore_ops.so",
+        "recstore/report/libreport.so",
     ]
 
 

@@ -1,5 +1,7 @@
-"""A double of RecStore's gRPC server, with the faults that its interfaces describe."""
+"""A double of RecStore's servers, with the faults that its interfaces describe."""
 
+import socketserver
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,3 +76,37 @@ class Double:
     def Command(self, request):
         assert request.command < 4, "an unknown command ends RecStore's server"
         return {}
+
+
+class BrpcDouble(Double):
+    """It speaks only bRPC. `meddle` gets a reply's meta in place of gRPC's context."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        super().close()
+        self.server = socketserver.ThreadingTCPServer(
+            ("127.0.0.1", 0), lambda socket, *_: self._serve(socket)
+        )
+        self.server.daemon_threads, self.address = True, f"127.0.0.1:{self.server.server_address[1]}"
+        threading.Thread(target=self.server.serve_forever, args=[0.02]).start()
+
+    def close(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def _serve(self, socket):
+        with socket.makefile("rb") as file:
+            while (header := file.read(12)).startswith(b"PRPC"):
+                size, meta_size = struct.unpack(">II", header[4:])
+                meta, message = M["Meta"].FromString(file.read(meta_size)), file.read(size - meta_size)
+                assert meta.request.service_name == "recstoreps_brpc.ParameterService"
+                with self.lock:
+                    method = meta.request.method_name
+                    fields = getattr(self, method)(M[f"{method}Request"].FromString(message))
+                rows, response = fields.pop("parameter_value", b""), M[f"{method}Response"](**fields)
+                reply = M["Meta"](
+                    response={"error_code": 0}, correlation_id=meta.correlation_id, attachment_size=len(rows)
+                )
+                self.meddle(method, response, reply)
+                head, body = reply.SerializeToString(), response.SerializeToString() + rows
+                socket.sendall(b"PRPC" + struct.pack(">II", len(head + body), len(head)) + head + body)

@@ -16,9 +16,10 @@ import torch
 import torchrec
 from clients import city_hash
 from recstore import DistEmbedding, DistTensor, _filling, _metadata, _tensors
+from recstore import logical_shard_router as router
 from recstore.Dataset import RecStoreDataset
 from recstore.KVClient import RecStoreClient, get_kv_client
-from recstore.optimizer import SparseSGD
+from recstore.optimizer import SparseOptimizer, SparseSGD
 from torch.testing import assert_close
 from torchrec_kv.EmbeddingBag import RecStoreEmbeddingBagCollection
 
@@ -290,8 +291,97 @@ def test_a_dataset_gives_each_pass_and_its_loaders_error():
     dataset.restart()
     assert next(dataset) == (0, {})
     dataset.stop(join=True)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(RuntimeError, match="producer failed") as raised:
         list(RecStoreDataset((1 / number for number in (1, 0)), client, None))
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+
+
+def test_the_client_describes_itself():
+    client.init_data("graph", (4, 2), F, part_policy="policy")
+    client.init_data("plain", (4, 2), F, is_gdata=False)
+    client.map_shared_data(None)
+    assert (client.client_id, client.machine_id, client.num_servers()) == (0, 0, 2 if PLACE == "ours" else 1)
+    assert {"graph", "plain"} & set(client.gdata_name_list()) == {"graph"}
+    assert client.part_policy == {"graph": "policy"}
+    assert client.current_ps_backend() == ("hierkv" if PLACE == "embedded" else "grpc")
+
+
+def test_a_subclass_of_the_optimizer_and_a_dense_one_share_an_embedding():
+    class Halving(SparseOptimizer):
+        def step(self):
+            for module in self.param_groups[0]["params"]:
+                module.weight[ids] = module.weight[ids] / 2
+
+    module, ids = DistEmbedding(4, 2, "subclassed", full(1.0)), T([1])
+    optimizers = [Halving([module], 0.1), torch.optim.SGD(module.parameters(), 0.1)]
+    module(ids).sum().backward()
+    assert module.dummy_param.grad is not None
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    assert module(ids).tolist() == [[0.5, 0.5]] and not module._trace
+    module.load_state_dict({})
+
+
+class Delegate:
+    """A client of a program's own, with only RecStore's methods."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __getattr__(self, name):
+        assert name in {"init_data", "register_tensor_meta", "pull", "prefetch", "wait_and_get", "wait"}
+        self.calls.append(name)
+        return getattr(client, name)
+
+    def update_async(self, name, ids, grads):
+        return client.update_async(name, ids, grads)
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_means_train_as_torchrecs_do_through_any_client(is_foreign):
+    pooling = torchrec.PoolingType.MEAN, torchrec.PoolingType.SUM
+    tables = [
+        {**it, "pooling": kind}
+        for it, kind in zip(configs(f"mean{is_foreign}", (4, 4)), pooling, strict=True)
+    ]
+    own = Delegate() if is_foreign else None
+    ours = RecStoreEmbeddingBagCollection(tables, enable_fusion=False, kv_client=own, initialize_tables=False)
+    theirs = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(**it) for it in tables])
+    for weight in theirs.parameters():
+        torch.nn.init.zeros_(weight)
+    optimizers = SparseSGD([ours], 0.01), torch.optim.SGD(theirs.parameters(), 0.01)
+    for _ in range(4):
+        features = batch("abc")
+        outputs = [module(features).values() for module in (ours, theirs)]
+        assert_close(*outputs)
+        for output, optimizer in zip(outputs, optimizers, strict=True):
+            optimizer.zero_grad()
+            (output - 1).square().sum().backward()
+            optimizer.step()
+        optimizers[0].flush()
+    assert outputs[0].any() and (not is_foreign or own.calls[:3] == ["register_tensor_meta"] * 2 + ["pull"])
+
+
+def test_a_step_through_a_programs_client_outdates_its_prefetch():
+    bags = RecStoreEmbeddingBagCollection(configs("outdated", (4,)), kv_client=Delegate())
+    optimizer, features = SparseSGD([bags], 0.01), torchrec.KeyedJaggedTensor(["a"], T([3]), lengths=T([1]))
+    bags(features).values().sum().backward()
+    bags.issue_fused_prefetch(features)
+    optimizer.step()
+    optimizer.flush()
+    assert_close(bags(features).values(), torch.full((1, 4), -0.01))
+
+
+def test_ids_are_bucketed_by_their_owners():
+    buckets = router.bucket_fused_ids_by_owner_rank(T([7, -2, 4, 6]), 3)
+    assert buckets == [
+        router.LogicalShardBucket(1, (0, 1, 2), (7, -2, 4)),
+        router.LogicalShardBucket(0, (3,), (6,)),
+    ]
+    for arguments in ([1.5], 2), ([1], 0), (T([True]), 2), ([1], 2, "other"):
+        with pytest.raises(ValueError):
+            router.owner_ranks_for_fused_ids(*arguments)
 
 
 def test_both_names_of_a_module_give_one_client():

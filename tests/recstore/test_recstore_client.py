@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import recore
 from clients import Grpc, Refused, city_hash
-from double import Double
+from double import BrpcDouble, Double
 
 KEYS = np.random.default_rng(0).integers(0, 2**56, 1300, np.uint64)
 
@@ -79,6 +79,44 @@ def test_the_rows_of_listed_keys_are_copied_over(double, rows_of):
     (new := recore.open().create_table("t", 4)).write(KEYS[found], rows[found])
     assert len(new) == 1000 and max(count for _, count in server.calls) == 500
     np.testing.assert_array_equal(new.read(KEYS[:1000]), rows_of(KEYS[:1000], 4))
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_rows_are_copied_out_of_a_server_that_speaks_only_brpc(rows_of, copies):
+    with closing(BrpcDouble(copies=copies)) as server:
+        server.rows = dict(zip(KEYS[:1000].tolist(), rows_of(KEYS[:1000], 4).copy(), strict=True))
+        store = recore.connect(server.address, "brpc")
+        rows, found = (table := store.create_table("t", 4, recore.SGD(1))).read(KEYS, found=True)
+        assert found.sum() == 1000 and store.stats()["shards"][0]["transport"] == "brpc"
+        np.testing.assert_array_equal(rows[found], rows_of(KEYS[:1000], 4))
+        table.update(KEYS[:1], np.ones((1, 4)))
+        np.testing.assert_allclose(table.read(KEYS[:1]), rows[:1] - 1, atol=1e-3)
+        with pytest.raises(recore.Error, match="give the transport brpc"):
+            recore.connect(server.address, "grpc")
+
+
+def test_brpc_reaches_our_servers_with_a_token(serve, double, rows_of, monkeypatch):
+    monkeypatch.setenv("RECORE_TOKEN", token := "t" * 20)
+    servers, rows = [serve().address for _ in range(2)], rows_of(KEYS, 1024)
+    (table := recore.connect(servers, "brpc", token=token).create_table("t", 1024)).write(KEYS, rows)
+    assert len(table) == len(KEYS) and (table.read(KEYS) == rows).all()
+    assert (table_on(servers, 1024, token=token).read(KEYS) == rows).all()
+    with pytest.raises(recore.DeniedError):
+        recore.connect(servers, "brpc", token="wrong")
+    with pytest.raises(recore.Error, match="give the transport grpc"):
+        recore.connect(double().address, "brpc")
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("correlation_id", 99), ("attachment_size", -1), ("attachment_size", 1 << 30), ("compress_type", 1)],
+)
+def test_a_bad_brpc_reply_is_an_error(field, value):
+    with closing(BrpcDouble()) as server:
+        table = recore.connect(server.address, "brpc").create_table("t", 4)
+        server.meddle = lambda method, response, meta: setattr(meta, field, value)
+        with pytest.raises(recore.DisconnectedError, match="malformed"):
+            table.read([1])
 
 
 def test_recstores_server_gets_one_request_at_a_time(double):

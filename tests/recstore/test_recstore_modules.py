@@ -11,7 +11,7 @@ import pytest
 import recore
 import recstore
 from clients import Grpc, Refused, Sharded
-from double import Double
+from double import BrpcDouble, Double
 
 
 def entry(address, shard=0):
@@ -72,6 +72,39 @@ ops.emb_write(torch.tensor([3]), torch.tensor([[7.0]]))
     assert (done := python(code)).stdout == "10\n10.0\n", done.stderr
     assert Sharded([Grpc(server) for server in servers[:2]]).get(range(10)) == [[1]] * 10
     assert Grpc(servers[2]).get([2, 3]) == [[], [7]]
+
+
+BACKENDS = """
+import torch
+from recstore.KVClient import get_kv_client
+client, ids = get_kv_client(), torch.tensor([3])
+client.init_data("t", (8, 2), torch.float32)
+client.push("t", ids, torch.ones(1, 2))
+for backend in (client.current_ps_backend(), "HierKV", "brpc"):
+    client.set_ps_backend(backend)
+    client.local_update_flat("t", ids, torch.full((1, 2), 100.0))
+    print(client.ops.current_ps_backend(), client.ops.local_lookup_flat(ids, 2).round().tolist())
+client.set_ps_backend("tcp")
+"""
+
+
+def test_the_backend_comes_from_the_file_and_can_be_changed(python, tmp_path):
+    with closing(BrpcDouble(width=2)) as server:
+        config = {"cache_ps": {"ps_type": "BRPC"}, "client": entry(server.address)}
+        (path := tmp_path / "config").write_text(json.dumps(config))
+        done = python(BACKENDS, RECSTORE_CONFIG=str(path))
+    printed = done.stdout.replace("-0.0", "0.0").splitlines()
+    assert printed == ["brpc [[0.0, 0.0]]", "hierkv [[-1.0, -1.0]]", "brpc [[-1.0, -1.0]]"], done.stderr
+    assert "RuntimeError" in done.stderr and "one of GRPC, BRPC" in done.stderr
+
+
+@pytest.mark.parametrize("ps_type", ["RDMA", "LOCAL_SHM"])
+def test_the_other_ps_types_use_grpc(python, start, config, ps_type):
+    server = start("--config_path", path := config(top={"ps_type": ps_type}))
+    path.write_text(json.dumps({"cache_ps": {"ps_type": ps_type}, "client": entry(server.address)}))
+    done = python(OPERATORS, RECSTORE_CONFIG=str(path))
+    assert Grpc(server.address).get([10]) == [[2, 2]], done.stderr
+    assert "recore's operators use gRPC" in server.stop()
 
 
 OPERATORS = """

@@ -75,3 +75,14 @@ def test_an_unknown_mode_is_an_error(python, serve):
         "must be local, off or remote"
         in python(CODE.format(serve().address), RECSTORE_REPORT_MODE="loud").stderr
     )
+
+
+def test_a_programs_own_events_go_through_libreport(python):
+    code = """
+from recstore.KVClient import get_reporter, report_metric
+print(report_metric("mine", "step|1", "loss", 0.5), get_reporter()._name.endswith("/libreport.so"))
+"""
+    done = python(code, RECSTORE_REPORT_MODE="local")
+    event = json.loads(done.stderr.splitlines()[-1].removeprefix("REPORT_LOCAL_EVENT "))
+    assert done.stdout == "True True\n"
+    assert [event[it] for it in ("table_name", "metric_name", "metric_value")] == ["mine", "loss", 0.5]

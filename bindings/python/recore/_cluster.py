@@ -37,7 +37,7 @@ class Ranks:
 
 def connect(
     servers: str | Iterable[str],
-    transport: Transport | Literal["grpc"] = "auto",
+    transport: Transport | Literal["grpc", "brpc"] = "auto",
     timeout: float = 30.0,
     token: str | None = None,
     *,
@@ -57,8 +57,8 @@ def connect(
         servers: Each shard's "HOST:PORT", as a list or with commas. Their first client makes them a
             store, in its order. Any other list is refused from then on. Or a cluster's
             "etcd://HOST:PORT/NAME".
-        transport: "auto" takes the first of "shm", "rdma" and "tcp" that works with each server. "grpc" is
-            RecStore's protocol, which gives one table and no checkpoints.
+        transport: "auto" takes the first of "shm", "rdma" and "tcp" that works with each server. "grpc" and
+            "brpc" are RecStore's protocols, which give one table and no checkpoints.
         timeout: The seconds that a call may take, reconnecting included.
         token: The servers' read-write or read-only token; `RECORE_TOKEN` unless given.
         token_file: Holds it, and is read again for each connection; `RECORE_TOKEN_FILE` unless given.
@@ -70,7 +70,7 @@ def connect(
         tls: PEM files: "ca" signed the servers' certificates; "certificate" and "key" are for mutual TLS.
             "name" is what the servers' certificates must say, if not their hosts.
         rdma: RDMA's settings, such as `{"device": "mlx5_0"}`.
-        hash: With "grpc", how keys are assigned to servers: "city_hash" unless given.
+        hash: With those two, how keys are assigned to servers: "city_hash" unless given.
     """
     listed = (
         [part.strip() for part in servers.split(",")]
@@ -88,7 +88,7 @@ def connect(
         "gradient_scale": arguments.number("gradient_scale", gradient_scale),
         "hash": hash,
         "token_file": _file(token_file),
-        **_endpoint(transport, timeout, tls, rdma, "grpc"),
+        **_endpoint(transport, timeout, tls, rdma, "grpc", "brpc"),
     }
     return Store(_native.Store.connect(with_tokens(options, token=token)))
 

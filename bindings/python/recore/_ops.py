@@ -9,18 +9,19 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-Operators = Literal["torch", "tensorflow", "recstore"]
+Operators = Literal["torch", "tensorflow", "recstore", "report"]
 
 _PACKAGE = Path(__file__).parent
 _FLAGS = ["-O2", "-fPIC", "-shared", "-std=c++17", "-fvisibility=hidden"]
-_OWN_FLAGS = {"torch": ["-DTORCH_TARGET_VERSION=0x020a000000000000"], "tensorflow": []}
+_OWN_FLAGS = {"torch": ["-DTORCH_TARGET_VERSION=0x020a000000000000"], "tensorflow": [], "": []}
 _SONAMES = {"torch": "libtorch_cpu.so", "tensorflow": "libtensorflow_framework.so.2"}
 
-#: Each library's framework, and its place in the wheel, which is beside its sources.
+#: Each library's framework, if it has one, and its place in the wheel, which is beside its sources.
 LIBRARIES = {
     "torch": ("torch", "recore/torch/ops.so"),
     "tensorflow": ("tensorflow", "recore/tensorflow/ops.so"),
     "recstore": ("torch", "recstore/lib_recstore_ops.so"),
+    "report": ("", "recstore/report/libreport.so"),
 }
 
 
@@ -44,16 +45,19 @@ def build(operators: Operators, root: Path, library: Path, core: str | None = No
         includes = ["-isystem", root / "include", "-I", _PACKAGE / "include"]
         # Errors name their source file, which should not depend on where it was compiled.
         names = [f"-ffile-prefix-map={package.parent}/=" for package in (root, _PACKAGE)]
-        libraries = ["-Wl,--no-as-needed", stub, _PACKAGE / "librecore.so.0", "-Xlinker", f"-rpath={core}"]
-        for arguments in (
-            ["-shared", "-x", "c", os.devnull, f"-Wl,-soname,{_SONAMES[framework]}", "-o", stub],
-            [*_FLAGS, *_OWN_FLAGS[framework], *includes, *names, *sources, *libraries, "-o", partial],
-        ):
+        libraries = [_PACKAGE / "librecore.so.0", "-Xlinker", f"-rpath={core}"]
+
+        def run(*arguments: object) -> None:
             subprocess.run([*compiler, *map(str, arguments)], check=True, capture_output=True, text=True)
+
+        if framework:
+            run("-shared", "-x", "c", os.devnull, f"-Wl,-soname,{_SONAMES[framework]}", "-o", stub)
+            libraries = ["-Wl,--no-as-needed", stub, *libraries]
+        run(*_FLAGS, *_OWN_FLAGS[framework], *includes, *names, *sources, *libraries, "-o", partial)
         partial.replace(library)  # Ranks that start together never load half a file.
 
 
-def library(operators: Operators, root: Path, version: str) -> Path:
+def library(operators: Operators, root: Path = _PACKAGE, version: str = "") -> Path:
     """The file to load, once the framework, of that version at `root`, is imported."""
     if (prebuilt := _prebuilt(operators)).exists():
         return prebuilt

@@ -25,7 +25,7 @@ def _produce(batches: Iterator[Any], ready: queue.Queue[Any], is_stopped: thread
 
 
 class RecStoreDataset:
-    """Yields `(batch, {})` for one pass of the loader, and raises what the loader does."""
+    """Yields `(batch, {})` for one pass of the loader, and raises RuntimeError from what that raises."""
 
     def __init__(
         self,
@@ -55,7 +55,9 @@ class RecStoreDataset:
                 continue
             if isinstance(item, BaseException):
                 self.stop()
-                raise item
+                if isinstance(item, StopIteration) or not isinstance(item, Exception):
+                    raise item
+                raise RuntimeError(f"RecStoreDataset producer failed: {item!r}") from item
             return item  # type: ignore[no-any-return]
         raise StopIteration
 

@@ -1,4 +1,4 @@
-"""TensorInfo tensors in RecStore's one key space."""
+"""Named tensors in RecStore's one key space."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ import torch
 from . import _files, _filling, _metadata, _sharding, _tensors
 from ._filling import InitFunction
 from ._prefetches import Prefetches
+from ._reports import get_reporter, report_metric
 from ._store import ops, read, runtime_errors, store, view
 from ._tensors import TensorInfo
+
+__all__ = ["RecStoreClient", "get_kv_client", "get_reporter", "report_metric"]
 
 
 def _ids(ids: Any) -> torch.Tensor:
@@ -67,6 +70,9 @@ class RecStoreClient:
             return
         self.role, self.ops = role, ops
         self._tensors: dict[str, TensorInfo] = {}
+        #: Each name's, as it was given.
+        self.part_policy: dict[str, Any] = {}
+        self._graph_names: set[str] = set()
         #: When each was last made or changed.
         self._times: dict[str, int] = {}
         #: Set when the store may know none of the names, or have them elsewhere.
@@ -81,8 +87,22 @@ class RecStoreClient:
     def _begin_process(self) -> None:
         """A child must not wait for its parent's threads, or send its updates again."""
         self._queued: dict[int, Callable[[], None]] = {}
-        self._prefetches = Prefetches()
+        self._prefetches = Prefetches(ops.emb_prefetch, ops.emb_wait_result)
         self._lock = threading.RLock()
+
+    @property
+    def client_id(self) -> int:
+        """Its rank in `torch.distributed`, or zero."""
+        return torch.distributed.get_rank() if is_distributed() else 0
+
+    @property
+    def machine_id(self) -> int:
+        """Its node's rank under torchrun, or zero."""
+        return int(os.environ.get("GROUP_RANK", 0))
+
+    def num_servers(self) -> int:
+        with runtime_errors():
+            return _sharding.count()
 
     def _tensor(self, name: str) -> TensorInfo:
         if self._is_stale:
@@ -164,6 +184,17 @@ class RecStoreClient:
                 _filling.fill(tensor, init_func)
                 self._prefetches.invalidate(None)
             self._add([tensor])
+            self.part_policy |= {} if part_policy is None else {name: part_policy}
+            self._graph_names |= {name} if is_gdata else set()
+
+    def register_tensor_meta(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, base_offset: int = 0
+    ) -> None:
+        """For a tensor that another process fills."""
+        self.init_data(name, shape, dtype, base_offset=base_offset)
+
+    def map_shared_data(self, partition_book: Any) -> None:
+        """There is nothing to map: every process reaches all rows through `pull` and `push`."""
 
     def get_data_meta(self, name: str) -> tuple[torch.dtype, tuple[int, int]]:
         tensor = self._tensor(name)
@@ -171,6 +202,9 @@ class RecStoreClient:
 
     def data_name_list(self) -> list[str]:
         return sorted(self._tensors)
+
+    def gdata_name_list(self) -> list[str]:
+        return sorted(self._graph_names)
 
     def _by_name(self) -> dict[str, _Rows]:
         return {name: _Rows(self, tensor) for name, tensor in list(self._tensors.items())}
@@ -226,6 +260,13 @@ class RecStoreClient:
 
         self._change(tensor, ids, grads, send)
 
+    def local_lookup_flat(self, name: str, ids: torch.Tensor) -> torch.Tensor:
+        """The rows, on the device of the ids."""
+        return _Rows(self, self._tensor(name))[ids].to(ids.device)
+
+    def local_update_flat(self, name: str, ids: torch.Tensor, grads: torch.Tensor) -> None:
+        self.update(name, ids, grads)
+
     def update_async(
         self, name: str, ids: torch.Tensor, grads: torch.Tensor, *, lr: float | None = None
     ) -> int:
@@ -250,7 +291,7 @@ class RecStoreClient:
         """Finishes this process's writes and queued updates, then waits for `torch.distributed`'s ranks."""
         self.flush_async_updates()
         store().flush()
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed():
             torch.distributed.barrier()
 
     @runtime_errors()
@@ -277,6 +318,8 @@ class RecStoreClient:
             self._prefetches.invalidate(None)
             _filling.unmark_filled(tensor)
             _tensors.release(self._tensors.pop(name))
+            self.part_policy.pop(name, None)
+            self._graph_names.discard(name)
             self._handlers = {key: handler for key, handler in self._handlers.items() if key[1] != name}
 
     def count_nonzero(self, name: str) -> int:
@@ -311,6 +354,22 @@ class RecStoreClient:
         self.flush_async_updates()
         with self._replacing_rows():
             ops.set_ps_config(host, port)
+
+    def current_ps_backend(self) -> str:
+        return str(ops.current_ps_backend())
+
+    def set_ps_backend(self, backend: str) -> None:
+        """With "hierkv" the rows are in this process, and otherwise on the servers. The names go along."""
+        if not isinstance(backend, str) or not backend:
+            raise ValueError("backend must be a non-empty string")
+        if backend.lower() != self.current_ps_backend():
+            self.flush_async_updates()
+            with self._replacing_rows():
+                ops.set_ps_backend(backend)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 @functools.cache

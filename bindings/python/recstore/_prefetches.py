@@ -1,12 +1,11 @@
 """Prefetches in flight, and what this process has changed since each began."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-
-from ._store import ops, read
 
 #: After this many changes, none of a prefetch's rows is used.
 _MOST_CHANGES = 64
@@ -19,13 +18,16 @@ class _Prefetch:
 
 
 class Prefetches:
-    def __init__(self) -> None:
+    def __init__(
+        self, start: Callable[[torch.Tensor], int], wait: Callable[[int, int], torch.Tensor]
+    ) -> None:
+        self._start, self._wait = start, wait
         self._started: dict[int, _Prefetch] = {}
         self._lock = threading.Lock()
 
     def start(self, keys: torch.Tensor) -> int:
         with self._lock:
-            handle: int = ops.emb_prefetch(keys)
+            handle = self._start(keys)
             self._started[handle] = _Prefetch(keys.clone())
         return handle
 
@@ -39,7 +41,7 @@ class Prefetches:
                     prefetched.changed.append(keys.clone())
 
     def wait(self, handle: int, width: int) -> tuple[torch.Tensor, _Prefetch | None]:
-        rows = ops.emb_wait_result(handle, width)
+        rows = self._wait(handle, width)
         with self._lock:
             return rows, self._started.pop(handle, None)
 
@@ -60,11 +62,13 @@ class PrefetchedRows:
                 np.isin(self._keys.numpy(), np.concatenate([self._keys[:0], *changed]))
             )
 
-    def read(self, keys: torch.Tensor, width: int) -> torch.Tensor:
+    def read(
+        self, keys: torch.Tensor, width: int, read: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
         if self._rows is None:
-            return read(keys, width)
+            return read(keys)
         at = torch.searchsorted(self._keys, keys).clamp_(max=len(self._keys) - 1)
         rows, is_lacking = self._rows[self._order[at], :width], (self._keys[at] != keys) | self._is_stale[at]
         if is_lacking.any():
-            rows[is_lacking] = read(keys[is_lacking], width)
+            rows[is_lacking] = read(keys[is_lacking])
         return rows

@@ -24,7 +24,10 @@ def _city_hash(keys: Words) -> Words:
     return mix(second ^ mix(first ^ second)) * factor
 
 
+def count() -> int:
+    return len(store().stats().get("shards", [None]))
+
+
 def shards_of(keys: Words) -> NDArray[np.int64]:
-    stats = store().stats()
-    hashes = _city_hash(keys) if stats.get("hash") == "city_hash" else keys
-    return (hashes % np.uint64(len(stats.get("shards", [None])))).astype(np.int64)
+    hashes = _city_hash(keys) if store().stats().get("hash") == "city_hash" else keys
+    return (hashes % np.uint64(count())).astype(np.int64)

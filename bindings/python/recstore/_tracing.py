@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-
-from .KVClient import get_kv_client
 
 #: A tensor's name, ids, and a gradient for each.
 Record = tuple[str, torch.Tensor, torch.Tensor]
@@ -28,7 +26,7 @@ class QueuedSteps:
     """A module's steps that have not been sent. RecStore's DLRM never asks for that, so the module does."""
 
     def __init__(self) -> None:
-        self.handles: list[int] = []
+        self.sends: list[Callable[[], None]] = []
         #: Whether `zero_grad` has come since the last forward pass, so that the next begins a new round.
         self.is_due = False
 
@@ -45,8 +43,8 @@ class QueuedSteps:
             self.send()
 
     def send(self) -> None:
-        while self.handles:
-            get_kv_client().wait(self.handles.pop(0))
+        while self.sends:
+            self.sends.pop(0)()
 
 
 class Tracing(torch.nn.Module):

@@ -153,6 +153,10 @@ void set_ps_config(std::string host, int64_t port, std::vector<int64_t>) {
   recstore::framework::set_ps_config(host, std::max<int64_t>(port, 0));
 }
 
+void set_ps_backend(std::string name, std::vector<int64_t>) { recstore::framework::set_ps_backend(name); }
+
+std::string current_ps_backend(std::vector<int64_t>) { return recstore::framework::current_ps_backend(); }
+
 }  // namespace
 
 // Neither is changed. The stable ABI has no other way to stop TorchScript from dropping or merging a call.
@@ -168,6 +172,10 @@ STABLE_TORCH_LIBRARY(recstore_ops, m) {
   m.def("emb_prefetch(" KEYS ") -> int");
   m.def("emb_wait_result(int handle, int dim) -> Tensor");
   m.def("set_ps_config(str host, int port, " EFFECT ") -> ()");
+  m.def("set_ps_backend(str backend, " EFFECT ") -> ()");
+  m.def("current_ps_backend(" EFFECT ") -> str");
+  m.def("local_lookup_flat(" KEYS ", int dim) -> Tensor");
+  m.def("local_update_flat(str table, " KEYS ", Tensor grads) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(recstore_ops, CompositeExplicitAutograd, m) {
@@ -179,4 +187,8 @@ STABLE_TORCH_LIBRARY_IMPL(recstore_ops, CompositeExplicitAutograd, m) {
   m.impl("emb_prefetch", TORCH_BOX(&emb_prefetch));
   m.impl("emb_wait_result", TORCH_BOX(&emb_wait_result));
   m.impl("set_ps_config", TORCH_BOX(&set_ps_config));
+  m.impl("set_ps_backend", TORCH_BOX(&set_ps_backend));
+  m.impl("current_ps_backend", TORCH_BOX(&current_ps_backend));
+  m.impl("local_lookup_flat", TORCH_BOX(&emb_read));
+  m.impl("local_update_flat", TORCH_BOX(&emb_update_table));
 }

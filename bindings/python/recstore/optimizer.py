@@ -7,30 +7,27 @@ from typing import Any
 import recore
 import torch
 
+from ._clients import adapt
 from ._store import runtime_errors, view
 from ._tracing import QueuedSteps, recorded
 from .DistEmb import DistEmbedding
 from .KVClient import get_kv_client
 
 
-class SparseSGD:
-    """`params` are modules. A `DistEmbedding` moves at `step`, and a collection at `flush`.
-
-    Without `flush`, a collection's step is sent as the loop moves on: at its first forward pass after
-    `zero_grad` or in eval mode, at the next `step`, or at exit.
-    """
+class SparseOptimizer:
+    """The base of optimizers whose `params` are modules. A subclass defines `step`."""
 
     def __init__(self, params: Iterable[torch.nn.Module], lr: float) -> None:
         modules = list(params)
         if not all(isinstance(module, torch.nn.Module) for module in modules):
-            raise TypeError("SparseSGD takes a list of modules, not their parameters")
+            raise TypeError(f"{type(self).__name__} takes a list of modules, not their parameters")
         if not 0 <= lr < float("inf"):
             raise ValueError(f"Invalid learning rate: {lr}")
         self.param_groups: list[dict[str, Any]] = [{"params": modules, "lr": lr}]
         self.kv_client = get_kv_client()
         if not self._modules():
             raise ValueError(
-                "SparseSGD has nothing to train: give it a DistEmbedding or a "
+                f"{type(self).__name__} has nothing to train: give it a DistEmbedding or a "
                 "RecStoreEmbeddingBagCollection, or a model that has one"
             )
 
@@ -49,6 +46,28 @@ class SparseSGD:
         ]
 
     def step(self) -> None:
+        raise NotImplementedError("a subclass of SparseOptimizer must define step")
+
+    def flush(self) -> None:
+        """Sends the steps that are queued, each at the rate that it was taken with."""
+        for _, queued, _ in self._modules():
+            queued.send()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the recorded gradients. Steps that are queued stay, until the next forward pass."""
+        for module, queued, _ in self._modules():
+            _reset(module)
+            queued.is_due = True
+
+
+class SparseSGD(SparseOptimizer):
+    """A `DistEmbedding` moves at `step`, and a collection at `flush`.
+
+    Without `flush`, a collection's step is sent as the loop moves on: at its first forward pass after
+    `zero_grad` or in eval mode, at the next `step`, or at exit.
+    """
+
+    def step(self) -> None:
         """Sums the recorded gradients of each key, and clears the record."""
         for module, queued, lr in self._modules():
             if not module._trace:
@@ -63,7 +82,8 @@ class SparseSGD:
                 if isinstance(module, DistEmbedding):
                     self._descend(name, ids, grads, lr)
                 else:
-                    queued.handles.append(self.kv_client.update_async(name, ids, grads, lr=lr))
+                    client = adapt(getattr(module, "kv_client", None) or self.kv_client)
+                    queued.sends.append(client.queue(name, ids, grads, lr))
 
     @runtime_errors()
     def _descend(self, name: str, ids: torch.Tensor, grads: torch.Tensor, lr: float) -> None:
@@ -80,17 +100,6 @@ class SparseSGD:
         self.kv_client.push(
             name, ids, self.kv_client.pull(name, ids).index_add_(0, inverse, grads, alpha=-lr)
         )
-
-    def flush(self) -> None:
-        """Sends the steps that are queued, each at the rate that it was taken with."""
-        for _, queued, _ in self._modules():
-            queued.send()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the recorded gradients. Steps that are queued stay, until the next forward pass."""
-        for module, queued, _ in self._modules():
-            _reset(module)
-            queued.is_due = True
 
 
 def _reset(module: Any) -> None:

@@ -1,20 +1,27 @@
 """TorchRec's collection of pooled embeddings, with its rows in the store."""
 
+import functools
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from recstore._clients import adapt
 from recstore._prefetches import PrefetchedRows
 from recstore._tensors import TensorInfo
 from recstore._tracing import Tracing
-from recstore.KVClient import get_kv_client
-from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor, PoolingType
+from recstore.KVClient import get_kv_client, is_distributed
+from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+
+def _pooling(config: EmbeddingBagConfig) -> str:
+    return str(config.pooling.name) if hasattr(config, "pooling") else "SUM"
 
 
 class RecStoreEmbeddingBagCollection(Tracing):
-    """Sums each bag's rows, which start at zero.
+    """Sums or averages each bag's rows, which start at zero.
 
     `SparseSGD` trains it, at that optimizer's rate: `lr` is not used.
 
@@ -29,6 +36,8 @@ class RecStoreEmbeddingBagCollection(Tracing):
         fusion_k: int = 30,
         ps_host: str | None = None,
         ps_port: int | None = None,
+        kv_client: Any = None,
+        initialize_tables: bool = True,
     ) -> None:
         super().__init__()
         self._configs = [
@@ -36,7 +45,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         ]
         self._id_limit = 1 << fusion_k if enable_fusion and len(self._configs) > 1 else None
         self._check_configs()
-        self.kv_client = get_kv_client()
+        self.kv_client = get_kv_client() if kv_client is None else kv_client
         if ps_host is not None or ps_port is not None:
             self.kv_client.set_ps_config(ps_host or "", ps_port or 0)
         tensors = [
@@ -44,9 +53,11 @@ class RecStoreEmbeddingBagCollection(Tracing):
             for number, it in enumerate(self._configs)
         ]
         for group in [tensors] if enable_fusion else [[tensor] for tensor in tensors]:
-            for asked, known in zip(group, self.kv_client._declare(group), strict=True):
-                if (known.rows, known.width) != (asked.rows, asked.width):
-                    raise TypeError(f"table {known.name!r} already exists, as {known.rows} by {known.width}")
+            adapt(self.kv_client).declare(group, initialize_tables)
+        self._tensors = {tensor.name: tensor for tensor in tensors}
+        self._averaged = {name for it in self._configs if _pooling(it) == "MEAN" for name in it.feature_names}
+        #: With this, RecStore's ranks send each id to the one that owns it. Here each reaches all the rows.
+        self.enable_single_node_distributed_fast_path = False
         #: Each feature's table. RecStore's programs know a collection by this name.
         self._config_names = {feature: it.name for it in self._configs for feature in it.feature_names}
         self.feature_keys = list(self._config_names)
@@ -61,10 +72,8 @@ class RecStoreEmbeddingBagCollection(Tracing):
         if not names or len(set(names)) < len(names) or len(set(features)) < len(features):
             raise ValueError("a collection needs at least one table, and no name or feature may come twice")
         for config in self._configs:
-            if config.pooling != PoolingType.SUM:
-                raise ValueError(
-                    f"table {config.name!r}: this collection only sums; recore.torch's also takes means"
-                )
+            if _pooling(config) not in ("SUM", "MEAN"):
+                raise ValueError(f"table {config.name!r}: its pooling must be SUM or MEAN")
             if self._id_limit and config.num_embeddings > self._id_limit:
                 raise ValueError(f"table {config.name!r} has over 2**fusion_k rows; raise fusion_k")
 
@@ -78,7 +87,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
     def _tensor(self, feature: str) -> TensorInfo:
         if feature not in self._config_names:
             raise KeyError(f"no table has the feature {feature!r}")
-        return self.kv_client._tensor(self._config_names[feature])
+        return adapt(self.kv_client).locate(self._tensors[self._config_names[feature]])
 
     def _ids(self, features: KeyedJaggedTensor) -> dict[str, torch.Tensor]:
         """Each feature's, with its table's offset."""
@@ -102,7 +111,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         """
         keys = torch.cat([self._tensor(feature).keys(ids) for feature, ids in self._ids(features).items()])
         distinct, inverse = keys.unique(return_inverse=True)
-        handle = self.kv_client._prefetches.start(distinct)
+        handle = adapt(self.kv_client).prefetches.start(distinct)
         if not record_handle:
             return handle, len(keys), time.time(), distinct, inverse
         self.set_fused_prefetch_handle(handle, len(keys))
@@ -127,7 +136,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         while self._fused_handles and not handles:
             dropped.append(self._fused_handles.popleft()[0])
         self._feature_handles = {name: (handle, time.time()) for name, handle in new.items()}
-        self.kv_client._prefetches.take(dropped, self._widest())
+        adapt(self.kv_client).prefetches.take(dropped, self._widest())
 
     def _widest(self) -> int:
         return max(int(config.embedding_dim) for config in self._configs)
@@ -137,7 +146,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
         if self._fused_handles:
             handles.append(self._fused_handles.popleft())
         start = time.time()
-        prefetched = self.kv_client._prefetches.take([handle for handle, _ in handles], self._widest())
+        prefetched = adapt(self.kv_client).prefetches.take([handle for handle, _ in handles], self._widest())
         if handles:
             self._totals["batches"] += 1
             self._totals["waiting"] += time.time() - start
@@ -156,7 +165,17 @@ class RecStoreEmbeddingBagCollection(Tracing):
             "embeddings_per_sec_during_wait": totals["ids"] / totals["waiting"] if totals["waiting"] else 0.0,
         }
 
+    def _check_rows_are_shared(self) -> None:
+        has_peers = is_distributed() and torch.distributed.get_world_size() > 1
+        if has_peers and get_kv_client().current_ps_backend() == "hierkv":
+            raise RuntimeError(
+                "with the backend hierkv, each rank would train rows of its own; start `recore serve` with a "
+                "recstore_config.json whose ps_type is LOCAL_SHM, or use recore.torch.distributed"
+            )
+
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if self.enable_single_node_distributed_fast_path:
+            self._check_rows_are_shared()
         ids, prefetched, device = self._ids(features), self._take_prefetched(), features.values().device
         lengths = dict(zip(ids, features.lengths().view(len(ids), features.stride()), strict=True))
         groups = defaultdict(list)
@@ -168,7 +187,8 @@ class RecStoreEmbeddingBagCollection(Tracing):
             # The first table of those that share a read names their updates.
             tensor = self._tensor(min(group, key=self.feature_keys.index))
             distinct, inverse = torch.cat([ids[feature] for feature in group]).unique(return_inverse=True)
-            rows = prefetched.read(tensor.keys(distinct), tensor.width).to(device)
+            read = functools.partial(adapt(self.kv_client).read, tensor)
+            rows = prefetched.read(tensor.keys(distinct), tensor.width, read).to(device)
             sizes = torch.cat([lengths[feature] for feature in group]).long()
             bags = torch.nn.functional.embedding_bag(
                 inverse.to(device),
@@ -177,5 +197,7 @@ class RecStoreEmbeddingBagCollection(Tracing):
                 mode="sum",
             )
             pooled |= dict(zip(group, bags.view(len(group), features.stride(), tensor.width), strict=True))
+        for feature in self._averaged & set(ids):
+            pooled[feature] = pooled[feature] / lengths[feature].clamp(min=1).unsqueeze(1)
         columns = [pooled[feature] for feature in ids]
         return KeyedTensor(list(ids), [block.shape[1] for block in columns], torch.cat(columns, 1))

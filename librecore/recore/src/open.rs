@@ -23,8 +23,8 @@ pub const DEFAULT: &str = "default";
 /// What compatibility with another system adds: a client of its servers, and a store for its operators.
 pub struct FrontEnd {
     pub name: &'static str,
-    /// The value of the option "transport" that chooses `connect`.
-    pub transport: &'static str,
+    /// The values of the option "transport" that choose `connect`.
+    pub transports: &'static [&'static str],
     pub connect: fn(JsonObject, Arc<Workers>) -> Result<Arc<dyn Backend>>,
     /// Reserved for the store that `find_store` gives.
     pub store_name: &'static str,
@@ -85,7 +85,7 @@ fn parse(options: JsonObject) -> Result<Options> {
 pub fn connect(options: JsonObject, front_end: &FrontEnd) -> Result<Arc<Store>> {
     open_named(options, front_end, |name, options| {
         let workers = workers(Options::default().threads())?;
-        if options.get("transport").is_some_and(|transport| transport == front_end.transport) {
+        if options.get("transport").is_some_and(|given| front_end.transports.iter().any(|it| given == it)) {
             return Store::new(name, (front_end.connect)(options, workers)?, None);
         }
         #[cfg(feature = "servers")]

@@ -1,11 +1,11 @@
-//! RecStore's front end: its gRPC client, and the store that its operators share, which the process owns.
+//! RecStore's front end: its client, and the store that its operators share, which the process owns.
 
 use std::sync::{Arc, Mutex};
 
 use recore_common::{Error, Result, Status};
 use recore_engine::Backend;
 use recore_engine::{Options, Settings};
-use recore_recstore::{Client, DEFAULT_OPTIMIZER, finish_reports};
+use recore_recstore::{Client, DEFAULT_OPTIMIZER, PsType, finish_reports};
 
 use crate::open::{self, DEFAULT, FrontEnd};
 use crate::process::exit;
@@ -15,7 +15,7 @@ use crate::store::{OpenTable, Store};
 
 pub const FRONT_END: FrontEnd = FrontEnd {
     name: "RecStore",
-    transport: "grpc",
+    transports: &["grpc", "brpc"],
     connect: |options, workers| Ok(Arc::new(init().and_then(|()| Client::connect(options, workers))?)),
     store_name: "recstore",
     find_store: || shared().map(|(store, _)| store),
@@ -52,6 +52,15 @@ fn shared() -> Result<Shared> {
 pub fn set_server(host: &str, port: Option<u16>) -> Result<()> {
     let (store, client) = shared()?;
     store.enter().and_then(|_| client.set_server(host, port))
+}
+
+pub fn set_ps_type(name: &str) -> Result<()> {
+    let (store, client) = shared()?;
+    store.enter().and_then(|_| client.set_ps_type(PsType::named(name)?))
+}
+
+pub fn ps_type() -> Result<PsType> {
+    Ok(shared()?.1.ps_type())
 }
 
 /// As `recore_recstore_table` describes.

@@ -16,7 +16,7 @@ mod server;
 mod rounds;
 
 pub use client::{Client, GetStore};
-pub use config::{Config, Shard, find_config};
+pub use config::{Config, PsType, Shard, find_config};
 pub use keyspace::DEFAULT_OPTIMIZER;
 pub use reports::{finish_reports, report, start_reports};
 pub use server::{Gateway, OpenRows, RowFile};

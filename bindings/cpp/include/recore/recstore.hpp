@@ -14,6 +14,13 @@ inline void set_ps_config(std::string_view host, std::uint16_t port) {
   recore::detail::check(recore_recstore_set_server(recore::detail::c_text(host, "host").c_str(), port));
 }
 
+// As recore_recstore_set_backend.
+inline void set_ps_backend(std::string_view name) {
+  recore::detail::check(recore_recstore_set_backend(recore::detail::c_text(name, "name").c_str()));
+}
+
+inline std::string current_ps_backend() { return recore::detail::get<const char*>(recore_recstore_backend); }
+
 // As recore_recstore_report. Says whether the event was taken.
 inline bool report(const char* table_name, const char* unique_id, const char* metric_name,
                    double metric_value) noexcept {

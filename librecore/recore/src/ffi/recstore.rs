@@ -37,3 +37,17 @@ pub extern "C" fn recore_recstore_report(
 pub extern "C" fn recore_recstore_set_server(host: In<c_char>, port: u16) -> Status {
     guard(|| recstore::set_server(host.text("host")?, (port > 0).then_some(port)))
 }
+
+/// Sets how the store "recstore" reaches its rows, in place of the file's ps_type. With "hierkv" they are in the store
+/// "default". With "brpc" the servers are called over bRPC, and with "grpc", "rdma" or "local_shm" over gRPC. After a
+/// change, handles to its tables must be got again.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_recstore_set_backend(name: In<c_char>) -> Status {
+    guard(|| recstore::set_ps_type(name.text("name")?))
+}
+
+/// Gives that name, which is never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn recore_recstore_backend(name: Out<*const c_char>) -> Status {
+    guard(|| name.set("name", || Ok(recstore::ps_type()?.name().as_ptr())))
+}

@@ -18,7 +18,7 @@ use crate::store::{OpenTable, Store};
 #[cfg(not(feature = "recstore"))]
 pub(super) const FRONT_END: open::FrontEnd = open::FrontEnd {
     name: "RecStore",
-    transport: "grpc",
+    transports: &["grpc", "brpc"],
     connect: |_, _| Err(crate::location::missing_feature("recstore")),
     store_name: "recstore",
     find_store: || Err(crate::location::missing_feature("recstore")),
@@ -67,11 +67,11 @@ pub extern "C" fn recore_store_open(options: In<c_char>, store: Out<*mut recore_
 ///   "gradient_scale"  1: what this client's gradients are multiplied by
 /// After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 ///
-/// With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
-/// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
+/// With "transport" "grpc" or "brpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It
+/// takes only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
 /// "simple_mod".
 ///
-/// It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
+/// It needs the Cargo feature "servers", and those two need "recstore". Without that, it gives RECORE_UNAVAILABLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn recore_store_connect(options: In<c_char>, store: Out<*mut recore_store>) -> Status {
     guard(|| store.set_handle(|| open::connect(options.json("options")?, &FRONT_END)))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use recore_common::{Error, Result, Status, Workers, bail, error, require};
@@ -13,12 +13,14 @@ use recore_engine::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::channel::ChannelOptions;
-use super::local::{GetStore, Local};
+use super::channel::{ChannelOptions, Protocol};
+use super::local::GetStore;
 use super::remote::Remote;
 use super::row_store::{RowStore, cannot};
 use super::rows;
 use super::sharding::Sharding;
+use super::target::Target;
+use crate::config::PsType;
 use crate::protocol::extension::{ExtRequest, METADATA_WIDTH};
 use crate::protocol::placement::Hash;
 use crate::reports::{Operation, start_reports, timed};
@@ -40,14 +42,15 @@ pub struct Client {
     views: TableMap,
     exec: Exec,
     row_store: RwLock<Arc<dyn RowStore>>,
-    /// The process's own, for RecStore's operators, has any number of views: "WIDTH/NAME", and the metadata.
-    /// Any other has one, since a user would expect two tables to have their own keys.
-    is_for_operators: bool,
+    /// Only the process's own has one, which is for RecStore's operators. That has any number of views: "WIDTH/NAME",
+    /// and the metadata. Any other has one view, since a user would expect two tables to have their own keys.
+    target: Option<Mutex<Target>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Options {
+    transport: Protocol,
     servers: Vec<String>,
     hash: Option<Hash>,
     timeout: Option<f64>,
@@ -56,42 +59,67 @@ struct Options {
 }
 
 impl Client {
-    /// As `recore_store_connect` describes, for the transport "grpc".
+    /// As `recore_store_connect` describes, for the transports "grpc" and "brpc".
     pub fn connect(mut options: JsonObject, workers: Arc<Workers>) -> Result<Self> {
-        let defaults = json!({"transport": "grpc", "wire": "f32", "recover": false, "gradient_scale": 1.0});
+        let defaults = json!({"wire": "f32", "recover": false, "gradient_scale": 1.0});
         options.retain(|name, value| !value.is_null() && *value != defaults[name]);
-        let Options { servers, hash, timeout, token, token_file } = serde_json::from_value(options.into())
-            .map_err(|cause| error!(InvalidArgument, "bad options for RecStore's protocol: {cause}"))?;
+        let Options { transport, servers, hash, timeout, token, token_file } =
+            serde_json::from_value(options.into())
+                .map_err(|cause| error!(InvalidArgument, "bad options for RecStore's protocol: {cause}"))?;
         let count = servers.len();
         require!((1..=PARTITIONS).contains(&count), "a store has 1 to {PARTITIONS} servers, not {count}");
         require!(token.is_none() || token_file.is_none(), "give token or token_file, not both");
         let sharding = Sharding::new(servers, hash.unwrap_or_default());
-        let remote = Remote::new(sharding, ChannelOptions::new(timeout, token)?.with_token_file(token_file)?);
+        let remote = Remote::new(
+            sharding,
+            ChannelOptions::new(transport, timeout, token)?.with_token_file(token_file)?,
+        );
         remote.optimizer()?;
-        Self::new(Arc::new(remote), workers, false)
+        Self::new(Arc::new(remote), workers, None)
     }
 
     /// On the servers of `recstore_config.json`, or with no such file, in the store that `get_store` gives.
     pub fn for_operators(get_store: GetStore, workers: Arc<Workers>) -> Result<Self> {
-        let row_store: Arc<dyn RowStore> = match Sharding::configured()? {
-            Some(sharding) => Arc::new(Remote::new(sharding, ChannelOptions::new(None, None)?)),
-            None => Arc::new(Local::new(get_store)),
-        };
-        Self::new(row_store, workers, true)
+        let target = Target::configured(get_store)?;
+        Self::new(target.open()?, workers, Some(target))
     }
 
-    fn new(row_store: Arc<dyn RowStore>, workers: Arc<Workers>, is_for_operators: bool) -> Result<Self> {
+    fn new(row_store: Arc<dyn RowStore>, workers: Arc<Workers>, target: Option<Target>) -> Result<Self> {
         start_reports(None)?;
         let (views, exec) = (TableMap::default(), Exec::new(workers)?);
-        Ok(Self { views, exec, row_store: row_store.into(), is_for_operators })
+        Ok(Self { views, exec, row_store: row_store.into(), target: target.map(Mutex::new) })
     }
 
-    /// As `recore_recstore_set_server` describes. The views go, since that server may have another optimizer.
-    pub fn set_server(&self, host: &str, port: Option<u16>) -> Result<()> {
-        *self.row_store.write().unwrap() =
-            Arc::new(Remote::new(Sharding::at(host, port)?, ChannelOptions::new(None, None)?));
+    fn is_for_operators(&self) -> bool {
+        self.target.is_some()
+    }
+
+    fn target(&self) -> MutexGuard<'_, Target> {
+        self.target.as_ref().expect("it is the operators' store").lock().unwrap()
+    }
+
+    /// The views go, since other servers may have another optimizer.
+    fn retarget(&self, change: impl FnOnce(&Target) -> Result<Target>) -> Result<()> {
+        let mut target = self.target();
+        let new = change(&target)?;
+        (*self.row_store.write().unwrap(), *target) = (new.open()?, new);
         self.views.all().iter().for_each(|view| _ = self.views.remove(view.name()));
         Ok(())
+    }
+
+    /// As `recore_recstore_set_server` describes.
+    pub fn set_server(&self, host: &str, port: Option<u16>) -> Result<()> {
+        self.retarget(|old| old.at(host, port))
+    }
+
+    /// As `recore_recstore_set_backend` describes.
+    pub fn set_ps_type(&self, ps_type: PsType) -> Result<()> {
+        if ps_type == self.ps_type() { Ok(()) } else { self.retarget(|old| Ok(old.by(ps_type))) }
+    }
+
+    /// That of the operators' store.
+    pub fn ps_type(&self) -> PsType {
+        self.target().ps_type
     }
 
     /// Whether the rows are on RecStore's servers, or ours in their place.
@@ -105,11 +133,11 @@ impl Client {
 
     /// The name that the view's updates go under.
     fn name_of<'a>(&self, view: &'a str) -> &'a str {
-        view.split_once('/').filter(|_| self.is_for_operators).map_or(view, |(_, name)| name)
+        view.split_once('/').filter(|_| self.is_for_operators()).map_or(view, |(_, name)| name)
     }
 
     fn is_metadata(&self, view: &TableHandle) -> bool {
-        self.is_for_operators && view.name() == METADATA
+        self.is_for_operators() && view.name() == METADATA
     }
 
     fn rows_by_width(&self) -> Result<BTreeMap<usize, u64>> {
@@ -163,7 +191,7 @@ impl Client {
         settings: Settings,
         exist_ok: bool,
     ) -> Result<Arc<TableHandle>> {
-        let view = match self.is_for_operators {
+        let view = match self.is_for_operators() {
             true => self.open_table(name)?.filter(|view| view.width() == width).ok_or_else(|| {
                 error!(InvalidArgument, "a table of this store is named \"{width}/NAME\", not {name:?}")
             })?,
@@ -226,8 +254,8 @@ impl Backend for Client {
 
     fn open_table(&self, name: &str) -> Result<Option<Arc<TableHandle>>> {
         let width = match (self.views.get(name), name.split_once('/')) {
-            (None, _) if self.is_for_operators && name == METADATA => Some(METADATA_WIDTH),
-            (None, Some((width, _))) if self.is_for_operators => width.parse().ok(),
+            (None, _) if self.is_for_operators() && name == METADATA => Some(METADATA_WIDTH),
+            (None, Some((width, _))) if self.is_for_operators() => width.parse().ok(),
             (view, _) => return Ok(view),
         };
         let make = |width| {
@@ -275,7 +303,7 @@ impl Backend for Client {
             }
             timed(SIDE, Operation::Read, |keys| {
                 *keys = part.keys.ids.len();
-                rows::read(&*self.row_store(), part, self.exec.kernels, self.is_for_operators)
+                rows::read(&*self.row_store(), part, self.exec.kernels, self.is_for_operators())
             })
         })
     }
@@ -330,7 +358,7 @@ impl Backend for Client {
     }
 
     fn close(&self, _: bool) -> Result<()> {
-        require!(!self.is_for_operators, "RecStore's operators share this store, so it stays open");
+        require!(!self.is_for_operators(), "RecStore's operators share this store, so it stays open");
         self.views.close();
         Ok(())
     }

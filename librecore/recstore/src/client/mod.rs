@@ -11,6 +11,7 @@ mod row_store;
 mod rows;
 mod session;
 mod sharding;
+mod target;
 mod upstream;
 
 pub use backend::Client;

@@ -174,7 +174,7 @@ async fn check_absent(server: &Connection, sharding: &Sharding, missing: &[u64])
 
 impl RowStore for Remote {
     fn describe(&self) -> Value {
-        let shard = |address| json!({"address": address, "transport": "grpc"});
+        let shard = |address| json!({"address": address, "transport": self.options.protocol});
         let Sharding { hash, servers, .. } = self.chosen.get().unwrap_or(&self.given);
         json!({"hash": hash, "shards": servers.iter().map(shard).collect::<Value>()})
     }

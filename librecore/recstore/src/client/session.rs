@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
-use super::channel::{Channel, ChannelOptions, malformed};
+use super::channel::{Channel, ChannelOptions, Protocol, malformed};
 use super::row_store::{cannot, refused_update};
 use super::sharding::Sharding;
 use crate::keyspace::DEFAULT_OPTIMIZER;
@@ -138,9 +138,19 @@ impl Connection {
             placement: Placement::NONE,
             updates_in_place: Cell::new(false),
         };
+        let question = match options.protocol {
+            Protocol::Grpc => {
+                "is it a gRPC server with no TLS? For bRPC, give the transport brpc, or ps_type BRPC"
+            }
+            Protocol::Brpc => {
+                "is it a bRPC server with no TLS? For gRPC, give the transport grpc, or ps_type GRPC"
+            }
+        };
         let first =
             server.get(PLACEMENT, Some(ExtRequest::Info)).await.map_err(|cause| match cause.status {
-                Status::Disconnected => error!(Disconnected, "{cause}; is it a gRPC server with no TLS?"),
+                status @ (Status::Disconnected | Status::Unavailable) => {
+                    Error { status, message: format!("{cause}; {question}") }
+                }
                 _ => cause,
             })?;
         if let Some(info) = first.answer {
@@ -176,7 +186,7 @@ impl Connection {
             return Ok(());
         }
         let request = GetRequest { keys: cast_slice(keys).to_vec().into(), ask: None };
-        let reply: GetResponse = self.channel.call(Method::Get, request).await?;
+        let reply = self.channel.get(request).await?;
         let items = payload::parse(&reply.parameter_value).map_err(|cause| malformed(&cause))?;
         if !items.iter().map(|item| &item.key).eq(keys) {
             return Err(malformed(&"it has other keys than were asked for"));
@@ -195,7 +205,7 @@ impl Connection {
 
     async fn get(&self, key: u64, ask: Option<ExtRequest>) -> Result<GetResponse> {
         let ask = ask.map(|ask| serde_json::json!(ask).to_string());
-        self.channel.call(Method::Get, GetRequest { keys: key.to_le_bytes().to_vec().into(), ask }).await
+        self.channel.get(GetRequest { keys: key.to_le_bytes().to_vec().into(), ask }).await
     }
 
     pub async fn put(&self, items: &[Item<'_>]) -> Result<()> {

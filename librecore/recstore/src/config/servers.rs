@@ -6,6 +6,7 @@ use recore_common::{Result, error, require};
 use serde_json::Value;
 
 use super::file::{self, Section};
+use super::ps_type::PsType;
 
 /// The budget of a store that is to be on SSD, if the file gives none.
 const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -52,7 +53,11 @@ impl Config {
             !server.0.contains_key("optimizer"),
             "cache_ps.optimizer is not read; remove it, and give --optimizer"
         );
-        server.word(&["ps_type"], &["GRPC", "BRPC"])?;
+        let ps_type = PsType::of(file)?;
+        require!(
+            ps_type != PsType::HierKv,
+            "with ps_type HIERKV, clients keep their own rows, and use no server"
+        );
         let threads = server.get(&["num_threads"])?.filter(|&threads| threads > 0);
         let threads =
             threads.ok_or_else(|| error!(InvalidArgument, "it needs num_threads, of at least 1"))?;
@@ -70,7 +75,11 @@ impl Config {
         require!(dram != Some(0) || !is_tiered, "shmcapacity must not be zero");
         require!(medium != "HYBRID" || dram.is_some(), "HYBRID needs shmcapacity");
         let memory = is_tiered.then(|| dram.unwrap_or(DEFAULT_MEMORY));
-        let notes = notes(&store, memory, &medium)?;
+        let mut notes = notes(&store, memory, &medium)?;
+        if matches!(ps_type, PsType::Rdma | PsType::LocalShm) {
+            let name = ps_type.name().to_string_lossy();
+            notes.push(format!("RecStore's own {name} clients cannot connect: recore's operators use gRPC"));
+        }
         Ok(Self { shards: shards(&server, path)?, threads, memory, is_index_on_ssd, notes })
     }
 }

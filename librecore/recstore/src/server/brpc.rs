@@ -1,9 +1,8 @@
-//! The service over bRPC's baidu_std: "PRPC", two big-endian sizes, then meta, message and attachment.
+//! The service over bRPC.
 
 use std::io;
 
-use bytes::{Buf, Bytes};
-use prost::Message;
+use bytes::Bytes;
 use recore_cluster::Charge;
 use recore_common::{Error, Result, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -11,56 +10,10 @@ use tokio::time::timeout;
 
 use super::peer::{Peer, Stream};
 use super::service::{Request, Service};
+use crate::protocol::brpc::*;
 use crate::protocol::messages::{Method, Response};
 
-const MAGIC: &[u8; 4] = b"PRPC";
-const NAME: &str = "recstoreps_brpc.ParameterService";
-const MAX_META_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 1 << 20;
-
-// bRPC's codes, and the system's that it passes on.
-const EPERM: i32 = 1;
-const EINVAL: i32 = 22;
-const ENOSERVICE: i32 = 1001;
-const ENOMETHOD: i32 = 1002;
-const EREQUEST: i32 = 1003;
-const ERPCAUTH: i32 = 1004;
-const EINTERNAL: i32 = 2001;
-const ELOGOFF: i32 = 2003;
-const ELIMIT: i32 = 2004;
-
-#[derive(Message)]
-struct Meta {
-    #[prost(message, optional, tag = "1")]
-    request: Option<RequestMeta>,
-    #[prost(message, optional, tag = "2")]
-    response: Option<ResponseMeta>,
-    #[prost(int32, tag = "3")]
-    compress_type: i32,
-    #[prost(int64, optional, tag = "4")]
-    correlation_id: Option<i64>,
-    #[prost(int32, tag = "5")]
-    attachment_size: i32,
-    /// A client sends it only with a connection's first request.
-    #[prost(bytes = "vec", optional, tag = "7")]
-    authentication_data: Option<Vec<u8>>,
-}
-
-#[derive(Message)]
-struct RequestMeta {
-    #[prost(string, tag = "1")]
-    service_name: String,
-    #[prost(string, tag = "2")]
-    method_name: String,
-}
-
-#[derive(Message)]
-struct ResponseMeta {
-    #[prost(int32, optional, tag = "1")]
-    error_code: Option<i32>,
-    #[prost(string, tag = "2")]
-    error_text: String,
-}
 
 fn outcome(code: i32, error_text: String) -> ResponseMeta {
     ResponseMeta { error_code: Some(code), error_text }
@@ -86,7 +39,7 @@ pub async fn serve(mut stream: impl Stream, peer: &Peer) -> io::Result<()> {
     let (service, limit, mut is_read_only) = (&peer.service, peer.service.server.timeout(), None);
     loop {
         let first = stream.read_u8().await?;
-        let (meta, rest) = timeout(limit, read_meta(&mut stream, first)).await??;
+        let (meta, rest) = timeout(limit, Meta::read(&mut stream, first)).await??;
         let rights = || peer.authenticate(meta.authentication_data.as_deref());
         let received = match is_read_only.map_or_else(rights, Ok) {
             Ok(rights) => {
@@ -108,18 +61,6 @@ pub async fn serve(mut stream: impl Stream, peer: &Peer) -> io::Result<()> {
             return timeout(limit, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop);
         }
     }
-}
-
-/// Also gives the size of the rest of the frame.
-async fn read_meta(stream: &mut impl Stream, first: u8) -> io::Result<(Meta, usize)> {
-    let mut header = [first; 12];
-    stream.read_exact(&mut header[1..]).await?;
-    let mut sizes = header.strip_prefix(MAGIC).ok_or(io::ErrorKind::InvalidData)?;
-    let (body, meta) = (sizes.get_u32() as usize, sizes.get_u32() as usize);
-    let rest = body.checked_sub(meta).filter(|_| meta <= MAX_META_BYTES).ok_or(io::ErrorKind::InvalidData)?;
-    let mut bytes = vec![0; meta];
-    stream.read_exact(&mut bytes).await?;
-    Ok((Meta::decode(&bytes[..])?, rest))
 }
 
 /// Memory is taken only as bytes come, whatever length they claim.
@@ -153,9 +94,9 @@ fn call(
     if meta.compress_type != 0 {
         return Err(outcome(EREQUEST, "compressed requests are not taken".into()));
     }
-    let start = usize::try_from(meta.attachment_size).ok().and_then(|size| body.len().checked_sub(size));
-    let attachment =
-        body.split_off(start.ok_or_else(|| outcome(EREQUEST, "the attachment's size is impossible".into()))?);
+    let attachment = meta
+        .take_attachment(&mut body)
+        .ok_or_else(|| outcome(EREQUEST, "the attachment's size is impossible".into()))?;
     Ok(service.call(Request { side: "brpc_server", method, message: body, attachment, is_read_only })?)
 }
 
@@ -170,16 +111,7 @@ async fn reply(
         Ok(Response::Rows(rows)) => (outcome(0, String::new()), Vec::new(), rows),
         Err(outcome) => (outcome, Vec::new(), Vec::new()),
     };
-    let meta = Meta {
-        response: Some(outcome),
-        correlation_id,
-        attachment_size: attachment.len() as i32,
-        ..Meta::default()
-    };
-    let meta = meta.encode_to_vec();
-    let sizes =
-        [meta.len() + message.len() + attachment.len(), meta.len()].map(|size| (size as u32).to_be_bytes());
-    let head = [MAGIC, sizes.as_flattened(), &meta, &message].concat();
-    stream.write_all_buf(&mut Buf::chain(&head[..], &attachment[..])).await?;
-    stream.flush().await
+    Meta { response: Some(outcome), correlation_id, ..Meta::default() }
+        .send(stream, &message, &attachment)
+        .await
 }

@@ -91,6 +91,10 @@ impl Service {
             _ if request.is_read_only => Err(read_only()),
             Method::Put => self
                 .observe(&request, Operation::Write, |keys| self.put(&request, keys))
+                // RecStore's gRPC client goes on as if it had succeeded.
+                .inspect_err(|cause| {
+                    tracing::error!(cause = cause.message, "refused a put, so its rows are not stored")
+                })
                 .map(|()| success(true)),
             Method::Update => {
                 let mut misplaced = Ok(());

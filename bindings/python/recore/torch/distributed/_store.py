@@ -87,7 +87,7 @@ def _connect_all(
 ) -> recore.Store:
     if ranks.is_sync:
         options.update(ranks=recore.Ranks(ranks.name, ranks.rank, ranks.size), gradient_scale=1 / ranks.size)
-    elif options.get("transport") != "grpc":  # RecStore's protocol has no ranks, and no rollbacks.
+    elif options.get("transport") not in ("grpc", "brpc"):  # RecStore's have no ranks, and no rollbacks.
         options.update(ranks=_AsyncRanks(ranks.name, ranks.rank, ranks.size))
     clients: list[recore.Store] = []
 
