@@ -203,11 +203,11 @@ recore_status recore_store_open(const char *options,
 //   "gradient_scale"  1: what this client's gradients are multiplied by
 // After RECORE_INCOMPLETE, make the same call again, or flush, to finish it with nothing applied twice.
 //
-// With "transport" "grpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It takes
-// only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
+// With "transport" "grpc" or "brpc", the servers speak RecStore's protocol, and a repeated update is applied twice. It
+// takes only "servers", "name", "timeout", "token" (RECSTORE_TOKEN), "token_file" and "hash": "city_hash", or
 // "simple_mod".
 //
-// It needs the Cargo feature "servers", and "grpc" needs "recstore". Without that, it gives RECORE_UNAVAILABLE.
+// It needs the Cargo feature "servers", and those two need "recstore". Without that, it gives RECORE_UNAVAILABLE.
 recore_status recore_store_connect(const char *options,
                                    struct recore_store **store);
 
@@ -913,6 +913,14 @@ recore_status recore_recstore_report(const char *table, const char *id, const ch
 // Moves the store "recstore" to this server, or if it is a shard in recstore_config.json, to all of those.
 // An empty `host` is 127.0.0.1, and `port` 0 is the file's. Handles to its tables must be got again.
 recore_status recore_recstore_set_server(const char *host, uint16_t port);
+
+// Sets how the store "recstore" reaches its rows, in place of the file's ps_type. With "hierkv" they are in the store
+// "default". With "brpc" the servers are called over bRPC, and with "grpc", "rdma" or "local_shm" over gRPC. After a
+// change, handles to its tables must be got again.
+recore_status recore_recstore_set_backend(const char *name);
+
+// Gives that name, which is never freed.
+recore_status recore_recstore_backend(const char **name);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -45,7 +45,7 @@ class Foreign:
         self._client = client
         self._queued: dict[int, torch.Tensor] = {}
         self.prefetches = Prefetches(lambda keys: client.prefetch(keys), lambda *it: client.wait_and_get(*it))
-        atexit.register(lambda: [self._send(handle) for handle in list(self._queued)])
+        atexit.register(self._send_all)
 
     def declare(self, group: Sequence[TensorInfo], initializes: bool) -> None:
         declare = self._client.init_data if initializes else self._client.register_tensor_meta
@@ -63,6 +63,10 @@ class Foreign:
         sums = grads.new_zeros(len(ids), grads.shape[1]).index_add_(0, inverse, grads)
         self._queued[handle := self._client.update_async(name=name, ids=ids, grads=sums)] = ids
         return functools.partial(self._send, handle)
+
+    def _send_all(self) -> None:
+        for handle in list(self._queued):
+            self._send(handle)
 
     def _send(self, handle: int) -> None:
         ids = self._queued.pop(handle, None)
