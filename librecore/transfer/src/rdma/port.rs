@@ -46,6 +46,9 @@ impl Port {
         if port.state != IBV_PORT_ACTIVE {
             return Err("is down".into());
         }
+        if settings.pkey_index >= port.pkey_tbl_len.max(1) {
+            return Err(format!("has no partition key at pkey_index {}", settings.pkey_index));
+        }
         let (gids, is_ethernet) =
             (device.gids().map_err(unknown)?, port.link_layer == IBV_LINK_LAYER_ETHERNET);
         let gid = choose_gid(&gids, number, is_ethernet, settings.gid_index, is_own).ok_or_else(|| {

@@ -60,11 +60,7 @@ fn a_missing_device_port_or_gid_is_named() {
         "rxe0 port 2 does not exist"
     );
     assert_fails!(endpoint(on("rxe0", json!({"gid_index": 9}))), Status::Unavailable, "no GID at index 9");
-    assert_fails!(
-        connect(on("rxe0", json!({})), on("rxe1", json!({"pkey_index": 9}))),
-        Status::Device,
-        "pkey_index 9"
-    );
+    assert_fails!(endpoint(on("rxe0", json!({"pkey_index": 999}))), Status::Unavailable, "pkey_index 999");
     let networks = connect(on("rxe0", json!({"gid_index": 0})), on("rxe1", json!({})));
     assert_fails!(networks, Status::Unavailable, "set device or gid_index");
 

@@ -62,6 +62,7 @@ constants! {
     IBV_PORT_ACTIVE: u32 = 4;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
+    IBV_FORK_UNNEEDED: u32 = 2;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
     IBV_MTU_256: u32 = 1;
     IBV_MTU_4096: u32 = 5;
@@ -134,7 +135,7 @@ structures! {
     // The exported `ibv_query_port` fills only the older structure, which ends at `flags`. Later ones grow.
     head ibv_port_attr {
         state: u32, _max_mtu: u32, active_mtu: u32, _gids_and_flags: [u32; 2], max_msg_sz: u32,
-        _counters: [u32; 2], _pkeys: u16, lid: u16, _subnet_and_speed: [u8; 10], link_layer: u8, flags: u8,
+        _counters: [u32; 2], pkey_tbl_len: u16, lid: u16, _subnet_and_speed: [u8; 10], link_layer: u8, flags: u8,
     }
     whole ibv_gid_entry {
         _align: [u64; 0], gid: [u8; 16], gid_index: u32, port_num: u32, gid_type: u32, _interface: u32,

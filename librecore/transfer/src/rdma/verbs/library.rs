@@ -18,6 +18,8 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             /// Since rdma-core 34.
             pub ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
+            /// Since rdma-core 35.
+            pub ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
         }
 
         impl Library {
@@ -27,6 +29,8 @@ macro_rules! functions {
                     $($name: unsafe { function(handle, stringify!($name), $version) }?,)*
                     // SAFETY: likewise.
                     ibv_reg_dmabuf_mr: unsafe { function(handle, "ibv_reg_dmabuf_mr", "1.12") }.ok(),
+                    // SAFETY: likewise.
+                    ibv_is_fork_initialized: unsafe { function(handle, "ibv_is_fork_initialized", "1.13") }.ok(),
                 })
             }
         }
@@ -70,9 +74,14 @@ impl Library {
             .map_err(Error::clone)
     }
 
-    /// Before Linux 5.12, a fork would otherwise take the queues away from the adapter. Later, this does nothing.
+    /// Before Linux 5.12, a fork would otherwise take the queues away from the adapter. The guard keeps registered
+    /// pages from children, and many releases of the library apply it even where it is not needed.
     pub fn guard_against_forks(self) -> Result<Self> {
         // SAFETY: it takes no argument, and may be called at any time.
+        if self.ibv_is_fork_initialized.is_some_and(|status| unsafe { status() } == IBV_FORK_UNNEEDED) {
+            return Ok(self);
+        }
+        // SAFETY: likewise.
         check(unsafe { (self.ibv_fork_init)() }).map(|()| self).map_err(|cause| {
             error!(
                 Unavailable,

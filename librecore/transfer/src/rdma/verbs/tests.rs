@@ -59,9 +59,10 @@ fn a_library_that_cannot_guard_against_forks_is_refused() {
     extern "C" fn too_late() -> i32 {
         libc::EINVAL
     }
-    let load = || Library::load(c"libibverbs.so.1").unwrap();
+    let load = || Library { ibv_fork_init: too_late, ..Library::load(c"libibverbs.so.1").unwrap() };
+    // This kernel needs no guard.
     assert!(load().guard_against_forks().is_ok());
-    let refused = Library { ibv_fork_init: too_late, ..load() }.guard_against_forks();
+    let refused = Library { ibv_is_fork_initialized: None, ..load() }.guard_against_forks();
     assert_unavailable(refused.err().unwrap(), "set RDMAV_FORK_SAFE=1");
 }
 
