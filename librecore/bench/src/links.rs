@@ -57,9 +57,11 @@ fn ask<T: DeserializeOwned>(address: &str, request: &Request, time: Duration) ->
 }
 
 fn initiate(plan: &Plan, job: Job, peer: &str) -> Result<Vec<f64>> {
+    // This comes first, so that the peer sets nothing up for a transport that is missing here.
+    let endpoint = job.endpoint(token().as_deref())?;
     let (offer, _held): (Offer, _) = ask(peer, &Request::Respond(job), PATIENCE)?;
     let host = peer.rsplit_once(':').map_or(peer, |(host, _)| host);
-    transports::initiate(plan, job, token().as_deref(), host, &offer)
+    transports::initiate(plan, job, &endpoint, host, &offer)
 }
 
 /// One direction between two hosts.

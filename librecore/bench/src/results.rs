@@ -28,10 +28,9 @@ pub struct Metric {
 }
 
 impl Metric {
-    /// Its worst round's figure, and its best's.
-    pub(crate) fn extremes(&self) -> Option<[f64; 2]> {
-        let [low, high] = self.range.or(self.value.map(|value| [value; 2]))?;
-        Some(if self.unit.is_time() { [high, low] } else { [low, high] })
+    /// Its best round's figure.
+    pub(crate) fn best(&self) -> Option<f64> {
+        self.range.map(|[low, high]| if self.unit.is_time() { low } else { high }).or(self.value)
     }
 }
 

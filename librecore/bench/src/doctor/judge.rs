@@ -39,8 +39,6 @@ pub struct Shortfall {
 /// What one metric is held to.
 struct Standard {
     baseline: f64,
-    /// What the usual node of the baseline got in its worst round.
-    worst: f64,
     unit: Unit,
     tolerance: f64,
 }
@@ -64,24 +62,20 @@ pub fn judge(results: &[PathBuf], baseline: &Path, rules: &Path) -> Result<Verdi
 
 /// A metric's baseline is its median over the nodes that have it. Of the rules that match it, the last holds.
 fn standards<'a>(baseline: &'a [Results], rules: &[Rule]) -> Result<BTreeMap<&'a str, Standard>> {
-    let mut known = BTreeMap::<&str, (Unit, Vec<[f64; 2]>)>::new();
+    let mut known = BTreeMap::<&str, (Unit, Vec<f64>)>::new();
     for (name, metric) in baseline.iter().flat_map(|node| &node.metrics) {
-        let Some((value, [worst, _])) = metric.value.zip(metric.extremes()) else { continue };
+        let Some(value) = metric.value else { continue };
         let (unit, values) = known.entry(name).or_insert((metric.unit, Vec::new()));
         require!(*unit == metric.unit, "the baseline has {name} both in {unit} and in {}", metric.unit);
-        values.push([value, worst]);
+        values.push(value);
     }
     let idle = rules.iter().filter(|rule| !known.keys().any(|name| rule.pattern.matches(name)));
     let idle: Vec<_> = idle.map(Rule::to_string).collect();
     require!(idle.is_empty(), "the baseline has no figure for the rule {}", idle.join(", nor for "));
-    let standard = |(name, (unit, nodes)): (&'a str, (Unit, Vec<[f64; 2]>))| {
+    let standard = |(name, (unit, mut values)): (&'a str, (Unit, Vec<f64>))| {
         let tolerance = rules.iter().rfind(|rule| rule.pattern.matches(name))?.tolerance;
-        let [baseline, worst] = [0, 1].map(|at| {
-            let mut values = Vec::from_iter(nodes.iter().map(|node| node[at]));
-            values.sort_by(f64::total_cmp);
-            median(&values)
-        });
-        Some((name, Standard { baseline, worst, unit, tolerance }))
+        values.sort_by(f64::total_cmp);
+        Some((name, Standard { baseline: median(&values), unit, tolerance }))
     };
     Ok(known.into_iter().filter_map(standard).collect())
 }
@@ -97,39 +91,33 @@ impl Standard {
     fn allows(&self, value: f64) -> bool {
         self.how_much_worse(value) <= self.tolerance + 1e-9
     }
-
-    /// Noise only ever slows a round, so a node is as fast as its best. Nor is it slow if good nodes have such rounds.
-    fn may_be_noise(&self, best: f64) -> bool {
-        self.allows(best) || self.how_much_worse(best) <= self.how_much_worse(self.worst)
-    }
 }
 
 impl Verdict {
     fn add(&mut self, node: &Results, file: &str, standards: &BTreeMap<&str, Standard>) -> Result<()> {
         self.nodes += 1;
-        for (&name, standard @ &Standard { baseline, unit, tolerance, .. }) in standards {
+        for (&name, standard @ &Standard { baseline, unit, tolerance }) in standards {
             let metric = node.metrics.get(name);
             require!(
                 metric.is_none_or(|it| it.unit == unit),
                 "{file}: {name} must be in {unit}, as the baseline's is"
             );
             let value = metric.and_then(|metric| metric.value);
-            let reason = match (
-                value.zip(metric.and_then(Metric::extremes)),
-                metric.and_then(|it| it.reason.as_ref()),
-            ) {
-                (None, None) => "not measured".into(),
-                (None, Some(reason)) => format!("not available: {reason}"),
-                (Some((value, _)), _) if standard.allows(value) => continue,
-                (Some((_, [_, best])), _) if standard.may_be_noise(best) => {
-                    self.warnings
-                        .push(format!("{name} of {} is too noisy to judge; measure it again", node.node));
-                    continue;
-                }
-                (Some((value, _)), _) => {
-                    format!("{:.1}% worse, and {tolerance}% is allowed", standard.how_much_worse(value))
-                }
-            };
+            let reason =
+                match (value.zip(metric.and_then(Metric::best)), metric.and_then(|it| it.reason.as_ref())) {
+                    (None, None) => "not measured".into(),
+                    (None, Some(reason)) => format!("not available: {reason}"),
+                    (Some((value, _)), _) if standard.allows(value) => continue,
+                    // Noise only ever slows a round, so a node is as fast as its best.
+                    (Some((_, best)), _) if standard.allows(best) => {
+                        self.warnings
+                            .push(format!("{name} of {} is too noisy to judge; measure it again", node.node));
+                        continue;
+                    }
+                    (Some((value, _)), _) => {
+                        format!("{:.1}% worse, and {tolerance}% is allowed", standard.how_much_worse(value))
+                    }
+                };
             let (node, file, metric) = (node.node.clone(), file.into(), name.into());
             self.shortfalls.push(Shortfall { node, file, metric, value, baseline, unit, reason });
         }
@@ -166,7 +154,7 @@ mod tests {
         let count = |node, usual| short(node, &[ranging(1.0, usual)], "a 10%").unwrap().len();
         assert_eq!(count(ranging(0.5, [0.4, 0.8]), [0.9, 1.1]), 2);
         assert_eq!(count(ranging(0.5, [0.4, 0.95]), [1.0, 1.0]), 0);
-        assert_eq!(count(ranging(0.5, [0.4, 0.8]), [0.7, 1.1]), 0);
+        assert_eq!(count(ranging(0.5, [0.4, 0.8]), [0.5, 1.1]), 2);
     }
 
     #[test]

@@ -62,7 +62,7 @@ impl Job {
     }
 
     /// A job may have come from a socket.
-    fn endpoint(self, token: Option<&str>) -> Result<Arc<Endpoint>> {
+    pub fn endpoint(self, token: Option<&str>) -> Result<Arc<Endpoint>> {
         let is_valid = SIZES.contains(&self.size) && self.bytes > 0 && self.bytes.is_multiple_of(LARGEST);
         require!(is_valid, "no case has messages of {} bytes in regions of {}", self.size, self.bytes);
         system::check_memory((self.bytes as u64).saturating_mul(3), "--size")?;
@@ -84,13 +84,14 @@ pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
 fn within_process(plan: &Plan, job: Job) -> Result<Vec<f64>> {
     // The token keeps the machine's other users off the ports.
     let (token, host) = (format!("{:016x}", recore_common::random()), Ipv4Addr::LOCALHOST);
-    let responder = Responder::new(job, Some(&token), host.into())?;
+    let (endpoint, responder) =
+        (job.endpoint(Some(&token))?, Responder::new(job, Some(&token), host.into())?);
     thread::scope(|scope| {
         let serving = thread::Builder::new().spawn_scoped(scope, || responder.serve());
         // The connection lasts as long as this does.
         let _serving =
             serving.map_err(|cause| error!(OutOfMemory, "the system refused a thread: {cause}"))?;
-        let figures = initiate(plan, job, Some(&token), &host.to_string(), &responder.offer());
+        let figures = initiate(plan, job, &endpoint, &host.to_string(), &responder.offer());
         responder.channels.close();
         responder.connections.close();
         figures
@@ -150,12 +151,12 @@ impl Responder {
 }
 
 /// Gives a figure for each of `COLUMNS`.
-pub fn initiate(plan: &Plan, job: Job, token: Option<&str>, host: &str, offer: &Offer) -> Result<Vec<f64>> {
-    let (endpoint, Job { size, bytes, .. }) = (job.endpoint(token)?, job);
+pub fn initiate(plan: &Plan, job: Job, endpoint: &Endpoint, host: &str, offer: &Offer) -> Result<Vec<f64>> {
+    let Job { size, bytes, .. } = job;
     let channel =
         endpoint.open_channel(&format!("{host}:{}", offer.channel_port), Instant::now() + PATIENCE)?;
     let mut figures = vec![round_trip(plan, channel, size)?];
-    let local = Own::new(&endpoint, bytes, Access::Local)?;
+    let local = Own::new(endpoint, bytes, Access::Local)?;
     let connection = endpoint.connect(&format!("{host}:{}", offer.connection_port))?;
     for remote in &offer.regions {
         let path =
