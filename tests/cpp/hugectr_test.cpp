@@ -116,6 +116,8 @@ int main() {
   setenv("CUDA_VISIBLE_DEVICES", "", 1);
   const char* port = getenv("RECSTORE_PORT");
   if (port) recstore::framework::set_ps_config("", uint16_t(std::stoi(port)));
+  if (port) recstore::framework::set_ps_backend("BRPC");
+  CHECK(recstore::framework::current_ps_backend() == (port ? "brpc" : "hierkv"));
   if (!port) racing_threads_share_one_table();
   wrong_shapes_throw_and_make_no_table();
   the_default_table_starts_at_zero_and_trains();

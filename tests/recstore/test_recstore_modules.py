@@ -236,3 +236,24 @@ def test_a_bad_file_is_an_error_and_no_reason_to_go_embedded(python, tmp_path, w
         (tmp_path / "file").write_text(text)
     said = python("import recore; recore.find('recstore')", RECSTORE_CONFIG=str(tmp_path / "file")).stderr
     assert words in said and f"cannot use {tmp_path}/file" in said
+
+
+FAST_PATH = """
+import torch, torchrec
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torchrec_kv.EmbeddingBag import RecStoreEmbeddingBagCollection
+bags = RecStoreEmbeddingBagCollection([dict(name="t", num_embeddings=8, embedding_dim=2, feature_names=["f"])])
+bags.enable_single_node_distributed_fast_path = True
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+features = torchrec.KeyedJaggedTensor(["f"], torch.tensor([3]), lengths=torch.tensor([1]))
+print(bags(features).values().tolist())
+"""
+
+
+@pytest.mark.slow
+def test_the_fast_path_of_several_ranks_needs_rows_that_they_share(python):
+    assert "each rank would train rows of its own" in python(FAST_PATH).stderr
+    with recore.serve() as server:
+        assert (done := python(FAST_PATH, RECORE_STORE=server.address)).stdout == "[[0.0, 0.0]]\n", (
+            done.stderr
+        )
