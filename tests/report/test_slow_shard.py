@@ -56,8 +56,10 @@ def test_a_healthy_run_gets_no_advice(show, tmp_path):
     expect(page.locator("#flame svg")).to_contain_text("tcp · shard 1")
 
 
-@pytest.mark.parametrize("stalled, is_background", [(0, False), (1, False), (1, True)])
-def test_one_stall_among_many_calls_is_named(tmp_path, stalled, is_background):
+@pytest.mark.parametrize(
+    "stalled, how", [(0, "read"), (1, "read"), (1, "read in the background"), (1, "write that blocks")]
+)
+def test_one_stall_among_many_calls_is_named(tmp_path, stalled, how):
     """At this rate, about one call in a thousand is sampled."""
     with ExitStack() as stack:
         servers = [Server(None, []) for _ in range(2)]
@@ -66,10 +68,16 @@ def test_one_stall_among_many_calls_is_named(tmp_path, stalled, is_background):
             stack.callback(server.kill)
         with recore.connect([it.address for it in servers], "tcp") as store, recore.trace(tmp_path / "t", 10):
             table, keys = store.create_table("t", 4), np.arange(100)
-            for call in range(4000):
-                if call == 3000:
-                    servers[stalled].freeze()
-                    threading.Timer(0.6, servers[stalled].thaw).start()
-                table.read_async(keys).result() if is_background else table.read(keys)
+            many, rows = np.arange(2_000_000), np.ones((2_000_000, 4), np.float32)
+            for _ in range(3000):
+                table.read(keys)
+            servers[stalled].freeze()
+            threading.Timer(1.5 if "write" in how else 0.6, servers[stalled].thaw).start()
+            if "write" in how:
+                table.write(many, rows)
+            elif "background" in how:
+                table.read_async(keys).result()
+            else:
+                table.read(keys)
     (run,) = json.loads(command("report", tmp_path / "t", "--json").stdout)["runs"]
     assert [it["title"] for it in run["advice"]] == [f"Shard {stalled} ({servers[stalled].address}) stalled"]

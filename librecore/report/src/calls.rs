@@ -59,11 +59,13 @@ pub struct Calls<'a> {
     pub calls: Vec<Node<'a>>,
     /// Work that no call waited for.
     pub background: Vec<Node<'a>>,
+    /// The slow work of asynchronous calls that were not sampled. The sampled ones stand for its time.
+    pub deferred: Vec<Node<'a>>,
 }
 
 impl<'a> Calls<'a> {
     pub fn of(spans: &'a [&'a Span]) -> Self {
-        let [mut bindings, mut requests, mut background] = [const { Vec::new() }; 3];
+        let [mut bindings, mut requests, mut background, mut deferred] = [const { Vec::new() }; 4];
         for spans_of_trace in spans.chunk_by(|a, b| a.trace == b.trace) {
             let mut ids: Vec<Id> = spans_of_trace.iter().map(|span| span.id).collect();
             ids.sort_unstable();
@@ -73,13 +75,14 @@ impl<'a> Calls<'a> {
                     ("server", None) => &mut requests,
                     // Its client's trace is not among the files.
                     ("server", Some(parent)) if ids.binary_search(&parent).is_err() => &mut requests,
+                    ("client", None) => &mut deferred,
                     (_, None) => &mut background,
                     _ => continue,
                 };
                 roots.push(Node { span, spans_of_trace });
             }
         }
-        Self { calls: if bindings.is_empty() { requests } else { bindings }, background }
+        Self { calls: if bindings.is_empty() { requests } else { bindings }, background, deferred }
     }
 
     /// The calls by operation and set of tables, the costliest first.

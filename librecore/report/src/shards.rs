@@ -7,7 +7,7 @@ use serde::Serialize;
 use ustr::Ustr;
 
 use crate::calls::Node;
-use crate::stats::{Samples, median};
+use crate::stats::{Samples, median, ratio};
 use crate::trace::Span;
 
 /// A request is late if it takes this many times what the other shards usually do,
@@ -85,7 +85,11 @@ pub fn loads(calls: &[Node]) -> Vec<Load> {
     let load = |(at, (shard, nodes)): (usize, (Shard, Vec<Node>))| {
         let others = usual.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, time)| *time);
         let others = if usual.len() > 1 { median(others) } else { f64::INFINITY };
-        Load::total(nodes.into_iter().map(|node| request(shard, node, others)))
+        let requests = Vec::from_iter(nodes.into_iter().map(|node| request(shard, node, others)));
+        // A request that was kept only for being slow has no server's span, so the others give that share.
+        let (all, traced) =
+            (Load::total(requests.clone()), requests.into_iter().filter(|it| it.served > 0.0));
+        Load { served: all.time * ratio(all.served, Load::total(traced).time), ..all }
     };
     requests.into_iter().enumerate().map(load).collect()
 }

@@ -26,7 +26,7 @@ pub fn find(all: &Calls) -> Vec<Stalls> {
     // Calls without keys, such as checkpoints, wait for the disk or for other clients.
     let calls = all.calls.iter().filter(|call| call.span.key_count() > 0.0);
     let mut requests = BTreeMap::<Shard, Vec<(Node, f64)>>::new();
-    for call in calls.chain(all.background.iter().filter(|work| work.span.name == "queue")) {
+    for call in calls.chain(&all.deferred) {
         call.walk(&mut |parent, _| {
             let mut sent = Vec::from_iter(parent.children().filter(|it| it.span.layer == "transport"));
             sent.sort_by(|a, b| a.span.duration.total_cmp(&b.span.duration));

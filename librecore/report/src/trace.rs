@@ -68,6 +68,8 @@ pub struct Span {
     pub keys: Option<u64>,
     pub bytes: Option<u64>,
     pub error: Option<Box<str>>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub unsampled: bool,
 }
 
 impl Span {

@@ -90,10 +90,9 @@ impl<'a> Bound<'a> {
 /// Adds the batches to a trace. Returns the number of keys.
 pub fn describe<'a>(shard: &Shard, span: &mut Span, batches: impl Iterator<Item = TableBatch<'a>>) -> usize {
     let describe = |batch: TableBatch| {
-        span.describe(|it| {
-            let Ok(table) = shard.table(batch.table) else { return };
-            let access = table.access(batch.keys.len(), batch.header.rows as usize);
-            it.tables.push(TableAccess { sample: TableAccess::sample_of(batch.keys, 8), ..access });
+        span.add_tables(|| {
+            let access = shard.table(batch.table).ok()?.access(batch.keys.len(), batch.header.rows as usize);
+            Some(TableAccess { sample: TableAccess::sample_of(batch.keys, 8), ..access })
         });
         batch.keys.len()
     };

@@ -59,6 +59,9 @@ pub struct Attributes {
     pub bytes: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// It was kept only for being slow, so its parts are mostly missing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unsampled: bool,
 }
 
 #[derive(Serialize)]

@@ -11,6 +11,7 @@ mod format;
 mod id;
 mod recorder;
 mod sampling;
+mod slow;
 mod span;
 mod unsampled;
 

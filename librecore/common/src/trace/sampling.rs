@@ -2,14 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use super::id::fast_random;
+use super::slow::THRESHOLD;
 use crate::sink::TICK;
 
 const RUN_LENGTH: u64 = 16;
-/// In seconds. However low the rate, a call that takes this long is slow.
-const ALWAYS_SLOW: f64 = 0.1;
 
 /// One run in this many is sampled. Zero while nothing is recorded.
 static ONE_IN: AtomicU32 = AtomicU32::new(0);
@@ -19,7 +17,6 @@ static CALLS: AtomicU64 = AtomicU64::new(0);
 /// The calls sampled since `ONE_IN` was last set.
 static SAMPLED: AtomicU64 = AtomicU64::new(0);
 static TARGET_PER_TICK: AtomicU64 = AtomicU64::new(1);
-static SLOW_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
 
 /// A tick ends a run, so a thread that slows down is not left out for long.
 #[derive(Clone, Copy)]
@@ -40,16 +37,11 @@ pub fn is_on() -> bool {
 
 pub fn switch_on(calls_a_second: f64) {
     TARGET_PER_TICK.store((calls_a_second * TICK.as_secs_f64()).ceil() as u64, Relaxed);
-    SLOW_NANOSECONDS.store((calls_a_second.recip().min(ALWAYS_SLOW) * 1e9) as u64, Relaxed);
+    THRESHOLD.reset(calls_a_second);
     TICKS.fetch_add(1, Relaxed);
     CALLS.store(0, Relaxed);
     SAMPLED.store(0, Relaxed);
     ONE_IN.store(1, Relaxed);
-}
-
-/// Slow calls are all kept. A thread can make no more of them than the rate allows.
-pub fn is_slow(time: Duration) -> bool {
-    time.as_nanos() as u64 >= SLOW_NANOSECONDS.load(Relaxed)
 }
 
 pub fn switch_off() {
@@ -62,6 +54,7 @@ fn adjust(new: impl Fn(u32) -> u32) {
 }
 
 pub fn tick() {
+    THRESHOLD.tick();
     let needed = CALLS.swap(0, Relaxed).div_ceil(TARGET_PER_TICK.load(Relaxed));
     adjust(|old| u32::try_from(needed).unwrap_or(u32::MAX).max(old / 4));
     TICKS.fetch_add(1, Relaxed);

@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::format::{Attributes, Layer, Line, SpanLine, microseconds};
+use super::format::{Attributes, Layer, Line, SpanLine, TableAccess, microseconds};
 use super::id::{self, Id};
+use super::slow::THRESHOLD;
 use super::unsampled::{self, PastSpan};
 use super::{recorder, sampling};
 use crate::error::Result;
@@ -67,7 +68,7 @@ enum State {
     #[default]
     Off,
     /// It will be opened if it turns out to be slow.
-    Timed(Layer, &'static str),
+    Timed(Layer, &'static str, Vec<TableAccess>),
     Open(Box<OpenSpan>),
 }
 
@@ -99,7 +100,7 @@ impl Span {
     }
 
     fn timed(layer: Layer, name: &'static str) -> Self {
-        Self(if unsampled::begin() { State::Timed(layer, name) } else { State::Off })
+        Self(if unsampled::begin() { State::Timed(layer, name, Vec::new()) } else { State::Off })
     }
 
     /// For work that is too rare to leave out.
@@ -131,11 +132,15 @@ impl Span {
     }
 
     #[inline(never)]
-    fn open_if_slow(&mut self, layer: Layer, name: &'static str) {
+    fn open_if_slow(&mut self) {
+        let State::Timed(layer, name, tables) = &mut self.0 else { return };
         let Some((began, parts)) = unsampled::take_if_slow() else { return };
         let context = Some(Context { trace: 0, parent: 0, weight: 1 });
-        self.0 = OpenSpan::begin(context, Nesting::Nested, layer, name, Some(began))
-            .map_or(State::Off, State::Open);
+        let open = OpenSpan::begin(context, Nesting::Nested, *layer, name, Some(began));
+        let attributes =
+            Attributes { tables: std::mem::take(tables), unsampled: true, ..Attributes::default() };
+        self.0 = open.map_or(State::Off, State::Open);
+        self.describe(|it| *it = attributes);
         for PastSpan { layer, name, period, attributes } in parts {
             if let Some(mut part) =
                 OpenSpan::begin(None, Nesting::Concurrent, layer, name, Some(period.start))
@@ -146,17 +151,29 @@ impl Span {
         }
     }
 
-    /// Whether it is being recorded, or may yet be.
+    /// For a call that cannot be described at its end. `tables` runs if the span is being recorded, or may yet be.
     #[inline]
-    pub fn is_on(&self) -> bool {
-        !matches!(self.0, State::Off)
+    pub fn add_tables<T: IntoIterator<Item = TableAccess>>(&mut self, tables: impl FnOnce() -> T) {
+        match &mut self.0 {
+            State::Off => {}
+            State::Timed(.., all) => all.extend(tables()),
+            State::Open(open) => open.line.attributes.tables.extend(tables()),
+        }
+    }
+
+    /// Leaves out of it some time in which its thread was kept from it.
+    pub fn postpone(&mut self, time: Duration) {
+        if let State::Open(open) = &mut self.0 {
+            open.began += time;
+            open.line.start += time.as_nanos() as f64 / 1e3;
+        }
     }
 
     /// `describe` runs only if the span is being recorded. A call is best described at its end, when it may be slow.
     #[inline]
     pub fn describe(&mut self, describe: impl FnOnce(&mut Attributes)) {
-        if let State::Timed(layer, name) = self.0 {
-            self.open_if_slow(layer, name);
+        if let State::Timed(..) = self.0 {
+            self.open_if_slow();
         }
         if let State::Open(open) = &mut self.0 {
             describe(&mut open.line.attributes);
@@ -259,7 +276,10 @@ impl OpenSpan {
     #[inline(never)]
     fn end(mut self: Box<Self>, duration: Duration) {
         self.line.duration = duration.as_nanos() as f64 / 1e3;
-        let is_slow_root = self.line.parent.is_none() && sampling::is_slow(duration);
+        let is_slow_root = self.line.parent.is_none() && THRESHOLD.is_slow(duration);
+        if self.line.parent.is_none() && !self.line.attributes.unsampled {
+            THRESHOLD.count(duration);
+        }
         let finished = with_local_trace(|slot| {
             let local = slot.as_mut()?;
             if self.nesting == Nesting::Nested {

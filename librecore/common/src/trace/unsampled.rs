@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::format::{Attributes, Layer};
 use super::sampling;
+use super::slow::THRESHOLD;
 
 /// A part of a slow call, noted after it had ended.
 pub struct PastSpan {
@@ -36,7 +37,7 @@ pub fn is_timed() -> bool {
 }
 
 fn began_if_slow() -> Option<Instant> {
-    BEGAN.get().filter(|began| sampling::is_slow(began.elapsed()))
+    BEGAN.get().filter(|began| THRESHOLD.is_slow(began.elapsed()))
 }
 
 /// Ends the timing of a call that has become slow. Gives when it began, and its parts.

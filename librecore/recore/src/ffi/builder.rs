@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use recore_common::trace::{Layer, Span, TableAccess};
+use recore_common::trace::{Layer, Span};
 use recore_common::{Future, Result, error, require};
 use recore_copy::gpu::{Array, Event, Mirror};
 
@@ -49,11 +49,8 @@ impl CallBuilder {
                 (parts, None) => args::run_traced(parts),
                 (parts, Some(gpu)) if cached_call::run(parts, gpu)? => Ok(()),
                 (parts, Some(gpu)) => {
-                    let (parts, mirror, span, tables) = mirror(parts, gpu)?;
-                    span.around_described(
-                        |it| it.tables = tables,
-                        || args::run(&parts).and_then(|()| to_device(|| mirror.deliver())),
-                    )
+                    let (parts, mirror, span) = mirror(parts, gpu)?;
+                    span.around(|| args::run(&parts).and_then(|()| to_device(|| mirror.deliver())))
                 }
             }
         }
@@ -85,16 +82,13 @@ impl CallBuilder {
                     }
                 }
                 (parts, Some(gpu)) => {
-                    let (parts, mirror, span, tables) = mirror(parts, gpu)?;
-                    span.around_described(
-                        |it| it.tables = tables,
-                        || match self.is_read() {
-                            true => mirror
-                                .deliver_later()
-                                .and_then(|copy| args::start(&parts, || to_device(copy))),
-                            false => args::start(&parts, || Ok(())),
-                        },
-                    )
+                    let (parts, mirror, span) = mirror(parts, gpu)?;
+                    span.around(|| match self.is_read() {
+                        true => {
+                            mirror.deliver_later().and_then(|copy| args::start(&parts, || to_device(copy)))
+                        }
+                        false => args::start(&parts, || Ok(())),
+                    })
                 }
             }
         }
@@ -110,11 +104,8 @@ fn to_device(copy: impl FnOnce() -> Result<()>) -> Result<()> {
 ///
 /// # Safety
 /// As for `Mirror::new`.
-unsafe fn mirror(
-    parts: &[TableArgs],
-    (device, stream): Gpu,
-) -> Result<(Vec<TableArgs>, Mirror, Span, Vec<TableAccess>)> {
-    let (span, mut parts) = (args::span(parts), parts.to_vec());
+unsafe fn mirror(parts: &[TableArgs], (device, stream): Gpu) -> Result<(Vec<TableArgs>, Mirror, Span)> {
+    let (mut span, mut parts) = (args::span(parts), parts.to_vec());
     let copying = Span::child(Layer::Copy, "to_host");
     let (addresses, arrays): (Vec<_>, Vec<_>) = parts.iter_mut().flat_map(arrays_of).unzip();
     // SAFETY: as the caller promises.
@@ -122,8 +113,8 @@ unsafe fn mirror(
     addresses.into_iter().for_each(|address| *address = mirror.on_host(*address));
     drop(copying);
     // SAFETY: the mirror keeps each array's length and alignment. It may be gone when the span ends.
-    let tables = if span.is_on() { unsafe { args::describe(&parts) } } else { Vec::new() };
-    Ok((parts, mirror, span, tables))
+    span.add_tables(|| unsafe { args::describe(&parts) });
+    Ok((parts, mirror, span))
 }
 
 /// Each of the part's arrays, with the field that holds its address.

@@ -24,16 +24,15 @@ fn on_tables<T: Default>(
 }
 
 /// Its keys are those of the pending gradients.
-fn traced<T>(name: &'static str, tables: &[Arc<TableHandle>], work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let span = Span::call(Layer::Binding, name);
-    let pending = Vec::from_iter(tables.iter().filter(|_| span.is_on()).map(|table| table.pending_keys()));
-    let parts = tables.iter().zip(pending).map(|(table, keys)| table.access(keys, keys));
-    span.around_described(|it| it.tables = parts.collect(), work)
+fn span(name: &'static str, tables: &[Arc<TableHandle>]) -> Span {
+    let mut span = Span::call(Layer::Binding, name);
+    span.add_tables(|| tables.iter().map(|table| table.access(table.pending_keys(), table.pending_keys())));
+    span
 }
 
 fn step(tables: &[In<recore_table>], keeps: bool) -> Result<()> {
     on_tables(tables, |store, tables| {
-        traced("step", tables, || store.apply(Mutation::Step { tables, keeps }).map(drop))
+        span("step", tables).around(|| store.apply(Mutation::Step { tables, keeps }).map(drop))
     })
 }
 
@@ -100,7 +99,7 @@ pub extern "C" fn recore_gradient_norm(
     norm: Out<f64>,
 ) -> Status {
     let measure = |store: &CachedBackend, tables: &[Arc<TableHandle>]| {
-        traced("norm", tables, || store.gradient_norm(tables, order))
+        span("norm", tables).around(|| store.gradient_norm(tables, order))
     };
     guard(|| norm.set("norm", || on_tables(borrow!(tables, table_count)?, measure)))
 }

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::{Lines, read};
 use crate::calls::MAX_GROUPS;
 use crate::chrome::write_chrome;
+use crate::comparison::compare;
 use crate::flame::FlameNode;
 
 fn outline(frames: &[FlameNode]) -> String {
@@ -183,10 +184,28 @@ fn a_comparison_has_only_the_changes_that_are_more_than_noise() {
         }
         lines.run()
     };
-    let changes = crate::compare(&run(98.0, 100.0), &run(198.0, 5000.0));
+    let changes = compare(&run(98.0, 100.0), &run(198.0, 5000.0));
     assert_eq!(
         Vec::from_iter(changes.iter().map(ToString::to_string)),
         [r#"Each read of "t" takes 100 µs in A, and 200 µs in B."#]
     );
-    assert!(crate::compare(&run(98.0, 100.0), &run(103.0, 100.0)).is_empty());
+    assert!(compare(&run(98.0, 100.0), &run(103.0, 100.0)).is_empty());
+}
+
+#[test]
+fn calls_that_were_kept_only_for_being_slow_do_not_dilute_the_sampled_ones_parts() {
+    let mut lines = Lines::default();
+    for call in 0..4 {
+        let root = lines.span(&Value::Null, "binding read", 5000.0, json!({"unsampled": call > 0}));
+        let sent = lines.span(&root, "transport tcp", 4000.0, json!({"shard": 0}));
+        if call == 0 {
+            lines.span(&sent, "server read", 3000.0, json!({}));
+        }
+    }
+    let group = &lines.run().groups[0];
+    assert_eq!((group.shards[0].time, group.shards[0].served), (16_000.0, 12_000.0));
+    let parts = Vec::from_iter(
+        group.flame[0].children.iter().map(|it| (it.name.as_str(), it.time, it.children.len())),
+    );
+    assert_eq!(parts, [("tcp", 4000.0, 1), ("slow, not sampled", 15_000.0, 1)]);
 }

@@ -170,11 +170,28 @@ impl<E: Exchange> Driver<'_, E> {
         Some((transport.name(), began?..ended.unwrap_or_else(Instant::now), self.attributes(shard)))
     }
 
+    /// A trace must not blame the others for the time that a connection or a send to this shard blocked.
+    fn excuse_others(&mut self, blocked: usize, time: Duration) {
+        if time > TIME_SLICE {
+            let others = self
+                .shards
+                .iter_mut()
+                .enumerate()
+                .filter(|(shard, it)| *shard != blocked && it.ended.is_none());
+            for (_, ShardState { span, began, .. }) in others {
+                span.iter_mut().for_each(|span| span.postpone(time));
+                began.iter_mut().for_each(|began| *began += time);
+            }
+        }
+    }
+
     fn run(&mut self) {
         let (policy, mut last_heartbeat) = (self.call.policy(), Instant::now());
         while let Some(first) = self.view.shards().find(|&shard| self.is_open(shard)) {
             for shard in self.view.shards() {
+                let began = self.traced_since.map(|_| Instant::now());
                 _ = self.send(shard).map_err(|cause| self.fault(shard, cause));
+                began.into_iter().for_each(|began| self.excuse_others(shard, began.elapsed()));
             }
             let is_sent = self.view.shards().any(|shard| self.is_awaited(shard));
             for shard in self.view.shards() {
