@@ -53,7 +53,7 @@ def test_low_limits_hurt(problems):
 
 def test_a_directory_is_examined_and_left_as_it_was(run):
     checks = {it["name"]: it for it in json.loads(run("doctor --json --path not/yet")[0])["checks"]}
-    assert checks["disk_locks"]["usable"] and "are free" in checks["disk_space"]["detail"]
+    assert checks["disk_locks"]["usable"] and "does not exist yet" in checks["disk_space"]["detail"]
     assert "random reads a second" in checks["disk_speed"]["detail"] and os.listdir() == []
     Path("file").touch()
     assert "must name a directory" in run("doctor --path file", status=2)[1]

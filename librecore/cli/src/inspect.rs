@@ -59,7 +59,11 @@ impl Inspect {
                 tables: reader.iter().flat_map(CheckpointReader::tables).map(TableReport::saved).collect(),
             });
         }
-        if let Some(ShardId { index, count: count @ 2.. }) = catalog.shard.as_ref().map(|shard| shard.id) {
+        if catalog.shard.as_ref().is_some_and(|shard| shard.in_cluster) {
+            say("This is one server's part of a cluster. For the whole, give the cluster's URL.")?;
+        } else if let Some(ShardId { index, count: count @ 2.. }) =
+            catalog.shard.as_ref().map(|shard| shard.id)
+        {
             let prepared =
                 if catalog.prepared.is_empty() { "" } else { " It also has rows that it saved by itself." };
             say(format!("This is shard {index} of {count}.{prepared}"))?;

@@ -12,6 +12,7 @@ use crate::output::Output;
 use crate::terminal::{Usage, say, spinner};
 
 #[derive(Args)]
+#[command(override_usage = "recore report <TRACE>... [OPTIONS]")]
 pub struct Report {
     /// The traces of one run: its clients' and its servers'
     #[arg(required = true, value_name = "TRACE")]

@@ -80,7 +80,8 @@ fn print_cluster(cluster: &ClusterHealth, shards: &[ShardHealth]) -> Result<()> 
     let ClusterHealth { epoch, replicas, settled, single_host_partitions, .. } = *cluster;
     let moving =
         if settled || epoch == 0 || cluster.lost_partitions > 0 { "" } else { " Partitions are moving." };
-    say(format!("\nEpoch {epoch}, with {replicas} replicas.{moving}"))?;
+    say("")?;
+    say(format!("Epoch {epoch}, with {replicas} replicas.{moving}"))?;
     if single_host_partitions > 0 {
         say(format!("{single_host_partitions} partitions have all their copies on one host."))?;
     }
@@ -97,7 +98,7 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 12] {
         {
             "waiting"
         }
-        (true, _) if stats["shard"].is_null() => "new",
+        (true, _) if stats["shard"].is_null() && it.member.is_none() => "new",
         (true, _) => "ok",
         (false, Some(_)) => "unwell",
         (false, None) if it.has_refused => "refused",
@@ -121,7 +122,7 @@ fn row((shard, it): (usize, &ShardHealth)) -> [String; 12] {
         stats["log"]["bytes"].as_u64().map_or("-".into(), size),
         cell("connections", number),
         stats["followers"].as_array().map_or("-".into(), |it| describe_followers(it)),
-        format!("{}{}{changed}", cell("checkpoint", number), time.unwrap_or_default()),
+        format!("{}{}{changed}", cell("head", number), time.unwrap_or_default()),
     ]
 }
 

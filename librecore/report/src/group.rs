@@ -59,7 +59,7 @@ impl Group {
             standard_error: times.standard_error(),
             p50: times.percentile(0.5),
             p99: times.percentile(0.99),
-            failed: failed.map(|span| span.weight).sum(),
+            failed: failed.fold(0.0, |sum, span| sum + span.weight),
             error: first_failure.and_then(|span| span.error.as_deref()).map(String::from),
             latency: timeline.latency(calls),
             flame: flame::merge(calls),

@@ -1,6 +1,7 @@
 """A healthy cluster: its results, its map, and all that takes its URL."""
 
 import re
+import time
 from functools import partial
 from urllib.error import HTTPError
 from urllib.request import urlopen
@@ -180,3 +181,25 @@ def test_writers_that_outgrow_the_budget_are_refused_and_the_cluster_goes_on(sta
     table.clear()
     count(table)
     assert counted(table) == 1
+
+
+def test_status_shows_the_head_on_every_server_whatever_each_has_saved_since(start):
+    cluster = start(2)
+    store = cluster.connect()
+    table = store.create_table("t", 4)
+    saved = store.checkpoint()
+    table.write(KEYS, ONES)
+    cluster.servers[0].stop()
+    cluster.servers[0].start()
+    cluster.add()
+    cluster.settle()
+    shown = cluster.run("status", cluster.url).stdout
+    assert shown.count(f"  {saved.id} at ") == 3 and "\n\nEpoch " in shown
+
+
+def test_a_server_that_cannot_join_is_not_asked_without_a_pause(start):
+    cluster = start(2)
+    began, outsider = time.monotonic(), cluster.add(environment={"RECORE_TOKEN": "another"})
+    wait_until(lambda: "refused a log-in" in outsider.log.read_text())
+    time.sleep(1)
+    assert outsider.log.read_text().count("refused a log-in") < 10 * (time.monotonic() - began)

@@ -22,7 +22,10 @@ pub fn directory_checks(path: &Path) -> Result<Vec<Check>> {
     let path = whole.ancestors().find(|it| it.exists()).unwrap_or(&whole);
     require!(path.is_dir(), "--path must name a directory, and {} is not one", path.display());
     let (disk, name) = (LocalDisk::new(path), format!("recore-doctor-{:016x}", random()));
-    let space = space(disk.free_bytes(), disk.total_bytes());
+    let mut space = space(disk.free_bytes(), disk.total_bytes());
+    if path != whole {
+        space.detail += &format!(" in {}, since the directory does not exist yet", path.display());
+    }
     if let Err(cause) = disk.open(&name, OpenMode::Create) {
         let detail = format!("cannot create a file in {}: {cause}", path.display());
         return Ok(vec![

@@ -50,12 +50,14 @@ impl Shared {
     pub fn stats(&self) -> Result<JsonObject> {
         let (shard, auth) = (&self.shard, self.endpoint.auth());
         let connections = self.connections.lock().unwrap().len() + self.frontend_connections.load(Relaxed);
+        let head = shard.catalog().ok().and_then(|it| it.head().cloned());
         let own = [
             ("version", json!(env!("CARGO_PKG_VERSION"))),
             ("max_call", json!(self.budget.max_call_bytes)),
             ("connections", json!(connections)),
             ("followers", json!(self.followers.stats())),
-            ("checkpoint_time", json!(shard.catalog().ok().and_then(|it| Some(it.head()?.time)))),
+            ("checkpoint_time", json!(head.as_ref().map(|it| it.time))),
+            ("head", json!(head.map(|it| it.id))),
             ("disk_free_bytes", json!(shard.store.directory().ok().map(|it| it.free_bytes()))),
             ("refused_logins", json!(auth.refusals())),
             ("credentials_error", json!(auth.reload_failure().map(|it| it.message))),

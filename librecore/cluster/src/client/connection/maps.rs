@@ -38,7 +38,7 @@ impl Cluster {
                     None if Instant::now() < deadline => {}
                     None => bail!(
                         Unavailable,
-                        "{} is not serving: it has {} servers, and needs {}; `recore status` says what each waits for",
+                        "{} is not serving: it has {} of the {} servers that it needs; `recore status` says what each waits for",
                         registry.url(),
                         listing.servers.len(),
                         listing.settings.replicas

@@ -106,9 +106,9 @@ pub fn lost_partitions(map: &Map, lost: PartitionSet) -> Error {
     let last = map.absent.iter().filter(|it| !it.held.intersection(lost).is_empty());
     error!(
         Unavailable,
-        "all copies of {} of the {PARTITIONS} partitions are gone; start the servers that had them ({}) with their \
-         directories, or restore a copy into a new cluster",
-        lost.len(),
+        "all copies of {} of the {PARTITIONS} partitions are gone; start any of the servers that had them ({}) with \
+         its directory, until none is missing, or else restore a copy into a new cluster",
+        map.lost().len(),
         Vec::from_iter(last.map(|it| it.node.address.as_str())).join(", ")
     )
 }

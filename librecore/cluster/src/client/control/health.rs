@@ -38,7 +38,7 @@ pub struct ShardHealth {
 /// A server's place in its cluster.
 #[derive(Serialize)]
 pub struct MemberHealth {
-    /// "member", "draining", "joining" or "removed".
+    /// "member", "draining", "joining", "failed" or "removed".
     pub state: &'static str,
     pub host: String,
     pub zone: String,
@@ -110,12 +110,18 @@ fn check_cluster(cluster: &Cluster, registry: &Registry) -> Result<Health> {
             position(&node).map_or((0, 0), |(map, at)| (map.held_by(at).len(), map.primaries_of(at).len()));
         let state = [["joining", "removed"], ["member", "draining"]][usize::from(position(&node).is_some())]
             [usize::from(node.is_draining)];
+        // Its registration outlasts it by a moment.
+        let state =
+            if state == "joining" && shard.stats.is_none() && !shard.has_refused { "failed" } else { state };
         are_well &= shard.healthy || position(&node).is_none();
         shard.member = Some(MemberHealth { state, host: node.host, zone: node.zone, partitions, primaries });
     }
     let summary = map.map_or(ClusterHealth { replicas, ..ClusterHealth::default() }, summarize);
     let problem = match map {
-        None => Some(format!("the cluster has not formed yet; it needs at least {replicas} servers")),
+        None if listing.servers.len() < replicas => {
+            Some(format!("the cluster has not formed yet; it needs at least {replicas} servers"))
+        }
+        None => Some("the cluster has not formed yet; each server says what it waits for".into()),
         Some(map) if summary.lost_partitions > 0 => Some(lost_partitions(map, map.lost()).message),
         Some(map) => (summary.under_replicated_partitions > 0).then(|| {
             let remedy = if map.members.len() < replicas { "add a server" } else { "they are being rebuilt" };

@@ -10,7 +10,7 @@ use crate::client::connection::Cluster;
 use crate::wire::{self, ControlRequest};
 
 /// Stats that mean nothing for the whole store.
-const OF_ONE_SERVER: [&str; 11] = [
+const OF_ONE_SERVER: [&str; 12] = [
     "cluster",
     "log",
     "followers",
@@ -18,6 +18,7 @@ const OF_ONE_SERVER: [&str; 11] = [
     "shard",
     "version",
     "connections",
+    "head",
     "checkpoint_time",
     "disk_free_bytes",
     "refused_logins",

@@ -43,7 +43,11 @@ fn repeat(
             if std::mem::replace(&mut last_failure, failure.clone()) != failure {
                 failure.inspect(|cause| tracing::warn!(task, cause, "failed, and will try again"));
             }
-            thread::park_timeout(result.unwrap_or(AFTER_FAILURE));
+            // A step's scoped threads unpark this one too, so one park may return at once.
+            let until = Instant::now() + result.unwrap_or(AFTER_FAILURE);
+            while !member.is_stopping() && Instant::now() < until {
+                thread::park_timeout(until.saturating_duration_since(Instant::now()));
+            }
         }
     })
 }
