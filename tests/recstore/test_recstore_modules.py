@@ -242,7 +242,8 @@ FAST_PATH = """
 import torch, torchrec
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torchrec_kv.EmbeddingBag import RecStoreEmbeddingBagCollection
-bags = RecStoreEmbeddingBagCollection([dict(name="t", num_embeddings=8, embedding_dim=2, feature_names=["f"])])
+table = dict(name="t", num_embeddings=8, embedding_dim=2, feature_names=["f"])
+bags = RecStoreEmbeddingBagCollection([table])
 bags.enable_single_node_distributed_fast_path = True
 torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
 features = torchrec.KeyedJaggedTensor(["f"], torch.tensor([3]), lengths=torch.tensor([1]))
