@@ -144,7 +144,7 @@ def test_a_bad_url_is_refused(etcd, tmp_path, url, message):
 
 def test_a_cluster_says_what_it_waits_for(start):
     cluster = start(1)
-    with pytest.raises(recore.UnavailableError, match="needs 2"):
+    with pytest.raises(recore.UnavailableError, match="1 of the 2 servers"):
         cluster.connect(timeout=0.5)
     assert command("cluster", "create", cluster.url).returncode == 0
     assert (
