@@ -1,6 +1,6 @@
 # The long checks.
 
-.PHONY: soak kills histories fuzz test-races test-valgrind
+.PHONY: soak kills histories fuzz test-doctor test-races test-valgrind
 
 MINUTES ?=
 # Each is part of the names of some tests.
@@ -30,6 +30,10 @@ fuzz-imports:
 
 fuzz-%:
 	cargo $(RUST_TESTS) --quiet -- --test-threads 4 $*
+
+# It measures speeds, so nothing else may run meanwhile.
+test-doctor: $(PACKAGE)/librecore.so.0 server-test-tools
+	for part in node link; do unshare -Urn $(CURDIR)/$(BIN)/python tests/bench/slow_parts.py $$part || exit; done
 
 NIGHTLY ?= nightly
 HOST = $(shell rustc --print host-tuple)

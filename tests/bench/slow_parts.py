@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -80,7 +81,11 @@ def nodes(_):
 
 
 if __name__ == "__main__":
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
     with ExitStack() as stack:
+        os.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
         measure, slow = {"link": links, "node": nodes}[sys.argv[1]](stack)
         found = [(is_slow, measure(is_slow)) for _, is_slow in itertools.product(range(RUNS), (True, False))]
-    print(json.dumps({"named": found.count((True, {slow})), "silent": found.count((False, set()))}))
+    named, silent = found.count((True, {slow})), found.count((False, set()))
+    print(f"Of {RUNS} runs, a slow {sys.argv[1]} was named in {named}, and with none, nothing in {silent}")
+    sys.exit(named + silent < 2 * RUNS)

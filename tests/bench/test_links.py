@@ -1,12 +1,9 @@
-"""`recore bench --listen` and `--links`, and whether `doctor` then names what is slow, and nothing else."""
+"""`recore bench --listen` and `--links`."""
 
 import itertools
 import json
 import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -54,12 +51,3 @@ def test_a_listener_that_is_away_spoils_only_its_links(run, listen):
 def test_a_stores_server_is_no_listener(run, start):
     address = start("serve --listen :0").stdout.readline().split()[-1]
     assert f"the listener at {address}" in run(f"{QUICK} --links {address}", status=1)[1]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("fault", ["link", "node"])
-def test_doctor_names_what_is_slow_and_nothing_else(fault):
-    script = Path(__file__).with_name("slow_parts.py")
-    output = subprocess.check_output(["unshare", "-Urn", sys.executable, script, fault], text=True)
-    assert json.loads(output) == {"named": 20, "silent": 20}

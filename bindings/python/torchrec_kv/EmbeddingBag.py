@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import recore
 import torch
 from recstore._clients import adapt
 from recstore._prefetches import PrefetchedRows
-from recstore._store import store
 from recstore._tensors import TensorInfo
 from recstore._tracing import Tracing
 from recstore.KVClient import get_kv_client, is_distributed
@@ -168,7 +168,8 @@ class RecStoreEmbeddingBagCollection(Tracing):
 
     def _check_rows_are_shared(self) -> None:
         has_peers = is_distributed() and torch.distributed.get_world_size() > 1
-        if has_peers and self.kv_client is get_kv_client() and "shards" not in store().stats():
+        is_local = self.kv_client is get_kv_client() and self.kv_client.current_ps_backend() == "hierkv"
+        if has_peers and is_local and "shards" not in recore.find().stats():
             raise RuntimeError(
                 "with the backend hierkv, each rank would train rows of its own; start `recore serve` with a "
                 "recstore_config.json whose ps_type is LOCAL_SHM, or use recore.torch.distributed"

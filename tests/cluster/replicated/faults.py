@@ -129,9 +129,8 @@ class Faults:
             self.cluster.settle() if self.rng.random() < 0.3 else time.sleep(1.5 * self.rng.random())
 
 
-def make_call(table, rng, writes):
+def make_call(table, rng, keys, writes):
     """Gives each key, with what was done to it."""
-    keys = rng.sample(range(KEYS), rng.choice([1, 1, 3]))
     values = np.array([[rng.randrange(1, 1000)] for _ in keys])
     kind = rng.choice(["read", "write", "add", "add", "add", "delete"]) if writes else "read"
     if kind == "read":
@@ -145,14 +144,18 @@ def make_call(table, rng, writes):
     return [{"key": key, kind: result} for key, result in zip(keys, results, strict=False)]
 
 
-def record(url, seed, writes, is_over):
-    """No call may fail."""
+def record(url, seed, writes, is_over, failures):
+    """It ends at a call that fails, and adds that to `failures`, with the keys that it may have changed."""
     history, rng = [], random.Random(seed)
     with recore.connect(url, timeout=120) as store:
         table = store.table("t")
         while not is_over.wait(rng.random() / 30):
-            began = time.monotonic_ns()
-            done = make_call(table, rng, writes)
+            keys, began = rng.sample(range(KEYS), rng.choice([1, 1, 3])), time.monotonic_ns()
+            try:
+                done = make_call(table, rng, keys, writes)
+            except recore.Error as cause:
+                failures.append((cause, keys if writes else []))
+                break
             history += ({**it, "began": began, "ended": time.monotonic_ns()} for it in done)
     return history
 
@@ -165,6 +168,14 @@ def save(store, is_over):
         except recore.Error as cause:
             print(f"no checkpoint: {cause!r}")
     return []
+
+
+def check(calls, failures, folder):
+    unknown = {key for _, keys in failures for key in keys}
+    history = "".join(json.dumps(call) + "\n" for call in calls if call["key"] not in unknown)
+    (folder / "history.jsonl").write_text(history)
+    subprocess.run([CHECKER], input=history, text=True, check=True)
+    assert not failures, failures
 
 
 def main(stack, folder, seed, count, kinds):
@@ -185,19 +196,20 @@ def main(stack, folder, seed, count, kinds):
     table, idle = store.create_table("t", 1, recore.SGD(1)), store.create_table("idle", 16)
     idle.write(IDLE, rows := np.random.default_rng(seed).random((len(IDLE), 16), np.float32))
 
-    is_over = threading.Event()
+    is_over, failures = threading.Event(), []
     with ThreadPoolExecutor(8) as pool:
-        clients = [pool.submit(record, cluster.url, seed * 8 + at, at < 3, is_over) for at in range(6)]
+        clients = [
+            pool.submit(record, cluster.url, seed * 8 + at, at < 3, is_over, failures) for at in range(6)
+        ]
         clients.append(pool.submit(save, store, is_over))
-        wait_until(lambda: len(table) > KEYS // 2)
         try:
+            wait_until(lambda: len(table) > KEYS // 2)
             Faults(cluster, etcd, hosts, random.Random(seed)).inject(count, kinds)
             cluster.settle()
         finally:
+            # Whatever else went wrong, the history may show why.
             is_over.set()
-    history = "".join(json.dumps(call) + "\n" for client in clients for call in client.result())
-    (folder / "history.jsonl").write_text(history)
-    subprocess.run([CHECKER], input=history, text=True, check=True)
+            check([call for client in clients for call in client.result()], failures, folder)
     assert (idle.read(IDLE) == rows).all() and len(idle) == len(IDLE)
     store.rollback(store.checkpoints()[0])
     assert (store.table("idle").read(IDLE) == rows).all()
