@@ -154,6 +154,6 @@ def _changes(etcd: Etcd, folder: Path, rows: int, rounds: int) -> None:
 def run(folder: Path, rows: int, rounds: int) -> None:
     with Etcd(folder) as etcd:
         _steps(etcd, folder, rows // 5, (rounds + 1) // 4 + 1)
-        _writes(etcd, folder, rows // 10, (rounds + 1) // 3)
+        _writes(etcd, folder, rows // 10, (rounds + 2) // 3)
         _ordering(etcd, folder, rows // 2000)
         _changes(etcd, folder, rows // 2, rounds // 12 + 1)
