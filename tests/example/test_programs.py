@@ -109,7 +109,7 @@ def test_the_benchmark_of_tuned_peers_runs():
 def test_the_benchmark_of_clusters_runs(tmp_path):
     result = run("race", "--rows=100000", "--rounds=1", "--disk", tmp_path, "--only", "cluster")
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 10
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", result.stdout)) == 4 + 2 + 3
 
 
 @pytest.mark.slow
