@@ -1,6 +1,7 @@
 """Directories move between shard counts, and between servers and embedded stores."""
 
 import signal
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ def directories(parent, count):
 
 
 def files(paths):
-    return {file: file.read_bytes() for path in paths for file in path.iterdir()}
+    return {file: sha256(file.read_bytes()).hexdigest() for path in paths for file in path.iterdir()}
 
 
 def opened(serve, paths):
@@ -127,7 +128,8 @@ def test_servers_that_were_stopped_amid_a_call_are_not_dealt_as_if_whole(serve, 
 
 
 def test_wrong_directories_are_refused_and_nothing_is_made(serve, tmp_path):
-    cluster, other, unsaved = (serve(2, saves=True) for _ in range(3))
+    # With no log, a server that is idle writes nothing.
+    cluster, other, unsaved = (serve(2, "--no-log", saves=True) for _ in range(3))
     for each in (cluster, other):
         count(counter(store := each.connect()))
         store.checkpoint()

@@ -1,5 +1,6 @@
 """Servers come and go, and their partitions and checkpoints move."""
 
+import contextlib
 import json
 import os
 import random
@@ -14,6 +15,8 @@ from local_cluster.process import program, wait_until
 from mirror import Mirror, rows_of
 from race import minio
 from shards import command, count, counted, counter
+
+RECORD = np.dtype([("key", "<i8"), ("row", "<f4", 64), ("checksum", "<u4")])
 
 
 def holders(etcd, cluster):
@@ -49,11 +52,21 @@ def test_a_server_frees_what_has_moved_away(start):
     store = cluster.connect()
     store.create_table("t", 64).write(np.arange(100_000), np.ones((100_000, 64)))
     store.checkpoint(name="kept")
-    first = lambda: store.stats()["shards"][0]  # noqa: E731
-    before = first()["disk_bytes"]
     cluster.add()
     cluster.settle()
-    wait_until(lambda: (store.checkpoint(), store.compact()) and first()["disk_bytes"] < 0.6 * before, first)
+
+    def saved_keys():
+        """Not bytes: compaction may give a checkpoint and the table each a copy of the rows that stay."""
+        store.checkpoint()
+        store.compact()
+        keys = set()
+        for file in cluster.servers[0].path.glob("*.segment"):
+            with contextlib.suppress(FileNotFoundError):
+                data = file.read_bytes()
+                keys.update(np.frombuffer(data, RECORD, len(data) // RECORD.itemsize)["key"])
+        return len(keys)
+
+    wait_until(lambda: saved_keys() == store.stats()["shards"][0]["rows"] < 51_000, saved_keys)
     assert len(store.table("t")) == 100_000
 
 
