@@ -34,7 +34,7 @@ demo-keras: $(PACKAGE)/librecore.so.0 .venv/.tensorflow
 test:
 	$(MAKE) $(BIN)/uv server-test-tools
 	$(MAKE) --jobs 2 --output-sync build lint-and-test-rust
-	$(MAKE) lint test-c test-python test-rdma
+	$(MAKE) lint test-c test-python test-rdma test-devices
 
 build: $(PACKAGE)/librecore.so.0 .venv/.demo
 

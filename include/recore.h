@@ -178,6 +178,7 @@ void recore_text_free(char *text);
 //   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 //   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 //   "index"      "memory", or "ssd" if the keys alone would pass the budget
+//   "io"         "auto", or "nvme" to read cold rows by NVMe passthrough
 //   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
 //   "log"        false; if true, every change that has returned outlasts a crash of the process
 //   "sync"       "second": a power loss takes at most a second of the log; or "always", for none of it
@@ -626,7 +627,7 @@ recore_status recore_hash_arrow(struct ArrowArrayStream *stream,
 
 // Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 //   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
-//   "path", "memory", "threads", "keep", "index"   as for recore_store_open
+//   "path", "memory", "threads", "keep", "index", "io"   as for recore_store_open
 //   "log", "sync", "max_log"   likewise, but with a path the log is on unless "log" is false
 //   "token"            lets a client read and write; RECORE_TOKEN
 //   "read_token"       lets it only read; RECORE_READ_TOKEN

@@ -76,7 +76,11 @@ def build_standin(tmp_path_factory):
         flags = ["-O1", "-fno-exceptions", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", *flags]
         sources = [here / name for name in ("standin.c", "kernels.cpp", *vendors)]
         subprocess.run(["cc", *warnings, *flags, *sources, "-lm", "-o", folder / "libcuda.so"], check=True)
-        for name in ("libcuda.so.1", "libamdhip64.so"):
+        for name in (
+            "libcuda.so.1",
+            "libamdhip64.so",
+            *(("libcublas.so.13", "librocblas.so") if "blas.c" in vendors else ()),
+        ):
             (folder / name).symlink_to("libcuda.so")
         return str(folder)
 
@@ -85,7 +89,7 @@ def build_standin(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def standin(build_standin):
-    return build_standin("cuda.c", "hip.c")
+    return build_standin("cuda.c", "hip.c", "blas.c")
 
 
 @pytest.fixture

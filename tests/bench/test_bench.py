@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sysconfig
 import time
 from pathlib import Path
 
@@ -101,6 +102,25 @@ def test_each_gpu_is_measured_in_each_direction(bench, standin):
     for device in ("cuda:0", "cuda:1", "hip:0", "hip:1"):
         got = values(metrics, f"copy/{device}/4KiB")
         assert set(got) == {"host_to_device", "device_to_host", "device_to_device"} and all(got.values())
+
+
+def test_each_gpu_multiplies_matrices(bench, standin):
+    metrics = bench("compute", env={"LD_LIBRARY_PATH": standin})
+    for device in ("cuda:0", "cuda:1", "hip:0", "hip:1"):
+        assert values(metrics, f"compute/{device}")["matmul"] > 0
+
+
+def test_a_gpu_that_computes_wrongly_fails(run, standin):
+    environment = {"LD_LIBRARY_PATH": standin, "STANDIN_WRONG_PRODUCT": "1"}
+    assert "hip:1 computed a wrong product" in "".join(
+        run(f"{TINY} compute/hip:1", env=environment, status=1)
+    )
+
+
+def test_the_real_cublas_has_every_function(run, build_standin):
+    [folder] = Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libcublas.so.*")
+    environment = {"LD_LIBRARY_PATH": f"{build_standin('cuda.c')}:{folder.parent}"}
+    assert "cublasCreate_v2 failed" in "".join(run(f"{TINY} compute/cuda:0", env=environment, status=1))
 
 
 def test_a_file_that_is_named_is_only_read(bench):

@@ -60,6 +60,7 @@ def test_a_directory_gives_a_checkpoint(table, command):
         assert_array_equal(recore.open("early").table("t").read(KEYS), before)
     assert recore.open("early").stats()["frozen"]["checkpoint"]["metadata"] == {"step": 1}
     assert [it["rows"] for it in json.loads(command("inspect early --json"))["tables"]] == [1, len(KEYS)]
+    assert command("inspect early").splitlines()[-1].split()[3] == "none"
 
 
 def test_a_checkpoint_that_is_being_written_is_awaited(table):

@@ -177,6 +177,7 @@ def serve(
     threads: int | None = None,
     keep: int | None = None,
     index: Literal["memory", "ssd"] = "memory",
+    io: Literal["auto", "nvme"] = "auto",
     log: bool | None = None,
     sync: Literal["second", "always"] | None = None,
     max_log: int | str | None = None,
@@ -202,7 +203,7 @@ def serve(
 
     Args:
         listen: "HOST:PORT", or ":PORT" for loopback. Port 0 takes any that is free.
-        path, memory, threads, keep, index: As for `open`, for this shard.
+        path, memory, threads, keep, index, io: As for `open`, for this shard.
         log, sync, max_log: Likewise, but with a path the log is on unless `log` is false.
         timeout: The seconds that a client may stall within a call.
         token: Lets a client read and write; `RECORE_TOKEN` unless given.
@@ -224,6 +225,7 @@ def serve(
         "threads": threads,
         "keep": keep,
         "index": index,
+        "io": io,
         **log_options(log, sync, max_log),
         "token_file": _file(token_file),
         "read_token_file": _file(read_token_file),

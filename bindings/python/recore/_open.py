@@ -28,6 +28,7 @@ def open(
     checkpoint: Which | None = None,
     keep: int | None = None,
     index: Literal["memory", "ssd"] = "memory",
+    io: Literal["auto", "nvme"] = "auto",
     follow: float | None = None,
     log: bool | None = None,
     sync: Literal["second", "always"] | None = None,
@@ -47,6 +48,7 @@ def open(
         checkpoint: Where to open, in place of the head. That deletes no later checkpoint.
         keep: How many of the newest checkpoints stay, besides named ones: 2 at first, and remembered.
         index: Where the index of cold rows is kept: "ssd" if the keys alone would pass the budget.
+        io: With "nvme", cold rows are read by NVMe passthrough, or else `UnavailableError` says why not.
         follow: Seconds between a reader's checks for a new checkpoint: 1 unless given, and 0 for none.
         log: Makes every change that has returned outlast a crash of the process. The next two turn it on.
         sync: With "second", the default, a power loss takes at most a second of changes; with "always", none.
@@ -62,6 +64,7 @@ def open(
         "checkpoint": None if checkpoint is None else which(checkpoint),
         "keep": None if keep is None else arguments.integer("keep", keep, 1, 2**32 - 1),
         "index": arguments.choice("index", index, "memory", "ssd"),
+        "io": arguments.choice("io", io, "auto", "nvme"),
         "follow": None if follow is None else arguments.number("follow", follow),
         **log_options(log, sync, max_log),
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use recore_common::{Result, cgroup, error};
+use recore_copy::gpu::{Device, VENDORS};
 use recore_engine::AlignedBuffer;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -21,6 +22,13 @@ pub fn read(path: &str) -> String {
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// As in "cuda:0". A vendor with no GPU keeps its first, whose cases then say why.
+pub fn gpus() -> impl Iterator<Item = String> {
+    VENDORS.into_iter().flat_map(|vendor| {
+        (0..Device::count(vendor).unwrap_or(0).max(1)).map(move |ordinal| format!("{vendor}:{ordinal}"))
+    })
 }
 
 /// The numbers in a list such as "0-3,8".

@@ -78,7 +78,7 @@ impl Inspect {
         let Some(reader) = reader? else { return say("The store has no checkpoint yet.") };
         say("")?;
         say(format!("Tables of checkpoint {}:", reader.checkpoint().id))?;
-        print_tables(reader.tables().map(TableReport::saved).collect())
+        print_tables(reader.tables().map(TableReport::saved).collect(), true)
     }
 
     fn show_frozen(&self, frozen: &FrozenStore) -> Result<()> {
@@ -94,11 +94,11 @@ impl Inspect {
         let source =
             about["checkpoint"]["id"].as_u64().map_or(String::new(), |id| format!(", from checkpoint {id}"));
         say(format!("This is a frozen file of {} bytes{source}.", about["bytes"]))?;
-        print_tables(tables)
+        print_tables(tables, false)
     }
 }
 
-fn print_tables(tables: Vec<TableReport>) -> Result<()> {
+fn print_tables(tables: Vec<TableReport>, can_train: bool) -> Result<()> {
     let row = |it: TableReport| {
         let settings = serde_json::json!(it.settings);
         let word = |value: &serde_json::Value| value.as_str().unwrap_or("?").to_owned();
@@ -106,7 +106,7 @@ fn print_tables(tables: Vec<TableReport>) -> Result<()> {
             it.name,
             it.width.to_string(),
             word(&settings["dtype"]),
-            word(&settings["optimizer"]["kind"]),
+            if can_train { word(&settings["optimizer"]["kind"]) } else { "none".into() },
             it.rows.to_string(),
             it.steps.to_string(),
             it.live_bytes.to_string(),

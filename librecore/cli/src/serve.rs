@@ -54,6 +54,9 @@ pub struct Serve {
     /// Where the index of rows beyond the budget is kept
     #[arg(long, value_parser = ["memory", "ssd"], requires = "path")]
     index: Option<String>,
+    /// With nvme, rows beyond the budget are read by NVMe passthrough [default: auto]
+    #[arg(long, value_parser = ["auto", "nvme"])]
+    io: Option<String>,
     /// When the log reaches the disk: within a second, or before each change is acknowledged [default: second]
     #[arg(long, value_parser = ["second", "always"])]
     sync: Option<String>,
@@ -273,6 +276,7 @@ impl Serve {
             "threads": self.threads,
             "keep": self.keep,
             "index": self.index,
+            "io": self.io,
             "log": self.no_log.then_some(false),
             "sync": self.sync,
             "max_log": self.max_log,

@@ -65,6 +65,6 @@ pub use storage::{
     SharedRecord, StoreBuilder, check_not_of_shards, export_partitions, is_url, key_of, names_servers,
 };
 pub use util::{
-    AlignedBuffer, DType, Format, Kernels, Rounding, add_scaled, is_default, key_of_text, mix, on_threads,
-    prefetch, prefetch_near, prefetch_values, try_filled, try_with_capacity, unmix,
+    AlignedBuffer, DType, Format, GuardedMap, Kernels, Rounding, add_scaled, is_default, key_of_text, mix,
+    on_threads, prefetch, prefetch_near, prefetch_values, try_filled, try_with_capacity, unmix,
 };

@@ -8,7 +8,10 @@ use crate::storage::Files;
 use crate::util::{Budget, Charge};
 
 /// An epoch lasts this many uses for each row in memory.
-const EPOCH_USES: u64 = 32;
+pub const EPOCH_USES: u64 = 32;
+
+/// An eviction frees this share of the rows' memory beyond what it must.
+pub const SLACK_SHARE: u64 = 64;
 
 pub struct Resources {
     budget: Arc<Budget>,

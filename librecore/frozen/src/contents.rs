@@ -9,8 +9,7 @@ use std::ptr::NonNull;
 
 use memmap2::{Advice, Mmap};
 use recore_common::{Error, Result, bail, cgroup, error, proc_field};
-
-use crate::bus_errors::GuardedMap;
+use recore_engine::GuardedMap;
 
 pub struct Contents {
     /// For messages.

@@ -8,7 +8,6 @@
 //!
 //! The modules are listed from the lowest layer up, and each imports only those before it.
 
-mod bus_errors;
 mod contents;
 mod sorter;
 

@@ -69,6 +69,7 @@ fn open_frozen(name: String, contents: Contents, options: JsonObject) -> Result<
     let is_used = |(option, value): &(&String, &Value)| match option.as_str() {
         "path" | "threads" | "read_only" | "create" => false,
         "index" => *value != "memory",
+        "io" => *value != "auto",
         _ => !value.is_null(),
     };
     if let Some((option, _)) = options.iter().find(is_used) {

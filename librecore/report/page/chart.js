@@ -18,14 +18,14 @@ const OPERATIONS = distinct(RUNS.flatMap((run) => run.operations.map((it) => it.
 const colourOf = (operation) => PALETTE[OPERATIONS.indexOf(operation) % PALETTE.length];
 
 // A tooltip's content, from pairs of a name and a value. ECharts would take a string for HTML.
-function tip(title, lines) {
+function tip(title, rows) {
   const line = (cells) =>
     element(
       "div",
       {},
       cells.map((cell) => element("span", {}, cell)),
     );
-  return element("div", { className: "tip" }, element("b", {}, title), lines.map(line));
+  return element("div", { className: "tip" }, element("b", {}, title), rows.map(line));
 }
 
 // An axis from zero. The page fits it to the `most` of both runs, with ticks that are round in `base`.
@@ -55,11 +55,14 @@ function legend(names) {
 const GRID = { left: 4, right: 24, top: 36, bottom: 4, outerBoundsMode: "same" };
 
 // Lines of [time, value].
-function overTime(series, yAxis) {
+const overTime = (series, yAxis) => lines(series, yAxis, showTime, "At");
+
+// Lines of [x, value]. A tooltip's title is the preposition, and then x.
+function lines(series, yAxis, showX, preposition) {
   const show = yAxis.axisLabel.formatter;
   const line = (point) => [point.seriesName + (series[point.seriesIndex].detail ?? ""), show(point.value[1])];
   const xAxis = {
-    ...valueAxis(0, showTime),
+    ...valueAxis(0, showX),
     fit: null,
     min: "dataMin",
     max: "dataMax",
@@ -75,7 +78,7 @@ function overTime(series, yAxis) {
     legend: legend(distinct(series.map(name))),
     tooltip: {
       trigger: "axis",
-      formatter: (points) => tip(`At ${showTime(points[0].value[0])}`, points.map(line)),
+      formatter: (points) => tip(`${preposition} ${showX(points[0].value[0])}`, points.map(line)),
     },
     xAxis,
     yAxis,

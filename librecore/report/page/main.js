@@ -49,6 +49,12 @@ const PANELS = [
     hint: "Estimated uses, with each key's share of its table's.",
   },
   { id: "hits", chart: hitChart, title: "Hit rate", hint: "Of whole stores, whatever the filter." },
+  {
+    id: "hit-curve",
+    chart: hitCurveChart,
+    title: "Hit rate by memory",
+    hint: "What other budgets would give the most used tables, without prefetching.",
+  },
 ].filter((panel) => RUNS.some((run) => panel.chart(run, 1)));
 
 function addPanel(panel) {

@@ -75,3 +75,21 @@ function hitChart(run) {
   ].filter((it) => it.data.length);
   return series.length ? overTime(series, valueAxis(1, showShare)) : null;
 }
+
+function hitCurveChart(run) {
+  const curves = run.hit_curves.filter((it) => passes("table", it.table) && it.points.length);
+  // With one table, the curve of all is the same.
+  const shown = curves.slice(curves.length === 2 ? 1 : 0, PALETTE.length + 1);
+  if (!shown.length) return null;
+  const line = ({ table, points }, at) => ({
+    name: table ?? "all tables",
+    data: points.map((it) => [Math.log2(it.memory), it.hit_rate]),
+    showSymbol: true,
+    color: table === null ? themed("ink") : PALETTE[at % PALETTE.length],
+  });
+  const series = shown.map(line);
+  const label = { formatter: "this run", color: themed("faint") };
+  const own = shown[0].points.filter((it) => it.factor === 1).map((it) => ({ xAxis: Math.log2(it.memory) }));
+  series[0].markLine = { symbol: "none", silent: true, label, lineStyle: { color: GREY }, precision: 9, data: own };
+  return lines(series, valueAxis(1, showShare), (power) => showBytes(2 ** power), "With");
+}

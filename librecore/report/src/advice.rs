@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::group::Group;
+use crate::hit_curves::HitCurve;
 use crate::memory::MemoryHistory;
 use crate::shards::{Load, Shard};
 use crate::stalls::Stalls;
@@ -52,7 +53,7 @@ pub fn summary(groups: &[Group], busy: f64, duration: f64) -> String {
 pub fn apply_rules(
     groups: &[Group],
     stalls: &[Stalls],
-    memory: &MemoryHistory,
+    (memory, hit_curve): (&MemoryHistory, Option<&HitCurve>),
     duration: f64,
     trace: &Trace,
 ) -> Vec<Advice> {
@@ -68,7 +69,7 @@ pub fn apply_rules(
     let is_new = |stalls: &&Stalls| advice.iter().all(|it| it.shard != Some(stalls.shard));
     advice.extend(Vec::from_iter(stalls.iter().filter(is_new).map(|it| stalled_shard(it, trace.start()))));
     let rest = [
-        low_hit_rate(memory, trace),
+        low_hit_rate(memory, hit_curve, trace),
         small_batches(groups),
         checkpoints(groups, duration),
         huge_pages(trace),
@@ -152,7 +153,7 @@ fn hot_shard(load: &Load, others: &[&Load]) -> Option<Advice> {
     })
 }
 
-fn low_hit_rate(memory: &MemoryHistory, trace: &Trace) -> Option<Advice> {
+fn low_hit_rate(memory: &MemoryHistory, curve: Option<&HitCurve>, trace: &Trace) -> Option<Advice> {
     // The first half of the lookups may only have warmed the store up.
     let points = || memory.hits.iter().zip(&memory.misses).map(|(a, b)| (f64::from(*a), f64::from(*b)));
     let all: f64 = points().map(|(hits, misses)| hits + misses).sum();
@@ -171,7 +172,11 @@ fn low_hit_rate(memory: &MemoryHistory, trace: &Trace) -> Option<Advice> {
             bytes(coldest.bytes())
         );
         let remedy = "Raise `memory`, store rows as f16 or bf16, or `prefetch` the next batch's keys.";
-        Advice::new("The hit rate is low", evidence, remedy)
+        let forecast = curve.and_then(|it| it.enough_for(0.9)).map_or(String::new(), |it| {
+            let (factor, memory, rate) = (digits(it.factor), bytes(it.memory), percent(it.hit_rate));
+            format!(" With {factor} times the memory, {memory} in all, the rate would be about {rate}.")
+        });
+        Advice::new("The hit rate is low", evidence, format!("{remedy}{forecast}"))
     })
 }
 

@@ -29,6 +29,7 @@ fn run(run: &Run) -> Value {
         "files": run.files, "summary": run.summary, "notes": run.notes, "duration": run.duration,
         "advice": Value::from_iter(run.advice.iter().map(advice)),
         "operations": Value::from_iter(run.groups.iter().map(operation)),
+        "hit_curves": run.hit_curves,
         "shards": Value::from_iter(loads.map(Load::total).map(shard)),
     })
 }

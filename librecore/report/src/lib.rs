@@ -10,6 +10,7 @@ mod comparison;
 mod flame;
 mod group;
 mod gzip;
+mod hit_curves;
 mod json;
 mod keys;
 mod latency;

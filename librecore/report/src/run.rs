@@ -9,6 +9,7 @@ use crate::advice::{self, Advice};
 use crate::calls::{self, Calls, Node};
 use crate::flame::{self, FlameNode};
 use crate::group::Group;
+use crate::hit_curves::HitCurve;
 use crate::keys::{self, HotKey};
 use crate::latency::{Point, Timeline};
 use crate::memory::MemoryHistory;
@@ -38,6 +39,7 @@ pub struct Run {
     pub(crate) keys: Vec<HotKey>,
     pub(crate) background: Vec<FlameNode>,
     pub(crate) memory: MemoryHistory,
+    pub(crate) hit_curves: Vec<HitCurve>,
     pub(crate) step: Option<Step>,
 }
 
@@ -69,9 +71,16 @@ impl Run {
         let is_program = all.calls.first().is_some_and(|call| call.span.layer == "binding");
         let (duration, memory) = (timeline.period.length, MemoryHistory::of(trace, timeline.origin));
         let busy = ratio(busiest.fold(0.0, f64::max), duration).min(1.0);
+        let hit_curves = HitCurve::all_of(trace);
         Self {
             files: trace.files.clone(),
-            advice: advice::apply_rules(&groups, &stalls::find(&all), &memory, duration, trace),
+            advice: advice::apply_rules(
+                &groups,
+                &stalls::find(&all),
+                (&memory, hit_curves.first()),
+                duration,
+                trace,
+            ),
             notes: notes(trace),
             summary: advice::summary(&groups, busy, duration),
             processes: trace.processes.len(),
@@ -82,6 +91,7 @@ impl Run {
             keys: keys::hottest(&all.calls),
             background: flame::merge(&all.background),
             memory,
+            hit_curves,
             step: Step::of(&groups, outside.sum::<f64>().max(0.0)).filter(|_| is_program),
             groups,
         }

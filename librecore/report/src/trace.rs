@@ -106,7 +106,16 @@ pub struct Memory {
     pub hits: Option<u64>,
     pub misses: Option<u64>,
     pub tables: BTreeMap<Ustr, TableMemory>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub hit_curves: BTreeMap<Ustr, HitCounts>,
     pub gpu_cache: Option<GpuCache<u64>>,
+}
+
+/// A table's uses so far, and the misses that they would have had with each factor of the budget.
+#[derive(Deserialize)]
+pub struct HitCounts {
+    pub uses: u64,
+    pub misses: Vec<(f64, u64)>,
 }
 
 /// The counters of a store's caches. `wait` is in microseconds.

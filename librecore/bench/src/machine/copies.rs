@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use recore_common::{Result, Workers};
-use recore_copy::gpu::{Device, VENDORS};
+use recore_copy::gpu::Device;
 use recore_copy::{Copier, CopyRequest, Options, Stream};
 
 use crate::case::{Case, Column, Unit, size_name};
@@ -27,11 +27,7 @@ const GPU: &[Column] = &[
 ];
 
 pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
-    // A vendor with no GPU keeps the rows of its first, which then say why.
-    let gpus = VENDORS.into_iter().flat_map(|vendor| {
-        (0..Device::count(vendor).unwrap_or(0).max(1)).map(move |ordinal| format!("{vendor}:{ordinal}"))
-    });
-    let devices = ["cpu".into()].into_iter().chain(gpus);
+    let devices = ["cpu".into()].into_iter().chain(system::gpus());
     let case = |device: String, block| {
         let (name, columns) =
             (format!("copy/{device}/{}", size_name(block)), if device == "cpu" { CPU } else { GPU });

@@ -3,6 +3,7 @@
 mod compute;
 mod copies;
 mod disk;
+mod gpu_compute;
 mod latency;
 mod memory;
 mod stream;
@@ -21,6 +22,7 @@ pub fn cases(plan: &Plan) -> Result<Vec<Case<'_>>> {
     let parts = [
         memory::cases(plan),
         compute::cases(plan),
+        gpu_compute::cases(plan),
         copies::cases(plan),
         disk::cases(plan)?,
         transports::cases(plan),

@@ -75,7 +75,7 @@ impl Server {
         let cluster = MemberOptions::take(&mut options)?;
         let tokens = [("token", "RECORE_TOKEN"), ("read_token", "RECORE_READ_TOKEN")];
         let (endpoint, timeout) = options::endpoint(&mut options, &tokens)?;
-        let known = ["path", "memory", "threads", "keep", "index", "log", "sync", "max_log"];
+        let known = ["path", "memory", "threads", "keep", "index", "io", "log", "sync", "max_log"];
         let unknown = options.keys().find(|name| !known.contains(&name.as_str()));
         require!(unknown.is_none(), "a server has no option {:?}", unknown.map_or("", String::as_str));
 

@@ -112,7 +112,7 @@ pub fn usage_line(resident: u64, huge: u64, dropped: u64) -> Line {
 pub fn memory_line(mut stats: Map<String, Value>) -> Line {
     let budget = stats.remove("memory").filter(|budget| !budget.is_null());
     stats.retain(|name, _| match name.as_str() {
-        "hits" | "misses" => budget.is_some(),
+        "hits" | "misses" | "hit_curves" => budget.is_some(),
         name => ["store", "shard", "address", "disk_bytes", "tables", "gpu_cache"].contains(&name),
     });
     let tables = stats.get_mut("tables").and_then(Value::as_object_mut);

@@ -17,5 +17,6 @@ mod unsampled;
 
 pub use format::{Attributes, Layer, TableAccess, microseconds};
 pub use recorder::{MemoryGauge, Options, after_fork, start, start_from_environment, stop};
+pub use sampling::is_on;
 pub use span::{Context, Span, context};
 pub use unsampled::{add_if_slow, is_timed};

@@ -20,7 +20,7 @@ use crate::request::AddressRange;
 #[derive(derive_more::Display)]
 #[display("{vendor}:{ordinal}")]
 pub struct Device {
-    vendor: &'static str,
+    pub(super) vendor: &'static str,
     pub(super) ordinal: usize,
     pub(super) driver: Driver,
     pool: PinnedPool,

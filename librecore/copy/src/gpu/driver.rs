@@ -41,6 +41,11 @@ impl Driver {
         Ok(Self { vendor, context: vendor.open(ordinal)? })
     }
 
+    /// Runs `body` with this GPU as the thread's current one.
+    pub(super) fn enter(self, body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.vendor.enter(self.context, body)
+    }
+
     pub(super) fn locate(self, address: usize) -> Result<MemoryKind> {
         self.vendor.locate(self.context, address)
     }

@@ -1,9 +1,10 @@
 //! CUDA and HIP, loaded at first use.
 //!
-//! `cuda` and `hip` each implement `vendor`, and nothing else differs by vendor.
+//! `cuda` and `hip` each implement `vendor`, and nothing else but `blas` differs by vendor.
 //! Copies go on the caller's stream.
 //! The host waits only for events on that stream, never for the whole device.
 
+mod blas;
 mod blocks;
 mod copier;
 mod cuda;
@@ -16,6 +17,7 @@ mod pinned;
 mod plan;
 mod vendor;
 
+pub use blas::Matmul;
 pub(crate) use copier::GpuCopier;
 pub use device::{Device, VENDORS};
 pub use driver::{Allocation, Driver, Event, OwnedStream};

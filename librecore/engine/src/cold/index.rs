@@ -163,6 +163,11 @@ impl ColdIndex {
             .saturating_sub(self.pages.free_bytes)
     }
 
+    /// As `charge_for`, but exact for the entries that it has.
+    pub fn charge_if_grown_to(&self, entries: u64) -> u64 {
+        self.charged_bytes() + self.charge_for(entries).saturating_sub(self.charge_for(self.entries))
+    }
+
     fn bits(&self) -> u32 {
         self.directory.len().ilog2()
     }

@@ -67,12 +67,20 @@ impl Directory {
             memory.is_some() || !index_on_ssd,
             "index=\"ssd\" needs a `memory` budget: without one, no row is cold"
         );
+        require!(
+            memory.is_some() || !options.needs_nvme,
+            "io=\"nvme\" needs a `memory` budget: without one, no row is cold"
+        );
         let (versions, existed) = match read_only {
             true => (VersionSet::open_to_read(options.disk)?, true),
             false => VersionSet::open_to_write(options.disk, options.create && checkpoint.is_none())?,
         };
         if server.is_none() {
             versions.catalog().check_unsharded(versions.files().disk().path().display())?;
+        }
+        // Before any row is loaded, which may take long. A new store has no file to try yet.
+        if memory.is_some() && existed {
+            versions.probe(options.needs_nvme)?;
         }
         let skips_log = read_only || checkpoint.is_some() || options.skips_log || options.loads_nothing;
         let catalog = versions.catalog();
@@ -110,8 +118,8 @@ impl Directory {
             // It opens as it is, so a failure can wait for the next change.
             _ = versions.heal_catalog();
         }
-        if db.resources().is_tiered() {
-            versions.probe();
+        if db.resources().is_tiered() && !existed {
+            versions.probe(options.needs_nvme)?;
         }
         let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
         if log.is_some() {

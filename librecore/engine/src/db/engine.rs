@@ -161,7 +161,15 @@ impl Backend for Engine {
             "tables": tables,
         });
         let directory = json!(self.directory.as_ref().map(|directory| directory.stats()));
-        Ok([own, directory].iter().filter_map(Value::as_object).flat_map(JsonObject::clone).collect())
+        let counts = |table: &Arc<TableHandle>| {
+            Some((
+                table.name().to_owned(),
+                json!(Table::of(table).data().ok()?.read().unwrap().hit_counts()?),
+            ))
+        };
+        let curves = JsonObject::from_iter(self.tables().all().iter().filter_map(counts));
+        let traced = json!((!curves.is_empty()).then(|| json!({"hit_curves": curves})));
+        Ok([own, directory, traced].iter().filter_map(Value::as_object).flat_map(JsonObject::clone).collect())
     }
 
     fn lookup(&self, parts: Vec<Lookup>) -> Result<()> {

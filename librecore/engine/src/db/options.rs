@@ -26,6 +26,7 @@ pub struct Options {
     /// How many of the newest checkpoints stay.
     pub keep: Option<u32>,
     pub(crate) index: IndexPlace,
+    io: Io,
     /// Seconds between a reader's looks for a new checkpoint; zero for none.
     follow: Option<f64>,
     /// Whether mutations are logged. By default only a server's are.
@@ -53,6 +54,14 @@ pub enum IndexPlace {
     #[default]
     Memory,
     Ssd,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Io {
+    #[default]
+    Auto,
+    Nvme,
 }
 
 impl Options {
@@ -83,12 +92,18 @@ impl Options {
         let Self { read_only, keep, skips_log, loads_nothing, .. } = *self;
         let (log, server) = (self.log(self.server.is_some())?, self.server.clone());
         let (create, index_on_ssd) = (self.create.unwrap_or(true), self.index == IndexPlace::Ssd);
+        let needs_nvme = self.io == Io::Nvme;
         let checkpoint =
             self.checkpoint.as_ref().map(|it| it.as_str().map_or_else(|| it.to_string(), Into::into));
         let Some(path) = &self.path else {
             require!(
-                !read_only && create && checkpoint.is_none() && keep.is_none() && !index_on_ssd,
-                "read_only, create, checkpoint, keep and index are for a store with a path"
+                !read_only
+                    && create
+                    && checkpoint.is_none()
+                    && keep.is_none()
+                    && !index_on_ssd
+                    && !needs_nvme,
+                "read_only, create, checkpoint, keep, index and io are for a store with a path"
             );
             return Ok(None);
         };
@@ -107,7 +122,7 @@ impl Options {
             in_cluster: self.in_cluster,
             ..DirectoryOptions::new(LocalDisk::new(path))
         };
-        Ok(Some(DirectoryOptions { read_only, create, checkpoint, keep, index_on_ssd, ..base }))
+        Ok(Some(DirectoryOptions { read_only, create, checkpoint, keep, index_on_ssd, needs_nvme, ..base }))
     }
 
     /// How often the store moves to the newest checkpoint by itself, if it does.
@@ -133,6 +148,8 @@ pub struct DirectoryOptions {
     pub keep: Option<u32>,
     /// Whether the index of cold rows is kept on disk.
     pub index_on_ssd: bool,
+    /// Cold rows are read by NVMe passthrough, or else the store does not open.
+    pub needs_nvme: bool,
     /// Set if mutations are to be logged. A log that is there already is replayed either way.
     pub log: Option<LogOptions>,
     /// The server that has it, if any. It may then be one shard of several.
@@ -156,6 +173,7 @@ impl DirectoryOptions {
             checkpoint: None,
             keep: None,
             index_on_ssd: false,
+            needs_nvme: false,
             log: None,
             server: None,
             skips_log: false,

@@ -16,6 +16,8 @@ impl Frequency {
     const COUNT: u8 = Self::UNUSED.0 - 1;
     /// Fetched for a call that is still to come: the read after a prefetch, or the step after a read.
     const PINNED: u8 = 1 << 7;
+    /// Pinned rows lose their place once they are this share of memory: their calls are not coming.
+    pub const PINNED_SHARE: u64 = 16;
 
     pub fn from_byte(byte: u8) -> Self {
         Self(byte)

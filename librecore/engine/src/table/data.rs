@@ -1,10 +1,11 @@
 //! A table's rows in both tiers.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use recore_common::Result;
 
+use super::hit_curve::{HitCounts, HitCurve, Simulation};
 use super::{PartitionRows, RecentChanges, RecordLog};
 use crate::cold::ColdIndex;
 use crate::memtable::{MemTable, SlotState};
@@ -38,6 +39,8 @@ pub struct TableData {
     pub(super) partition_rows: PartitionRows,
     /// The slot at which the search for rows to evict goes on.
     pub(super) clock_hand: u32,
+    /// Empty unless a trace has been recorded.
+    pub(super) hit_curve: Mutex<HitCurve>,
     recent_changes: RecentChanges,
     _overhead: Charge,
 }
@@ -48,6 +51,7 @@ impl TableData {
         layout: RowLayout,
         salt: u64,
         resources: &Arc<Resources>,
+        simulation: Arc<Simulation>,
         others: usize,
     ) -> Result<Self> {
         let (is_free, mut overhead) = (others < FREE_TABLES, resources.charge());
@@ -66,6 +70,7 @@ impl TableData {
             count: 0.into(),
             partition_rows: PartitionRows::new(resources.in_cluster()),
             clock_hand: 0,
+            hit_curve: HitCurve::new(simulation, salt).into(),
             recent_changes: RecentChanges::default(),
             _overhead: overhead,
         })
@@ -85,6 +90,10 @@ impl TableData {
 
     pub fn partition_rows(&self) -> &PartitionRows {
         &self.partition_rows
+    }
+
+    pub fn hit_counts(&self) -> Option<HitCounts> {
+        self.hit_curve.lock().unwrap().counts()
     }
 
     pub fn recent_changes(&self) -> &RecentChanges {

@@ -48,11 +48,12 @@ impl TableData {
         slots.iter().for_each(|&slot| self.make_dirty(slot, &mut pre_images));
         self.keep_pre_images(pre_images);
         // Cold entries go first. Were that to fail after a row had left memory, its stale entry would count.
-        let mut dead = Vec::new();
+        let (mut dead, hit_curve) = (Vec::new(), self.hit_curve.get_mut().unwrap());
         let result = self.cold.get_mut().unwrap().remove(keys, |at, entry| {
             let dies = verdicts[at].is_none() && is_due(at, entry.stamps);
             dead.extend(dies.then_some(entry.address));
             self.partition_rows.remove(dies.then_some(entry.key));
+            hit_curve.forget(dies.then_some(entry.key));
             dies || verdicts[at] == Some(true)
         });
         let mut removed = dead.len() as u64;
@@ -60,7 +61,9 @@ impl TableData {
             self.partition_rows.remove(slots.iter().map(|&slot| self.mem.meta(slot).key()));
             dead.extend(slots.into_iter().map(|slot| self.mem.meta(slot).state().address()));
             let due = keys.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Some(true));
-            removed += self.mem.remove(&Vec::from_iter(due.map(|(&key, _)| key)));
+            let due = Vec::from_iter(due.map(|(&key, _)| key));
+            removed += self.mem.remove(&due);
+            hit_curve.forget(due);
         }
         self.log.kill(&dead);
         let count = self.count.get_mut();

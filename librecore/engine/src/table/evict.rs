@@ -11,9 +11,6 @@ use crate::memtable::{Frequency, RowState, SlotState};
 /// Victims are chosen from this many times as many rows.
 const CHOICE: f64 = 64.0;
 
-/// Pinned rows lose their place once they are this share of memory: their calls are not coming.
-const PINNED_SHARE: u64 = 16;
-
 /// The slots of one table that a round looks at: `len` from `start`, going round at `end`.
 struct Window {
     start: u32,
@@ -41,7 +38,7 @@ impl Threshold {
         let (plain, pinned) = bytes.split_at_mut(128);
         plain[0] = 0;
         let (plain_bytes, pinned_bytes) = (plain.iter().sum::<u64>(), pinned.iter().sum::<u64>());
-        let unpins = pinned_bytes * PINNED_SHARE > plain_bytes + pinned_bytes;
+        let unpins = pinned_bytes * Frequency::PINNED_SHARE > plain_bytes + pinned_bytes;
         if unpins {
             plain.iter_mut().zip(pinned).for_each(|(plain, pinned)| *plain += std::mem::take(pinned));
         }

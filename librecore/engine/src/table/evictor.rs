@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, RwLock, TryLockError, Weak};
 use recore_common::trace::{Layer, Span};
 use recore_common::{Result, error};
 
+use super::hit_curve::Simulation;
 use super::{SharedData, TableData, evict_rows};
-use crate::resources::Resources;
+use crate::resources::{Resources, SLACK_SHARE};
 use crate::schema::RowLayout;
 
-/// A round frees this share of the rows' memory beyond what it must, up to a limit that bounds its pause.
-const SLACK_SHARE: u64 = 64;
+/// It bounds a round's pause.
 const MAX_SLACK_BYTES: u64 = 16 << 20;
 /// Each table writes its own victims, so with many tables a round takes more.
 const SLACK_BYTES_A_TABLE: u64 = 4 << 10;
@@ -30,11 +30,13 @@ pub struct Evictor {
     /// In a tiered store: every table's, even those that only a checkpoint still holds.
     all: Mutex<Vec<Weak<RwLock<TableData>>>>,
     evicting: Mutex<()>,
+    simulation: Arc<Simulation>,
 }
 
 impl Evictor {
     pub fn new(resources: Resources) -> Self {
-        Self { resources: Arc::new(resources), all: Mutex::default(), evicting: Mutex::default() }
+        let (all, evicting, simulation) = Default::default();
+        Self { resources: Arc::new(resources), all, evicting, simulation }
     }
 
     pub fn resources(&self) -> &Resources {
@@ -44,7 +46,8 @@ impl Evictor {
     pub fn new_data(&self, layout: RowLayout, salt: u64) -> Result<SharedData> {
         let mut all = self.all.lock().unwrap();
         all.retain(|data| data.strong_count() > 0);
-        let data = Arc::new(RwLock::new(TableData::new(layout, salt, &self.resources, all.len())?));
+        let data = TableData::new(layout, salt, &self.resources, self.simulation.clone(), all.len())?;
+        let data = Arc::new(RwLock::new(data));
         all.extend(self.resources.is_tiered().then(|| Arc::downgrade(&data)));
         Ok(data)
     }

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use recore_common::Result;
-use recore_common::trace::{Layer, Span};
+use recore_common::trace::{self, Layer, Span};
 
 use super::TableData;
+use super::hit_curve::{Place, Uses};
 use crate::cold::ColdEntry;
 use crate::index::{AHEAD, BLOCK};
 use crate::memtable::Frequency;
 use crate::resources::Resources;
-use crate::storage::{ReadRequest, Segment};
+use crate::storage::{PointRead, Segment, read_points};
 use crate::util::{prefetch, try_filled};
 
 /// One call brings at most this share of the budget into memory just by reading.
@@ -99,10 +100,35 @@ impl TableData {
         if !absent.is_empty() {
             self.cold().find(&absent, found)?;
         }
-        if matches!(access, Access::Read | Access::Write) {
-            self.resources.cache_stats().count((keys.len() - absent.len()) as u64, misses);
+        let (hits, is_use) =
+            ((keys.len() - absent.len()) as u64, matches!(access, Access::Read | Access::Write));
+        if is_use {
+            self.resources.cache_stats().count(hits, misses);
+        }
+        if trace::is_on() && access != Access::Scan {
+            self.simulate(keys, access, is_use.then_some(hits + misses), cold);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn simulate(&self, keys: &[u64], access: Access, stored: Option<u64>, cold: &ColdRows) {
+        let uses = Uses {
+            keys,
+            stored,
+            makes_rows: access == Access::Write,
+            budget: self.resources.budget().limit().unwrap_or(0),
+            counter_bytes: self.resources.counter_bytes(),
+            rows: self.len(),
+            row_bytes: self.mem.row_bytes(),
+            index_bytes: self.cold().charge_if_grown_to(self.len()),
+        };
+        let place_of = |key| match cold.entry(key) {
+            Some(_) => Place::Disk,
+            None => self.mem.slot_of(key).map_or(Place::Nowhere, |_| Place::Memory),
+        };
+        let after = |frequency, was_cold| self.frequency_after(frequency, access, was_cold);
+        self.hit_curve.lock().unwrap().observe(uses, place_of, after);
     }
 
     #[inline(always)]
@@ -172,26 +198,15 @@ pub fn read_held<'a>(
     let (mut reads, mut targets) = (Vec::new(), Vec::new());
     for ColdRows { entries, segments, contents, .. } in tables.into_iter().filter(|it| !it.is_empty()) {
         reads.try_reserve(entries.len()).and(targets.try_reserve(entries.len()))?;
-        reads.extend(segments.drain(..).zip(&*entries));
+        let point =
+            |(segment, it): (_, &ColdEntry)| PointRead { segment, record: it.address.record(), key: it.key };
+        reads.extend(segments.drain(..).zip(&*entries).map(point));
         let size = contents.len() / entries.len();
         targets.extend(contents.chunks_mut(size));
     }
-    let longest = reads.iter().map(|(segment, _)| segment.record_bytes()).max().unwrap_or(0);
     let _span = Span::child(Layer::Ssd, "read").with(|it| {
         (it.keys, it.bytes) =
-            (Some(reads.len()), Some(reads.iter().map(|(segment, _)| segment.record_bytes()).sum()));
+            (Some(reads.len()), Some(reads.iter().map(|it| it.segment.record_bytes()).sum()));
     });
-    let request = |at: usize| -> Result<ReadRequest> { reads[at].0.request(reads[at].1.address.record()) };
-    resources.files().reads().run(reads.len(), longest, request, meanwhile, |at, bytes| {
-        let (segment, entry) = &reads[at];
-        let bytes = bytes.map_err(|cause| segment.read_failed(cause));
-        let content = bytes
-            .and_then(|bytes| segment.content(entry.address.record(), bytes))
-            .inspect_err(|_| segment.poison())?;
-        if !content.starts_with(&entry.key.to_le_bytes()) {
-            return Err(segment.damaged("has changed since it was opened"));
-        }
-        targets[at].copy_from_slice(content);
-        Ok(())
-    })
+    read_points(resources.files(), &reads, &mut targets, meanwhile)
 }

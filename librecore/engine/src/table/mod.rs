@@ -11,6 +11,7 @@ mod evict;
 mod evictor;
 mod fetch;
 mod flush;
+mod hit_curve;
 mod iter;
 mod local;
 mod partition_rows;

@@ -19,7 +19,7 @@ handle!(recore_server, "server", Arc<HostedServer>);
 
 /// Starts a server, as `recore serve` does. `options` is a JSON object, and "{}" serves memory on loopback:
 ///   "listen"           "HOST:PORT", or ":PORT" for loopback; port 0, the default, takes any that is free
-///   "path", "memory", "threads", "keep", "index"   as for recore_store_open
+///   "path", "memory", "threads", "keep", "index", "io"   as for recore_store_open
 ///   "log", "sync", "max_log"   likewise, but with a path the log is on unless "log" is false
 ///   "token"            lets a client read and write; RECORE_TOKEN
 ///   "read_token"       lets it only read; RECORE_READ_TOKEN

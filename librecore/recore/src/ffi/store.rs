@@ -40,6 +40,7 @@ handle!(recore_store, "store", Arc<Store>);
 ///   "checkpoint" the id or name to open at, in place of the head; that deletes no later checkpoint
 ///   "keep"       how many of the newest checkpoints stay, besides named ones; 2 at first, and remembered
 ///   "index"      "memory", or "ssd" if the keys alone would pass the budget
+///   "io"         "auto", or "nvme" to read cold rows by NVMe passthrough
 ///   "follow"     seconds between a reader's checks for a new head; 1, or 0 for none
 ///   "log"        false; if true, every change that has returned outlasts a crash of the process
 ///   "sync"       "second": a power loss takes at most a second of the log; or "always", for none of it

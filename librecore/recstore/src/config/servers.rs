@@ -117,7 +117,7 @@ fn notes(store: &Section, memory: Option<u64>, medium: &str) -> Result<Vec<Strin
         (
             "io_backend_type",
             store.word(&["io_backend_type"], &["IOURING", "SPDK"])?.filter(|it| it == "SPDK"),
-            "io_uring is used",
+            "io_uring is used; --io nvme has it send NVMe commands",
         ),
         ("queue_cnt", number(&["queue_cnt", "IO_QUEUE_COUNT"])?, "recore sizes its own queues"),
         ("mode", text("mode")?, "there is one engine"),

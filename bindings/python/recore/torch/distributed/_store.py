@@ -141,6 +141,7 @@ def open(
     threads: int | None = None,
     keep: int | None = None,
     index: Literal["memory", "ssd"] = "memory",
+    io: Literal["auto", "nvme"] = "auto",
     name: str | None = None,
     transport: Transport = "auto",
     wire: Literal["f32", "f16", "bf16"] = "f32",
@@ -161,7 +162,7 @@ def open(
         checkpoint: Where to resume, in place of the head. Rank 0's is used.
         host: This rank's address. Unless given, it is loopback if all ranks are on one host, and otherwise
             the one that reaches `MASTER_ADDR`.
-        memory, keep, index, max_call: As for `recore.serve`, for this rank's shard.
+        memory, keep, index, io, max_call: As for `recore.serve`, for this rank's shard.
         threads: For that shard; the rank's share of its host's cores unless given.
         name, transport, wire, rdma: As for `recore.connect`.
         token: Rank 0's is used. Unless given it is the environment's, or beyond loopback a random one.
@@ -190,6 +191,7 @@ def open(
                 threads=hosts[ranks.rank].threads(hosts) if threads is None else threads,
                 keep=keep,
                 index=index,
+                io=io,
                 # The rows must go back with the dense weights, so only a checkpoint may last.
                 log=False,
                 tls=tls and {what: file for what, file in tls.items() if what != "name"},

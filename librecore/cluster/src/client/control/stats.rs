@@ -10,7 +10,8 @@ use crate::client::connection::Cluster;
 use crate::wire::{self, ControlRequest};
 
 /// Stats that mean nothing for the whole store.
-const OF_ONE_SERVER: [&str; 12] = [
+const OF_ONE_SERVER: [&str; 13] = [
+    "hit_curves",
     "cluster",
     "log",
     "followers",

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use recore_common::{Error, Result, error};
 use serde::Serialize;
 
+use super::dax::is_dax;
+use super::passthrough::passthrough_under;
 use super::{Disk, Lock, OpenMode, Reads, Reserve};
 use crate::util::{AlignedBuffer, PAGE};
 
@@ -65,15 +67,24 @@ impl Numbered {
 /// How a store reaches its disk.
 #[derive(Clone, Debug, Serialize)]
 pub struct IoStats {
+    /// How cold rows are read: "file", "nvme" or "dax".
+    pub io: &'static str,
     /// One sentence for each faster way that the system has refused.
     pub fallbacks: Vec<String>,
     /// Bytes of segments written since the store was opened.
     pub written_bytes: u64,
 }
 
+/// A way to read records that goes round the file system. Only a checksum says that it has found the right bytes.
+pub enum Bypass {
+    Dax,
+    Nvme(Reads),
+}
+
 pub struct Files {
     pub(in crate::storage) disk: Arc<dyn Disk>,
     pub(in crate::storage) reads: Reads,
+    pub(in crate::storage) bypass: OnceLock<Bypass>,
     pub(in crate::storage) reserve: Reserve,
     /// Whether this process has the writer's lock.
     pub(in crate::storage) is_writer: AtomicBool,
@@ -103,6 +114,7 @@ impl Files {
             corrected: Mutex::default(),
             poisoned: Mutex::default(),
             reads: Reads::default(),
+            bypass: OnceLock::new(),
             written_bytes: AtomicU64::new(0),
             may_have_garbage: false.into(),
             next_number: AtomicU64::new(1),
@@ -239,16 +251,30 @@ impl Files {
     }
 
     /// Finds out now, on a file that exists, which of the fast ways to read the system allows.
-    pub fn probe(&self, name: &str) {
-        if self.disk.open(name, OpenMode::Read { direct: true }).is_ok_and(|file| file.alignment() == 1) {
+    pub fn probe(&self, name: &str, needs_nvme: bool) -> Result<()> {
+        self.reads.probe();
+        let file = match self.disk.open(name, OpenMode::Read { direct: true }) {
+            Err(_) if !needs_nvme => return Ok(()),
+            opened => opened.map_err(|cause| self.failed("read", name, cause))?,
+        };
+        if needs_nvme {
+            _ = self.bypass.set(Bypass::Nvme(passthrough_under(file)?));
+        } else if file.descriptor().is_some_and(is_dax) {
+            _ = self.bypass.set(Bypass::Dax);
+        } else if file.alignment() == 1 {
             self.reads
                 .note("the file system refuses O_DIRECT, so rows pass through the kernel's cache".into());
         }
-        self.reads.probe();
+        Ok(())
     }
 
     pub fn stats(&self) -> IoStats {
-        IoStats { fallbacks: self.reads.fallbacks(), written_bytes: self.written_bytes.load(Relaxed) }
+        let io = match self.bypass.get() {
+            None => "file",
+            Some(Bypass::Dax) => "dax",
+            Some(Bypass::Nvme(_)) => "nvme",
+        };
+        IoStats { io, fallbacks: self.reads.fallbacks(), written_bytes: self.written_bytes.load(Relaxed) }
     }
 
     /// The bytes of all segments, manifests and logs.
@@ -272,6 +298,10 @@ impl Files {
             ErrorKind::NotFound if verb == "read" => self.damaged(name, "is missing"),
             ErrorKind::FileTooLarge => {
                 error!(Disk, "cannot {verb} {}: {cause}; raise `ulimit -f` and try again", path.display())
+            }
+            // The kernel's own words for it, "No data available", mislead.
+            _ if cause.raw_os_error() == Some(libc::ENODATA) => {
+                error!(Disk, "cannot {verb} {}: the disk reports a media error", path.display())
             }
             _ if is_full(&cause) => {
                 self.reserve.is_disk_full.store(true, Relaxed);

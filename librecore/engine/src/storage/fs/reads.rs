@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use recore_common::{Result, bail};
 
+use super::nvme::Namespace;
 use super::{ReadRequest, Ring};
 use crate::util::{AlignedBuffer, with_helpers};
 
@@ -22,9 +23,16 @@ pub struct Reads {
     rings: Mutex<Vec<Ring>>,
     is_refused: AtomicBool,
     fallbacks: Mutex<BTreeSet<String>>,
+    namespace: Option<Arc<Namespace>>,
 }
 
 impl Reads {
+    /// It fails if no ring can send the namespace commands.
+    pub(super) fn through(namespace: Namespace) -> io::Result<Self> {
+        let reads = Self { namespace: Some(namespace.into()), ..Self::default() };
+        Ring::through(reads.namespace.clone()).map(|_| reads)
+    }
+
     /// Records a slower way that had to be taken.
     pub fn note(&self, fallback: String) {
         self.fallbacks.lock().unwrap().insert(fallback);
@@ -49,7 +57,7 @@ impl Reads {
     }
 
     fn new_ring(&self) -> Option<Ring> {
-        let mut ring = Ring::new().inspect_err(|cause| self.refuse(cause)).ok()?;
+        let mut ring = Ring::through(self.namespace.clone()).inspect_err(|cause| self.refuse(cause)).ok()?;
         if let Err(cause) = ring.lock_buffer() {
             self.note(format!(
                 "the system refuses to lock io_uring's buffers ({cause}), so each read pins its own; raise `ulimit -l`"
@@ -81,10 +89,23 @@ impl Reads {
         longest: usize,
         request: impl Fn(usize) -> Result<ReadRequest> + Sync,
         meanwhile: impl FnOnce(),
+        done: impl FnMut(usize, io::Result<&[u8]>) -> Result<()> + Send,
+    ) -> Result<()> {
+        self.run_located(count, longest, |at| Ok((request(at)?, None)), meanwhile, done)
+    }
+
+    /// As `run`. A request may come with the offset of its widened bytes on the namespace, to be read there. They
+    /// may have moved since, so `done` must check them.
+    pub(in crate::storage) fn run_located(
+        &self,
+        count: usize,
+        longest: usize,
+        request: impl Fn(usize) -> Result<(ReadRequest, Option<u64>)> + Sync,
+        meanwhile: impl FnOnce(),
         mut done: impl FnMut(usize, io::Result<&[u8]>) -> Result<()> + Send,
     ) -> Result<()> {
         let Some(mut ring) = (count > 0).then(|| self.take_ring()).flatten() else {
-            return without_ring(count, longest, request, meanwhile, done);
+            return without_ring(count, longest, |at| Ok(request(at)?.0), meanwhile, done);
         };
         let mut batch = ring.batch(longest);
         let (mut next, mut meanwhile) = (0, Some(meanwhile));

@@ -4,12 +4,15 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use arc_swap::ArcSwapOption;
 use recore_common::{Error, Result, Status, random};
 use roaring::RoaringBitmap;
 use rustix::process::{Resource, getrlimit};
 
 use crate::schema::{Address, CHECKSUM_BYTES};
-use crate::storage::{File, Files, Numbered, OpenMode, ReadRequest, SegmentId, batch_records};
+use crate::storage::{
+    DaxMapping, Extents, File, Files, Numbered, OpenMode, ReadRequest, SegmentId, batch_records,
+};
 use crate::util::PAGE;
 
 /// The most that a manifest takes for a segment besides its bitmap, with a share of its table's settings.
@@ -27,6 +30,9 @@ pub struct Segment {
     records: AtomicU32,
     is_sealed: AtomicBool,
     reader: OnceLock<Arc<dyn File>>,
+    /// For a `Bypass`. The extents come with the bytes that the file had when they were listed.
+    pub(super) mapping: ArcSwapOption<DaxMapping>,
+    pub(super) extents: ArcSwapOption<(Extents, u64)>,
 }
 
 impl Segment {
@@ -34,8 +40,8 @@ impl Segment {
         files.reserve.entry_bytes.fetch_add(ENTRY_BYTES, Relaxed);
         files.retain((number, salt));
         let (files, is_sealed) = (files.clone(), is_sealed.into());
-        let (records, reader) = Default::default();
-        Arc::new(Self { files, number, salt, record_bytes, records, is_sealed, reader })
+        let (records, reader, mapping, extents) = Default::default();
+        Arc::new(Self { files, number, salt, record_bytes, records, is_sealed, reader, mapping, extents })
     }
 
     pub fn sealed(
@@ -94,6 +100,11 @@ impl Segment {
 
     pub(super) fn offset(&self, record: u32) -> u64 {
         u64::from(record) * self.record_bytes as u64
+    }
+
+    /// The bytes of the records that have been written.
+    pub(super) fn written_bytes(&self) -> u64 {
+        self.offset(self.records.load(Relaxed))
     }
 
     /// The offsets of the whole pages that hold these records.
@@ -179,10 +190,17 @@ impl Segment {
     }
 
     /// The record without its checksum, if that is right. `bytes` start with it, and may be too few.
+    #[inline]
+    pub(super) fn intact<'a>(&self, record: u32, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let (content, checksum) = bytes.get(..self.record_bytes)?.split_last_chunk()?;
+        (*checksum == self.checksum(record, content)).then_some(content)
+    }
+
+    /// As `intact`, for bytes that the file system gave: if they are wrong, the segment is damaged.
     pub fn content<'a>(&self, record: u32, bytes: &'a [u8]) -> Result<&'a [u8]> {
-        let fault = match bytes.get(..self.record_bytes).and_then(<[u8]>::split_last_chunk) {
-            Some((content, checksum)) if *checksum == self.checksum(record, content) => return Ok(content),
-            Some(_) => format!(
+        let fault = match self.intact(record, bytes) {
+            Some(content) => return Ok(content),
+            None if bytes.len() >= self.record_bytes => format!(
                 "is damaged, or from another store: the record at byte {} has the wrong checksum",
                 self.offset(record)
             ),
@@ -205,7 +223,7 @@ impl Segment {
     }
 
     /// For reading one record among others of any segments.
-    pub fn request(&self, record: u32) -> Result<ReadRequest> {
+    pub(super) fn request(&self, record: u32) -> Result<ReadRequest> {
         Ok(ReadRequest { file: self.reader()?, offset: self.offset(record), len: self.record_bytes })
     }
 

@@ -117,8 +117,8 @@ impl VersionSet {
         *self.current.lock().unwrap() = (checkpoint, lease);
     }
 
-    pub fn probe(&self) {
-        self.files.probe(CATALOG);
+    pub fn probe(&self, needs_nvme: bool) -> Result<()> {
+        self.files.probe(CATALOG, needs_nvme)
     }
 
     pub fn catalog(&self) -> Catalog {

@@ -2,6 +2,7 @@
 
 mod arena;
 mod budget;
+mod bus_errors;
 mod cells;
 mod column;
 mod fallible;
@@ -10,6 +11,7 @@ mod vector;
 
 pub use arena::{Arena, AtomicSlice};
 pub use budget::{Budget, Charge};
+pub use bus_errors::GuardedMap;
 pub use cells::Cells;
 pub use column::Column;
 pub use fallible::{try_filled, try_to_vec, try_with_capacity};
