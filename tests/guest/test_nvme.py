@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,18 @@ def test_rows_are_read_by_commands(mount, partition, kind):
     assert read["auto"] >= len(KEYS) * RECORD_BYTES > 50 * read["nvme"]
 
 
+@pytest.mark.parametrize("reflink", ["always", "never"])
+def test_a_store_that_has_just_been_copied_is_read_by_commands(mount, reflink):
+    folder = mount(namespace(2), "xfs")
+    with recore.open(folder / "store") as store:
+        filled(store)
+    subprocess.run(["cp", "-r", f"--reflink={reflink}", folder / "store", folder / "copy"], check=True)
+    with recore.open(folder / "copy", memory=MEMORY, io="nvme") as store:
+        before = ordinary_reads()
+        check(store.table("t"))
+        assert ordinary_reads() - before < len(KEYS) * RECORD_BYTES / 50
+
+
 def test_a_server_reads_by_commands(mount, partition):
     with recore.serve(path=mount(partition) / "shard", memory=MEMORY, io="nvme") as server:
         check(filled(store := recore.connect(server.address)))
@@ -87,6 +100,7 @@ def test_a_media_error_fails_only_the_rows_on_that_sector(mount):
     held = [it for file in folder.glob("store/*.segment") for it in extents(file)]
     covered = sum(start <= offset < start + length for offset in bad for _, start, length in held)
     assert 0 < len(unreadable(table, "the disk reports a media error")) <= 2 * covered
+    assert "NVMe status 0x281" in store.stats()["fallbacks"][0]
     store.close(save=False)
 
 

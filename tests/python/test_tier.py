@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import tempfile
 import time
 
 import numpy as np
@@ -303,3 +304,14 @@ def test_compaction_saves_what_it_can_of_a_damaged_segment(tmp_path, memory):
         store.compact()
     with recore.open(tmp_path) as store:
         assert (store.table("t").read(range(10))[:, 0] == range(10)).all()
+
+
+def test_nvme_passthrough_is_refused_without_leaving_a_store(tmp_path):
+    with pytest.raises(ValueError, match="io is for a store with a path"):
+        recore.open(io="nvme")
+    with pytest.raises(ValueError, match="needs a `memory` budget"):
+        recore.open(tmp_path, io="nvme")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        with pytest.raises(recore.UnavailableError, match="not on ext4 or XFS"):
+            recore.open(folder, memory="1MiB", io="nvme")
+        assert os.listdir(folder) == ["lock"]

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import recore
+from local_cluster.process import wait_until
 from playwright.sync_api import expect
 from shards import command
 
@@ -82,7 +83,6 @@ def test_the_curve_is_within_5_points_of_real_runs(tmp_path, mix, trains):
         predicted = {
             name: next(it["hit_rate"] for it in curves[name] if it["factor"] == factor) for name in real
         }
-        print(mix, trains, factor, predicted, real)
         assert predicted == pytest.approx(real, abs=0.05), factor
 
 
@@ -90,7 +90,7 @@ def test_the_page_and_the_advice_say_what_more_memory_would_buy(tmp_path, show):
     mix = {"<b>": (100_000, 64, uniform), "__proto__": (2000, 8, uniform)}
     hit_rates(tmp_path / "store", BUDGET, mix, False, 300, trace := tmp_path / "trace.jsonl")
     [advice] = [it for it in report(trace)["advice"] if it["title"] == "The hit rate is low"]
-    assert advice["remedy"].endswith("With 3 times the memory, 36 MiB in all, the rate would be about 100%.")
+    assert advice["remedy"].endswith("With 3 times the memory, 36 MiB, the rate would be about 100%.")
     page = show(trace)
     labels = lambda: {it.strip() for it in page.locator("#hit-curve svg text").all_text_contents()}  # noqa: E731
     assert {"all tables", "<b>", "__proto__", "this run", "16 MiB", "100%"} <= labels()
@@ -114,3 +114,30 @@ def test_shards_add_up_and_count_once(tmp_path):
     [own] = [it for it in curve["points"] if it["factor"] == 1]
     assert 100 * BATCH <= curve["uses"] <= 200 * BATCH and own["memory"] == BUDGET
     assert own["hit_rate"] == pytest.approx(stats["hits"] / (200 * BATCH), abs=0.05)
+
+
+def test_a_second_trace_has_only_its_own_uses(tmp_path):
+    with recore.open(tmp_path / "store", memory=BUDGET) as store:
+        table, rng = store.create_table("t", 64), np.random.default_rng(0)
+        table.write(np.arange(100_000), np.ones((100_000, 64), "f"))
+        with recore.trace(tmp_path / "first.jsonl"):
+            for step in range(300):
+                table.read(uniform(rng, 100_000, step))
+        with recore.trace(trace := tmp_path / "second.jsonl"):
+            wait_until(lambda: '"kind":"memory"' in trace.read_text())
+            for _ in range(50):
+                table.read(np.arange(BATCH))
+    _, curve = report(trace)["hit_curves"]
+    assert curve["uses"] <= 50 * BATCH and min(it["hit_rate"] for it in curve["points"][3:]) > 0.9
+
+
+def test_a_short_trace_of_a_warm_store_gives_no_curve(tmp_path):
+    with recore.open(tmp_path / "store", memory=BUDGET) as store:
+        table, rng = store.create_table("t", 64), np.random.default_rng(0)
+        table.write(np.arange(100_000), np.ones((100_000, 64), "f"))
+        with recore.trace(trace := tmp_path / "trace.jsonl"):
+            wait_until(lambda: '"kind":"memory"' in trace.read_text())
+            for step in range(40):
+                table.read(uniform(rng, 100_000, step))
+    run = report(trace)
+    assert run["hit_curves"] == [] and "are unknown: 1. Trace for longer" in run["notes"][0]

@@ -32,7 +32,17 @@ def look_up(rank, collective, path):
     answer = exchange.LookupEmbeddingResponsePayload(rank, sources, positions, rows_of(own))
     answers = exchange.exchange_lookup_embedding_responses(answer, **job)
     rows = exchange.reassemble_lookup_embedding_responses(answers, requestor_rank=rank, total_rows=len(ids))
-    sent = exchange.exchange_sparse_grads(exchange.SparseGradPayload(rank, *columns, -rows_of(ids)), **job)
+    gradients = -rows_of(ids) if len(ids) else torch.empty(0, 0)
+    sent = exchange.exchange_sparse_grads(exchange.SparseGradPayload(rank, *columns, gradients), **job)
+    if collective != "all_gather_object":
+        uneven = exchange.SparseGradPayload(rank, *columns, torch.ones(len(ids), rank + 1))
+        with pytest.raises(ValueError, match="same embedding dimension"):
+            exchange.exchange_sparse_grads(uneven, **job)
+    if collective == "all_to_all_single":
+        with pytest.raises(ValueError, match="a rank outside 0 to 2"):
+            exchange.exchange_lookup_ids(
+                exchange.LookupIdsPayload(rank, columns[0] + rank * 3, *columns[1:]), **job
+            )
     return rows.tolist(), [it.grads[it.destination_ranks == rank].tolist() for it in sent]
 
 

@@ -72,24 +72,36 @@ def _is_nccl(backend: Any) -> bool:
     return hasattr(backend, "get_backend") and str(backend.get_backend()).lower() == "nccl"
 
 
+def _common_width(widths: list[int]) -> int:
+    """A rank with no rows has 0."""
+    if len(set(widths) - {0}) > 1:
+        raise ValueError(f"the ranks' rows must share the same embedding dimension; got {widths}")
+    return max(widths)
+
+
 def _all_to_all(payload: _P, size: int, backend: Any) -> list[_P]:
     device = "cuda" if _is_nccl(backend) else "cpu"
     receivers, *others = (column.detach().to(device) for column in payload._columns().values())
-    if len(receivers) and not 0 <= receivers.min() <= receivers.max() < size:
-        raise ValueError(f"a row is addressed to a rank outside 0 to {size - 1}")
-    order, sent = receivers.argsort(stable=True), receivers.bincount(minlength=size)
-    backend.all_to_all_single(received := torch.empty_like(sent), sent, [1] * size, [1] * size)
-    counts = received.tolist()
+    is_stray = bool(((receivers < 0) | (receivers >= size)).any())
+    order, sent = receivers.argsort(stable=True), receivers.clamp(0, size - 1).bincount(minlength=size)
+    # Each count carries the sender's width and whether it has failed, so that all ranks agree on an error.
+    own_width = others[-1].shape[1] if payload._MATRIX and len(receivers) else 0
+    header = sent | own_width << 40 | is_stray << 62
+    backend.all_to_all_single(received := torch.empty_like(header), header, [1] * size, [1] * size)
+    if (received >> 62).any():
+        raise ValueError(f"some rank addressed a row to a rank outside 0 to {size - 1}")
+    counts, width = (received % 2**40).tolist(), _common_width((received >> 40).tolist())
 
-    def route(matrix: torch.Tensor) -> torch.Tensor:
-        width, result = matrix.shape[1], matrix.new_empty(sum(counts), matrix.shape[1])
+    def route(matrix: torch.Tensor, width: int) -> torch.Tensor:
+        result = matrix.new_empty(sum(counts), width)
         splits = ([count * width for count in it] for it in (counts, sent.tolist()))
         backend.all_to_all_single(result.view(-1), matrix[order].reshape(-1), *splits)
         return result
 
+    vectors = [it for it in others if it.dim() == 1]
     columns = [receivers.new_full((sum(counts),), payload.rank)]
-    columns += route(torch.stack([it for it in others if it.dim() == 1], dim=1)).T.contiguous()
-    columns += [route(it) for it in others if it.dim() == 2]
+    columns += route(torch.stack(vectors, dim=1), len(vectors)).T.contiguous()
+    columns += [route(it, width or it.shape[1]) for it in others if it.dim() == 2]
     parts = zip(*(column.split(counts) for column in columns), strict=True)
     return [type(payload)(rank, *part) for rank, part in enumerate(parts)]
 
@@ -109,8 +121,7 @@ def _all_gather(payload: _P, size: int, backend: Any) -> list[_P]:
     ranks, counts, widths = torch.stack(
         gather(torch.tensor([payload.rank, len(columns[0]), own_width]))
     ).T.tolist()
-    if len({width for count, width in zip(counts, widths, strict=True) if count}) > 1:
-        raise ValueError(f"the ranks' rows must share the same embedding dimension; got {widths}")
+    _common_width([width if count else 0 for count, width in zip(counts, widths, strict=True)])
 
     def gather_padded(column: torch.Tensor) -> list[torch.Tensor]:
         padded = column.new_zeros((max(counts), max(widths))[: column.dim()])

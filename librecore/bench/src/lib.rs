@@ -41,7 +41,7 @@ pub fn run(plan: &Plan, mut starting: impl FnMut(&str)) -> Result<Vec<Subject>> 
 fn run_here(plan: &Plan, before_each: impl FnMut(&str) -> Result<()>) -> Result<Vec<Row>> {
     let store = Store::open(plan)?;
     let (mut cases, mut of_store) = (machine::cases(plan)?, store.cases());
-    let known = "memory, compute, copy, disk, transport or store, or one of their rows";
+    let known = "memory, compute, copy, disk, transport or store, or some of their rows, as in compute/cuda*";
     check_patterns(plan, &Vec::from_iter(cases.iter().chain(&of_store)), known)?;
     of_store.retain(|case| plan.chooses(&case.name));
     let limits = if of_store.is_empty() { Vec::new() } else { store.limits() };

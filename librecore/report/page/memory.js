@@ -79,7 +79,7 @@ function hitChart(run) {
 function hitCurveChart(run) {
   const curves = run.hit_curves.filter((it) => passes("table", it.table) && it.points.length);
   // With one table, the curve of all is the same.
-  const shown = curves.slice(curves.length === 2 ? 1 : 0, PALETTE.length + 1);
+  const shown = curves.slice(curves.length === 2 && curves[0].table === null ? 1 : 0, PALETTE.length + 1);
   if (!shown.length) return null;
   const line = ({ table, points }, at) => ({
     name: table ?? "all tables",

@@ -172,10 +172,16 @@ fn low_hit_rate(memory: &MemoryHistory, curve: Option<&HitCurve>, trace: &Trace)
             bytes(coldest.bytes())
         );
         let remedy = "Raise `memory`, store rows as f16 or bf16, or `prefetch` the next batch's keys.";
-        let forecast = curve.and_then(|it| it.enough_for(0.9)).map_or(String::new(), |it| {
-            let (factor, memory, rate) = (digits(it.factor), bytes(it.memory), percent(it.hit_rate));
-            format!(" With {factor} times the memory, {memory} in all, the rate would be about {rate}.")
-        });
+        let is_untraced = coldest.shard.is_some() && trace.memory.iter().all(|it| it.hit_curves.is_empty());
+        let forecast = match curve.and_then(|it| Some((it.stores, it.enough_for(0.9)?))) {
+            Some((stores, point)) => {
+                let size = if stores == 1 { format!(", {}", bytes(point.memory)) } else { " on each shard".into() };
+                let (factor, rate) = (digits(point.factor), percent(point.hit_rate));
+                format!(" With {factor} times the memory{size}, the rate would be about {rate}.")
+            }
+            None if is_untraced => " To see what more memory would buy, start the servers with RECORE_TRACE too.".into(),
+            None => String::new(),
+        };
         Advice::new("The hit rate is low", evidence, format!("{remedy}{forecast}"))
     })
 }

@@ -17,6 +17,12 @@ pub struct HitCurve {
     /// `None` for all tables together.
     pub table: Option<Ustr>,
     pub uses: f64,
+    /// The share of those whose rows the simulation knew nothing of.
+    #[serde(skip)]
+    unknown: f64,
+    /// The stores and shards that it is of.
+    #[serde(skip)]
+    pub stores: usize,
     pub points: Vec<HitPoint>,
 }
 
@@ -34,14 +40,19 @@ struct Part {
     /// The store's number among those of the trace, and its budget.
     store: (usize, u64),
     uses: f64,
+    unknown: f64,
     misses: Vec<(f64, f64)>,
 }
 
 impl Part {
-    fn of(table: Ustr, store: usize, samples: &[&Memory]) -> Option<Self> {
+    /// Counts that `were_running` at the store's first sample began before the trace.
+    fn of(table: Ustr, store: usize, samples: &[&Memory], were_running: bool) -> Option<Self> {
         let counts = Vec::from_iter(samples.iter().filter_map(|it| it.hit_curves.get(&table)));
         // The counts start anew when the table is cleared, rolled back or opened again.
-        let before = |at: usize| Some(counts[at.checked_sub(1)?]).filter(|it| it.uses <= counts[at].uses);
+        let before = |at: usize| {
+            Some(counts[at.saturating_sub(1)])
+                .filter(|it| (at > 0 || were_running) && it.uses <= counts[at].uses)
+        };
         let growth = |at: usize, count: &dyn Fn(&HitCounts) -> Option<u64>| {
             count(counts[at]).unwrap_or(0).saturating_sub(before(at).and_then(count).unwrap_or(0)) as f64
         };
@@ -55,11 +66,16 @@ impl Part {
             let count = |it: &HitCounts| it.misses.iter().find(|it| it.0 == factor).map(|it| it.1);
             (factor, (first..counts.len()).map(|at| growth(at, &count)).sum::<f64>().min(uses))
         };
+        if uses == 0.0 {
+            return None;
+        }
+        let unknown = (first..counts.len()).map(|at| growth(at, &|it| Some(it.unknown))).sum();
         let listed = counts.last()?.misses.iter().take(MAX_FACTORS).filter(|it| (1e-3..1e3).contains(&it.0));
         Some(Self {
             table,
             store: (store, samples.last()?.budget?),
             uses,
+            unknown,
             misses: listed.map(misses).collect(),
         })
     }
@@ -69,15 +85,18 @@ impl HitCurve {
     /// The curve of all tables together comes first, and then the most used.
     pub fn all_of(trace: &Trace) -> Vec<Self> {
         let mut parts = Vec::new();
-        let simulated = trace.memory.iter().filter(|it| !it.hit_curves.is_empty());
-        for (store, samples) in group_by(simulated, |it| (it.store, it.shard.ok_or(it.process))).enumerate() {
+        for (store, samples) in
+            group_by(&trace.memory, |it| (it.store, it.shard.ok_or(it.process))).enumerate()
+        {
             // A shard's server and its clients all report it, and it must count once.
             let samples = group_by(samples, |it| it.process).max_by_key(Vec::len).unwrap_or_default();
             let named = samples
                 .iter()
                 .flat_map(|&sample| sample.hit_curves.keys().map(move |&table| (table, sample)));
             for own in group_by(named, |it| it.0) {
-                parts.extend(Part::of(own[0].0, store, &Vec::from_iter(own.iter().map(|it| it.1))));
+                let (table, own) = (own[0].0, Vec::from_iter(own.iter().map(|it| it.1)));
+                let were_running = samples.len() > 1 && samples[0].hit_curves.contains_key(&table);
+                parts.extend(Part::of(table, store, &own, were_running));
             }
         }
         let tables = group_by(&parts, |it| it.table).map(|own| Self::of(Some(own[0].table), &own));
@@ -89,19 +108,32 @@ impl HitCurve {
 
     fn of(table: Option<Ustr>, parts: &[&Part]) -> Self {
         let uses = parts.iter().map(|it| it.uses).sum();
-        let budget: f64 =
-            BTreeMap::from_iter(parts.iter().map(|it| it.store)).values().map(|&it| it as f64).sum();
+        let budgets = BTreeMap::from_iter(parts.iter().map(|it| it.store));
+        let budget: f64 = budgets.values().map(|&it| it as f64).sum();
         let point = |&(factor, _): &(f64, f64)| {
             let misses = parts.iter().map(|part| part.misses.iter().find(|it| it.0 == factor).map(|it| it.1));
             let hit_rate = 1.0 - ratio(misses.sum::<Option<f64>>()?, uses);
             Some(HitPoint { factor, memory: factor * budget, hit_rate })
         };
-        Self { table, uses, points: parts[0].misses.iter().filter_map(point).collect() }
+        let unknown = ratio(parts.iter().map(|it| it.unknown).sum(), uses);
+        Self {
+            table,
+            uses,
+            unknown,
+            stores: budgets.len(),
+            points: parts[0].misses.iter().filter_map(point).collect(),
+        }
     }
 
-    /// The least larger budget that reaches the rate, or else that comes within a point of the best.
+    /// Whether the trace is long enough, or began with the store.
+    pub fn is_reliable(&self) -> bool {
+        self.unknown <= 0.1
+    }
+
+    /// The least larger budget that reaches the rate, or else that comes within a point of the best. It must gain two.
     pub fn enough_for(&self, hit_rate: f64) -> Option<&HitPoint> {
-        let larger = || self.points.iter().filter(|it| it.factor > 1.0);
+        let own = self.points.iter().find(|it| it.factor == 1.0)?.hit_rate;
+        let larger = || self.points.iter().filter(|it| it.factor > 1.0 && it.hit_rate >= own + 0.02);
         let best = larger().map(|it| it.hit_rate).reduce(f64::max)?;
         larger().find(|it| it.hit_rate >= hit_rate.min(best - 0.01))
     }

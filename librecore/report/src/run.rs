@@ -71,17 +71,13 @@ impl Run {
         let is_program = all.calls.first().is_some_and(|call| call.span.layer == "binding");
         let (duration, memory) = (timeline.period.length, MemoryHistory::of(trace, timeline.origin));
         let busy = ratio(busiest.fold(0.0, f64::max), duration).min(1.0);
-        let hit_curves = HitCurve::all_of(trace);
+        let (hit_curves, unreliable): (Vec<_>, Vec<_>) =
+            HitCurve::all_of(trace).into_iter().partition(HitCurve::is_reliable);
+        let of_all = hit_curves.first().filter(|it| it.table.is_none());
         Self {
             files: trace.files.clone(),
-            advice: advice::apply_rules(
-                &groups,
-                &stalls::find(&all),
-                (&memory, hit_curves.first()),
-                duration,
-                trace,
-            ),
-            notes: notes(trace),
+            advice: advice::apply_rules(&groups, &stalls::find(&all), (&memory, of_all), duration, trace),
+            notes: notes(trace, unreliable.iter().filter(|it| it.table.is_some()).count() as u64),
             summary: advice::summary(&groups, busy, duration),
             processes: trace.processes.len(),
             spans: trace.spans.len(),
@@ -107,13 +103,20 @@ fn blocked(calls: &[Node]) -> f64 {
     calls.iter().map(|call| call.span.duration * call.span.weight).sum()
 }
 
-fn notes(trace: &Trace) -> Vec<String> {
+fn notes(trace: &Trace, tables_without_curve: u64) -> Vec<String> {
     let latest: BTreeMap<_, _> = trace.usage.iter().map(|it| (it.process, it.dropped)).collect();
     let dropped = latest.into_values().fold(0, u64::saturating_add);
     let damaged = trace.damaged;
     let notes = [
         (damaged, format!("Lines left out as cut short or damaged: {damaged}.")),
         (dropped, format!("Sampled calls that the writer had no room for: {dropped}. Totals are too low.")),
+        (
+            tables_without_curve,
+            format!(
+                "Tables whose hit rates under other budgets are unknown: {tables_without_curve}. Trace for longer, \
+                 or from the opening of the store."
+            ),
+        ),
     ];
     notes.into_iter().filter(|(count, _)| *count > 0).map(|(_, note)| note).collect()
 }

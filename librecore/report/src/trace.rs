@@ -115,6 +115,7 @@ pub struct Memory {
 #[derive(Deserialize)]
 pub struct HitCounts {
     pub uses: u64,
+    pub unknown: u64,
     pub misses: Vec<(f64, u64)>,
 }
 

@@ -27,7 +27,14 @@ pub fn cases(plan: &Plan) -> Vec<Case<'_>> {
 /// In GFLOP/s.
 fn measure(plan: &Plan, gpu: &str) -> Result<f64> {
     let side = plan.size.map_or(SIDE, |bytes| (bytes / size_of::<f32>()).isqrt().min(u16::MAX.into()) as u16);
-    let (matmul, side) = (Matmul::new(Device::open(gpu)?, side)?, usize::from(side));
+    let device = Device::open(gpu)?;
+    if gpu.starts_with("hip") && plan.only.is_empty() {
+        bail!(
+            Unavailable,
+            "rocBLAS ends the process on a GPU that it does not support, so name this case to run it"
+        );
+    }
+    let (matmul, side) = (Matmul::new(device, side)?, usize::from(side));
     let bytes = side * side * size_of::<f32>();
     system::check_memory(2 * bytes as u64, "--size")?;
     // Small whole numbers, whose sums are exact in any order.

@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::sync::OnceLock;
+use std::mem::ManuallyDrop;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
-use recore_common::{Error, Result, bail, error};
+use recore_common::{Result, bail, error};
 
 use super::device::{Device, VENDORS};
 use super::driver::{Allocation, Event};
@@ -25,7 +25,6 @@ struct Blas {
     title: &'static str,
     files: &'static [&'static str],
     not_transposed: c_int,
-    functions: OnceLock<Result<Functions>>,
 }
 
 /// In the order of `VENDORS`.
@@ -39,25 +38,32 @@ static LIBRARIES: [Blas; 2] = [
             "/usr/local/cuda/lib64/libcublas.so",
         ],
         not_transposed: 0,
-        functions: OnceLock::new(),
     },
     Blas {
         title: "rocBLAS",
         files: &["librocblas.so", "librocblas.so.5", "librocblas.so.4", "/opt/rocm/lib/librocblas.so"],
         not_transposed: 111,
-        functions: OnceLock::new(),
     },
 ];
 
-fn functions_of(vendor: usize) -> Result<&'static Functions> {
-    let Blas { title, files, functions, .. } = &LIBRARIES[vendor];
-    let load = || {
-        // SAFETY: loading runs only the library's own initializers.
-        let library = files.iter().find_map(|file| unsafe { Library::open(Some(*file), RTLD_LAZY) }.ok());
-        let missing = || error!(Unavailable, "{title} was not found; add its folder to LD_LIBRARY_PATH");
-        Functions::find(Box::leak(Box::new(library.ok_or_else(missing)?)), title, vendor)
-    };
-    functions.get_or_init(load).as_ref().map_err(Error::clone)
+/// The first library that gives a handle: one may be too new for the driver.
+fn open(device: &Device, vendor: usize) -> Result<(Functions, usize)> {
+    let Blas { title, files, .. } = &LIBRARIES[vendor];
+    let mut opened = Err(error!(Unavailable, "{title} was not found; add its folder to LD_LIBRARY_PATH"));
+    // SAFETY: loading runs only the library's own initializers.
+    for library in files.iter().filter_map(|file| unsafe { Library::open(Some(*file), RTLD_LAZY) }.ok()) {
+        // It may have threads, so it is never unloaded.
+        opened = Functions::find(&ManuallyDrop::new(library), title, vendor).and_then(|functions| {
+            let ((name, create), mut handle) = (functions.create, 0);
+            // SAFETY: it writes one handle.
+            device.driver.enter(&mut || check(name, unsafe { create(&mut handle) }))?;
+            Ok((functions, handle))
+        });
+        if opened.is_ok() {
+            break;
+        }
+    }
+    opened
 }
 
 fn check(function: &str, status: u32) -> Result<()> {
@@ -70,7 +76,7 @@ fn check(function: &str, status: u32) -> Result<()> {
 /// Three square matrices of float32 on a GPU, whose contents are arbitrary at first.
 pub struct Matmul {
     device: &'static Device,
-    functions: &'static Functions,
+    functions: Functions,
     not_transposed: c_int,
     handle: usize,
     side: u16,
@@ -81,11 +87,9 @@ pub struct Matmul {
 impl Matmul {
     pub fn new(device: &'static Device, side: u16) -> Result<Self> {
         let vendor = VENDORS.iter().position(|&it| it == device.vendor).expect("a device has a vendor");
-        let (functions, mut handle) = (functions_of(vendor)?, 0);
         let matrix = || device.allocate(usize::from(side).pow(2) * size_of::<f32>());
-        let (matrices, (name, create)) = ([matrix()?, matrix()?, matrix()?], functions.create);
-        // SAFETY: it writes one handle.
-        device.driver.enter(&mut || check(name, unsafe { create(&mut handle) }))?;
+        let matrices = [matrix()?, matrix()?, matrix()?];
+        let (functions, handle) = open(device, vendor)?;
         Ok(Self {
             device,
             functions,

@@ -78,9 +78,11 @@ impl Directory {
         if server.is_none() {
             versions.catalog().check_unsharded(versions.files().disk().path().display())?;
         }
-        // Before any row is loaded, which may take long. A new store has no file to try yet.
+        // Before any row is loaded, which may take long.
         if memory.is_some() && existed {
             versions.probe(options.needs_nvme)?;
+        } else if options.needs_nvme {
+            versions.probe_nvme_while_empty()?;
         }
         let skips_log = read_only || checkpoint.is_some() || options.skips_log || options.loads_nothing;
         let catalog = versions.catalog();
@@ -118,8 +120,8 @@ impl Directory {
             // It opens as it is, so a failure can wait for the next change.
             _ = versions.heal_catalog();
         }
-        if db.resources().is_tiered() && !existed {
-            versions.probe(options.needs_nvme)?;
+        if db.resources().is_tiered() && !existed && !options.needs_nvme {
+            versions.probe(false)?;
         }
         let compactor = Arc::new(Compactor::new(db.clone(), versions.clone()));
         if log.is_some() {

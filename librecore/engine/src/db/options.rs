@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use recore_common::{Result, error, require};
+use recore_common::{Result, bail, error, require};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -96,15 +96,17 @@ impl Options {
         let checkpoint =
             self.checkpoint.as_ref().map(|it| it.as_str().map_or_else(|| it.to_string(), Into::into));
         let Some(path) = &self.path else {
-            require!(
-                !read_only
-                    && create
-                    && checkpoint.is_none()
-                    && keep.is_none()
-                    && !index_on_ssd
-                    && !needs_nvme,
-                "read_only, create, checkpoint, keep, index and io are for a store with a path"
-            );
+            let given = [
+                ("read_only", read_only),
+                ("create", !create),
+                ("checkpoint", checkpoint.is_some()),
+                ("keep", keep.is_some()),
+                ("index", index_on_ssd),
+                ("io", needs_nvme),
+            ];
+            if let Some((option, _)) = given.iter().find(|it| it.1) {
+                bail!(InvalidArgument, "{option} is for a store with a path");
+            }
             return Ok(None);
         };
         require!(!path.is_empty() && !path.contains('\0'), "a store's path must not be empty or hold NUL");

@@ -120,6 +120,7 @@ impl TableData {
             budget: self.resources.budget().limit().unwrap_or(0),
             counter_bytes: self.resources.counter_bytes(),
             rows: self.len(),
+            rows_in_memory: self.mem.len(),
             row_bytes: self.mem.row_bytes(),
             index_bytes: self.cold().charge_if_grown_to(self.len()),
         };

@@ -17,6 +17,7 @@ mod local;
 mod partition_rows;
 mod record_log;
 mod retention;
+mod simulated_memory;
 mod writer;
 
 pub use changes::{MAX_CHANGED_KEYS, RecentChanges};

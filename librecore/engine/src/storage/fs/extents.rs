@@ -10,9 +10,13 @@ use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 const FS_IOC_FIEMAP: Opcode = opcode::read_write::<[u64; 4]>(b'f', 11);
 const EXTENTS_A_CALL: usize = 128;
 
-/// Every other flag says that the device's bytes are not the file's, or are not the file's alone.
+/// Writes what the kernel's cache has first, as after a copy.
+const SYNC: u32 = 1;
+
+/// Every other flag of an extent says that the device's bytes may not be the file's.
 const LAST: u32 = 1;
 const MERGED: u32 = 0x1000;
+const SHARED: u32 = 0x2000;
 
 /// `struct fiemap_extent`.
 #[repr(C)]
@@ -32,7 +36,7 @@ struct Extent {
 struct Fiemap {
     start: u64,
     len: u64,
-    _flags: u32,
+    flags: u32,
     mapped: u32,
     room: u32,
     _reserved: u32,
@@ -46,12 +50,17 @@ impl Extents {
     pub fn of(file: BorrowedFd) -> io::Result<Self> {
         let (mut all, mut start) = (Vec::new(), 0);
         loop {
-            let mut query =
-                Fiemap { start, len: u64::MAX - start, room: EXTENTS_A_CALL as u32, ..Fiemap::zeroed() };
+            let mut query = Fiemap {
+                start,
+                len: u64::MAX - start,
+                flags: SYNC,
+                room: EXTENTS_A_CALL as u32,
+                ..Fiemap::zeroed()
+            };
             // SAFETY: it is the request's structure, and the kernel fills at most `room` extents.
             unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut query)) }?;
             let found = &query.extents[..query.mapped as usize];
-            all.extend(found.iter().filter(|it| it.flags & !(LAST | MERGED) == 0));
+            all.extend(found.iter().filter(|it| it.flags & !(LAST | MERGED | SHARED) == 0));
             match found.last().filter(|it| it.flags & LAST == 0).map(|it| it.logical + it.len) {
                 Some(end) if end > start => start = end,
                 _ => return Ok(Self(all)),

@@ -269,12 +269,13 @@ impl Files {
     }
 
     pub fn stats(&self) -> IoStats {
-        let io = match self.bypass.get() {
-            None => "file",
-            Some(Bypass::Dax) => "dax",
-            Some(Bypass::Nvme(_)) => "nvme",
+        let (io, more) = match self.bypass.get() {
+            None => ("file", Vec::new()),
+            Some(Bypass::Dax) => ("dax", Vec::new()),
+            Some(Bypass::Nvme(passthrough)) => ("nvme", passthrough.fallbacks()),
         };
-        IoStats { io, fallbacks: self.reads.fallbacks(), written_bytes: self.written_bytes.load(Relaxed) }
+        let fallbacks = BTreeSet::from_iter(self.reads.fallbacks().into_iter().chain(more));
+        IoStats { io, fallbacks: fallbacks.into_iter().collect(), written_bytes: self.written_bytes() }
     }
 
     /// The bytes of all segments, manifests and logs.

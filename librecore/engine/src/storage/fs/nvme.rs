@@ -53,9 +53,9 @@ impl Namespace {
             )));
         };
         // The drive would write each block's metadata too, for which no buffer has room.
-        if attribute(disk, "metadata_bytes").is_ok_and(|bytes| bytes > 0)
-            || text(disk, "integrity/format").is_ok_and(|format| format != "none")
-        {
+        let too_old =
+            |_| refused(format!("Linux says only from 6.8 on whether {name} has metadata in its blocks"));
+        if attribute(disk, "metadata_bytes").map_err(too_old)? > 0 {
             return Err(refused(format!("{name} is formatted with metadata in each block")));
         }
         let device = fs::File::open(format!("/dev/{generic}"))

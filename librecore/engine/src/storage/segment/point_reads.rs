@@ -31,7 +31,7 @@ impl PointRead {
         if let Some(mapping) = segment.mapping.load().as_ref().filter(|it| self.end() <= it.len()) {
             return mapping.copy_to(target, offset);
         }
-        let file = segment.open().ok()?;
+        let file = segment.request(self.record).ok()?.file;
         let mapping = Arc::new(DaxMapping::new(file.descriptor()?, segment.written_bytes())?);
         segment.mapping.store(Some(mapping.clone()));
         mapping.copy_to(target, offset)
@@ -120,7 +120,10 @@ fn read_device(
         Ok((request, on_device))
     };
     passthrough.run_located(reads.len(), longest, request, meanwhile, |at, bytes| {
-        match bytes.ok().and_then(|bytes| reads[at].intact(bytes)) {
+        let note = |cause| {
+            passthrough.note(format!("an NVMe command failed ({cause}), so the file system was asked"))
+        };
+        match bytes.map_err(note).ok().and_then(|bytes| reads[at].intact(bytes)) {
             Some(content) => targets[at].copy_from_slice(content),
             None => left.push(at),
         }

@@ -121,6 +121,15 @@ impl VersionSet {
         self.files.probe(CATALOG, needs_nvme)
     }
 
+    /// As `probe`, before there is a catalog, so that a refusal leaves no store.
+    pub fn probe_nvme_while_empty(&self) -> Result<()> {
+        let name = format!(".scratch-{:016x}", recore_common::random());
+        let probed =
+            self.files.write_synced(&name, name.as_bytes()).and_then(|()| self.files.probe(&name, true));
+        _ = self.files.disk().remove(&name);
+        probed
+    }
+
     pub fn catalog(&self) -> Catalog {
         self.catalog.lock().unwrap().clone()
     }

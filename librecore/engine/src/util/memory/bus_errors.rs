@@ -91,9 +91,13 @@ fn install() {
 
 unsafe extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel's `info` is valid. It has an address unless a process sent the signal.
-    let address = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr().addr()) };
-    if address.is_some_and(replace_with_zeros) {
-        return;
+    let (code, address) =
+        unsafe { ((*info).si_code, ((*info).si_code > 0).then(|| (*info).si_addr().addr())) };
+    if let Some((entry, start, len)) = address.and_then(find) {
+        // An early warning of bad memory may come to any thread. A read of that page will fault by itself.
+        if code == libc::BUS_MCEERR_AO || replace_with_zeros(entry, start, len) {
+            return;
+        }
     }
     let Some(previous) = PREVIOUS.get() else { return };
     // SAFETY: the previous handler is called with the arguments that its flags ask for.
@@ -113,16 +117,19 @@ unsafe extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, con
     }
 }
 
-/// Says whether the address is in a guarded mapping, which now has zeros.
-fn replace_with_zeros(address: usize) -> bool {
-    entries().any(|entry| {
+/// The guarded mapping that has the address, with its start and length.
+fn find(address: usize) -> Option<(&'static Entry, usize, usize)> {
+    entries().find_map(|entry| {
         let (start, len) = (entry.start.load(SeqCst), entry.len.load(SeqCst));
-        if start == 0 || address.wrapping_sub(start) >= len || entry.start.load(SeqCst) != start {
-            return false;
-        }
-        entry.has_faulted.store(true, SeqCst);
-        let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: the thread that faulted is borrowing the mapping, so those addresses are still its own.
-        unsafe { libc::mmap(start as *mut c_void, len, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
+        let has_it = start != 0 && address.wrapping_sub(start) < len && entry.start.load(SeqCst) == start;
+        has_it.then_some((entry, start, len))
     })
+}
+
+/// Says whether it did.
+fn replace_with_zeros(entry: &Entry, start: usize, len: usize) -> bool {
+    entry.has_faulted.store(true, SeqCst);
+    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the thread that faulted is borrowing the mapping, so those addresses are still its own.
+    unsafe { libc::mmap(start as *mut c_void, len, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED }
 }
