@@ -142,15 +142,21 @@ def the_command_frees_a_closed_store(disk):
 
 
 def servers_give_space_back(disk):
-    with recore.serve(path=disk / "a") as a, recore.serve(path=disk / "b") as b:
+    """Each has a disk of its own, or one could take the space that the other frees."""
+    disks = [disk / "a", disk / "b"]
+    for own in disks:
+        own.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={SIZE // 2}", "none", own], check=True)
+    with recore.serve(path=disks[0] / "s") as a, recore.serve(path=disks[1] / "s") as b:
         store = recore.connect([a.address, b.address])
         table, keys = fill(store)
-        take_the_rest(disk)
+        for own in disks:
+            take_the_rest(own)
         table.delete(keys[keys % 4 > 0])
         store.checkpoint()
         store.checkpoint()
         store.compact()
-        assert free(disk) > SIZE // 2 and np.array_equal(table.read(keys[::4]), rows(keys[::4]))
+        assert sum(map(free, disks)) > SIZE // 2 and np.array_equal(table.read(keys[::4]), rows(keys[::4]))
 
 
 def expired_rows_go_while_the_index_cannot_be_written(disk):

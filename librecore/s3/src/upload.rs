@@ -149,10 +149,13 @@ impl Write for Upload<'_> {
 impl Drop for Upload<'_> {
     /// The parts of an object that was never ended would be paid for.
     fn drop(&mut self) {
-        self.parts.abort_all();
-        if let Some(mut multipart) = self.multipart.take() {
-            _ = self.object.runtime.block_on(async { timeout(ABORT_TIMEOUT, multipart.abort()).await });
-        }
+        let Some(mut multipart) = self.multipart.take() else { return };
+        let parts = std::mem::take(&mut self.parts);
+        self.object.runtime.block_on(async {
+            // A part that the server is still taking in can outlast the abort.
+            _ = timeout(ABORT_TIMEOUT, parts.join_all()).await;
+            _ = timeout(ABORT_TIMEOUT, multipart.abort()).await;
+        });
     }
 }
 
